@@ -1,0 +1,102 @@
+//! CustomResourceDefinitions, generated from the types.
+
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use crate::{flux, nephio};
+
+/// The label, with the value `farside`, on a CRD that Farside installed and so may update.
+pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+
+const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
+
+pub fn nephio_crds() -> Vec<Value> {
+    let mut deployment = generate::<nephio::NfDeployment>();
+    if let Some(selector) = deployment.pointer_mut(&format!("{SCHEMA}/properties/spec/properties/selector")) {
+        selector["x-kubernetes-validations"] = json!([{
+            "rule": "!has(self.matchExpressions) || self.matchExpressions.all(e, (e.operator in ['In', 'NotIn']) == (has(e.values) && size(e.values) > 0))",
+            "message": "In and NotIn need values; Exists and DoesNotExist take none",
+        }]);
+        selector["properties"]["matchExpressions"]["maxItems"] = json!(64);
+        // Kept, so that a misspelt part is reported and not pruned to a selector of everything.
+        selector["x-kubernetes-preserve-unknown-fields"] = json!(true);
+    }
+    let mut crds = vec![deployment, generate::<nephio::WorkloadCluster>()];
+    for schema in crds.iter_mut().filter_map(|crd| crd.pointer_mut(SCHEMA)) {
+        // Nephio's kinds need no spec.
+        schema.as_object_mut().map(|schema| schema.remove("required"));
+    }
+    crds
+}
+
+pub fn flux_crds() -> Vec<Value> {
+    let mut crds = vec![
+        generate::<flux::GitRepository>(),
+        generate::<flux::HelmRepository>(),
+        generate::<flux::Kustomization>(),
+        generate::<flux::HelmRelease>(),
+    ];
+    for crd in &mut crds {
+        crd["spec"]["versions"][0]["additionalPrinterColumns"] = json!([
+            {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+            {"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"},
+            {"name": "Status", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].message"},
+        ]);
+        let Some(schema) = crd.pointer_mut(SCHEMA) else { continue };
+        // The API server would drop a field that we lack; the engine must see it to refuse it.
+        each_schema(&mut schema["properties"]["spec"], &|schema| {
+            if schema.get("properties").is_some() {
+                schema["x-kubernetes-preserve-unknown-fields"] = json!(true);
+            }
+        });
+        // Without this, kstatus would call an object that nobody has looked at Current.
+        schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+    }
+    crds
+}
+
+fn generate<K: CustomResourceExt>() -> Value {
+    let mut crd = json!(K::crd());
+    crd["metadata"]["labels"] = json!({MANAGED_BY: "farside"});
+    if let Some(schema) = crd.pointer_mut(SCHEMA) {
+        // Defaults stay in the code, so that a stored object holds only what its author wrote.
+        each_schema(schema, &|schema| {
+            if let Some(fields) = schema.as_object_mut() {
+                fields.remove("default");
+                fields.remove("nullable");
+                if let Some(Value::Array(choices)) = fields.get_mut("enum") {
+                    choices.retain(|choice| !choice.is_null());
+                }
+            }
+        });
+    }
+    crd
+}
+
+fn each_schema(schema: &mut Value, visit: &impl Fn(&mut Value)) {
+    visit(schema);
+    if let Some(Value::Object(properties)) = schema.get_mut("properties") {
+        properties.values_mut().for_each(|property| each_schema(property, visit));
+    }
+    if let Some(items) = schema.get_mut("items") {
+        each_schema(items, visit);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_field_has_a_description() {
+        for mut crd in nephio_crds().into_iter().chain(flux_crds()) {
+            let name = crd["metadata"]["name"].clone();
+            each_schema(crd.pointer_mut(SCHEMA).unwrap(), &|schema| {
+                for (field, property) in schema["properties"].take().as_object().into_iter().flatten() {
+                    assert!(property["description"].is_string(), "{name}: {field}");
+                    schema["properties"][field] = property.clone();
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,310 @@
+//! HelmRelease.
+
+use jiff::Timestamp;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{CommonStatus, Dependency, KubeConfigRef, SourceRef, given, or};
+use crate::{GoDuration, ObjectRef, sha256_hex};
+
+/// Which chart to install, with what values, and what to do when it fails.
+#[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "helm.toolkit.fluxcd.io",
+    version = "v2",
+    kind = "HelmRelease",
+    doc = "A Helm release, kept installed on a cluster.",
+    shortname = "hr",
+    namespaced,
+    status = "HelmReleaseStatus"
+)]
+#[serde(rename_all = "camelCase")]
+pub struct HelmReleaseSpec {
+    /// The chart to install.
+    pub chart: Option<ChartTemplate>,
+    /// Values, laid over those of valuesFrom.
+    #[serde(default)]
+    #[schemars(schema_with = "any_map")]
+    pub values: Map<String, Value>,
+    /// ConfigMaps and Secrets that hold values; a later one wins.
+    #[serde(default)]
+    pub values_from: Vec<ValuesRef>,
+    /// The release's name; by default `[<targetNamespace>-]<name>`.
+    pub release_name: Option<String>,
+    /// The namespace to install in; by default this object's.
+    pub target_namespace: Option<String>,
+    /// The namespace for Helm's records; by default this object's.
+    pub storage_namespace: Option<String>,
+    /// The cluster to install on; by default the hub.
+    pub kube_config: Option<KubeConfigRef>,
+    /// HelmReleases that must be Ready first.
+    #[serde(default)]
+    pub depends_on: Vec<Dependency>,
+    /// How often to compare the release with this spec; 10m by default.
+    pub interval: Option<GoDuration>,
+    /// How long an action and its wait for health may take; 5m by default.
+    pub timeout: Option<GoDuration>,
+    /// How many revisions Helm keeps; 5 by default, 0 for all.
+    pub max_history: Option<u32>,
+    /// How to install.
+    #[serde(default)]
+    pub install: Install,
+    /// How to upgrade.
+    #[serde(default)]
+    pub upgrade: Upgrade,
+    /// Stops all action on the release.
+    #[serde(default)]
+    pub suspend: bool,
+}
+
+fn any_map(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
+/// Where a release lives on its cluster.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ReleaseAddress {
+    pub name: String,
+    pub namespace: String,
+    pub storage_namespace: String,
+}
+
+impl HelmReleaseSpec {
+    pub fn address(&self, object: &ObjectRef) -> ReleaseAddress {
+        let mut name = match (given(&self.release_name), given(&self.target_namespace)) {
+            (Some(name), _) => name.to_owned(),
+            (None, Some(namespace)) => format!("{namespace}-{}", object.name),
+            (None, None) => object.name.clone(),
+        };
+        if name.len() > 53 {
+            let digest = sha256_hex(name.as_bytes());
+            name = format!("{}-{}", &name[..name.floor_char_boundary(40)], &digest[..12]);
+        }
+        ReleaseAddress {
+            name,
+            namespace: or(&self.target_namespace, &object.namespace).into(),
+            storage_namespace: or(&self.storage_namespace, &object.namespace).into(),
+        }
+    }
+}
+
+/// A chart in a source.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct ChartTemplate {
+    /// Which chart.
+    pub spec: ChartSpec,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ChartSpec {
+    /// The chart's name.
+    pub chart: String,
+    /// A version or a range; by default the newest that is no pre-release.
+    pub version: Option<String>,
+    /// The HelmRepository that holds the chart.
+    pub source_ref: SourceRef,
+    /// The longest time between two looks at the source. A changed index is seen at once.
+    pub interval: Option<GoDuration>,
+}
+
+/// Values held in a ConfigMap or Secret of the same namespace.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ValuesRef {
+    /// The object's kind.
+    pub kind: ValuesKind,
+    /// The object's name.
+    pub name: String,
+    /// The key that holds the YAML; values.yaml by default.
+    pub values_key: Option<String>,
+    /// Goes on without the object or key if it is missing.
+    #[serde(default)]
+    pub optional: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ValuesKind {
+    ConfigMap,
+    Secret,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Install {
+    /// Creates the target namespace if it is missing.
+    pub create_namespace: bool,
+    /// Takes the place of spec.timeout for an install.
+    pub timeout: Option<GoDuration>,
+    /// Calls the install done without waiting for health.
+    pub disable_wait: bool,
+    /// Skips the chart's values.schema.json.
+    pub disable_schema_validation: bool,
+    /// What to do when an install fails: uninstall, then try again.
+    pub remediation: InstallRemediation,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct InstallRemediation {
+    /// How many more tries to make; 0 by default, negative for no limit.
+    pub retries: i64,
+    /// Uninstalls after the last try too.
+    pub remediate_last_failure: Option<bool>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Upgrade {
+    /// Takes the place of spec.timeout for an upgrade.
+    pub timeout: Option<GoDuration>,
+    /// Calls the upgrade done without waiting for health.
+    pub disable_wait: bool,
+    /// Skips the chart's values.schema.json.
+    pub disable_schema_validation: bool,
+    /// What to do when an upgrade fails: undo it, then try again.
+    pub remediation: UpgradeRemediation,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct UpgradeRemediation {
+    /// How many more tries to make; 0 by default, negative for no limit.
+    pub retries: i64,
+    /// Undoes the last try too; true by default when retries is above 0.
+    pub remediate_last_failure: Option<bool>,
+    /// How to undo a failed upgrade; rollback by default.
+    pub strategy: Remedy,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Remedy {
+    #[default]
+    Rollback,
+    Uninstall,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ReleaseAction {
+    Install,
+    Upgrade,
+}
+
+/// The observed state of a HelmRelease.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct HelmReleaseStatus {
+    #[serde(flatten)]
+    pub common: CommonStatus,
+    /// Recent revisions whose outcome is known, newest first.
+    pub history: Vec<Snapshot>,
+    /// The namespace that holds Helm's records of the release.
+    pub storage_namespace: Option<String>,
+    /// The generation that was last tried.
+    pub last_attempted_generation: Option<i64>,
+    /// The chart version that was last tried.
+    pub last_attempted_revision: Option<String>,
+    /// The digest of the values that were last tried.
+    pub last_attempted_config_digest: Option<String>,
+    /// The action that was last tried.
+    pub last_attempted_release_action: Option<ReleaseAction>,
+    /// Failed actions since the generation, chart version or values last changed.
+    pub failures: i64,
+    /// Of those, the installs.
+    pub install_failures: i64,
+    /// Of those, the upgrades.
+    pub upgrade_failures: i64,
+    /// The last value of the forceAt annotation that was acted on.
+    pub last_handled_force_at: Option<String>,
+    /// The last value of the resetAt annotation that was acted on.
+    pub last_handled_reset_at: Option<String>,
+}
+
+impl HelmReleaseStatus {
+    /// Where the release was last seen, which a changed spec may no longer name.
+    pub fn address(&self) -> Option<ReleaseAddress> {
+        let latest = self.history.first()?;
+        Some(ReleaseAddress {
+            name: latest.name.clone(),
+            namespace: latest.namespace.clone(),
+            storage_namespace: given(&self.storage_namespace)?.into(),
+        })
+    }
+}
+
+/// One revision of a release.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Snapshot {
+    /// The release's name.
+    pub name: String,
+    /// The release's namespace.
+    pub namespace: String,
+    /// Helm's revision number.
+    pub version: i64,
+    /// Helm's status for the revision.
+    pub status: ReleaseState,
+    /// The chart's name.
+    pub chart_name: String,
+    /// The chart's version.
+    pub chart_version: String,
+    /// The version of the application in the chart.
+    pub app_version: Option<String>,
+    /// The digest of the values.
+    pub config_digest: String,
+    /// The digest of Helm's record.
+    pub digest: String,
+    /// When the release was first installed.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub first_deployed: Timestamp,
+    /// When this revision was made.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub last_deployed: Timestamp,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum ReleaseState {
+    Deployed,
+    Failed,
+    PendingInstall,
+    PendingRollback,
+    PendingUpgrade,
+    Superseded,
+    Uninstalled,
+    Uninstalling,
+    #[default]
+    Unknown,
+}
+
+impl ReleaseState {
+    pub fn is_pending(self) -> bool {
+        matches!(self, Self::PendingInstall | Self::PendingUpgrade | Self::PendingRollback)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn releases_are_named_and_placed_as_flux_does() {
+        let long = "n".repeat(54);
+        let shortened = format!("{}-{}", "n".repeat(40), &sha256_hex(long.as_bytes())[..12]);
+        for (spec, expected) in [
+            (json!({}), ["upf", "team", "team"]),
+            (json!({"targetNamespace": "core"}), ["core-upf", "core", "team"]),
+            (json!({"releaseName": "x", "storageNamespace": "s"}), ["x", "team", "s"]),
+            (json!({"releaseName": long}), [&shortened, "team", "team"]),
+        ] {
+            let spec: HelmReleaseSpec = serde_json::from_value(spec).unwrap();
+            let at = spec.address(&ObjectRef::new(crate::kinds::HELM_RELEASE, "team", "upf"));
+            assert_eq!([at.name, at.namespace, at.storage_namespace], expected);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Kustomization.
+
+use std::time::Duration;
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{CommonStatus, Dependency, KubeConfigRef, SourceRef, or};
+use crate::{GoDuration, Kind, ObjectRef};
+
+/// The labels that mark an applied object with its Kustomization.
+pub const KUSTOMIZATION_NAME: &str = "kustomize.toolkit.fluxcd.io/name";
+pub const KUSTOMIZATION_NAMESPACE: &str = "kustomize.toolkit.fluxcd.io/namespace";
+
+/// What to apply, where, and how to know that it works.
+#[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "kustomize.toolkit.fluxcd.io",
+    version = "v1",
+    kind = "Kustomization",
+    doc = "Manifests from a source, kept applied to a cluster.",
+    shortname = "ks",
+    namespaced,
+    status = "KustomizationStatus"
+)]
+#[serde(rename_all = "camelCase")]
+pub struct KustomizationSpec {
+    /// The GitRepository that holds the manifests.
+    pub source_ref: SourceRef,
+    /// The folder in the source, with or without a kustomization.yaml; by default its root.
+    pub path: Option<String>,
+    /// Puts every namespaced object in this namespace.
+    pub target_namespace: Option<String>,
+    /// The cluster to apply to; by default the hub.
+    pub kube_config: Option<KubeConfigRef>,
+    /// Kustomizations that must be Ready first.
+    #[serde(default)]
+    pub depends_on: Vec<Dependency>,
+    /// Deletes objects that leave the source, and all of them when this object is deleted.
+    pub prune: bool,
+    /// Waits for every applied object to be healthy, in place of healthChecks.
+    #[serde(default)]
+    pub wait: bool,
+    /// Objects that must be healthy.
+    #[serde(default)]
+    pub health_checks: Vec<HealthCheck>,
+    /// How often to apply again, which puts drift right.
+    pub interval: GoDuration,
+    /// How soon to try again after a failure; by default the interval.
+    pub retry_interval: Option<GoDuration>,
+    /// How long building, applying and health may each take; the interval less 30s, at least 30s.
+    pub timeout: Option<GoDuration>,
+    /// Stops applying.
+    #[serde(default)]
+    pub suspend: bool,
+}
+
+impl KustomizationSpec {
+    pub fn timeout(&self) -> Duration {
+        let margin = Duration::from_secs(30);
+        self.timeout.map_or(self.interval.0.saturating_sub(margin).max(margin), |given| given.0)
+    }
+}
+
+/// An object to wait for.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HealthCheck {
+    /// The object's apiVersion; apps/v1 by default.
+    pub api_version: Option<String>,
+    /// The object's kind.
+    pub kind: String,
+    /// The object's name.
+    pub name: String,
+    /// The object's namespace; by default targetNamespace, then the Kustomization's own.
+    pub namespace: Option<String>,
+}
+
+impl HealthCheck {
+    pub fn seen_from(&self, namespace: &str) -> ObjectRef {
+        let kind = Kind::new(or(&self.api_version, "apps/v1"), &self.kind);
+        ObjectRef::new(kind, or(&self.namespace, namespace), &self.name)
+    }
+}
+
+/// The observed state of a Kustomization.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KustomizationStatus {
+    #[serde(flatten)]
+    pub common: CommonStatus,
+    /// The last revision that was tried.
+    pub last_attempted_revision: Option<String>,
+    /// The last revision that was applied and passed its health checks.
+    pub last_applied_revision: Option<String>,
+    /// The objects that were applied.
+    pub inventory: Option<Inventory>,
+}
+
+/// The objects that were applied.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Inventory {
+    /// One for each object.
+    #[serde(default)]
+    entries: Vec<InventoryEntry>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+struct InventoryEntry {
+    /// `<namespace>_<name>_<group>_<kind>`.
+    id: String,
+    /// The API version, without the group.
+    v: String,
+}
+
+impl Inventory {
+    /// An object that is given in two versions is listed in the first.
+    pub fn of<'a>(objects: impl IntoIterator<Item = &'a ObjectRef>) -> Self {
+        let entry = |object: &ObjectRef| {
+            let ObjectRef { kind, namespace, name } = object;
+            // Flux writes the colons of RBAC names as two underscores.
+            let name = name.replace(':', "__");
+            let id = format!("{namespace}_{name}_{}_{}", kind.group(), kind.name);
+            InventoryEntry { id, v: kind.version().into() }
+        };
+        let mut entries: Vec<_> = objects.into_iter().map(entry).collect();
+        entries.sort_by(|a, b| a.id.cmp(&b.id));
+        entries.dedup_by(|a, b| a.id == b.id);
+        Self { entries }
+    }
+
+    pub fn objects(&self) -> Vec<ObjectRef> {
+        let parse = |entry: &InventoryEntry| {
+            let (namespace, rest) = entry.id.split_once('_')?;
+            let (rest, kind) = rest.rsplit_once('_')?;
+            let (name, group) = rest.rsplit_once('_')?;
+            let api_version = format!("{group}/{}", entry.v);
+            let kind = Kind::new(api_version.trim_start_matches('/'), kind);
+            Some(ObjectRef::new(kind, namespace, &name.replace("__", ":")))
+        };
+        self.entries.iter().filter_map(parse).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn entries_are_written_as_flux_writes_them() {
+        let object = ObjectRef::new(crate::kinds::CONFIG_MAP, "core", "upf");
+        assert_eq!(
+            serde_json::json!(Inventory::of([&object])),
+            serde_json::json!({"entries": [{"id": "core_upf__ConfigMap", "v": "v1"}]})
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn an_inventory_gives_back_its_objects(
+            api_version in "(v1|apps/v1|a\\.b/v1beta1)",
+            namespace in "[a-z]{0,3}",
+            name in "[a-z]{1,3}([:.-][a-z]{1,3}){0,2}",
+        ) {
+            let object = ObjectRef::new(Kind::new(api_version, "Thing"), &namespace, &name);
+            prop_assert_eq!(Inventory::of([&object]).objects(), [object]);
+        }
+    }
+}

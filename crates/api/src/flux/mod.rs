@@ -1,0 +1,161 @@
+//! Flux's kinds, with the fields that the embedded engine implements.
+
+mod helm_release;
+mod kustomization;
+mod source;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use helm_release::*;
+pub use kustomization::*;
+pub use source::*;
+
+use crate::{Conditions, Kind, ObjectRef};
+
+pub const FINALIZER: &str = "finalizers.fluxcd.io";
+/// A new value asks for a pass now.
+pub const REQUESTED_AT: &str = "reconcile.fluxcd.io/requestedAt";
+
+pub const HEALTHY: &str = "Healthy";
+pub const RELEASED: &str = "Released";
+pub const REMEDIATED: &str = "Remediated";
+
+/// The reasons of Flux's conditions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+pub enum Reason {
+    AccessDenied,
+    ArtifactFailed,
+    AuthenticationFailed,
+    BuildFailed,
+    DependencyNotReady,
+    Failed,
+    GitOperationFailed,
+    HealthCheckCanceled,
+    HealthCheckFailed,
+    IndexationFailed,
+    InstallFailed,
+    InstallSucceeded,
+    MissingRollbackTarget,
+    PendingRelease,
+    Progressing,
+    ProgressingWithRetry,
+    PruneFailed,
+    ReconciliationFailed,
+    ReconciliationSucceeded,
+    RESTClientError,
+    RetriesExceeded,
+    RollbackFailed,
+    RollbackSucceeded,
+    SourceNotReady,
+    StateError,
+    StorageOperationFailed,
+    Succeeded,
+    UninstallFailed,
+    UninstallSucceeded,
+    UpgradeFailed,
+    UpgradeSucceeded,
+    URLInvalid,
+    ValuesError,
+    // Flux has no need of these three.
+    DependencyCycle,
+    InvalidSpec,
+    UnsupportedField,
+}
+
+impl Reason {
+    /// `None` for a reason that a later Flux added.
+    pub fn parse(reason: &str) -> Option<Self> {
+        Self::deserialize(&serde_json::Value::from(reason)).ok()
+    }
+}
+
+impl std::fmt::Display for Reason {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self:?}")
+    }
+}
+
+/// The status fields that all of Flux's kinds have.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CommonStatus {
+    /// The last generation that succeeded or stalled.
+    pub observed_generation: Option<i64>,
+    /// Ready, with Reconciling or Stalled where they apply.
+    #[serde(default)]
+    pub conditions: Conditions,
+    /// The last value of the requestedAt annotation that was acted on.
+    pub last_handled_reconcile_at: Option<String>,
+}
+
+/// An object in the same namespace.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct LocalRef {
+    /// The object's name.
+    pub name: String,
+}
+
+/// Another object of the same kind.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Dependency {
+    /// The object's name.
+    pub name: String,
+    /// The object's namespace, if it is another. Only a trusted namespace may name one.
+    pub namespace: Option<String>,
+}
+
+impl Dependency {
+    pub fn of(&self, from: &ObjectRef) -> ObjectRef {
+        ObjectRef::new(from.kind.clone(), or(&self.namespace, &from.namespace), &self.name)
+    }
+}
+
+/// A source of files or charts.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SourceRef {
+    /// The source's apiVersion. Its group must be Flux's.
+    pub api_version: Option<String>,
+    /// The source's kind.
+    pub kind: String,
+    /// The source's name.
+    pub name: String,
+    /// The source's namespace, if it is another. Only a trusted namespace may name one.
+    pub namespace: Option<String>,
+}
+
+impl SourceRef {
+    pub fn seen_from(&self, namespace: &str) -> ObjectRef {
+        // As in Flux, the version that the reference names does not matter.
+        let group = or(&self.api_version, "source.toolkit.fluxcd.io").split('/').next();
+        let kind = Kind::new(format!("{}/v1", group.unwrap_or_default()), &self.kind);
+        ObjectRef::new(kind, or(&self.namespace, namespace), &self.name)
+    }
+}
+
+/// The cluster to deliver to.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct KubeConfigRef {
+    /// The Secret, in the same namespace, that holds a self-contained kubeconfig.
+    pub secret_ref: Option<SecretKeyRef>,
+}
+
+/// One key of a Secret.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct SecretKeyRef {
+    /// The Secret's name.
+    pub name: String,
+    /// The key; by default `value`, then `value.yaml`.
+    pub key: Option<String>,
+}
+
+/// Go does not tell an empty string from an absent one, so neither do Flux's users.
+pub fn given(field: &Option<String>) -> Option<&str> {
+    field.as_deref().filter(|text| !text.is_empty())
+}
+
+fn or<'a>(field: &'a Option<String>, default: &'a str) -> &'a str {
+    given(field).unwrap_or(default)
+}

@@ -1,0 +1,109 @@
+//! GitRepository and HelmRepository.
+
+use jiff::Timestamp;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{CommonStatus, LocalRef};
+use crate::GoDuration;
+
+/// Where to fetch, and how often.
+#[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "source.toolkit.fluxcd.io",
+    version = "v1",
+    kind = "GitRepository",
+    doc = "A Git repository that Kustomizations read.",
+    shortname = "gitrepo",
+    namespaced,
+    status = "SourceStatus"
+)]
+#[serde(rename_all = "camelCase")]
+pub struct GitRepositorySpec {
+    /// The repository's HTTP or HTTPS address.
+    pub url: String,
+    /// What to fetch; by default the branch `master`.
+    #[serde(default, rename = "ref")]
+    pub reference: GitRef,
+    /// A Secret with `username` and `password`, or `bearerToken`; and `ca.crt` for a private CA.
+    pub secret_ref: Option<LocalRef>,
+    /// How often to look for a new commit.
+    pub interval: GoDuration,
+    /// How long a fetch may take; 60s by default.
+    pub timeout: Option<GoDuration>,
+    /// Stops fetching.
+    #[serde(default)]
+    pub suspend: bool,
+}
+
+/// Of those given, the last in this list counts: branch, tag, semver, commit.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct GitRef {
+    /// A branch.
+    pub branch: Option<String>,
+    /// A tag.
+    pub tag: Option<String>,
+    /// A version range; the highest tag in it is fetched.
+    pub semver: Option<String>,
+    /// A commit's full SHA-1.
+    pub commit: Option<String>,
+}
+
+/// Where to fetch, and how often.
+#[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "source.toolkit.fluxcd.io",
+    version = "v1",
+    kind = "HelmRepository",
+    plural = "helmrepositories",
+    doc = "A chart repository that HelmReleases read.",
+    shortname = "helmrepo",
+    namespaced,
+    status = "SourceStatus"
+)]
+#[serde(rename_all = "camelCase")]
+pub struct HelmRepositorySpec {
+    /// The HTTP or HTTPS address of the folder that holds index.yaml.
+    pub url: String,
+    /// A Secret with `username` and `password`, or `bearerToken`; and `ca.crt` for a private CA.
+    pub secret_ref: Option<LocalRef>,
+    /// Sends the credentials also to other hosts that the index names.
+    #[serde(default)]
+    pub pass_credentials: bool,
+    /// How often to fetch the index; 1m by default.
+    pub interval: Option<GoDuration>,
+    /// How long a fetch may take; 60s by default.
+    pub timeout: Option<GoDuration>,
+    /// Stops fetching.
+    #[serde(default)]
+    pub suspend: bool,
+}
+
+/// The observed state of a source.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SourceStatus {
+    #[serde(flatten)]
+    pub common: CommonStatus,
+    /// The last thing fetched. It stays while later fetches fail.
+    pub artifact: Option<Artifact>,
+}
+
+/// What a source fetched.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Artifact {
+    /// The revision at the origin, such as `main@sha1:…`.
+    pub revision: String,
+    /// The digest of the stored file.
+    pub digest: String,
+    /// The file's place in the hub's artifact store.
+    pub path: String,
+    /// The same place as a URL. The store is not served over HTTP.
+    pub url: String,
+    /// The file's size in bytes.
+    pub size: i64,
+    /// When this revision was stored.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub last_update_time: Timestamp,
+}

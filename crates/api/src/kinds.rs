@@ -1,0 +1,54 @@
+//! The kinds that Farside knows by name.
+
+use std::borrow::Cow;
+
+/// An apiVersion and a kind.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Kind {
+    pub api_version: Cow<'static, str>,
+    pub name: Cow<'static, str>,
+}
+
+impl Kind {
+    const fn known(api_version: &'static str, name: &'static str) -> Self {
+        Self { api_version: Cow::Borrowed(api_version), name: Cow::Borrowed(name) }
+    }
+
+    pub fn new(api_version: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { api_version: api_version.into().into(), name: name.into().into() }
+    }
+
+    /// Empty for the core group.
+    pub fn group(&self) -> &str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+
+    pub fn version(&self) -> &str {
+        self.api_version.split_once('/').map_or(&self.api_version, |(_, version)| version)
+    }
+
+    /// The same kind, in any version.
+    pub fn is(&self, other: &Kind) -> bool {
+        self.name == other.name && self.group() == other.group()
+    }
+}
+
+pub const CONFIG_MAP: Kind = Kind::known("v1", "ConfigMap");
+pub const NAMESPACE: Kind = Kind::known("v1", "Namespace");
+pub const POD: Kind = Kind::known("v1", "Pod");
+pub const SECRET: Kind = Kind::known("v1", "Secret");
+pub const VOLUME_CLAIM: Kind = Kind::known("v1", "PersistentVolumeClaim");
+pub const DAEMON_SET: Kind = Kind::known("apps/v1", "DaemonSet");
+pub const DEPLOYMENT: Kind = Kind::known("apps/v1", "Deployment");
+pub const REPLICA_SET: Kind = Kind::known("apps/v1", "ReplicaSet");
+pub const STATEFUL_SET: Kind = Kind::known("apps/v1", "StatefulSet");
+pub const JOB: Kind = Kind::known("batch/v1", "Job");
+pub const CRD: Kind = Kind::known("apiextensions.k8s.io/v1", "CustomResourceDefinition");
+
+pub const GIT_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "GitRepository");
+pub const HELM_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "HelmRepository");
+pub const KUSTOMIZATION: Kind = Kind::known("kustomize.toolkit.fluxcd.io/v1", "Kustomization");
+pub const HELM_RELEASE: Kind = Kind::known("helm.toolkit.fluxcd.io/v2", "HelmRelease");
+
+pub const NF_DEPLOYMENT: Kind = Kind::known("workload.nephio.org/v1alpha2", "NFDeployment");
+pub const WORKLOAD_CLUSTER: Kind = Kind::known("infra.nephio.org/v1alpha1", "WorkloadCluster");

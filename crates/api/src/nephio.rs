@@ -1,0 +1,184 @@
+//! Nephio's kinds: NFDeployment v1alpha2 and WorkloadCluster.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Condition, Conditions, Kind, LabelSelector, Object, Truth, kinds};
+
+/// A network function: the Flux objects that deliver it, and one verdict on its health.
+#[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "workload.nephio.org",
+    version = "v1alpha2",
+    kind = "NFDeployment",
+    root = "NfDeployment",
+    plural = "nfdeployments",
+    doc = "A network function: the Flux objects that deliver it, and one verdict on its health.",
+    namespaced,
+    status = "NfDeploymentStatus",
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.nfoNfDeploymentStatus"}"#,
+    printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".status.deployedCluster"}"#,
+    printcolumn = r#"{"name":"Deployed-In","type":"string","jsonPath":".status.deployedNamespace"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct NfDeploymentSpec {
+    /// Chooses the HelmReleases and Kustomizations, in this namespace, that make up the function.
+    pub selector: Option<LabelSelector>,
+    /// Objects that the function depends on. HelmReleases and Kustomizations count in its status.
+    pub parameters_refs: Option<Vec<ParametersRef>>,
+    /// The controller that implements the function.
+    pub provider: Option<String>,
+}
+
+/// An object in the same namespace.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ParametersRef {
+    /// The object's apiVersion.
+    pub api_version: Option<String>,
+    /// The object's kind.
+    pub kind: Option<String>,
+    /// The object's name.
+    pub name: Option<String>,
+}
+
+impl NfDeploymentSpec {
+    /// The HelmReleases and Kustomizations that `parametersRefs` names.
+    pub fn named_members(&self) -> Vec<(Kind, &str)> {
+        let refs = self.parameters_refs.iter().flatten();
+        refs.filter_map(|named| {
+            let kind = [kinds::HELM_RELEASE, kinds::KUSTOMIZATION].into_iter().find(|kind| {
+                let version = named.api_version.as_deref().unwrap_or(&kind.api_version);
+                Kind::new(version, named.kind.as_deref().unwrap_or_default()).is(kind)
+            })?;
+            Some((kind, named.name.as_deref().unwrap_or_default()))
+        })
+        .collect()
+    }
+
+    /// Whether the hub writes this function's status. Otherwise its provider does.
+    pub fn is_delivered_by_flux(&self) -> bool {
+        self.selector.is_some() || !self.named_members().is_empty()
+    }
+
+    pub fn selects(&self, object: &Object) -> bool {
+        let named = |(kind, name): &(Kind, &str)| object.type_of().is(kind) && object.name() == *name;
+        self.selector.as_ref().is_some_and(|selector| selector.matches(object))
+            || self.named_members().iter().any(named)
+    }
+}
+
+/// The observed state of a network function.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct NfDeploymentStatus {
+    /// The generation that this status describes.
+    #[serde(default)]
+    pub observed_generation: i64,
+    /// The WorkloadCluster that the function runs on; several are sorted and comma-separated.
+    pub deployed_cluster: Option<String>,
+    /// The namespace that the function runs in; several are sorted and comma-separated.
+    pub deployed_namespace: Option<String>,
+    /// The verdict on the whole function.
+    pub nfo_nf_deployment_status: Option<NfState>,
+    /// The kstatus conditions that the function's own controller reports at the site.
+    pub local_nf_deployment_status: Option<Vec<Condition>>,
+    /// What the GitOps engine reports.
+    pub git_ops_specific_status: Option<Vec<GitOpsStatus>>,
+    /// Ready, with Reconciling or Stalled where they apply, as kstatus reads them.
+    #[serde(default)]
+    pub conditions: Conditions,
+}
+
+// Best first, so that the greatest of several states is the verdict on all of them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum NfState {
+    Ready,
+    Deploying,
+    #[serde(rename = "Not Ready")]
+    NotReady,
+    Failed,
+    Stalled,
+    Unknown,
+    Terminating,
+}
+
+impl fmt::Display for NfState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotReady => f.write_str("Not Ready"),
+            other => write!(f, "{other:?}"),
+        }
+    }
+}
+
+/// The report of one GitOps engine.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GitOpsStatus {
+    /// The conditions of every selected Flux object.
+    #[serde(default)]
+    pub flux_conditions: Vec<FluxCondition>,
+}
+
+/// A condition copied from a Flux object.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FluxCondition {
+    /// The object's apiVersion.
+    #[serde(default)]
+    pub api_version: String,
+    /// The object's kind.
+    #[serde(default)]
+    pub kind: String,
+    /// The object's name.
+    #[serde(default)]
+    pub name: String,
+    /// The condition's type.
+    #[serde(rename = "type")]
+    pub type_: String,
+    /// The condition's status.
+    pub status: Truth,
+    /// The condition's reason.
+    pub reason: String,
+    /// The condition's message.
+    pub message: String,
+    /// When the condition last changed.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub last_transition_time: Timestamp,
+}
+
+/// A cluster that runs network functions. The Secret `<name>-kubeconfig` gives access to it.
+#[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "infra.nephio.org",
+    version = "v1alpha1",
+    kind = "WorkloadCluster",
+    doc = "A cluster that runs network functions.",
+    namespaced,
+    status = "WorkloadClusterStatus"
+)]
+#[serde(rename_all = "camelCase")]
+pub struct WorkloadClusterSpec {
+    /// The cluster's unique name.
+    pub cluster_name: Option<String>,
+    /// The CNIs that the cluster has, for Nephio's package functions.
+    pub cnis: Option<Vec<String>>,
+    /// The master interface for secondary networks, for Nephio's package functions.
+    pub master_interface: Option<String>,
+}
+
+/// Empty, as in Nephio.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+pub struct WorkloadClusterStatus {}
+
+/// The Secret that holds a site's kubeconfig.
+pub fn kubeconfig_secret_name(cluster: &str) -> String {
+    format!("{cluster}-kubeconfig")
+}

@@ -1,0 +1,280 @@
+//! An object of any kind. Watches carry these, and each controller decodes its own afterwards, so
+//! one object that does not decode stops no other.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use kube::core::{ApiResource, DynamicResourceScope};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use crate::{Condition, Conditions, Kind};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Object {
+    pub api_version: String,
+    pub kind: String,
+    pub metadata: ObjectMeta,
+    /// Every other top-level field.
+    #[serde(flatten)]
+    pub body: Value,
+    /// Set when only the metadata and status could be read.
+    #[serde(skip)]
+    unreadable: Option<String>,
+}
+
+/// A field whose value does not fit its type.
+#[derive(Debug, thiserror::Error)]
+#[error("{path}: {cause}")]
+pub struct DecodeError {
+    path: String,
+    cause: String,
+}
+
+/// Names one object. The namespace is empty for one that has none.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ObjectRef {
+    pub kind: Kind,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ObjectRef {
+    pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
+        Self { kind, namespace: namespace.into(), name: name.into() }
+    }
+
+    /// The object that a manifest describes.
+    pub fn of_manifest(manifest: &Value) -> Self {
+        let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        let kind = Kind::new(text("/apiVersion"), text("/kind"));
+        Self::new(kind, text("/metadata/namespace"), text("/metadata/name"))
+    }
+}
+
+impl fmt::Display for ObjectRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace.as_str() {
+            "" => write!(f, "{}/{}", self.kind.name, self.name),
+            namespace => write!(f, "{}/{namespace}/{}", self.kind.name, self.name),
+        }
+    }
+}
+
+impl Object {
+    pub fn from_value(mut value: Value) -> Result<Self, DecodeError> {
+        let Some(fields) = value.as_object_mut() else {
+            return Err(DecodeError { path: "object".into(), cause: "not a map".into() });
+        };
+        let mut take = |field| fields.remove(field).unwrap_or_default();
+        let api_version = take("apiVersion").as_str().unwrap_or_default().to_owned();
+        let kind = take("kind").as_str().unwrap_or_default().to_owned();
+        let metadata = decode("metadata", &take("metadata"), &mut Vec::new())?;
+        Ok(Self { api_version, kind, metadata, body: value, unreadable: None })
+    }
+
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.metadata.namespace.as_deref().unwrap_or_default()
+    }
+
+    pub fn uid(&self) -> &str {
+        self.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    pub fn generation(&self) -> i64 {
+        self.metadata.generation.unwrap_or_default()
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.metadata.labels.as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn type_of(&self) -> Kind {
+        Kind::new(&self.api_version, &self.kind)
+    }
+
+    pub fn reference(&self) -> ObjectRef {
+        ObjectRef::new(self.type_of(), self.namespace(), self.name())
+    }
+
+    /// The value at a JSON pointer such as `/status/phase`, unless it is absent or null.
+    pub fn at(&self, pointer: &str) -> Option<&Value> {
+        self.body.pointer(pointer).filter(|value| !value.is_null())
+    }
+
+    pub fn text(&self, pointer: &str) -> Option<&str> {
+        self.at(pointer)?.as_str()
+    }
+
+    pub fn integer(&self, pointer: &str) -> Option<i64> {
+        self.at(pointer)?.as_i64()
+    }
+
+    pub fn items(&self, pointer: &str) -> &[Value] {
+        self.at(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        self.at("/spec/suspend") == Some(&Value::Bool(true))
+    }
+
+    /// The conditions that are well formed.
+    pub fn conditions(&self) -> Conditions {
+        let items = self.items("/status/conditions").iter();
+        items.filter_map(|item| Condition::deserialize(item).ok()).collect()
+    }
+
+    pub fn spec<T: DeserializeOwned>(&self) -> Result<T, DecodeError> {
+        self.spec_and_unknown_fields().map(|(spec, _)| spec)
+    }
+
+    /// The spec, and the path of each field in it that `T` has no place for.
+    pub fn spec_and_unknown_fields<T: DeserializeOwned>(
+        &self,
+    ) -> Result<(T, Vec<String>), DecodeError> {
+        if let Some(cause) = &self.unreadable {
+            return Err(DecodeError { path: "spec".into(), cause: cause.clone() });
+        }
+        let mut unknown = Vec::new();
+        let spec = decode("spec", &self.body["spec"], &mut unknown)?;
+        Ok((spec, unknown))
+    }
+
+    pub fn status<T: DeserializeOwned>(&self) -> Result<T, DecodeError> {
+        decode("status", &self.body["status"], &mut Vec::new())
+    }
+
+    /// What can be saved of an object that is nested too deeply to read whole.
+    fn salvage(json: &str, cause: String) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Outline<'a> {
+            metadata: Identity,
+            #[serde(borrow)]
+            status: Option<&'a RawValue>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Identity {
+            name: Option<String>,
+            namespace: Option<String>,
+            uid: Option<String>,
+            resource_version: Option<String>,
+            generation: Option<i64>,
+            deletion_timestamp: Option<Time>,
+            finalizers: Option<Vec<String>>,
+            labels: Option<BTreeMap<String, String>>,
+        }
+        let Outline { metadata: id, status } = serde_json::from_str(json)?;
+        let status: Option<Value> = status.and_then(|raw| serde_json::from_str(raw.get()).ok());
+        let metadata = ObjectMeta {
+            name: id.name,
+            namespace: id.namespace,
+            uid: id.uid,
+            resource_version: id.resource_version,
+            generation: id.generation,
+            deletion_timestamp: id.deletion_timestamp,
+            finalizers: id.finalizers,
+            labels: id.labels,
+            ..ObjectMeta::default()
+        };
+        let body = json!({"status": status});
+        Ok(Self { metadata, body, unreadable: Some(cause), ..Self::default() })
+    }
+}
+
+fn decode<T: DeserializeOwned>(
+    root: &str,
+    value: &Value,
+    unknown: &mut Vec<String>,
+) -> Result<T, DecodeError> {
+    let empty = json!({});
+    let value = if value.is_null() { &empty } else { value };
+    // serde_ignored marks each step through an Option with a question mark.
+    let mut note = |path: serde_ignored::Path| unknown.push(format!("{root}.{path}").replace(".?", ""));
+    serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note)).map_err(
+        |error| DecodeError {
+            path: format!("{root}.{}", error.path()).trim_end_matches('.').to_owned(),
+            cause: error.inner().to_string(),
+        },
+    )
+}
+
+impl<'de> Deserialize<'de> for Object {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // Skipping over raw JSON has no depth limit, so the rest of a list is still read.
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        let whole = serde_json::from_str(raw.get())
+            .map_err(|_| "nested more than 128 levels deep; flatten it".to_owned())
+            .and_then(|value| Self::from_value(value).map_err(|e| e.to_string()));
+        whole.or_else(|cause| Self::salvage(raw.get(), cause).map_err(serde::de::Error::custom))
+    }
+}
+
+impl kube::Resource for Object {
+    type DynamicType = ApiResource;
+    type Scope = DynamicResourceScope;
+
+    fn kind(resource: &ApiResource) -> Cow<'_, str> {
+        resource.kind.as_str().into()
+    }
+    fn group(resource: &ApiResource) -> Cow<'_, str> {
+        resource.group.as_str().into()
+    }
+    fn version(resource: &ApiResource) -> Cow<'_, str> {
+        resource.version.as_str().into()
+    }
+    fn plural(resource: &ApiResource) -> Cow<'_, str> {
+        resource.plural.as_str().into()
+    }
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::flux::HelmReleaseSpec;
+
+    #[test]
+    fn a_list_with_a_bottomless_object_still_reads() {
+        let deep = format!("{}1{}", r#"{"a":"#.repeat(500), "}".repeat(500));
+        let list = format!(
+            r#"[{{"metadata":{{"name":"deep"}},"spec":{deep}}},{{"metadata":{{"name":"plain"}}}}]"#
+        );
+        let objects: Vec<Object> = serde_json::from_str(&list).unwrap();
+        assert_eq!([objects[0].name(), objects[1].name()], ["deep", "plain"]);
+        assert!(objects[0].spec::<Value>().unwrap_err().to_string().contains("128 levels"));
+    }
+
+    #[test]
+    fn decoding_names_bad_and_unknown_fields() {
+        let with = |spec| Object::from_value(json!({"spec": spec})).unwrap();
+        let bad = with(json!({"interval": "soon"})).spec::<HelmReleaseSpec>().unwrap_err();
+        assert!(bad.to_string().starts_with("spec.interval: "), "{bad}");
+
+        let object = with(json!({"install": {"crds": "Skip"}, "kubeConfig": {"extra": 1}}));
+        let (_, unknown) = object.spec_and_unknown_fields::<HelmReleaseSpec>().unwrap();
+        assert_eq!(unknown, ["spec.install.crds", "spec.kubeConfig.extra"]);
+    }
+}

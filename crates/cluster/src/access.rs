@@ -1,0 +1,148 @@
+//! Which cluster an object of a tenant may reach, and as whom.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Weak};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::flux::{KubeConfigRef, SecretKeyRef, given};
+use farside_api::{Object, ObjectRef, kinds, sha256_hex};
+use parking_lot::Mutex;
+
+use crate::reachability::Reachability;
+use crate::{Cluster, ClusterError, Observer, kubeconfig};
+
+/// Whose objects may act with our own rights, and refer to other namespaces.
+#[derive(Debug, Clone)]
+pub enum Trust {
+    Namespaces(BTreeSet<String>),
+    /// For a command that already runs with its caller's rights.
+    Everyone,
+}
+
+impl Trust {
+    fn covers(&self, namespace: &str) -> bool {
+        match self {
+            Self::Namespaces(trusted) => trusted.contains(namespace),
+            Self::Everyone => true,
+        }
+    }
+
+    pub fn may_refer(&self, from: &ObjectRef, to: &ObjectRef) -> bool {
+        from.namespace == to.namespace || self.covers(&from.namespace)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum AccessError {
+    #[error("the kubeconfig {0} does not exist; create it, or correct spec.kubeConfig")]
+    NoSecret(ObjectRef),
+    #[error("cannot use the kubeconfig in {0}: {1}")]
+    Unusable(ObjectRef, String),
+    #[error("spec.kubeConfig has no secretRef, and no other form is supported")]
+    NoSecretRef,
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
+}
+
+/// The hub, and the clusters that its objects point to. Equal credentials share one client and
+/// one set of watches.
+pub struct Clusters {
+    hub: Arc<Cluster>,
+    trust: Trust,
+    open: Mutex<HashMap<Identity, Weak<Cluster>>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Identity {
+    ServiceAccount { namespace: String },
+    Kubeconfig { secret: ObjectRef, digest: String },
+}
+
+impl Clusters {
+    pub fn new(hub: Arc<Cluster>, trust: Trust) -> Arc<Self> {
+        Arc::new(Self { hub, trust, open: Mutex::default() })
+    }
+
+    pub fn hub(&self) -> &Arc<Cluster> {
+        &self.hub
+    }
+
+    pub fn trust(&self) -> &Trust {
+        &self.trust
+    }
+
+    /// The cluster that a Flux object of `namespace` delivers to, if it answers.
+    pub async fn target(
+        &self,
+        observer: &Observer,
+        namespace: &str,
+        kube_config: Option<&KubeConfigRef>,
+    ) -> Result<Arc<Cluster>, AccessError> {
+        let cluster = match kube_config {
+            None if self.trust.covers(namespace) => self.hub.clone(),
+            None => self.hub_as_tenant(namespace)?,
+            Some(KubeConfigRef { secret_ref: None }) => return Err(AccessError::NoSecretRef),
+            Some(KubeConfigRef { secret_ref: Some(key) }) => self.site(observer, namespace, key).await?,
+        };
+        observer.reach(&cluster).await?;
+        Ok(cluster)
+    }
+
+    fn hub_as_tenant(&self, namespace: &str) -> Result<Arc<Cluster>, ClusterError> {
+        self.share(Identity::ServiceAccount { namespace: namespace.into() }, || {
+            let mut config = self.hub.config().clone();
+            config.auth_info.impersonate = Some(format!("system:serviceaccount:{namespace}:default"));
+            config.auth_info.impersonate_uid = None;
+            config.auth_info.impersonate_groups = None;
+            Cluster::connect(self.hub.name(), config)
+        })
+    }
+
+    async fn site(
+        &self,
+        observer: &Observer,
+        namespace: &str,
+        key: &SecretKeyRef,
+    ) -> Result<Arc<Cluster>, AccessError> {
+        let name = ObjectRef::new(kinds::SECRET, namespace, &key.name);
+        let unusable = |why: String| AccessError::Unusable(name.clone(), why);
+        let secret = observer.get(&self.hub, &name).await?;
+        let secret = secret.ok_or_else(|| AccessError::NoSecret(name.clone()))?;
+        let keys = given(&key.key).map_or(vec!["value", "value.yaml"], |key| vec![key]);
+        let bytes = keys.iter().find_map(|key| data_of(&secret, key));
+        let bytes = bytes.ok_or_else(|| unusable(format!("it has no key {}", keys.join(" or "))))?;
+
+        let identity = Identity::Kubeconfig { secret: name.clone(), digest: sha256_hex(&bytes) };
+        if let Some(open) = self.open.lock().get(&identity).and_then(Weak::upgrade) {
+            return Ok(open);
+        }
+        let config = kubeconfig::from_tenant(&bytes).await.map_err(unusable)?;
+        let connect = || {
+            let site = Cluster::connect(format!("the cluster of {name}"), config)?;
+            Reachability::start_probing(&site);
+            Ok(site)
+        };
+        self.share(identity, connect).map_err(|error| unusable(error.to_string()))
+    }
+
+    fn share(
+        &self,
+        identity: Identity,
+        connect: impl FnOnce() -> Result<Arc<Cluster>, ClusterError>,
+    ) -> Result<Arc<Cluster>, ClusterError> {
+        let mut open = self.open.lock();
+        if let Some(cluster) = open.get(&identity).and_then(Weak::upgrade) {
+            return Ok(cluster);
+        }
+        open.retain(|_, cluster| cluster.strong_count() > 0);
+        let cluster = connect()?;
+        open.insert(identity, Arc::downgrade(&cluster));
+        Ok(cluster)
+    }
+}
+
+/// The bytes under one key of a Secret or ConfigMap.
+pub fn data_of(object: &Object, key: &str) -> Option<Vec<u8>> {
+    let text = object.body["data"][key].as_str()?;
+    if object.type_of().is(&kinds::SECRET) { BASE64_STANDARD.decode(text).ok() } else { Some(text.into()) }
+}

@@ -1,0 +1,202 @@
+//! One cluster, seen with one identity: requests for objects of any kind.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use farside_api::{Kind, Object, ObjectRef};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResource;
+use kube::api::{ApiResource, DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::{Api, Client, Config};
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use crate::informer::{Informer, Scope};
+use crate::reachability::Reachability;
+use crate::{ClusterError, root_cause};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Cluster {
+    name: String,
+    config: Config,
+    client: Client,
+    resources: Mutex<HashMap<String, Vec<APIResource>>>,
+    informers: Mutex<HashMap<Scope, Weak<Informer>>>,
+    pub(crate) reachability: Reachability,
+}
+
+impl Cluster {
+    /// `name` is what messages call the cluster.
+    pub fn connect(name: impl Into<String>, mut config: Config) -> Result<Arc<Self>, ClusterError> {
+        if matches!(config.cluster_url.host(), Some("127.0.0.1" | "localhost" | "[::1]")) {
+            config.proxy_url = None;
+        }
+        config.connect_timeout = Some(Duration::from_secs(10));
+        // Controllers retry by themselves, and say why while they do.
+        config.default_retry = false;
+        let client =
+            Client::try_from(config.clone()).map_err(|e| ClusterError::Invalid(root_cause(&e)))?;
+        Ok(Arc::new(Self {
+            name: name.into(),
+            config,
+            client,
+            resources: Mutex::default(),
+            informers: Mutex::default(),
+            reachability: Reachability::default(),
+        }))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// A kubeconfig with this identity, for a program such as helm.
+    pub fn kubeconfig(&self) -> Value {
+        crate::kubeconfig::from_config(&self.config)
+    }
+
+    /// Runs a request with a deadline, and names this cluster if it fails.
+    pub async fn send<T>(
+        &self,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ClusterError> {
+        match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
+            Ok(result) => result.map_err(|error| ClusterError::of(&self.name, error)),
+            Err(_) => Err(self.silent()),
+        }
+    }
+
+    pub(crate) fn silent(&self) -> ClusterError {
+        ClusterError::Unreachable { cluster: self.name.clone(), cause: "no answer".into() }
+    }
+
+    async fn resource(&self, kind: &Kind) -> Result<APIResource, ClusterError> {
+        let find = |resources: &[APIResource]| {
+            resources.iter().find(|r| r.kind == kind.name && !r.name.contains('/')).cloned()
+        };
+        if let Some(known) = self.resources.lock().get(&*kind.api_version).and_then(|r| find(r)) {
+            return Ok(known);
+        }
+        let unknown = || ClusterError::UnknownKind(kind.clone());
+        if !is_dns_name(kind.version()) || !(kind.group().is_empty() || is_dns_name(kind.group())) {
+            return Err(unknown());
+        }
+        let listed = match kind.group() {
+            "" => self.send(self.client.list_core_api_resources(kind.version())).await,
+            _ => self.send(self.client.list_api_group_resources(&kind.api_version)).await,
+        };
+        let resources = listed.map_err(|e| if e.is_not_found() { unknown() } else { e })?.resources;
+        let found = find(&resources);
+        self.resources.lock().insert(kind.api_version.to_string(), resources);
+        found.ok_or_else(unknown)
+    }
+
+    pub async fn is_namespaced(&self, kind: &Kind) -> Result<bool, ClusterError> {
+        Ok(self.resource(kind).await?.namespaced)
+    }
+
+    /// An empty namespace means all of them.
+    pub(crate) async fn api(&self, kind: &Kind, namespace: &str) -> Result<Api<Object>, ClusterError> {
+        let found = self.resource(kind).await?;
+        let resource = ApiResource {
+            group: kind.group().into(),
+            version: kind.version().into(),
+            api_version: kind.api_version.to_string(),
+            kind: found.kind,
+            plural: found.name,
+        };
+        if !found.namespaced || namespace.is_empty() {
+            Ok(Api::all_with(self.client.clone(), &resource))
+        } else if is_dns_name(namespace) {
+            Ok(Api::namespaced_with(self.client.clone(), namespace, &resource))
+        } else {
+            Err(ClusterError::Invalid(format!("{namespace:?} is not a valid namespace name")))
+        }
+    }
+
+    async fn api_for(&self, object: &ObjectRef) -> Result<Api<Object>, ClusterError> {
+        self.api(&object.kind, &object.namespace).await
+    }
+
+    pub async fn get(&self, object: &ObjectRef) -> Result<Option<Object>, ClusterError> {
+        let fetch = async { self.send(self.api_for(object).await?.get(&object.name)).await };
+        match fetch.await {
+            Err(error) if error.is_not_found() => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    pub async fn list(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+        labels: &str,
+    ) -> Result<Vec<Object>, ClusterError> {
+        let api = self.api(kind, namespace).await?;
+        let list = self.send(api.list(&ListParams::default().labels(labels))).await?;
+        Ok(list.items.into_iter().map(|object| with_kind(object, kind)).collect())
+    }
+
+    /// Server-side apply, taking over any field that another manager holds.
+    pub async fn apply(&self, manager: &str, manifest: &Value) -> Result<Object, ClusterError> {
+        let object = ObjectRef::of_manifest(manifest);
+        let (params, patch) = (PatchParams::apply(manager).force(), Patch::Apply(manifest));
+        self.send(self.api_for(&object).await?.patch(&object.name, &params, &patch)).await
+    }
+
+    pub async fn create(&self, object: &Object) -> Result<Object, ClusterError> {
+        let api = self.api_for(&object.reference()).await?;
+        self.send(api.create(&PostParams::default(), object)).await
+    }
+
+    /// A JSON merge patch. Put a resourceVersion in it to make it conditional.
+    pub async fn merge(&self, object: &ObjectRef, patch: &Value) -> Result<Object, ClusterError> {
+        let api = self.api_for(object).await?;
+        self.send(api.patch(&object.name, &PatchParams::default(), &Patch::Merge(patch))).await
+    }
+
+    /// Deletes in the background. An object that is already gone is no error.
+    pub async fn delete(&self, object: &ObjectRef) -> Result<(), ClusterError> {
+        let params = DeleteParams::background();
+        let delete = async { self.send(self.api_for(object).await?.delete(&object.name, &params)).await };
+        match delete.await {
+            Err(error) if !error.is_not_found() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// The shared watch that covers `scope`. It runs for as long as anyone holds it.
+    pub(crate) fn informer(self: &Arc<Self>, scope: Scope) -> Arc<Informer> {
+        let mut informers = self.informers.lock();
+        let everywhere = Scope { namespace: String::new(), ..scope.clone() };
+        if let Some(running) = [&everywhere, &scope].iter().find_map(|s| informers.get(s)?.upgrade()) {
+            return running;
+        }
+        informers.retain(|_, informer| informer.strong_count() > 0);
+        let informer = Informer::start(self.clone(), scope.clone());
+        informers.insert(scope, Arc::downgrade(&informer));
+        informer
+    }
+}
+
+/// The items of a list do not say their kind.
+pub(crate) fn with_kind(mut object: Object, kind: &Kind) -> Object {
+    object.api_version = kind.api_version.to_string();
+    object.kind = kind.name.to_string();
+    object
+}
+
+/// Users' text goes into request paths, where it must stay one segment.
+fn is_dns_name(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.')
+}

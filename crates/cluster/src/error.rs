@@ -1,0 +1,48 @@
+//! What can go wrong with a request.
+
+use farside_api::Kind;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum ClusterError {
+    #[error("{cluster} is unreachable: {cause}")]
+    Unreachable { cluster: String, cause: String },
+    #[error(
+        "the cluster has no kind {} in {}; check the spelling, or install its CRD first",
+        .0.name, .0.api_version
+    )]
+    UnknownKind(Kind),
+    #[error("{message}")]
+    Refused { code: u16, message: String },
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl ClusterError {
+    pub(crate) fn of(cluster: &str, error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::Refused { code: status.code, message: status.message },
+            // A decoding error may quote the response, which may be a Secret.
+            kube::Error::SerdeError(_) => Self::Invalid(format!("{cluster} sent an unreadable answer")),
+            kube::Error::BuildRequest(_) | kube::Error::HttpError(_) | kube::Error::Auth(_) => {
+                Self::Invalid(root_cause(&error))
+            }
+            other => Self::Unreachable { cluster: cluster.into(), cause: root_cause(&other) },
+        }
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused { code: 404, .. } | Self::UnknownKind(_))
+    }
+
+    pub fn is_conflict(&self) -> bool {
+        matches!(self, Self::Refused { code: 409, .. })
+    }
+}
+
+/// The innermost error's text. HTTP clients bury "connection refused" under several layers.
+pub fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}

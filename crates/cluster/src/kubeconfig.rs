@@ -1,0 +1,124 @@
+//! Kubeconfigs: a tenant's, which must be self-contained, and ours, for helm.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kube::Config;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::{Map, Value, json};
+
+use crate::drop_nulls;
+
+const CLUSTER_FIELDS: &[&str] =
+    &["server", "certificate-authority-data", "tls-server-name", "disable-compression"];
+const USER_FIELDS: &[&str] = &[
+    "token",
+    "client-certificate-data",
+    "client-key-data",
+    "username",
+    "password",
+    "as",
+    "as-groups",
+];
+
+/// Reads a tenant's kubeconfig. Errors never quote it.
+pub(crate) async fn from_tenant(bytes: &[u8]) -> Result<Config, String> {
+    let document = farside_manifest::parse_document(bytes).map_err(|e| e.to_string())?;
+    let kubeconfig: Kubeconfig = serde_json::from_value(confine(&document)?)
+        .map_err(|_| "a field of its cluster or user has the wrong type")?;
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
+        .await
+        .map_err(|_| "its server address or certificate data does not decode")?;
+    // helm runs with no environment, and both must take the same way to a site.
+    config.proxy_url = None;
+    Ok(config)
+}
+
+/// The current context alone, refusing any field that would read a file or run a program.
+fn confine(document: &Value) -> Result<Value, String> {
+    let context = match (document["contexts"].as_array().map(Vec::as_slice), &document["current-context"]) {
+        (Some([only]), current) if current.as_str().is_none_or(str::is_empty) => &only["context"],
+        (_, current) => entry(document, "context", current)?,
+    };
+    let cluster = only(entry(document, "cluster", &context["cluster"])?, CLUSTER_FIELDS)?;
+    let user = only(entry(document, "user", &context["user"])?, USER_FIELDS)?;
+    let server = cluster["server"].as_str().unwrap_or_default();
+    if !server.starts_with("https://") || server.contains('@') {
+        return Err("its server must be an https:// address with no user in it".into());
+    }
+    Ok(single_context(cluster, user))
+}
+
+fn entry<'a>(document: &'a Value, section: &str, name: &Value) -> Result<&'a Value, String> {
+    let mut entries = document[format!("{section}s")].as_array().into_iter().flatten();
+    let found = entries.find(|entry| entry["name"] == *name).map(|entry| &entry[section]);
+    found.ok_or_else(|| format!("it has no current {section}; `kubectl config view --minify --flatten` writes a whole one"))
+}
+
+fn only(section: &Value, allowed: &[&str]) -> Result<Value, String> {
+    let mut kept = Map::new();
+    for (field, value) in section.as_object().into_iter().flatten() {
+        let unset = value.is_null() || *value == false || *value == "";
+        if allowed.contains(&field.as_str()) {
+            kept.insert(field.clone(), value.clone());
+        } else if !unset && field != "extensions" {
+            return Err(format!(
+                "it sets {field}, which is refused; give the CA, and a token or a client certificate, inline"
+            ));
+        }
+    }
+    Ok(kept.into())
+}
+
+fn single_context(cluster: Value, user: Value) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "target", "cluster": cluster}],
+        "users": [{"name": "target", "user": user}],
+        "contexts": [{"name": "target", "context": {"cluster": "target", "user": "target"}}],
+        "current-context": "target",
+    })
+}
+
+pub(crate) fn from_config(config: &Config) -> Value {
+    let pem = |der: &Vec<u8>| {
+        format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", BASE64_STANDARD.encode(der))
+    };
+    let authority = config.root_cert.as_ref().map(|certs| certs.iter().map(pem).collect::<String>());
+    let cluster = json!({
+        "server": config.cluster_url.to_string().trim_end_matches('/'),
+        "certificate-authority-data": authority.map(|pem| BASE64_STANDARD.encode(pem)),
+        "insecure-skip-tls-verify": config.accept_invalid_certs,
+        "tls-server-name": config.tls_server_name,
+        "proxy-url": config.proxy_url.as_ref().map(ToString::to_string),
+    });
+    let mut kubeconfig = single_context(cluster, json!(config.auth_info));
+    drop_nulls(&mut kubeconfig);
+    kubeconfig
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tenant_cannot_reach_for_files_programs_or_plain_http() {
+        let server = json!({"server": "https://site"});
+        let with = |field: &str, value: Value| json!({"server": "https://site", field: value});
+        for (cluster, user, refused) in [
+            (server.clone(), json!({"exec": {"command": "id"}}), "exec"),
+            (server.clone(), json!({"auth-provider": {"name": "gcp"}}), "auth-provider"),
+            (server.clone(), json!({"tokenFile": "/var/run/token"}), "tokenFile"),
+            (server.clone(), json!({"client-key": "/key"}), "client-key"),
+            (server.clone(), json!({"Exec": {"command": "id"}}), "Exec"),
+            (with("certificate-authority", json!("/ca")), json!({}), "certificate-authority"),
+            (with("insecure-skip-tls-verify", json!(true)), json!({}), "insecure-skip-tls-verify"),
+            (json!({"server": "http://127.0.0.1:8001"}), json!({}), "https://"),
+        ] {
+            let error = confine(&single_context(cluster, user)).unwrap_err();
+            assert!(error.contains(refused), "{error}");
+        }
+        let plain = single_context(server, json!({"token": "t"}));
+        assert_eq!(confine(&plain), Ok(plain));
+        assert!(confine(&json!("words")).unwrap_err().contains("no current context"));
+    }
+}

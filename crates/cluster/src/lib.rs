@@ -1,0 +1,29 @@
+//! Kubernetes plumbing that every controller shares.
+//!
+//! A controller is a [`Reconciler`], run as one task for each object. It reads through an
+//! [`Observer`], which serves from shared watches and wakes the task when anything that it read
+//! changes. So waiting is just returning, and nobody declares what to watch.
+
+mod access;
+mod client;
+mod controller;
+mod crds;
+mod error;
+pub mod health;
+pub mod helm_storage;
+mod informer;
+mod kubeconfig;
+pub mod lease;
+mod objects;
+mod observer;
+mod reachability;
+mod subject;
+
+pub use access::{AccessError, Clusters, Trust, data_of};
+pub use client::Cluster;
+pub use controller::{Backoff, Next, Reconciler, run_controller};
+pub use crds::ensure_crds;
+pub use error::{ClusterError, root_cause};
+pub use objects::{Files, Live, Objects};
+pub use observer::Observer;
+pub use subject::{Subject, drop_nulls};

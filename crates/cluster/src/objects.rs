@@ -1,0 +1,110 @@
+//! One way to read objects, live or from files, so that the same code judges both.
+
+use std::sync::Arc;
+
+use farside_api::flux::KubeConfigRef;
+use farside_api::{Kind, Object, ObjectRef};
+
+use crate::{AccessError, Cluster, ClusterError, Clusters, Observer};
+
+type Found<T> = Result<T, ClusterError>;
+
+pub trait Objects: Sized + Send + Sync {
+    /// Whether an object that is not found is known not to exist.
+    const COMPLETE: bool;
+
+    fn get(&self, object: &ObjectRef) -> impl Future<Output = Found<Option<Arc<Object>>>> + Send;
+
+    /// `labels` only spares a live cluster some work: callers check what they need of it.
+    fn list(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+        labels: &'static str,
+    ) -> impl Future<Output = Found<Vec<Arc<Object>>>> + Send;
+
+    /// The objects of the cluster that a Flux object of `namespace` delivers to.
+    fn target(
+        &self,
+        namespace: &str,
+        kube_config: Option<&KubeConfigRef>,
+    ) -> impl Future<Output = Result<Self, AccessError>> + Send;
+
+    /// Whether what `from` refers to may be read on its behalf.
+    fn may_refer(&self, from: &ObjectRef, to: &ObjectRef) -> bool;
+}
+
+/// A running cluster.
+pub struct Live<'a> {
+    clusters: &'a Clusters,
+    observer: &'a Observer,
+    cluster: Arc<Cluster>,
+}
+
+impl<'a> Live<'a> {
+    pub fn hub(clusters: &'a Clusters, observer: &'a Observer) -> Self {
+        Self { clusters, observer, cluster: clusters.hub().clone() }
+    }
+}
+
+impl Objects for Live<'_> {
+    const COMPLETE: bool = true;
+
+    async fn get(&self, object: &ObjectRef) -> Found<Option<Arc<Object>>> {
+        self.observer.get(&self.cluster, object).await
+    }
+
+    async fn list(&self, kind: &Kind, namespace: &str, labels: &'static str) -> Found<Vec<Arc<Object>>> {
+        self.observer.list(&self.cluster, kind, namespace, labels).await
+    }
+
+    async fn target(&self, namespace: &str, kube_config: Option<&KubeConfigRef>) -> Result<Self, AccessError> {
+        let cluster = self.clusters.target(self.observer, namespace, kube_config).await?;
+        Ok(Self { cluster, ..*self })
+    }
+
+    fn may_refer(&self, from: &ObjectRef, to: &ObjectRef) -> bool {
+        self.clusters.trust().may_refer(from, to)
+    }
+}
+
+/// Objects from files, standing for the hub and its sites alike.
+#[derive(Clone)]
+pub struct Files(Arc<[Arc<Object>]>);
+
+impl FromIterator<Object> for Files {
+    fn from_iter<I: IntoIterator<Item = Object>>(objects: I) -> Self {
+        Self(objects.into_iter().map(Arc::new).collect())
+    }
+}
+
+impl Files {
+    /// An object that names no namespace is in `default`, as kubectl would put it.
+    fn matching(&self, kind: &Kind, namespace: &str) -> impl DoubleEndedIterator<Item = &Arc<Object>> {
+        self.0.iter().filter(move |object| {
+            let found = Some(object.namespace()).filter(|n| !n.is_empty()).unwrap_or("default");
+            object.type_of().is(kind) && (namespace.is_empty() || found == namespace)
+        })
+    }
+}
+
+impl Objects for Files {
+    const COMPLETE: bool = false;
+
+    async fn get(&self, object: &ObjectRef) -> Found<Option<Arc<Object>>> {
+        let mut candidates = self.matching(&object.kind, &object.namespace);
+        Ok(candidates.rfind(|found| found.name() == object.name).cloned())
+    }
+
+    async fn list(&self, kind: &Kind, namespace: &str, _: &'static str) -> Found<Vec<Arc<Object>>> {
+        Ok(self.matching(kind, namespace).cloned().collect())
+    }
+
+    async fn target(&self, _: &str, _: Option<&KubeConfigRef>) -> Result<Self, AccessError> {
+        Ok(self.clone())
+    }
+
+    fn may_refer(&self, _: &ObjectRef, _: &ObjectRef) -> bool {
+        true
+    }
+}

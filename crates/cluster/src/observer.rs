@@ -1,0 +1,105 @@
+//! Reads that are also subscriptions.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use farside_api::{Kind, Object, ObjectRef};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::informer::Scope;
+use crate::{Cluster, ClusterError};
+
+pub(crate) type Waker = Arc<Notify>;
+
+/// Tasks to wake once. Each signs up again when it next reads.
+#[derive(Default)]
+pub(crate) struct Wakers(HashMap<usize, Weak<Notify>>);
+
+impl Wakers {
+    pub fn add(&mut self, waker: &Waker) {
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, waker| waker.strong_count() > 0);
+        }
+        self.0.insert(Arc::as_ptr(waker) as usize, Arc::downgrade(waker));
+    }
+
+    pub fn wake(&mut self) {
+        self.0.drain().filter_map(|(_, waker)| waker.upgrade()).for_each(|waker| waker.notify_one());
+    }
+}
+
+/// Serves reads from shared watches, and remembers them: [`Observer::changed`] ends when anything
+/// that was read changes, appears, disappears, or becomes readable or unreadable.
+#[derive(Default)]
+pub struct Observer {
+    waker: Waker,
+    /// The watches and clusters in use, by address, which holding keeps alive.
+    held: Mutex<HashMap<usize, Arc<dyn Any + Send + Sync>>>,
+}
+
+impl Observer {
+    pub async fn changed(&self) {
+        self.waker.notified().await;
+    }
+
+    /// Runs one round of reads, then lets go of the watches that it did not use.
+    pub async fn round<T>(&self, reads: impl Future<Output = T>) -> T {
+        let _earlier = std::mem::take(&mut *self.held.lock());
+        reads.await
+    }
+
+    fn hold<T: Send + Sync + 'static>(&self, used: &Arc<T>) {
+        self.held.lock().insert(Arc::as_ptr(used) as usize, used.clone());
+    }
+
+    /// Fails while the cluster does not answer.
+    pub async fn reach(&self, cluster: &Arc<Cluster>) -> Result<(), ClusterError> {
+        self.hold(cluster);
+        cluster.reachability.check(&self.waker).await
+    }
+
+    /// An object of a kind that the cluster lacks is simply absent.
+    pub async fn get(
+        &self,
+        cluster: &Arc<Cluster>,
+        object: &ObjectRef,
+    ) -> Result<Option<Arc<Object>>, ClusterError> {
+        if object.name.is_empty() {
+            return Ok(None);
+        }
+        Ok(self.read(cluster, &object.kind, &object.namespace, &object.name, "").await?.pop())
+    }
+
+    /// The objects of a namespace, or of all if it is empty, that match a label selector.
+    pub async fn list(
+        &self,
+        cluster: &Arc<Cluster>,
+        kind: &Kind,
+        namespace: &str,
+        labels: &'static str,
+    ) -> Result<Vec<Arc<Object>>, ClusterError> {
+        self.read(cluster, kind, namespace, "", labels).await
+    }
+
+    async fn read(
+        &self,
+        cluster: &Arc<Cluster>,
+        kind: &Kind,
+        namespace: &str,
+        name: &str,
+        labels: &'static str,
+    ) -> Result<Vec<Arc<Object>>, ClusterError> {
+        self.reach(cluster).await?;
+        // If discovery fails, so does the watch, which then tells when the trouble is over.
+        let namespace = if cluster.is_namespaced(kind).await == Ok(false) { "" } else { namespace };
+        let informer =
+            cluster.informer(Scope { kind: kind.clone(), namespace: namespace.into(), labels });
+        self.hold(&informer);
+        match informer.read(namespace, name, &self.waker).await {
+            Err(error) if error.is_not_found() => Ok(Vec::new()),
+            result => result,
+        }
+    }
+}

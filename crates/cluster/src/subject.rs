@@ -1,0 +1,150 @@
+//! The object that a task tends, and the one writer of its status and finalizer.
+
+use std::sync::Arc;
+
+use farside_api::{Condition, Object, READY, Truth};
+use kube::api::{Patch, PatchParams};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::client::with_kind;
+use crate::{Cluster, ClusterError, Observer};
+
+pub struct Subject {
+    cluster: Arc<Cluster>,
+    object: Arc<Object>,
+}
+
+impl Subject {
+    pub(crate) fn new(cluster: Arc<Cluster>, object: Arc<Object>) -> Self {
+        Self { cluster, object }
+    }
+
+    pub fn object(&self) -> &Arc<Object> {
+        &self.object
+    }
+
+    /// Catches up with the watch, but never falls back behind our own writes. False if it is gone.
+    pub(crate) async fn refresh(&mut self, observer: &Observer) -> Result<bool, ClusterError> {
+        let watched = observer.get(&self.cluster, &self.object.reference()).await?;
+        let Some(watched) = watched.filter(|watched| watched.uid() == self.object.uid()) else {
+            return Ok(false);
+        };
+        let version = |object: &Object| object.metadata.resource_version.as_ref()?.parse::<u128>().ok();
+        // After a restore from backup, versions go backwards; only the server can tell which is so.
+        if version(&watched) >= version(&self.object) {
+            self.object = watched;
+        } else if let Some(current) = self.cluster.get(&self.object.reference()).await?
+            && current.uid() == self.object.uid()
+        {
+            self.keep(current);
+        }
+        Ok(true)
+    }
+
+    fn keep(&mut self, mut object: Object) {
+        object.metadata.managed_fields = None;
+        self.object = Arc::new(with_kind(object, &self.object.type_of()));
+    }
+
+    /// Ends when the object is being deleted, or is gone.
+    pub async fn deleted(&self) {
+        let (observer, name) = (Observer::default(), self.object.reference());
+        loop {
+            if let Ok(current) = observer.get(&self.cluster, &name).await
+                && current.is_none_or(|now| now.is_deleting() || now.uid() != self.object.uid())
+            {
+                return;
+            }
+            observer.changed().await;
+        }
+    }
+
+    /// Replaces the whole status, unless that would change nothing.
+    pub async fn write_status(&mut self, status: &(impl Serialize + Sync)) -> Result<(), ClusterError> {
+        let mut status = json!(status);
+        drop_nulls(&mut status);
+        if self.object.body["status"] == status {
+            return Ok(());
+        }
+        let patch = serde_json::from_value(json!([
+            {"op": "test", "path": "/metadata/uid", "value": self.object.uid()},
+            {"op": "add", "path": "/status", "value": status},
+        ]));
+        let patch = Patch::<()>::Json(patch.map_err(|e| ClusterError::Invalid(e.to_string()))?);
+        let params = PatchParams { field_manager: Some("farside".into()), ..Default::default() };
+        let api = self.cluster.api(&self.object.type_of(), self.object.namespace()).await?;
+        let written = self.cluster.send(api.patch_status(self.object.name(), &params, &patch)).await?;
+
+        let before = self.object.conditions();
+        self.keep(written);
+        if let Some(ready) = self.object.conditions().get(READY)
+            && before.get(READY).is_none_or(|before| before.reason != ready.reason)
+        {
+            self.announce(ready);
+        }
+        Ok(())
+    }
+
+    /// Logs a new reason, and records an Event unless it is only a passing stage.
+    fn announce(&self, ready: &Condition) {
+        let object = &self.object;
+        tracing::info!(object = %object.reference(), reason = ready.reason, message = ?ready.message);
+        let passing = ["Progressing", "Deploying", "DependencyNotReady", "SourceNotReady"];
+        if passing.contains(&ready.reason.as_str()) {
+            return;
+        }
+        let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
+        let event = Object::from_value(json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": format!("{}-", object.name()), "namespace": object.namespace()},
+            "involvedObject": {
+                "apiVersion": object.api_version, "kind": object.kind, "uid": object.uid(),
+                "namespace": object.namespace(), "name": object.name(),
+            },
+            "type": if ready.status == Truth::True { "Normal" } else { "Warning" },
+            "reason": ready.reason,
+            "message": ready.message,
+            "source": {"component": "farside"},
+            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+        }));
+        let cluster = self.cluster.clone();
+        tokio::spawn(async move {
+            if let Ok(event) = event
+                && let Err(error) = cluster.create(&event).await
+            {
+                tracing::debug!(%error, "cannot record an Event");
+            }
+        });
+    }
+
+    pub fn has_finalizer(&self, finalizer: &str) -> bool {
+        self.object.metadata.finalizers.iter().flatten().any(|held| held == finalizer)
+    }
+
+    pub async fn set_finalizer(&mut self, finalizer: &str, held: bool) -> Result<(), ClusterError> {
+        if self.has_finalizer(finalizer) == held {
+            return Ok(());
+        }
+        let metadata = &self.object.metadata;
+        let others = metadata.finalizers.iter().flatten().map(String::as_str).filter(|f| *f != finalizer);
+        let finalizers: Vec<_> = others.chain(held.then_some(finalizer)).collect();
+        let patch = json!({"metadata": {"resourceVersion": metadata.resource_version, "finalizers": finalizers}});
+        let written = self.cluster.merge(&self.object.reference(), &patch).await?;
+        self.keep(written);
+        Ok(())
+    }
+}
+
+/// Removes absent fields, as the API server does.
+pub fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

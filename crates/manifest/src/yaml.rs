@@ -1,0 +1,156 @@
+//! YAML as Kubernetes tools read it, with a ceiling on what aliases may expand to.
+
+use serde::Serialize;
+use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
+
+/// Why a text is not usable YAML. It never quotes the text, which may be a Secret's.
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+pub enum YamlError {
+    #[error("not UTF-8 text (byte {0}); save it as UTF-8")]
+    Encoding(usize),
+    #[error("too deeply nested, or its aliases expand too far{0}; write the values out")]
+    TooLarge(Position),
+    #[error("a key appears twice{0}; remove one")]
+    DuplicateKey(Position),
+    #[error("malformed YAML{1}: {0}")]
+    Malformed(String, Position),
+    #[error("holds {0} YAML documents where one is expected")]
+    NotOneDocument(usize),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Position(Option<(u64, u64)>);
+
+impl std::fmt::Display for Position {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.0 {
+            Some((line, column)) => write!(f, " at line {line}, column {column}"),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Every document of a YAML or JSON text, less the empty ones.
+pub fn parse_documents(bytes: &[u8]) -> Result<Vec<Value>, YamlError> {
+    parse(bytes, DuplicateKeyPolicy::Error)
+}
+
+/// The documents of what Helm rendered. Helm lets a key repeat, and real charts repeat them.
+pub fn parse_rendered(bytes: &[u8]) -> Result<Vec<Value>, YamlError> {
+    parse(bytes, DuplicateKeyPolicy::LastWins)
+}
+
+fn parse(bytes: &[u8], duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Value>, YamlError> {
+    let text = std::str::from_utf8(bytes).map_err(|e| YamlError::Encoding(e.valid_up_to()))?;
+    let text = text.trim_start_matches('\u{feff}');
+    // A text without aliases cannot outgrow its own length, so limits that scale with the
+    // length admit any honest file and still stop a bomb.
+    let nodes = text.len() + 250_000;
+    let options = serde_saphyr::options! {
+        legacy_octal_numbers: true,
+        with_snippet: false,
+        duplicate_keys: duplicate_keys,
+        budget: serde_saphyr::budget! {
+            max_depth: 100,
+            max_documents: nodes,
+            max_nodes: nodes,
+            max_events: 2 * nodes,
+            max_total_scalar_bytes: text.len() + (32 << 20),
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    let mut documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|e| explain(&e))?;
+    documents.retain(|document| !document.is_null());
+    Ok(documents)
+}
+
+/// The only document of a text; null if it is empty.
+pub fn parse_document(bytes: &[u8]) -> Result<Value, YamlError> {
+    let mut documents = parse_documents(bytes)?;
+    match documents.len() {
+        0 | 1 => Ok(documents.pop().unwrap_or_default()),
+        count => Err(YamlError::NotOneDocument(count)),
+    }
+}
+
+pub fn to_yaml(value: &impl Serialize) -> std::io::Result<String> {
+    serde_saphyr::to_string(value).map_err(std::io::Error::other)
+}
+
+fn explain(error: &serde_saphyr::Error) -> YamlError {
+    let position = Position(error.location().map(|at| (at.line(), at.column())));
+    let text = error.to_string();
+    let lower = text.to_lowercase();
+    if ["budget", "limit", "replay"].iter().any(|word| lower.contains(word)) {
+        return YamlError::TooLarge(position);
+    }
+    if lower.contains("duplicate") {
+        return YamlError::DuplicateKey(position);
+    }
+    // The parser puts any words of the input between quotes or after a colon.
+    let words = text.split(" at line").next().unwrap_or_default();
+    let words = words.split(['`', '"', '\n']).next().unwrap_or_default();
+    let words = words.split(": ").next().unwrap_or_default();
+    YamlError::Malformed(words.trim().to_owned(), position)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    #[test]
+    fn reads_scalars_as_kubernetes_does() {
+        let value = parse_document(b"mode: 0644\nflag: yes\nquoted: 'yes'\nb: &b {x: 1}\nc: {<<: *b}");
+        assert_eq!(
+            value.unwrap(),
+            json!({"mode": 420, "flag": true, "quoted": "yes", "b": {"x": 1}, "c": {"x": 1}})
+        );
+    }
+
+    #[test]
+    fn skips_a_byte_order_mark_and_empty_documents() {
+        let documents = parse_documents("\u{feff}---\n# none\n---\na: 1\r\n---\n".as_bytes());
+        assert_eq!(documents.unwrap(), [json!({"a": 1})]);
+    }
+
+    #[test]
+    fn refuses_an_alias_bomb() {
+        let mut bomb = "l0: &l0 [x, x, x, x, x, x, x, x, x]\n".to_owned();
+        for level in 1..12 {
+            let below = vec![format!("*l{}", level - 1); 9].join(", ");
+            bomb += &format!("l{level}: &l{level} [{below}]\n");
+        }
+        assert!(matches!(parse_documents(bomb.as_bytes()), Err(YamlError::TooLarge(_))));
+    }
+
+    #[test]
+    fn refuses_a_bomb_of_few_but_long_scalars() {
+        let bomb = format!("a: &a {}\nb: [{}]", "x".repeat(100_000), vec!["*a"; 5000].join(","));
+        assert!(matches!(parse_documents(bomb.as_bytes()), Err(YamlError::TooLarge(_))));
+    }
+
+    #[test]
+    fn errors_give_the_line_and_never_the_text() {
+        for text in [
+            "a: 1\npassword: [hunter2",
+            "a: 1\npassword: *hunter2",
+            "a: 1\npassword: !!int hunter2",
+            "hunter2: 1\nhunter2: 2",
+        ] {
+            let message = parse_documents(text.as_bytes()).unwrap_err().to_string();
+            assert!(message.contains("line") && !message.contains("hunter2"), "{message}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn printed_text_reads_back_as_text(text in "(yes|no|on|~|0644|1e3|0x1F|[ -~\n]{0,20})") {
+            let value = json!({"key": text});
+            prop_assert_eq!(parse_document(to_yaml(&value).unwrap().as_bytes()).unwrap(), value);
+        }
+    }
+}
