@@ -75,6 +75,12 @@ impl Cluster {
         }
     }
 
+    /// Fails unless the API server is ready to serve.
+    pub async fn readiness(&self) -> Result<(), ClusterError> {
+        let request = http::Request::get("/readyz").body(Vec::new()).unwrap_or_default();
+        self.send(self.client.request_text(request)).await.map(drop)
+    }
+
     pub(crate) fn silent(&self) -> ClusterError {
         ClusterError::Unreachable { cluster: self.name.clone(), cause: "no answer".into() }
     }

@@ -83,10 +83,7 @@ impl Reachability {
 }
 
 async fn probe(cluster: &Cluster) -> Result<(), ClusterError> {
-    // Not /version: an API server that is starting answers it, but refuses all else.
-    let request = http::Request::get("/readyz").body(Vec::new()).unwrap_or_default();
-    let answer = cluster.send(cluster.client().request_text(request));
-    match tokio::time::timeout(PATIENCE, answer).await {
+    match tokio::time::timeout(PATIENCE, cluster.readiness()).await {
         Err(_) => Err(cluster.silent()),
         Ok(Err(ClusterError::Refused { code: 500.., .. })) => Err(ClusterError::Unreachable {
             cluster: cluster.name().into(),

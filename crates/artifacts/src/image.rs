@@ -1,0 +1,60 @@
+//! Container images, assembled with no container engine and no registry.
+
+use std::io;
+
+use farside_api::sha256_hex;
+use serde_json::{Value, json};
+use tar::{Builder, EntryType, Header};
+
+const APPLETS: &[&str] = &[
+    "cat", "date", "echo", "env", "false", "grep", "hostname", "httpd", "kill", "ls", "mkdir", "nc",
+    "nslookup", "ps", "rm", "sh", "sleep", "test", "touch", "true", "wget",
+];
+
+/// An OCI archive of one image: a static busybox that sleeps unless told otherwise.
+pub fn busybox_image(name: &str, busybox: &[u8]) -> io::Result<Vec<u8>> {
+    let mut layer = Builder::new(Vec::new());
+    layer.append_data(&mut header(EntryType::Directory, 0o755, 0), "bin", io::empty())?;
+    layer.append_data(&mut header(EntryType::Directory, 0o1777, 0), "tmp", io::empty())?;
+    add_file(&mut layer, "bin/busybox", busybox)?;
+    for applet in APPLETS {
+        layer.append_link(&mut header(EntryType::Symlink, 0o777, 0), format!("bin/{applet}"), "busybox")?;
+    }
+
+    let mut archive = Builder::new(Vec::new());
+    let layer = add_blob(&mut archive, "layer.v1.tar", &layer.into_inner()?)?;
+    let config = json!({
+        "architecture": "amd64",
+        "os": "linux",
+        "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]},
+        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+    });
+    let config = add_blob(&mut archive, "config.v1+json", config.to_string().as_bytes())?;
+    let manifest = json!({"schemaVersion": 2, "config": config, "layers": [layer]});
+    let mut manifest = add_blob(&mut archive, "manifest.v1+json", manifest.to_string().as_bytes())?;
+    manifest["annotations"] = json!({"io.containerd.image.name": name});
+    let index = json!({"schemaVersion": 2, "manifests": [manifest]});
+    add_file(&mut archive, "index.json", index.to_string().as_bytes())?;
+    add_file(&mut archive, "oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#)?;
+    archive.into_inner()
+}
+
+/// Adds a blob and returns its descriptor.
+fn add_blob(archive: &mut Builder<Vec<u8>>, media_type: &str, bytes: &[u8]) -> io::Result<Value> {
+    let hex = sha256_hex(bytes);
+    add_file(archive, &format!("blobs/sha256/{hex}"), bytes)?;
+    let media_type = format!("application/vnd.oci.image.{media_type}");
+    Ok(json!({"mediaType": media_type, "digest": format!("sha256:{hex}"), "size": bytes.len()}))
+}
+
+fn add_file(archive: &mut Builder<Vec<u8>>, path: &str, bytes: &[u8]) -> io::Result<()> {
+    archive.append_data(&mut header(EntryType::Regular, 0o755, bytes.len()), path, bytes)
+}
+
+fn header(kind: EntryType, mode: u32, size: usize) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size as u64);
+    header
+}

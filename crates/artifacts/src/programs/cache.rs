@@ -1,0 +1,113 @@
+//! The cache of unpacked packages: `programs/v1/<name>-<start of its SHA-256>`.
+//!
+//! A package is built beside its place, under a lock, and renamed in when whole. So a folder that
+//! is in place is complete, whoever else is running and wherever a download was cut.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use tokio::task::spawn_blocking;
+
+use super::catalog::Pin;
+use super::download::{self, Downloader, Outcome};
+use super::{Supply, debian};
+
+pub(super) async fn unpacked(supply: &Supply, name: &str, pin: &Pin) -> Result<PathBuf> {
+    let root = supply.cache.join("programs/v1");
+    let stem = format!("{name}-{}", &pin.sha256[..12]);
+    let place = root.join(&stem);
+    let is_done = || place.is_dir() && supply.save_to.is_none();
+    if is_done() {
+        return Ok(place);
+    }
+    let lock = fs::create_dir_all(&root)
+        .and_then(|()| File::create(root.join(format!("{stem}.lock"))))
+        .with_context(|| format!("cannot write to {}; set FARSIDE_CACHE to another folder", root.display()))?;
+    let _lock = spawn_blocking(move || lock.lock().map(|()| lock)).await??;
+    if is_done() {
+        return Ok(place);
+    }
+
+    let work = root.join(format!("{stem}.partial"));
+    if work.exists() {
+        fs::remove_dir_all(&work)?;
+    }
+    fs::create_dir(&work)?;
+    let archive = obtain(supply, name, pin, &work).await?;
+    if let Some(folder) = &supply.save_to {
+        download::verify(&archive, &pin.sha256)
+            .context("Debian has replaced the pinned build, and only pinned ones can be checked offline")?;
+        let saved = fs::create_dir_all(folder).and_then(|()| fs::copy(&archive, folder.join(pin.file_name())));
+        saved.with_context(|| format!("cannot write to {}", folder.display()))?;
+    }
+    if !place.is_dir() {
+        let tree = work.join("tree");
+        spawn_blocking(move || unpack(&archive, &tree)).await??;
+        fs::rename(work.join("tree"), &place)?;
+    }
+    fs::remove_dir_all(&work)?;
+    Ok(place)
+}
+
+/// A verified package file.
+async fn obtain(supply: &Supply, name: &str, pin: &Pin, work: &Path) -> Result<PathBuf> {
+    if let Some(folder) = &supply.offline {
+        let file = folder.join(pin.file_name());
+        download::verify(&file, &pin.sha256)
+            .context("fill FARSIDE_PACKAGES with `farside programs --save FOLDER` on a connected machine")?;
+        return Ok(file);
+    }
+    let (downloader, file) = (Downloader::new()?, work.join(pin.file_name()));
+    let Some(suite) = &pin.suite else {
+        let outcome = downloader.fetch(&supply.conda, &pin.file, Some(&pin.sha256), &file).await;
+        return match outcome.context("check the network, or set FARSIDE_CONDA_MIRROR or FARSIDE_PACKAGES")? {
+            Outcome::Fetched => Ok(file),
+            Outcome::Gone => bail!("the channel has no {}; set FARSIDE_CONDA_MIRROR to one that has", pin.file),
+        };
+    };
+    let mut failure = anyhow::anyhow!("no Debian mirror is configured");
+    for mirror in &supply.debian {
+        let attempt = async {
+            if downloader.fetch(mirror, &pin.file, Some(&pin.sha256), &file).await? == Outcome::Gone {
+                let next = debian::successor(&downloader, mirror, &supply.debian_keyring, suite, name, work).await?;
+                eprintln!("Debian has dropped {}; taking {}", pin.file_name(), next.file_name());
+                if downloader.fetch(mirror, &next.file, Some(&next.sha256), &file).await? == Outcome::Gone {
+                    bail!("the mirror lists {} but does not have it", next.file);
+                }
+            }
+            Ok(())
+        };
+        match attempt.await {
+            Ok(()) => return Ok(file),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure.context("check the network, or set FARSIDE_DEBIAN_MIRROR or FARSIDE_PACKAGES"))
+}
+
+fn unpack(archive: &Path, tree: &Path) -> Result<()> {
+    fs::create_dir(tree)?;
+    if archive.extension().is_some_and(|extension| extension == "deb") {
+        unpack_deb(archive, tree)?;
+    } else {
+        rattler_package_streaming::fs::extract(archive, tree)?;
+    }
+    // The rename that follows must not reach the disk before the files do.
+    Ok(rustix::fs::syncfs(File::open(tree)?)?)
+}
+
+fn unpack_deb(archive: &Path, tree: &Path) -> Result<()> {
+    let mut members = ar::Archive::new(File::open(archive)?);
+    while let Some(member) = members.next_entry() {
+        let member = member?;
+        let data: Box<dyn Read> = match member.header().identifier() {
+            b"data.tar.xz" => Box::new(liblzma::read::XzDecoder::new(member)),
+            b"data.tar.gz" => Box::new(flate2::read::GzDecoder::new(member)),
+            _ => continue,
+        };
+        return Ok(tar::Archive::new(data).unpack(tree)?);
+    }
+    bail!("{} holds no data.tar.xz or data.tar.gz", archive.display())
+}

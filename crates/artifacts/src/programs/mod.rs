@@ -1,0 +1,123 @@
+//! The programs that Farside runs: from pinned packages, unpacked in a private cache.
+
+mod cache;
+mod catalog;
+mod debian;
+mod download;
+mod supply;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+pub use catalog::Program;
+pub use supply::Supply;
+
+/// Programs that are ready to run.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Programs(BTreeMap<Program, Located>);
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Located {
+    path: PathBuf,
+    /// The unpacked packages that it comes from; none if it was found on PATH.
+    packages: Vec<PathBuf>,
+}
+
+impl Programs {
+    /// Downloads what is not cached. One error names everything that this machine lacks.
+    pub async fn get(supply: &Supply, wanted: &[Program]) -> Result<Self> {
+        let pins = catalog::pins()?;
+        let (mut found, mut missing) = (BTreeMap::new(), Vec::new());
+        let mut packaged = Vec::new();
+        for &program in wanted {
+            let chosen: Option<Vec<_>> = (program.packages().iter())
+                .map(|name| Some((*name, supply.choose(pins.get(*name)?)?)))
+                .collect();
+            match chosen {
+                Some(packages) => packaged.push((program, packages)),
+                None => match find_on_path(program.name()).filter(|path| program.accepts(path)) {
+                    Some(path) => drop(found.insert(program, Located { path, packages: Vec::new() })),
+                    None => missing.push(program.requirement()),
+                },
+            }
+        }
+        if !missing.is_empty() {
+            bail!(
+                "this machine lacks {}. Install them on PATH with your distribution's package manager, \
+                 or set FARSIDE_DEBIAN_MIRROR to use Debian's builds",
+                missing.join(", ")
+            );
+        }
+        for (program, pins) in packaged {
+            let mut packages = Vec::new();
+            for (name, pin) in pins {
+                let unpacked = cache::unpacked(supply, name, pin).await;
+                packages.push(unpacked.with_context(|| format!("cannot get the package {name}"))?);
+            }
+            let candidates = ["bin", "usr/bin", "usr/sbin"].map(|bin| packages[0].join(bin).join(program.file()));
+            let path = candidates.into_iter().find(|path| path.is_file()).with_context(|| {
+                format!("{} holds no {}; delete it to fetch it again", packages[0].display(), program.file())
+            })?;
+            found.insert(program, Located { path, packages });
+        }
+        Ok(Self(found))
+    }
+
+    fn located(&self, program: Program) -> Result<&Located> {
+        self.0.get(&program).with_context(|| format!("{} was not fetched", program.name()))
+    }
+
+    pub fn path(&self, program: Program) -> Result<&Path> {
+        Ok(&self.located(program)?.path)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Program, &Path)> {
+        self.0.iter().map(|(program, located)| (*program, located.path.as_path()))
+    }
+
+    /// A command that dies with this process and sees none of its environment.
+    pub fn command(&self, program: Program) -> Result<Command> {
+        let mut command = crate::tied_command(self.path(program)?);
+        self.lend_libraries(program, &mut command)?;
+        Ok(command)
+    }
+
+    /// Lets `command`, and what it starts, find the libraries that came with `program`.
+    pub fn lend_libraries(&self, program: Program, command: &mut Command) -> Result<()> {
+        let packages = self.located(program)?.packages.iter();
+        let folders = packages.flat_map(|root| [root.join("lib"), root.join("usr/lib/x86_64-linux-gnu")]);
+        let folders: Vec<_> = folders.filter(|folder| folder.is_dir()).collect();
+        if let Some(extensions) = folders.iter().map(|f| f.join("xtables")).find(|f| f.is_dir()) {
+            command.env("XTABLES_LIBDIR", extensions);
+        }
+        if !folders.is_empty() {
+            command.env("LD_LIBRARY_PATH", std::env::join_paths(folders)?);
+        }
+        Ok(())
+    }
+
+    /// Every folder that the programs need.
+    pub fn folders(&self) -> BTreeSet<&Path> {
+        let mut folders = BTreeSet::new();
+        for Located { path, packages } in self.0.values() {
+            folders.extend(packages.iter().map(PathBuf::as_path));
+            folders.extend(path.parent().filter(|_| packages.is_empty()));
+        }
+        folders
+    }
+}
+
+/// The real file behind a name on PATH. The sbin folders count even when PATH omits them.
+pub fn find_on_path(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    let runs = |file: &PathBuf| file.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0);
+    folders.map(|folder| folder.join(name)).find(runs)?.canonicalize().ok()
+}
