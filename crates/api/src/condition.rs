@@ -113,7 +113,9 @@ mod tests {
     fn the_transition_time_moves_only_on_a_flip() {
         let at = |second| Timestamp::from_second(second).unwrap();
         let mut conditions = Conditions::default();
-        for (second, status, expected) in [(1, Truth::False, 1), (2, Truth::False, 1), (3, Truth::True, 3)] {
+        for (second, status, expected) in
+            [(1, Truth::False, 1), (2, Truth::False, 1), (3, Truth::True, 3)]
+        {
             conditions.set(Condition::new(READY, status, second, ""), 1, at(second));
             assert_eq!(conditions.get(READY).unwrap().last_transition_time, Some(at(expected)));
         }

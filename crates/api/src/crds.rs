@@ -12,7 +12,9 @@ const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
 pub fn nephio_crds() -> Vec<Value> {
     let mut deployment = generate::<nephio::NfDeployment>();
-    if let Some(selector) = deployment.pointer_mut(&format!("{SCHEMA}/properties/spec/properties/selector")) {
+    if let Some(selector) =
+        deployment.pointer_mut(&format!("{SCHEMA}/properties/spec/properties/selector"))
+    {
         selector["x-kubernetes-validations"] = json!([{
             "rule": "!has(self.matchExpressions) || self.matchExpressions.all(e, (e.operator in ['In', 'NotIn']) == (has(e.values) && size(e.values) > 0))",
             "message": "In and NotIn need values; Exists and DoesNotExist take none",
@@ -92,7 +94,9 @@ mod tests {
         for mut crd in nephio_crds().into_iter().chain(flux_crds()) {
             let name = crd["metadata"]["name"].clone();
             each_schema(crd.pointer_mut(SCHEMA).unwrap(), &|schema| {
-                for (field, property) in schema["properties"].take().as_object().into_iter().flatten() {
+                for (field, property) in
+                    schema["properties"].take().as_object().into_iter().flatten()
+                {
                     assert!(property["description"].is_string(), "{name}: {field}");
                     schema["properties"][field] = property.clone();
                 }

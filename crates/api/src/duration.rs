@@ -18,7 +18,8 @@ impl TryFrom<String> for GoDuration {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        parse(&text).ok_or_else(|| format!("{text:?} is not a duration; write it like 90s or 1h30m"))
+        parse(&text)
+            .ok_or_else(|| format!("{text:?} is not a duration; write it like 90s or 1h30m"))
     }
 }
 

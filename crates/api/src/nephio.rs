@@ -68,7 +68,8 @@ impl NfDeploymentSpec {
     }
 
     pub fn selects(&self, object: &Object) -> bool {
-        let named = |(kind, name): &(Kind, &str)| object.type_of().is(kind) && object.name() == *name;
+        let named =
+            |(kind, name): &(Kind, &str)| object.type_of().is(kind) && object.name() == *name;
         self.selector.as_ref().is_some_and(|selector| selector.matches(object))
             || self.named_members().iter().any(named)
     }
@@ -97,7 +98,9 @@ pub struct NfDeploymentStatus {
 }
 
 // Best first, so that the greatest of several states is the verdict on all of them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum NfState {
     Ready,
     Deploying,

@@ -207,7 +207,8 @@ fn decode<T: DeserializeOwned>(
     let empty = json!({});
     let value = if value.is_null() { &empty } else { value };
     // serde_ignored marks each step through an Option with a question mark.
-    let mut note = |path: serde_ignored::Path| unknown.push(format!("{root}.{path}").replace(".?", ""));
+    let mut note =
+        |path: serde_ignored::Path| unknown.push(format!("{root}.{path}").replace(".?", ""));
     serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note)).map_err(
         |error| DecodeError {
             path: format!("{root}.{}", error.path()).trim_end_matches('.').to_owned(),

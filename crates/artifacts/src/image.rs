@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use tar::{Builder, EntryType, Header};
 
 const APPLETS: &[&str] = &[
-    "cat", "date", "echo", "env", "false", "grep", "hostname", "httpd", "kill", "ls", "mkdir", "nc",
-    "nslookup", "ps", "rm", "sh", "sleep", "test", "touch", "true", "wget",
+    "cat", "date", "echo", "env", "false", "grep", "hostname", "httpd", "kill", "ls", "mkdir",
+    "nc", "nslookup", "ps", "rm", "sh", "sleep", "test", "touch", "true", "wget",
 ];
 
 /// An OCI archive of one image: a static busybox that sleeps unless told otherwise.
@@ -18,7 +18,11 @@ pub fn busybox_image(name: &str, busybox: &[u8]) -> io::Result<Vec<u8>> {
     layer.append_data(&mut header(EntryType::Directory, 0o1777, 0), "tmp", io::empty())?;
     add_file(&mut layer, "bin/busybox", busybox)?;
     for applet in APPLETS {
-        layer.append_link(&mut header(EntryType::Symlink, 0o777, 0), format!("bin/{applet}"), "busybox")?;
+        layer.append_link(
+            &mut header(EntryType::Symlink, 0o777, 0),
+            format!("bin/{applet}"),
+            "busybox",
+        )?;
     }
 
     let mut archive = Builder::new(Vec::new());

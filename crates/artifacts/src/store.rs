@@ -55,7 +55,8 @@ impl Store {
             blobs.push((entry.metadata()?.modified()?, entry.path()));
         }
         blobs.sort();
-        for (_, old) in blobs.iter().rev().skip(KEPT_PER_OWNER).filter(|(_, p)| !p.ends_with(&hex)) {
+        for (_, old) in blobs.iter().rev().skip(KEPT_PER_OWNER).filter(|(_, p)| !p.ends_with(&hex))
+        {
             std::fs::remove_file(old)?;
         }
         Ok(Blob { digest: format!("sha256:{hex}"), path: format!("{owner}/{hex}") })
@@ -83,7 +84,9 @@ impl Store {
 
 fn plain_name(name: &str) -> io::Result<&str> {
     let plain = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-    plain.then_some(name).ok_or_else(|| io::Error::other(format!("{name:?} is not a name in the store")))
+    plain
+        .then_some(name)
+        .ok_or_else(|| io::Error::other(format!("{name:?} is not a name in the store")))
 }
 
 #[cfg(test)]

@@ -82,7 +82,9 @@ impl Clusters {
             None if self.trust.covers(namespace) => self.hub.clone(),
             None => self.hub_as_tenant(namespace)?,
             Some(KubeConfigRef { secret_ref: None }) => return Err(AccessError::NoSecretRef),
-            Some(KubeConfigRef { secret_ref: Some(key) }) => self.site(observer, namespace, key).await?,
+            Some(KubeConfigRef { secret_ref: Some(key) }) => {
+                self.site(observer, namespace, key).await?
+            }
         };
         observer.reach(&cluster).await?;
         Ok(cluster)
@@ -91,7 +93,8 @@ impl Clusters {
     fn hub_as_tenant(&self, namespace: &str) -> Result<Arc<Cluster>, ClusterError> {
         self.share(Identity::ServiceAccount { namespace: namespace.into() }, || {
             let mut config = self.hub.config().clone();
-            config.auth_info.impersonate = Some(format!("system:serviceaccount:{namespace}:default"));
+            config.auth_info.impersonate =
+                Some(format!("system:serviceaccount:{namespace}:default"));
             config.auth_info.impersonate_uid = None;
             config.auth_info.impersonate_groups = None;
             Cluster::connect(self.hub.name(), config)
@@ -110,7 +113,8 @@ impl Clusters {
         let secret = secret.ok_or_else(|| AccessError::NoSecret(name.clone()))?;
         let keys = given(&key.key).map_or(vec!["value", "value.yaml"], |key| vec![key]);
         let bytes = keys.iter().find_map(|key| data_of(&secret, key));
-        let bytes = bytes.ok_or_else(|| unusable(format!("it has no key {}", keys.join(" or "))))?;
+        let bytes =
+            bytes.ok_or_else(|| unusable(format!("it has no key {}", keys.join(" or "))))?;
 
         let identity = Identity::Kubeconfig { secret: name.clone(), digest: sha256_hex(&bytes) };
         if let Some(open) = self.open.lock().get(&identity).and_then(Weak::upgrade) {
@@ -144,5 +148,9 @@ impl Clusters {
 /// The bytes under one key of a Secret or ConfigMap.
 pub fn data_of(object: &Object, key: &str) -> Option<Vec<u8>> {
     let text = object.body["data"][key].as_str()?;
-    if object.type_of().is(&kinds::SECRET) { BASE64_STANDARD.decode(text).ok() } else { Some(text.into()) }
+    if object.type_of().is(&kinds::SECRET) {
+        BASE64_STANDARD.decode(text).ok()
+    } else {
+        Some(text.into())
+    }
 }

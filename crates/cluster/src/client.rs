@@ -111,7 +111,11 @@ impl Cluster {
     }
 
     /// An empty namespace means all of them.
-    pub(crate) async fn api(&self, kind: &Kind, namespace: &str) -> Result<Api<Object>, ClusterError> {
+    pub(crate) async fn api(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+    ) -> Result<Api<Object>, ClusterError> {
         let found = self.resource(kind).await?;
         let resource = ApiResource {
             group: kind.group().into(),
@@ -154,8 +158,20 @@ impl Cluster {
 
     /// Server-side apply, taking over any field that another manager holds.
     pub async fn apply(&self, manager: &str, manifest: &Value) -> Result<Object, ClusterError> {
-        let object = ObjectRef::of_manifest(manifest);
-        let (params, patch) = (PatchParams::apply(manager).force(), Patch::Apply(manifest));
+        self.apply_with(PatchParams::apply(manager).force(), manifest).await
+    }
+
+    /// What `apply` would do, with nothing stored.
+    pub async fn rehearse(&self, manager: &str, manifest: &Value) -> Result<Object, ClusterError> {
+        self.apply_with(PatchParams::apply(manager).force().dry_run(), manifest).await
+    }
+
+    async fn apply_with(
+        &self,
+        params: PatchParams,
+        manifest: &Value,
+    ) -> Result<Object, ClusterError> {
+        let (object, patch) = (ObjectRef::of_manifest(manifest), Patch::Apply(manifest));
         self.send(self.api_for(&object).await?.patch(&object.name, &params, &patch)).await
     }
 
@@ -173,7 +189,8 @@ impl Cluster {
     /// Deletes in the background. An object that is already gone is no error.
     pub async fn delete(&self, object: &ObjectRef) -> Result<(), ClusterError> {
         let params = DeleteParams::background();
-        let delete = async { self.send(self.api_for(object).await?.delete(&object.name, &params)).await };
+        let delete =
+            async { self.send(self.api_for(object).await?.delete(&object.name, &params)).await };
         match delete.await {
             Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
@@ -184,7 +201,9 @@ impl Cluster {
     pub(crate) fn informer(self: &Arc<Self>, scope: Scope) -> Arc<Informer> {
         let mut informers = self.informers.lock();
         let everywhere = Scope { namespace: String::new(), ..scope.clone() };
-        if let Some(running) = [&everywhere, &scope].iter().find_map(|s| informers.get(s)?.upgrade()) {
+        if let Some(running) =
+            [&everywhere, &scope].iter().find_map(|s| informers.get(s)?.upgrade())
+        {
             return running;
         }
         informers.retain(|_, informer| informer.strong_count() > 0);

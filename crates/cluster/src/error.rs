@@ -20,9 +20,13 @@ pub enum ClusterError {
 impl ClusterError {
     pub(crate) fn of(cluster: &str, error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self::Refused { code: status.code, message: status.message },
+            kube::Error::Api(status) => {
+                Self::Refused { code: status.code, message: status.message }
+            }
             // A decoding error may quote the response, which may be a Secret.
-            kube::Error::SerdeError(_) => Self::Invalid(format!("{cluster} sent an unreadable answer")),
+            kube::Error::SerdeError(_) => {
+                Self::Invalid(format!("{cluster} sent an unreadable answer"))
+            }
             kube::Error::BuildRequest(_) | kube::Error::HttpError(_) | kube::Error::Auth(_) => {
                 Self::Invalid(root_cause(&error))
             }

@@ -34,13 +34,16 @@ impl Release {
         secrets: impl IntoIterator<Item = &'a Object>,
         name: &str,
     ) -> Result<Option<Self>, ClusterError> {
-        let revisions = secrets.into_iter().filter_map(|secret| Some((revision_of(secret, name)?, secret)));
+        let revisions =
+            secrets.into_iter().filter_map(|secret| Some((revision_of(secret, name)?, secret)));
         let Some((_, secret)) = revisions.max_by_key(|(revision, _)| *revision) else {
             return Ok(None);
         };
         let record = decode(secret).ok_or_else(|| {
             let name = secret.reference();
-            ClusterError::Invalid(format!("Helm's record {name} does not decode; restore or delete it"))
+            ClusterError::Invalid(format!(
+                "Helm's record {name} does not decode; restore or delete it"
+            ))
         })?;
         let resource_version = secret.metadata.resource_version.clone();
         Ok(Some(Self { record, secret: secret.reference(), resource_version }))
@@ -77,7 +80,8 @@ impl Release {
             status: self.state(),
             chart_name: self.text("/chart/metadata/name").into(),
             chart_version: self.text("/chart/metadata/version").into(),
-            app_version: Some(self.text("/chart/metadata/appVersion").to_owned()).filter(|v| !v.is_empty()),
+            app_version: Some(self.text("/chart/metadata/appVersion").to_owned())
+                .filter(|v| !v.is_empty()),
             config_digest: digest(&self.values()),
             digest: digest(&self.record),
             first_deployed: time("/info/first_deployed"),
@@ -94,7 +98,8 @@ impl Release {
     pub fn unfinished_hooks(&self) -> Result<Vec<ObjectRef>, ClusterError> {
         let mut objects = Vec::new();
         for hook in self.record["hooks"].as_array().into_iter().flatten() {
-            if matches!(hook["last_run"]["phase"].as_str(), Some("Running" | "Failed" | "Unknown")) {
+            if matches!(hook["last_run"]["phase"].as_str(), Some("Running" | "Failed" | "Unknown"))
+            {
                 objects.extend(self.objects_in(hook["manifest"].as_str().unwrap_or_default())?);
             }
         }
@@ -119,7 +124,11 @@ impl Release {
     }
 
     /// Records that this revision failed, as Helm does when its own wait fails.
-    pub async fn mark_failed(&mut self, cluster: &crate::Cluster, why: &str) -> Result<(), ClusterError> {
+    pub async fn mark_failed(
+        &mut self,
+        cluster: &crate::Cluster,
+        why: &str,
+    ) -> Result<(), ClusterError> {
         self.record["info"]["status"] = "failed".into();
         self.record["info"]["description"] = why.into();
         let encoded = encode(&self.record).map_err(|e| ClusterError::Invalid(e.to_string()))?;
@@ -127,7 +136,8 @@ impl Release {
             "metadata": {"resourceVersion": self.resource_version, "labels": {"status": "failed"}},
             "data": {"release": encoded},
         });
-        self.resource_version = cluster.merge(&self.secret, &patch).await?.metadata.resource_version;
+        self.resource_version =
+            cluster.merge(&self.secret, &patch).await?.metadata.resource_version;
         Ok(())
     }
 }

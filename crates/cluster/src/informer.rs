@@ -86,7 +86,12 @@ impl Informer {
             return Ok(cache.objects.get(&key).cloned().into_iter().collect());
         }
         let within = |((found, _), _): &(&Key, _)| namespace.is_empty() || found == namespace;
-        Ok(cache.objects.range(key..).take_while(within).map(|(_, object)| object.clone()).collect())
+        Ok(cache
+            .objects
+            .range(key..)
+            .take_while(within)
+            .map(|(_, object)| object.clone())
+            .collect())
     }
 
     /// Every object once: those there now, then each as it is created.
@@ -178,7 +183,11 @@ async fn keep_fresh(cluster: Arc<Cluster>, scope: Scope, shared: Arc<Shared>) {
 }
 
 /// Fails if the list does. A watch that breaks afterwards just ends.
-async fn list_and_watch(cluster: &Cluster, scope: &Scope, shared: &Shared) -> Result<(), ClusterError> {
+async fn list_and_watch(
+    cluster: &Cluster,
+    scope: &Scope,
+    shared: &Shared,
+) -> Result<(), ClusterError> {
     let api = cluster.api(&scope.kind, &scope.namespace).await?;
     let mut events = watcher::watcher(api, watcher::Config::default().labels(scope.labels)).boxed();
     let keep = |mut object: Object| {

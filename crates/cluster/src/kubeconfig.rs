@@ -34,10 +34,13 @@ pub(crate) async fn from_tenant(bytes: &[u8]) -> Result<Config, String> {
 
 /// The current context alone, refusing any field that would read a file or run a program.
 fn confine(document: &Value) -> Result<Value, String> {
-    let context = match (document["contexts"].as_array().map(Vec::as_slice), &document["current-context"]) {
-        (Some([only]), current) if current.as_str().is_none_or(str::is_empty) => &only["context"],
-        (_, current) => entry(document, "context", current)?,
-    };
+    let context =
+        match (document["contexts"].as_array().map(Vec::as_slice), &document["current-context"]) {
+            (Some([only]), current) if current.as_str().is_none_or(str::is_empty) => {
+                &only["context"]
+            }
+            (_, current) => entry(document, "context", current)?,
+        };
     let cluster = only(entry(document, "cluster", &context["cluster"])?, CLUSTER_FIELDS)?;
     let user = only(entry(document, "user", &context["user"])?, USER_FIELDS)?;
     let server = cluster["server"].as_str().unwrap_or_default();
@@ -81,9 +84,13 @@ fn single_context(cluster: Value, user: Value) -> Value {
 
 pub(crate) fn from_config(config: &Config) -> Value {
     let pem = |der: &Vec<u8>| {
-        format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", BASE64_STANDARD.encode(der))
+        format!(
+            "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
+            BASE64_STANDARD.encode(der)
+        )
     };
-    let authority = config.root_cert.as_ref().map(|certs| certs.iter().map(pem).collect::<String>());
+    let authority =
+        config.root_cert.as_ref().map(|certs| certs.iter().map(pem).collect::<String>());
     let cluster = json!({
         "server": config.cluster_url.to_string().trim_end_matches('/'),
         "certificate-authority-data": authority.map(|pem| BASE64_STANDARD.encode(pem)),

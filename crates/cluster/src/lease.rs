@@ -10,7 +10,8 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::{Cluster, ClusterError};
 
 const NAMESPACE: &str = "farside-system";
-const DURATION: Duration = Duration::from_secs(30);
+/// How long a renewal holds.
+pub const DURATION: Duration = Duration::from_secs(30);
 /// The holder stops acting well before anyone else may start.
 const RENEW_DEADLINE: Duration = Duration::from_secs(22);
 const RENEW_EVERY: Duration = Duration::from_secs(7);
@@ -35,7 +36,8 @@ fn judge(lease: &Object, now: Timestamp) -> HubState {
     let Some(renewed) = lease.text("/spec/renewTime").and_then(|time| time.parse().ok()) else {
         return HubState::NeverRan;
     };
-    let duration = SignedDuration::from_secs(lease.integer("/spec/leaseDurationSeconds").unwrap_or(0));
+    let duration =
+        SignedDuration::from_secs(lease.integer("/spec/leaseDurationSeconds").unwrap_or(0));
     if holder(lease).is_some() && now.duration_since(renewed) <= duration {
         HubState::Running
     } else {
@@ -58,7 +60,8 @@ impl<'a> Leadership<'a> {
     /// for a Lease in that name is taken at once.
     pub async fn acquire(cluster: &'a Cluster, identity: &'a str) -> Result<Self, ClusterError> {
         if cluster.get(&ObjectRef::new(kinds::NAMESPACE, "", NAMESPACE)).await?.is_none() {
-            let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}});
+            let namespace =
+                json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}});
             cluster.apply("farside", &namespace).await?;
         }
         // Expiry is timed on our own clock, from when the Lease was last seen to change.
@@ -79,7 +82,8 @@ impl<'a> Leadership<'a> {
                 }
                 seen = (lease.metadata.resource_version.clone(), Instant::now());
             }
-            if holder(&lease).is_none_or(|holder| holder == identity) || seen.1.elapsed() > DURATION {
+            if holder(&lease).is_none_or(|holder| holder == identity) || seen.1.elapsed() > DURATION
+            {
                 let mut leadership = Self { cluster, identity, lease };
                 match leadership.write(identity.into()).await {
                     Err(error) if error.is_conflict() => continue,
@@ -148,7 +152,8 @@ mod tests {
             ("hub", 31, HubState::StoppedSince(renewed)),
             ("", 1, HubState::StoppedSince(renewed)),
         ] {
-            let spec = json!({"holderIdentity": holder, "leaseDurationSeconds": 30, "renewTime": renewed});
+            let spec =
+                json!({"holderIdentity": holder, "leaseDurationSeconds": 30, "renewTime": renewed});
             let lease = Object::from_value(json!({"spec": spec})).unwrap();
             assert_eq!(judge(&lease, renewed + SignedDuration::from_secs(age)), expected);
         }

@@ -54,11 +54,20 @@ impl Objects for Live<'_> {
         self.observer.get(&self.cluster, object).await
     }
 
-    async fn list(&self, kind: &Kind, namespace: &str, labels: &'static str) -> Found<Vec<Arc<Object>>> {
+    async fn list(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+        labels: &'static str,
+    ) -> Found<Vec<Arc<Object>>> {
         self.observer.list(&self.cluster, kind, namespace, labels).await
     }
 
-    async fn target(&self, namespace: &str, kube_config: Option<&KubeConfigRef>) -> Result<Self, AccessError> {
+    async fn target(
+        &self,
+        namespace: &str,
+        kube_config: Option<&KubeConfigRef>,
+    ) -> Result<Self, AccessError> {
         let cluster = self.clusters.target(self.observer, namespace, kube_config).await?;
         Ok(Self { cluster, ..*self })
     }
@@ -80,7 +89,11 @@ impl FromIterator<Object> for Files {
 
 impl Files {
     /// An object that names no namespace is in `default`, as kubectl would put it.
-    fn matching(&self, kind: &Kind, namespace: &str) -> impl DoubleEndedIterator<Item = &Arc<Object>> {
+    fn matching(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+    ) -> impl DoubleEndedIterator<Item = &Arc<Object>> {
         self.0.iter().filter(move |object| {
             let found = Some(object.namespace()).filter(|n| !n.is_empty()).unwrap_or("default");
             object.type_of().is(kind) && (namespace.is_empty() || found == namespace)

@@ -26,7 +26,10 @@ impl Wakers {
     }
 
     pub fn wake(&mut self) {
-        self.0.drain().filter_map(|(_, waker)| waker.upgrade()).for_each(|waker| waker.notify_one());
+        self.0
+            .drain()
+            .filter_map(|(_, waker)| waker.upgrade())
+            .for_each(|waker| waker.notify_one());
     }
 }
 

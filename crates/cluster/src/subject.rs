@@ -30,7 +30,8 @@ impl Subject {
         let Some(watched) = watched.filter(|watched| watched.uid() == self.object.uid()) else {
             return Ok(false);
         };
-        let version = |object: &Object| object.metadata.resource_version.as_ref()?.parse::<u128>().ok();
+        let version =
+            |object: &Object| object.metadata.resource_version.as_ref()?.parse::<u128>().ok();
         // After a restore from backup, versions go backwards; only the server can tell which is so.
         if version(&watched) >= version(&self.object) {
             self.object = watched;
@@ -61,7 +62,10 @@ impl Subject {
     }
 
     /// Replaces the whole status, unless that would change nothing.
-    pub async fn write_status(&mut self, status: &(impl Serialize + Sync)) -> Result<(), ClusterError> {
+    pub async fn write_status(
+        &mut self,
+        status: &(impl Serialize + Sync),
+    ) -> Result<(), ClusterError> {
         let mut status = json!(status);
         drop_nulls(&mut status);
         if self.object.body["status"] == status {
@@ -74,7 +78,8 @@ impl Subject {
         let patch = Patch::<()>::Json(patch.map_err(|e| ClusterError::Invalid(e.to_string()))?);
         let params = PatchParams { field_manager: Some("farside".into()), ..Default::default() };
         let api = self.cluster.api(&self.object.type_of(), self.object.namespace()).await?;
-        let written = self.cluster.send(api.patch_status(self.object.name(), &params, &patch)).await?;
+        let written =
+            self.cluster.send(api.patch_status(self.object.name(), &params, &patch)).await?;
 
         let before = self.object.conditions();
         self.keep(written);
@@ -128,7 +133,8 @@ impl Subject {
             return Ok(());
         }
         let metadata = &self.object.metadata;
-        let others = metadata.finalizers.iter().flatten().map(String::as_str).filter(|f| *f != finalizer);
+        let others =
+            metadata.finalizers.iter().flatten().map(String::as_str).filter(|f| *f != finalizer);
         let finalizers: Vec<_> = others.chain(held.then_some(finalizer)).collect();
         let patch = json!({"metadata": {"resourceVersion": metadata.resource_version, "finalizers": finalizers}});
         let written = self.cluster.merge(&self.object.reference(), &patch).await?;

@@ -134,7 +134,8 @@ mod tests {
     #[test]
     fn a_folder_gives_its_manifests_by_name() {
         let folder = tempfile::tempdir().unwrap();
-        for (name, kind) in [("b.yml", "B"), ("a.json", "A"), ("notes.txt", "N"), (".c.yaml", "C")] {
+        for (name, kind) in [("b.yml", "B"), ("a.json", "A"), ("notes.txt", "N"), (".c.yaml", "C")]
+        {
             let text = format!(r#"{{"apiVersion": "v1", "kind": "{kind}"}}"#);
             std::fs::write(folder.path().join(name), text).unwrap();
         }

@@ -61,7 +61,10 @@ impl Tree {
     }
 
     /// The files at any depth below `folder`, by path. The root is `""`.
-    pub fn under<'a>(&'a self, folder: &str) -> impl Iterator<Item = (&'a str, &'a [u8])> + use<'a> {
+    pub fn under<'a>(
+        &'a self,
+        folder: &str,
+    ) -> impl Iterator<Item = (&'a str, &'a [u8])> + use<'a> {
         let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
         self.files
             .range(prefix.clone()..)

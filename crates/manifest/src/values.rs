@@ -37,8 +37,14 @@ mod tests {
     #[test]
     fn maps_merge_and_all_else_is_replaced() {
         let mut base = json!({"a": {"x": 1, "y": 2}, "list": [1, 2], "gone": 1, "flat": 1});
-        merge_values(&mut base, json!({"a": {"y": 3}, "list": [9], "gone": null, "flat": {"z": 1}}));
-        assert_eq!(base, json!({"a": {"x": 1, "y": 3}, "list": [9], "gone": null, "flat": {"z": 1}}));
+        merge_values(
+            &mut base,
+            json!({"a": {"y": 3}, "list": [9], "gone": null, "flat": {"z": 1}}),
+        );
+        assert_eq!(
+            base,
+            json!({"a": {"x": 1, "y": 3}, "list": [9], "gone": null, "flat": {"z": 1}})
+        );
     }
 
     #[test]

@@ -104,7 +104,8 @@ mod tests {
 
     #[test]
     fn reads_scalars_as_kubernetes_does() {
-        let value = parse_document(b"mode: 0644\nflag: yes\nquoted: 'yes'\nb: &b {x: 1}\nc: {<<: *b}");
+        let value =
+            parse_document(b"mode: 0644\nflag: yes\nquoted: 'yes'\nb: &b {x: 1}\nc: {<<: *b}");
         assert_eq!(
             value.unwrap(),
             json!({"mode": 420, "flag": true, "quoted": "yes", "b": {"x": 1}, "c": {"x": 1}})

@@ -45,7 +45,8 @@ pub fn flag(name: &str, path: impl AsRef<Path>) -> OsString {
 
 pub async fn connect(name: &str, kubeconfig: &str) -> Result<Arc<Cluster>> {
     let kubeconfig: Kubeconfig = serde_json::from_str(kubeconfig)?;
-    let config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    let config =
+        kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
     Ok(Cluster::connect(name, config)?)
 }
 
@@ -60,27 +61,41 @@ impl ControlPlane<'_> {
 
         supervisor.keep("etcd", self.etcd(&etcd_authority)?)?;
         // An API server that finds etcd closed waits whole seconds before it tries again.
-        until(|| async { tokio::net::TcpStream::connect(("127.0.0.1", self.ports.etcd)).await.ok() }).await;
-        supervisor.keep("kube-apiserver", self.api_server(&authority, &etcd_authority, &tokens)?)?;
-        let administrator = authority.kubeconfig("local", self.ports.api, Identity::administrator("farside-node"))?;
+        until(|| async {
+            tokio::net::TcpStream::connect(("127.0.0.1", self.ports.etcd)).await.ok()
+        })
+        .await;
+        supervisor
+            .keep("kube-apiserver", self.api_server(&authority, &etcd_authority, &tokens)?)?;
+        let administrator = authority.kubeconfig(
+            "local",
+            self.ports.api,
+            Identity::administrator("farside-node"),
+        )?;
         let cluster = connect("the local API server", &administrator).await?;
         until(|| async { cluster.readiness().await.ok() }).await;
 
         let identity = Identity::user("system:kube-controller-manager");
         let mut manager = self.programs.command(Program::ControllerManager)?;
-        manager.args(["--leader-elect=false", "--secure-port=0", "--use-service-account-credentials"]).args([
-            flag("kubeconfig", authority.component("controller-manager", self.ports.api, identity)?),
-            flag("service-account-private-key-file", &tokens),
-            flag("root-ca-file", authority.certificate_file()),
-            flag("flex-volume-plugin-dir", self.state.join("flex")),
-        ]);
+        manager
+            .args(["--leader-elect=false", "--secure-port=0", "--use-service-account-credentials"])
+            .args([
+                flag(
+                    "kubeconfig",
+                    authority.component("controller-manager", self.ports.api, identity)?,
+                ),
+                flag("service-account-private-key-file", &tokens),
+                flag("root-ca-file", authority.certificate_file()),
+                flag("flex-volume-plugin-dir", self.state.join("flex")),
+            ]);
         supervisor.keep("kube-controller-manager", manager)?;
         Ok(cluster)
     }
 
     fn etcd(&self, authority: &Authority) -> Result<std::process::Command> {
         let own = authority.issue("etcd", Identity::user("etcd"), vec!["127.0.0.1".into()])?;
-        let [client, peer] = [self.ports.etcd, self.ports.etcd_peer].map(|port| format!("https://127.0.0.1:{port}"));
+        let [client, peer] =
+            [self.ports.etcd, self.ports.etcd_peer].map(|port| format!("https://127.0.0.1:{port}"));
         let mut etcd = self.programs.command(Program::Etcd)?;
         etcd.arg(flag("data-dir", self.state.join("etcd"))).args([
             "--name=local".into(),
@@ -102,13 +117,36 @@ impl ControlPlane<'_> {
         Ok(etcd)
     }
 
-    fn api_server(&self, authority: &Authority, etcd: &Authority, tokens: &Path) -> Result<std::process::Command> {
+    fn api_server(
+        &self,
+        authority: &Authority,
+        etcd: &Authority,
+        tokens: &Path,
+    ) -> Result<std::process::Command> {
         let address = self.address.unwrap_or(Ipv4Addr::LOCALHOST).to_string();
-        let names = [&address, "127.0.0.1", API_SERVICE_ADDRESS, "kubernetes", "kubernetes.default", "kubernetes.default.svc"];
-        let serving = authority.issue("api-server", Identity::user("kube-apiserver"), names.map(String::from).into())?;
-        let to_kubelet = authority.issue("kubelet-client", Identity::administrator("kube-apiserver"), Vec::new())?;
+        let names = [
+            &address,
+            "127.0.0.1",
+            API_SERVICE_ADDRESS,
+            "kubernetes",
+            "kubernetes.default",
+            "kubernetes.default.svc",
+        ];
+        let serving = authority.issue(
+            "api-server",
+            Identity::user("kube-apiserver"),
+            names.map(String::from).into(),
+        )?;
+        let to_kubelet = authority.issue(
+            "kubelet-client",
+            Identity::administrator("kube-apiserver"),
+            Vec::new(),
+        )?;
         let to_etcd = etcd.issue("etcd-client", Identity::user("kube-apiserver"), Vec::new())?;
-        let public_key = write_private(tokens.with_extension("pub"), stored_key(tokens.into())?.public_key_pem())?;
+        let public_key = write_private(
+            tokens.with_extension("pub"),
+            stored_key(tokens.into())?.public_key_pem(),
+        )?;
 
         let mut server = self.programs.command(Program::ApiServer)?;
         server.args([

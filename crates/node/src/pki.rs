@@ -71,7 +71,8 @@ impl Authority {
     fn sign(&self, identity: Identity, names: Vec<String>) -> Result<(String, String)> {
         let serves = (!names.is_empty()).then_some(ExtendedKeyUsagePurpose::ServerAuth);
         let mut params = subject(identity, names, 2)?;
-        params.extended_key_usages = serves.into_iter().chain([ExtendedKeyUsagePurpose::ClientAuth]).collect();
+        params.extended_key_usages =
+            serves.into_iter().chain([ExtendedKeyUsagePurpose::ClientAuth]).collect();
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
         Ok((params.signed_by(&key, &self.issuer)?.pem(), key.serialize_pem()))
@@ -108,7 +109,10 @@ impl Authority {
 
     /// Writes the kubeconfig of one of the cluster's own components. Its context is `local`.
     pub(crate) fn component(&self, file: &str, port: u16, identity: Identity) -> Result<PathBuf> {
-        write_private(self.folder.join(format!("{file}.kubeconfig")), self.kubeconfig("local", port, identity)?)
+        write_private(
+            self.folder.join(format!("{file}.kubeconfig")),
+            self.kubeconfig("local", port, identity)?,
+        )
     }
 }
 

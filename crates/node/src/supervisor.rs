@@ -18,7 +18,8 @@ pub struct Supervisor {
 
 impl Supervisor {
     pub fn new(logs: &Path) -> Result<Self> {
-        std::fs::create_dir_all(logs).with_context(|| format!("cannot create {}", logs.display()))?;
+        std::fs::create_dir_all(logs)
+            .with_context(|| format!("cannot create {}", logs.display()))?;
         Ok(Self { logs: logs.into(), services: JoinSet::new() })
     }
 
@@ -34,7 +35,10 @@ impl Supervisor {
         command: Command,
         allowed: impl Fn() -> bool + Send + Sync + 'static,
     ) -> Result<()> {
-        let log = File::options().create(true).append(true).open(self.logs.join(format!("{name}.log")))?;
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.logs.join(format!("{name}.log")))?;
         let mut command = tokio::process::Command::from(command);
         command.stdout(log.try_clone()?).stderr(log).kill_on_drop(true);
         let mut spawned = Ok(command.spawn().with_context(|| format!("cannot start {name}"))?);
@@ -45,7 +49,8 @@ impl Supervisor {
                 let started = Instant::now();
                 let outcome = match spawned {
                     Ok(mut child) => {
-                        let _ = std::fs::write(&pid_file, child.id().unwrap_or_default().to_string());
+                        let _ =
+                            std::fs::write(&pid_file, child.id().unwrap_or_default().to_string());
                         child.wait().await
                     }
                     Err(error) => Err(error),

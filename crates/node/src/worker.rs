@@ -43,12 +43,18 @@ impl Worker<'_> {
         supervisor.keep("containerd", containerd)?;
         until(|| async { tokio::net::UnixStream::connect(CONTAINERD_SOCKET).await.ok() }).await;
 
-        let pause = busybox_image(PAUSE_IMAGE, &std::fs::read(self.programs.path(Program::Busybox)?)?)?;
+        let pause =
+            busybox_image(PAUSE_IMAGE, &std::fs::read(self.programs.path(Program::Busybox)?)?)?;
         for image in self.images.iter().chain([&pause]) {
             let archive = write_private(self.state.join("image.tar"), image)?;
             let mut import = tokio::process::Command::from(self.programs.command(Program::Ctr)?);
-            let output = import.args(["-n", "k8s.io", "images", "import"]).arg(&archive).output().await?;
-            ensure!(output.status.success(), "cannot load an image: {}", String::from_utf8_lossy(&output.stderr));
+            let output =
+                import.args(["-n", "k8s.io", "images", "import"]).arg(&archive).output().await?;
+            ensure!(
+                output.status.success(),
+                "cannot load an image: {}",
+                String::from_utf8_lossy(&output.stderr)
+            );
             std::fs::remove_file(archive)?;
         }
         Ok(())
@@ -57,13 +63,19 @@ impl Worker<'_> {
     /// Joins the cluster whose API server runs on this machine.
     pub async fn join(&self, supervisor: &mut Supervisor, cluster: &Cluster) -> Result<()> {
         let authority = Authority::of_cluster(self.state)?;
-        let kubeconfig = authority.component("scheduler", API_PORT, Identity::user("system:kube-scheduler"))?;
+        let kubeconfig =
+            authority.component("scheduler", API_PORT, Identity::user("system:kube-scheduler"))?;
         let mut scheduler = self.programs.command(Program::Scheduler)?;
-        scheduler.args(["--leader-elect=false", "--secure-port=0"]).arg(flag("kubeconfig", kubeconfig));
+        scheduler
+            .args(["--leader-elect=false", "--secure-port=0"])
+            .arg(flag("kubeconfig", kubeconfig));
         supervisor.keep("kube-scheduler", scheduler)?;
 
         let helpers = self.link_helpers()?;
-        for (program, flags) in [(Program::Kubelet, self.kubelet(&authority)?), (Program::KubeProxy, self.proxy(&authority)?)] {
+        for (program, flags) in [
+            (Program::Kubelet, self.kubelet(&authority)?),
+            (Program::KubeProxy, self.proxy(&authority)?),
+        ] {
             let mut command = self.programs.command(program)?;
             self.programs.lend_libraries(Program::Iptables, &mut command)?;
             command.env("PATH", &helpers).args(flags);
@@ -80,8 +92,10 @@ impl Worker<'_> {
     fn link_helpers(&self) -> Result<String> {
         let folder = Path::new("/run/farside/bin");
         std::fs::create_dir_all(folder)?;
-        let iptables = ["iptables", "iptables-save", "iptables-restore"].map(|name| (name, Program::Iptables));
-        let runtime = [Program::Runc, Program::ContainerdShim].map(|program| (program.name(), program));
+        let iptables =
+            ["iptables", "iptables-save", "iptables-restore"].map(|name| (name, Program::Iptables));
+        let runtime =
+            [Program::Runc, Program::ContainerdShim].map(|program| (program.name(), program));
         for (name, program) in iptables.into_iter().chain(runtime) {
             if !folder.join(name).is_symlink() {
                 std::os::unix::fs::symlink(self.programs.path(program)?, folder.join(name))?;
@@ -95,7 +109,11 @@ impl Worker<'_> {
         let ipam = json!({"type": "host-local", "dataDir": "/run/cni", "ranges": [[{"subnet": "10.244.1.0/24"}]], "routes": [{"dst": "0.0.0.0/0"}]});
         let network = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]});
         self.config("cni/10-pods.conflist", network)?;
-        let plugins = self.programs.path(Program::CniPlugins)?.parent().context("CNI plugins have no folder")?;
+        let plugins = self
+            .programs
+            .path(Program::CniPlugins)?
+            .parent()
+            .context("CNI plugins have no folder")?;
         // A JSON string is a TOML string.
         let (plugins, networks) = (json!(plugins), json!(self.state.join("config/cni")));
         let rootless = self.confinement == Confinement::Rootless;
@@ -118,7 +136,11 @@ cni = {{ bin_dir = {plugins}, conf_dir = {networks} }}
     fn kubelet(&self, authority: &Authority) -> Result<Vec<std::ffi::OsString>> {
         let user = format!("system:node:{}", self.name);
         let identity = Identity { user: &user, group: Some("system:nodes") };
-        let serving = authority.issue("kubelet", identity, vec![self.name.into(), self.address.to_string()])?;
+        let serving = authority.issue(
+            "kubelet",
+            identity,
+            vec![self.name.into(), self.address.to_string()],
+        )?;
         let mut config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",

@@ -57,7 +57,8 @@ pub enum Reason {
     UpgradeSucceeded,
     URLInvalid,
     ValuesError,
-    // Flux has no need of these three.
+    // Ours alone.
+    ClusterUnreachable,
     DependencyCycle,
     InvalidSpec,
     UnsupportedField,

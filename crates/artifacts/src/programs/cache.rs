@@ -24,7 +24,9 @@ pub(super) async fn unpacked(supply: &Supply, name: &str, pin: &Pin) -> Result<P
     }
     let lock = fs::create_dir_all(&root)
         .and_then(|()| File::create(root.join(format!("{stem}.lock"))))
-        .with_context(|| format!("cannot write to {}; set FARSIDE_CACHE to another folder", root.display()))?;
+        .with_context(|| {
+            format!("cannot write to {}; set FARSIDE_CACHE to another folder", root.display())
+        })?;
     let _lock = spawn_blocking(move || lock.lock().map(|()| lock)).await??;
     if is_done() {
         return Ok(place);
@@ -37,9 +39,11 @@ pub(super) async fn unpacked(supply: &Supply, name: &str, pin: &Pin) -> Result<P
     fs::create_dir(&work)?;
     let archive = obtain(supply, name, pin, &work).await?;
     if let Some(folder) = &supply.save_to {
-        download::verify(&archive, &pin.sha256)
-            .context("Debian has replaced the pinned build, and only pinned ones can be checked offline")?;
-        let saved = fs::create_dir_all(folder).and_then(|()| fs::copy(&archive, folder.join(pin.file_name())));
+        download::verify(&archive, &pin.sha256).context(
+            "Debian has replaced the pinned build, and only pinned ones can be checked offline",
+        )?;
+        let saved = fs::create_dir_all(folder)
+            .and_then(|()| fs::copy(&archive, folder.join(pin.file_name())));
         saved.with_context(|| format!("cannot write to {}", folder.display()))?;
     }
     if !place.is_dir() {
@@ -55,25 +59,41 @@ pub(super) async fn unpacked(supply: &Supply, name: &str, pin: &Pin) -> Result<P
 async fn obtain(supply: &Supply, name: &str, pin: &Pin, work: &Path) -> Result<PathBuf> {
     if let Some(folder) = &supply.offline {
         let file = folder.join(pin.file_name());
-        download::verify(&file, &pin.sha256)
-            .context("fill FARSIDE_PACKAGES with `farside programs --save FOLDER` on a connected machine")?;
+        download::verify(&file, &pin.sha256).context(
+            "fill FARSIDE_PACKAGES with `farside programs --save FOLDER` on a connected machine",
+        )?;
         return Ok(file);
     }
     let (downloader, file) = (Downloader::new()?, work.join(pin.file_name()));
     let Some(suite) = &pin.suite else {
         let outcome = downloader.fetch(&supply.conda, &pin.file, Some(&pin.sha256), &file).await;
-        return match outcome.context("check the network, or set FARSIDE_CONDA_MIRROR or FARSIDE_PACKAGES")? {
+        return match outcome
+            .context("check the network, or set FARSIDE_CONDA_MIRROR or FARSIDE_PACKAGES")?
+        {
             Outcome::Fetched => Ok(file),
-            Outcome::Gone => bail!("the channel has no {}; set FARSIDE_CONDA_MIRROR to one that has", pin.file),
+            Outcome::Gone => {
+                bail!("the channel has no {}; set FARSIDE_CONDA_MIRROR to one that has", pin.file)
+            }
         };
     };
     let mut failure = anyhow::anyhow!("no Debian mirror is configured");
     for mirror in &supply.debian {
         let attempt = async {
-            if downloader.fetch(mirror, &pin.file, Some(&pin.sha256), &file).await? == Outcome::Gone {
-                let next = debian::successor(&downloader, mirror, &supply.debian_keyring, suite, name, work).await?;
+            if downloader.fetch(mirror, &pin.file, Some(&pin.sha256), &file).await? == Outcome::Gone
+            {
+                let next = debian::successor(
+                    &downloader,
+                    mirror,
+                    &supply.debian_keyring,
+                    suite,
+                    name,
+                    work,
+                )
+                .await?;
                 eprintln!("Debian has dropped {}; taking {}", pin.file_name(), next.file_name());
-                if downloader.fetch(mirror, &next.file, Some(&next.sha256), &file).await? == Outcome::Gone {
+                if downloader.fetch(mirror, &next.file, Some(&next.sha256), &file).await?
+                    == Outcome::Gone
+                {
                     bail!("the mirror lists {} but does not have it", next.file);
                 }
             }

@@ -82,7 +82,8 @@ impl Program {
             return true;
         }
         let mut head = Vec::new();
-        let read = std::fs::File::open(path).and_then(|file| file.take(4096).read_to_end(&mut head));
+        let read =
+            std::fs::File::open(path).and_then(|file| file.take(4096).read_to_end(&mut head));
         read.is_ok() && !head.windows(4).any(|bytes| bytes == b"/ld-")
     }
 }
@@ -125,7 +126,9 @@ mod tests {
         for (row, program) in Program::all().enumerate() {
             assert_eq!(program as usize, row);
             for builds in program.packages().iter().map(|name| &pins[*name]) {
-                assert!(builds.conda.iter().chain(&builds.debian).all(|pin| pin.sha256.len() == 64));
+                assert!(
+                    builds.conda.iter().chain(&builds.debian).all(|pin| pin.sha256.len() == 64)
+                );
                 assert!(builds.debian.iter().all(|pin| pin.suite.is_some()));
             }
         }

@@ -23,18 +23,32 @@ pub(super) struct Downloader(reqwest::Client);
 impl Downloader {
     pub fn new() -> Result<Self> {
         let patience = Duration::from_secs(60);
-        Ok(Self(reqwest::Client::builder().connect_timeout(patience).read_timeout(patience).build()?))
+        Ok(Self(
+            reqwest::Client::builder().connect_timeout(patience).read_timeout(patience).build()?,
+        ))
     }
 
-    pub async fn fetch(&self, base: &str, path: &str, sha256: Option<&str>, to: &Path) -> Result<Outcome> {
+    pub async fn fetch(
+        &self,
+        base: &str,
+        path: &str,
+        sha256: Option<&str>,
+        to: &Path,
+    ) -> Result<Outcome> {
         let url = url::Url::parse(&format!("{}/{path}", base.trim_end_matches('/')))
             .context("the mirror's address is not a URL")?;
         let mut attempt = 1;
         let outcome = loop {
             match self.fetch_once(&url, to).await {
-                Err(_) if attempt < ATTEMPTS => tokio::time::sleep(Duration::from_millis(250 << attempt)).await,
+                Err(_) if attempt < ATTEMPTS => {
+                    tokio::time::sleep(Duration::from_millis(250 << attempt)).await
+                }
                 // Only the host is named, as a mirror's address may hold a password.
-                result => break result.with_context(|| format!("cannot fetch {path} from {}", url.host_str().unwrap_or_default()))?,
+                result => {
+                    break result.with_context(|| {
+                        format!("cannot fetch {path} from {}", url.host_str().unwrap_or_default())
+                    })?;
+                }
             }
             attempt += 1;
         };
@@ -55,7 +69,9 @@ impl Downloader {
             eprintln!("Fetching {name}");
         }
         let style = ProgressStyle::with_template("{msg:48!} {bar:20} {bytes}/{total_bytes}")?;
-        let bar = ProgressBar::new(response.content_length().unwrap_or(0)).with_style(style).with_message(name);
+        let bar = ProgressBar::new(response.content_length().unwrap_or(0))
+            .with_style(style)
+            .with_message(name);
         let mut file = File::create(to)?;
         while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
             file.write_all(&chunk)?;
@@ -74,6 +90,9 @@ pub(super) fn verify(path: &Path, expected: &str) -> Result<()> {
     }
     let found = hex::encode(hash.finish());
     let name = path.file_name().unwrap_or_default().display();
-    ensure!(found == expected, "{name} has the SHA-256 {found}, not {expected}; it is damaged or was tampered with");
+    ensure!(
+        found == expected,
+        "{name} has the SHA-256 {found}, not {expected}; it is damaged or was tampered with"
+    );
     Ok(())
 }

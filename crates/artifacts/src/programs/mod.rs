@@ -43,7 +43,9 @@ impl Programs {
             match chosen {
                 Some(packages) => packaged.push((program, packages)),
                 None => match find_on_path(program.name()).filter(|path| program.accepts(path)) {
-                    Some(path) => drop(found.insert(program, Located { path, packages: Vec::new() })),
+                    Some(path) => {
+                        drop(found.insert(program, Located { path, packages: Vec::new() }))
+                    }
                     None => missing.push(program.requirement()),
                 },
             }
@@ -61,9 +63,14 @@ impl Programs {
                 let unpacked = cache::unpacked(supply, name, pin).await;
                 packages.push(unpacked.with_context(|| format!("cannot get the package {name}"))?);
             }
-            let candidates = ["bin", "usr/bin", "usr/sbin"].map(|bin| packages[0].join(bin).join(program.file()));
+            let candidates = ["bin", "usr/bin", "usr/sbin"]
+                .map(|bin| packages[0].join(bin).join(program.file()));
             let path = candidates.into_iter().find(|path| path.is_file()).with_context(|| {
-                format!("{} holds no {}; delete it to fetch it again", packages[0].display(), program.file())
+                format!(
+                    "{} holds no {}; delete it to fetch it again",
+                    packages[0].display(),
+                    program.file()
+                )
             })?;
             found.insert(program, Located { path, packages });
         }
@@ -92,7 +99,8 @@ impl Programs {
     /// Lets `command`, and what it starts, find the libraries that came with `program`.
     pub fn lend_libraries(&self, program: Program, command: &mut Command) -> Result<()> {
         let packages = self.located(program)?.packages.iter();
-        let folders = packages.flat_map(|root| [root.join("lib"), root.join("usr/lib/x86_64-linux-gnu")]);
+        let folders =
+            packages.flat_map(|root| [root.join("lib"), root.join("usr/lib/x86_64-linux-gnu")]);
         let folders: Vec<_> = folders.filter(|folder| folder.is_dir()).collect();
         if let Some(extensions) = folders.iter().map(|f| f.join("xtables")).find(|f| f.is_dir()) {
             command.env("XTABLES_LIBDIR", extensions);
@@ -118,6 +126,8 @@ impl Programs {
 pub fn find_on_path(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    let runs = |file: &PathBuf| file.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0);
+    let runs = |file: &PathBuf| {
+        file.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0)
+    };
     folders.map(|folder| folder.join(name)).find(runs)?.canonicalize().ok()
 }

@@ -37,7 +37,8 @@ impl Supply {
             cache: std::path::absolute(cache)?,
             offline: setting("FARSIDE_PACKAGES").map(PathBuf::from),
             conda: channel.platform_url(Subdir::Linux64).to_string(),
-            debian: setting("FARSIDE_DEBIAN_MIRROR").map_or_else(debian::configured_mirrors, |url| vec![url]),
+            debian: setting("FARSIDE_DEBIAN_MIRROR")
+                .map_or_else(debian::configured_mirrors, |url| vec![url]),
             debian_keyring: "/usr/share/keyrings/debian-archive-keyring.gpg".into(),
             save_to: None,
         })
@@ -54,7 +55,8 @@ impl Supply {
 
     /// The build to use here, if there is one.
     pub(super) fn choose<'a>(&self, builds: &'a Builds) -> Option<&'a Pin> {
-        let in_folder = |pin: &Pin| self.offline.as_ref().is_some_and(|f| f.join(pin.file_name()).exists());
+        let in_folder =
+            |pin: &Pin| self.offline.as_ref().is_some_and(|f| f.join(pin.file_name()).exists());
         let debian = builds.debian.as_ref().filter(|pin| !self.debian.is_empty() || in_folder(pin));
         debian.or(builds.conda.as_ref()).filter(|_| cfg!(target_arch = "x86_64"))
     }

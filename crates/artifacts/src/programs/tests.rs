@@ -52,7 +52,8 @@ fn pin(version: u8) -> Pin {
 }
 
 async fn greeting(supply: &Supply, version: u8) -> Result<String, String> {
-    let place = cache::unpacked(supply, "greeter", &pin(version)).await.map_err(|e| format!("{e:#}"))?;
+    let place =
+        cache::unpacked(supply, "greeter", &pin(version)).await.map_err(|e| format!("{e:#}"))?;
     Ok(std::fs::read_to_string(place.join("usr/bin/greeter")).unwrap())
 }
 

@@ -66,7 +66,8 @@ fn deployment(object: &Object) -> Health {
     }
     let has_deadline =
         object.integer("/spec/progressDeadlineSeconds").is_some_and(|s| s != i64::from(i32::MAX));
-    let rolled_out = progressing.is_some_and(|c| c.status == "True" && c.reason == "NewReplicaSetAvailable");
+    let rolled_out =
+        progressing.is_some_and(|c| c.status == "True" && c.reason == "NewReplicaSetAvailable");
     let counts = Counts::of(object);
     let updated = counts.get("updatedReplicas");
     (counts.short("replicas", "LessReplicas", "created"))
@@ -201,7 +202,9 @@ fn volume_claim(object: &Object) -> Health {
 fn definition(object: &Object) -> Health {
     let verdict = super::conditions(object).find_map(|c| match (c.type_, c.status) {
         ("NamesAccepted", "False") => Some(Health::failed(c.reason, c.words())),
-        ("Established", "False") if c.reason != "Installing" => Some(Health::failed(c.reason, c.words())),
+        ("Established", "False") if c.reason != "Installing" => {
+            Some(Health::failed(c.reason, c.words()))
+        }
         ("Established", "True") => Some(Health::current("established")),
         _ => None,
     });

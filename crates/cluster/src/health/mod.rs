@@ -81,10 +81,15 @@ fn general(object: &Object) -> Option<Health> {
         (object.metadata.generation, object.at("/status/observedGeneration"))
     {
         let Some(observed) = observed.as_i64() else {
-            return Some(Health::new(Status::Unknown, "", "status.observedGeneration is not an integer"));
+            return Some(Health::new(
+                Status::Unknown,
+                "",
+                "status.observedGeneration is not an integer",
+            ));
         };
         if observed != generation {
-            let message = format!("generation {generation} is not observed yet (last seen: {observed})");
+            let message =
+                format!("generation {generation} is not observed yet (last seen: {observed})");
             return Some(Health::waiting("LatestGenerationNotObserved", message));
         }
     }
@@ -115,7 +120,8 @@ fn conditions(object: &Object) -> impl Iterator<Item = Stated<'_>> {
     object.items("/status/conditions").iter().map(|item| {
         let text = |field| item[field].as_str().unwrap_or_default();
         // YAML reads an unquoted True or False as a boolean.
-        let status = item["status"].as_bool().map_or(text("status"), |b| if b { "True" } else { "False" });
+        let status =
+            item["status"].as_bool().map_or(text("status"), |b| if b { "True" } else { "False" });
         Stated { type_: text("type"), status, reason: text("reason"), message: text("message") }
     })
 }

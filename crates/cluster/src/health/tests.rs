@@ -26,7 +26,13 @@ fn each_rule_gives_its_verdict() {
         ("x.io/v1", "Deployment", none(), none(), Status::Current),
         ("v1", "ConfigMap", none(), stating("Ready", "False", ""), Status::Current),
         ("v1", "Pod", none(), json!({"phase": "Lost"}), Status::Unknown),
-        ("apps/v1", "Deployment", none(), stating("Progressing", "False", "ProgressDeadlineExceeded"), Status::Failed),
+        (
+            "apps/v1",
+            "Deployment",
+            none(),
+            stating("Progressing", "False", "ProgressDeadlineExceeded"),
+            Status::Failed,
+        ),
         ("apps/v1", "StatefulSet", partition.clone(), updated(1), Status::InProgress),
         ("apps/v1", "StatefulSet", partition, updated(2), Status::Current),
     ] {
@@ -38,7 +44,8 @@ fn each_rule_gives_its_verdict() {
 #[test]
 fn delivery_waits_for_a_running_job() {
     let now = Timestamp::UNIX_EPOCH;
-    let running = object("batch/v1", "Job", json!({}), json!({"startTime": "2026-01-01T00:00:00Z"}));
+    let running =
+        object("batch/v1", "Job", json!({}), json!({"startTime": "2026-01-01T00:00:00Z"}));
     assert_eq!(kstatus(&running, now).status, Status::Current);
     assert_eq!(delivered(&running, now).status, Status::InProgress);
     let complete = object("batch/v1", "Job", json!({}), stating("Complete", "True", ""));
@@ -66,7 +73,8 @@ proptest! {
 #[test]
 #[ignore = "needs FARSIDE_CORPUS, a folder that holds nephio/kstatus.jsonl"]
 fn agrees_with_the_cases_of_kstatus() {
-    let corpus = std::path::PathBuf::from(std::env::var_os("FARSIDE_CORPUS").expect("FARSIDE_CORPUS"));
+    let corpus =
+        std::path::PathBuf::from(std::env::var_os("FARSIDE_CORPUS").expect("FARSIDE_CORPUS"));
     let lines = std::fs::read_to_string(corpus.join("nephio/kstatus.jsonl")).unwrap();
     assert_eq!(lines.lines().count(), 57);
     for line in lines.lines() {

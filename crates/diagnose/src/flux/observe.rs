@@ -1,0 +1,170 @@
+//! Gathers what bears on one Flux object: its source, and its workloads at the site.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use farside_api::flux::{
+    HealthCheck, HelmReleaseSpec, Inventory, KUSTOMIZATION_NAME, KUSTOMIZATION_NAMESPACE,
+    KubeConfigRef, ReleaseAddress, SourceRef,
+};
+use farside_api::{Object, ObjectRef, kinds};
+use farside_cluster::health::Status;
+use farside_cluster::helm_storage::{RECENT_RECORDS, Release};
+use farside_cluster::{AccessError, ClusterError, Objects};
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+
+use crate::workload::{Rollout, WORKLOADS, is_workload, rollout};
+use crate::{Finding, State, examine};
+
+pub(super) struct Snapshot<'a> {
+    pub object: &'a Object,
+    pub source: Option<Arc<Object>>,
+    pub site: Site,
+}
+
+pub(super) enum Site {
+    Unreachable(String),
+    /// Its kubeconfig is missing or lacks a right.
+    Closed(String),
+    /// Files that hold none of the workloads.
+    Unseen,
+    /// The workloads that are not healthy, those with a known cause first.
+    Seen(Vec<Trouble>),
+}
+
+pub(super) struct Trouble {
+    pub finding: Finding,
+    pub rollout: Rollout,
+}
+
+/// Each field is read alone, so that one which does not decode hides no other.
+fn field<T: DeserializeOwned>(object: &Object, pointer: &str) -> Option<T> {
+    T::deserialize(object.at(pointer)?).ok()
+}
+
+pub(super) async fn snapshot<'a>(
+    hub: &impl Objects,
+    object: &'a Object,
+    now: Timestamp,
+) -> Result<Snapshot<'a>, ClusterError> {
+    let pointers = ["/spec/sourceRef", "/spec/chart/spec/sourceRef", "/spec/chartRef"];
+    let source = (pointers.iter().find_map(|pointer| field::<SourceRef>(object, pointer)))
+        .map(|source| source.seen_from(object.namespace()))
+        .filter(|source| crate::is_flux_source(&source.kind))
+        .filter(|source| hub.may_refer(&object.reference(), source));
+    let source = match source {
+        Some(source) => hub.get(&source).await?,
+        None => None,
+    };
+    let kube_config = field::<KubeConfigRef>(object, "/spec/kubeConfig");
+    let visit = async {
+        let site = hub.target(object.namespace(), kube_config.as_ref()).await?;
+        Ok(workloads(&site, object, now).await?)
+    };
+    let site = visit.await.unwrap_or_else(|error| match error {
+        AccessError::Cluster(ClusterError::Unreachable { .. }) => {
+            Site::Unreachable(error.to_string())
+        }
+        _ => Site::Closed(error.to_string()),
+    });
+    Ok(Snapshot { object, source, site })
+}
+
+async fn workloads<O: Objects>(
+    site: &O,
+    object: &Object,
+    now: Timestamp,
+) -> Result<Site, ClusterError> {
+    let mut names = delivered_by(site, object).await?;
+    if !O::COMPLETE {
+        for kind in &WORKLOADS {
+            let found = site.list(kind, "", "").await?;
+            names.extend(found.iter().filter(|w| is_marked(w, object)).map(|w| w.reference()));
+        }
+    }
+    let (mut troubles, mut any_seen) = (Vec::new(), O::COMPLETE);
+    for name in names {
+        let Some(workload) = site.get(&name).await? else {
+            // Jobs and pods may be cleared away once they have run.
+            if O::COMPLETE && !name.kind.is(&kinds::JOB) && !name.kind.is(&kinds::POD) {
+                let finding =
+                    Finding::new(name, State::Health(Status::InProgress), "it does not exist");
+                troubles.push(Trouble { finding, rollout: Rollout::Unknown });
+            }
+            continue;
+        };
+        any_seen = true;
+        let finding = examine(site, &workload, now).await;
+        if finding.state != State::Health(Status::Current) {
+            troubles.push(Trouble { finding, rollout: rollout(&workload) });
+        }
+    }
+    troubles.sort_by_key(|trouble| trouble.finding.causes.is_empty());
+    Ok(if any_seen { Site::Seen(troubles) } else { Site::Unseen })
+}
+
+async fn delivered_by(
+    site: &impl Objects,
+    object: &Object,
+) -> Result<BTreeSet<ObjectRef>, ClusterError> {
+    if object.type_of().is(&kinds::KUSTOMIZATION) {
+        let checks = field::<Vec<HealthCheck>>(object, "/spec/healthChecks").into_iter().flatten();
+        let checks = checks.filter(|_| field(object, "/spec/wait") != Some(true));
+        let namespace = target_namespace(object).unwrap_or(object.namespace());
+        let applied = inventory(object).into_iter().filter(|name| is_workload(&name.kind));
+        return Ok(applied.chain(checks.map(|check| check.seen_from(namespace))).collect());
+    }
+    let address = address(object);
+    let records = site.list(&kinds::SECRET, &address.storage_namespace, RECENT_RECORDS).await?;
+    let Some(release) = Release::latest(records.iter().map(Arc::as_ref), &address.name)? else {
+        return Ok(BTreeSet::new());
+    };
+    let mut names = release.objects()?;
+    names.extend(release.unfinished_hooks()?);
+    Ok(names.into_iter().filter(|name| is_workload(&name.kind)).collect())
+}
+
+/// Whether Flux or Helm marked `workload` as this object's.
+fn is_marked(workload: &Object, object: &Object) -> bool {
+    let labelled = |name, namespace| {
+        workload.label(name) == Some(object.name())
+            && workload.label(namespace).is_none_or(|found| found == object.namespace())
+    };
+    if object.type_of().is(&kinds::KUSTOMIZATION) {
+        return labelled(KUSTOMIZATION_NAME, KUSTOMIZATION_NAMESPACE);
+    }
+    let release = address(object);
+    labelled("helm.toolkit.fluxcd.io/name", "helm.toolkit.fluxcd.io/namespace")
+        || (workload.annotation("meta.helm.sh/release-name") == Some(&release.name)
+            && workload.annotation("meta.helm.sh/release-namespace") == Some(&release.namespace))
+}
+
+fn inventory(object: &Object) -> Vec<ObjectRef> {
+    field::<Inventory>(object, "/status/inventory").unwrap_or_default().objects()
+}
+
+fn target_namespace(object: &Object) -> Option<&str> {
+    object.text("/spec/targetNamespace").filter(|namespace| !namespace.is_empty())
+}
+
+fn address(object: &Object) -> ReleaseAddress {
+    let spec = HelmReleaseSpec {
+        release_name: field(object, "/spec/releaseName"),
+        target_namespace: field(object, "/spec/targetNamespace"),
+        storage_namespace: field(object, "/spec/storageNamespace"),
+        ..HelmReleaseSpec::default()
+    };
+    spec.address(&object.reference())
+}
+
+/// The namespaces that the object delivers into.
+pub(super) fn namespaces(object: &Object) -> BTreeSet<String> {
+    let mut namespaces: BTreeSet<String> = match target_namespace(object) {
+        Some(namespace) => [namespace.into()].into(),
+        None if object.type_of().is(&kinds::HELM_RELEASE) => [object.namespace().into()].into(),
+        None => inventory(object).into_iter().map(|applied| applied.namespace).collect(),
+    };
+    namespaces.remove("");
+    namespaces
+}

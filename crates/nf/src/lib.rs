@@ -1,0 +1,10 @@
+//! NFDeployment status: one verdict on the Flux objects that deliver a network function.
+
+mod assess;
+mod controller;
+mod report;
+#[cfg(test)]
+mod tests;
+
+pub use assess::{Assessment, assess};
+pub use controller::run;

@@ -1,0 +1,138 @@
+//! From the verdicts on a function's objects to its status. No I/O.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use farside_api::nephio::{FluxCondition, GitOpsStatus, NfDeploymentStatus, NfState};
+use farside_api::{Condition, Object, READY, RECONCILING, STALLED, Truth};
+use farside_diagnose::{Finding, State};
+use jiff::Timestamp;
+
+use crate::Assessment;
+use crate::assess::Member;
+
+pub(crate) enum Survey {
+    /// The function's own spec is at fault.
+    Invalid(String),
+    Found {
+        members: Vec<Member>,
+        missing: Vec<Finding>,
+    },
+}
+
+pub(crate) fn report(
+    function: &Object,
+    survey: &Survey,
+    earlier: &NfDeploymentStatus,
+    now: Timestamp,
+) -> Assessment {
+    let (members, missing) = match survey {
+        Survey::Found { members, missing } => (members.as_slice(), missing.as_slice()),
+        Survey::Invalid(_) => Default::default(),
+    };
+    let mut causes: Vec<_> =
+        (members.iter().map(|member| (member.verdict.state, &member.verdict.finding)))
+            .chain(missing.iter().map(|finding| (NfState::Unknown, finding)))
+            .collect();
+    // Among equals, the one that leads to a cause goes first.
+    causes.sort_by_key(|(state, finding)| (Reverse(*state), finding.causes.is_empty()));
+    let names = || joined(members.iter().map(|member| member.object.reference().to_string()));
+    let all_deleting = members.iter().all(|member| member.object.is_deleting());
+
+    let (state, own) = match (survey, causes.first(), names()) {
+        _ if function.is_deleting() => (NfState::Terminating, Some("it is being deleted".into())),
+        (_, _, Some(names)) if all_deleting => {
+            (NfState::Terminating, Some(format!("being deleted: {names}")))
+        }
+        (Survey::Invalid(why), ..) => (NfState::Stalled, Some(why.clone())),
+        (_, None, _) => {
+            let message = "the selector matches no HelmRelease or Kustomization in this namespace; label them, or correct spec.selector";
+            (NfState::Unknown, Some(message.into()))
+        }
+        (_, Some((NfState::Ready, _)), Some(names)) => {
+            (NfState::Ready, Some(format!("applied and healthy: {names}")))
+        }
+        (_, Some((worst, _)), _) => (*worst, None),
+    };
+    let mut finding =
+        Finding::new(function.reference(), State::Delivery(state), own.clone().unwrap_or_default());
+    finding.causes = causes.into_iter().map(|(_, cause)| cause.clone()).collect();
+    let message = own.or_else(|| finding.causes.first().map(Finding::summary)).unwrap_or_default();
+
+    let copied: Vec<_> =
+        members.iter().flat_map(|member| flux_conditions(member, earlier)).collect();
+    let mut status = NfDeploymentStatus {
+        observed_generation: function.generation(),
+        deployed_cluster: joined(members.iter().filter_map(|member| member.cluster.clone())),
+        deployed_namespace: joined(
+            members.iter().flat_map(|member| member.verdict.namespaces.clone()),
+        ),
+        nfo_nf_deployment_status: Some(state),
+        local_nf_deployment_status: None,
+        git_ops_specific_status: (!members.is_empty())
+            .then(|| vec![GitOpsStatus { flux_conditions: copied }]),
+        conditions: earlier.conditions.clone(),
+    };
+    set_conditions(&mut status, state, &message, now);
+    Assessment { status, finding }
+}
+
+fn joined(names: impl Iterator<Item = String>) -> Option<String> {
+    names.collect::<BTreeSet<_>>().into_iter().reduce(|all, name| format!("{all},{name}"))
+}
+
+/// A routine pass keeps what was copied before, or every interval would cost two writes.
+fn flux_conditions(member: &Member, earlier: &NfDeploymentStatus) -> Vec<FluxCondition> {
+    let object = &member.object;
+    let before = earlier.git_ops_specific_status.iter().flatten().flat_map(|s| &s.flux_conditions);
+    let before: Vec<_> =
+        before.filter(|c| c.kind == object.kind && c.name == object.name()).collect();
+    if member.verdict.is_routine && !before.is_empty() {
+        return before.into_iter().cloned().collect();
+    }
+    let copy = |condition: &Condition| {
+        let same = |old: &&&FluxCondition| {
+            (&old.type_, old.status, &old.reason)
+                == (&condition.type_, condition.status, &condition.reason)
+        };
+        // Flux's message says how long each pass took.
+        let is_same_pass = before.iter().find(same).filter(|old| {
+            old.message == condition.message
+                || (old.type_ == farside_api::flux::HEALTHY && condition.is_true())
+        });
+        is_same_pass.map(|old| (*old).clone()).unwrap_or_else(|| FluxCondition {
+            api_version: object.api_version.clone(),
+            kind: object.kind.clone(),
+            name: object.name().into(),
+            type_: condition.type_.clone(),
+            status: condition.status,
+            reason: condition.reason.clone(),
+            message: condition.message.clone(),
+            last_transition_time: condition.last_transition_time.unwrap_or_default(),
+        })
+    };
+    object.conditions().iter().map(copy).collect()
+}
+
+fn set_conditions(status: &mut NfDeploymentStatus, state: NfState, message: &str, now: Timestamp) {
+    let (ready, beside) = match state {
+        NfState::Ready => (Truth::True, None),
+        NfState::Unknown => (Truth::Unknown, None),
+        NfState::Deploying => (Truth::False, Some(RECONCILING)),
+        NfState::Failed | NfState::Stalled => (Truth::False, Some(STALLED)),
+        NfState::NotReady | NfState::Terminating => (Truth::False, None),
+    };
+    let (generation, reason) = (status.observed_generation, format!("{state:?}"));
+    status.conditions.set(Condition::new(READY, ready, &reason, message), generation, now);
+    for type_ in [RECONCILING, STALLED] {
+        if beside == Some(type_) {
+            status.conditions.set(
+                Condition::new(type_, Truth::True, &reason, message),
+                generation,
+                now,
+            );
+        } else {
+            status.conditions.remove(type_);
+        }
+    }
+}

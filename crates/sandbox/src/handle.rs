@@ -1,0 +1,185 @@
+//! Starting and stopping a sandbox, from outside it.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, Result, bail, ensure};
+use farside_artifacts::{Program, Programs, Supply};
+use farside_node::until;
+use rustix::process::{Pid, Signal, kill_process, test_kill_process};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, Command};
+
+use crate::keeper::{DETACH, READY};
+use crate::layout::{Plan, PortBlock, site_name};
+use crate::{Layout, Privilege, isolation, role};
+
+const HUB_PROGRAMS: &[Program] = &[
+    Program::Etcd,
+    Program::ApiServer,
+    Program::ControllerManager,
+    Program::Helm,
+    Program::Kustomize,
+    Program::Kubectl,
+    Program::Git,
+];
+
+pub struct Options {
+    pub folder: PathBuf,
+    pub sites: u16,
+    /// The `farside` binary.
+    pub executable: PathBuf,
+}
+
+/// A running sandbox. Unless detached, it goes down when this is dropped or its process dies.
+pub struct Sandbox {
+    layout: Layout,
+    keeper: Child,
+}
+
+impl Sandbox {
+    /// The programs that a sandbox runs, with sites or without.
+    pub fn programs(with_sites: bool) -> Vec<Program> {
+        let needed = |program: &Program| {
+            HUB_PROGRAMS.contains(program) || (with_sites && *program != Program::Flux)
+        };
+        Program::all().filter(needed).collect()
+    }
+
+    /// Fetches the programs and sets the sandbox going. A folder that was used before resumes.
+    pub async fn launch(options: Options) -> Result<Self> {
+        let layout = Layout::new(&options.folder)?;
+        let folder = layout.root().display();
+        ensure!(
+            options.sites <= PortBlock::MAX_SITES,
+            "a sandbox holds at most {} sites",
+            PortBlock::MAX_SITES
+        );
+        let earlier = layout.plan().exists().then(|| Plan::read(&layout.plan())).transpose()?;
+        let is_empty =
+            std::fs::read_dir(layout.root()).map_or(true, |mut entries| entries.next().is_none());
+        ensure!(
+            earlier.is_some() || is_empty,
+            "{folder} holds other files; give a new or empty folder"
+        );
+        ensure!(
+            keeper_of(&layout)?.is_none(),
+            "a sandbox is already running in {folder}; `farside sandbox down` stops it"
+        );
+
+        let privilege =
+            (options.sites > 0).then(|| crate::privilege(&options.executable)).transpose()?;
+        let programs =
+            Programs::get(&Supply::of_this_machine()?, &Self::programs(options.sites > 0)).await?;
+        let mut plan = Plan::new(options.sites, privilege, programs);
+        plan.first_port = earlier.and_then(|earlier| earlier.first_port);
+        plan.write(layout.plan())?;
+
+        // In a process group of its own, so that Ctrl-C reaches us alone and we stop it in order.
+        let mut keeper = Command::new(&options.executable);
+        keeper.args(role::PREFIX).arg("keeper").arg(layout.root()).process_group(0);
+        keeper
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(File::create(layout.keeper_log())?);
+        Ok(Self { keeper: keeper.spawn().context("cannot start the sandbox's keeper")?, layout })
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Waits until the hub and every site are Ready, passing on each line of progress.
+    pub async fn ready(&mut self, mut progress: impl FnMut(&str)) -> Result<()> {
+        let mut lines =
+            BufReader::new(self.keeper.stdout.take().context("already awaited")?).lines();
+        while let Some(line) = lines.next_line().await? {
+            if line == READY {
+                return Ok(());
+            }
+            progress(&line);
+        }
+        bail!(
+            "the sandbox did not start:\n{}",
+            std::fs::read_to_string(self.layout.keeper_log())?.trim_end()
+        )
+    }
+
+    /// Leaves the sandbox running until `down`.
+    pub async fn detach(mut self) -> Result<()> {
+        let mut lifeline = self.keeper.stdin.take().context("already stopped")?;
+        Ok(lifeline.write_all(format!("{DETACH}\n").as_bytes()).await?)
+    }
+
+    /// Returns once no process or cgroup of the sandbox is left.
+    pub async fn stop(mut self) -> Result<()> {
+        drop(self.keeper.stdin.take());
+        self.keeper.wait().await?;
+        isolation::sweep()
+    }
+}
+
+fn keeper_of(layout: &Layout) -> Result<Option<Pid>> {
+    match File::open(layout.keeper_lock()) {
+        Ok(lock) if lock.try_lock_shared().is_err() => Ok(pid_in(&layout.keeper_lock())),
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(error).with_context(|| format!("cannot read {}", layout.keeper_lock().display()))
+        }
+        _ => Ok(None),
+    }
+}
+
+fn pid_in(file: &Path) -> Option<Pid> {
+    Pid::from_raw(std::fs::read_to_string(file).ok()?.trim().parse().ok().filter(|pid| *pid > 1)?)
+}
+
+/// Stops the sandbox in a folder, if it runs. Its files stay.
+pub async fn down(layout: &Layout) -> Result<()> {
+    Plan::read(&layout.plan())?;
+    if let Some(keeper) = keeper_of(layout)? {
+        kill_process(keeper, Signal::TERM)
+            .context("cannot stop the sandbox; is it another user's?")?;
+        until(|| async { matches!(keeper_of(layout), Ok(None) | Err(_)).then_some(()) }).await;
+    }
+    isolation::sweep()
+}
+
+/// Deletes the folder of a sandbox that is down.
+pub fn remove(layout: &Layout, executable: &Path) -> Result<()> {
+    if Plan::read(&layout.plan()).is_ok_and(|plan| plan.privilege == Some(Privilege::IdRange)) {
+        // Pods leave files that belong to other ids of the range.
+        role::command(executable, "wipe", &[&layout.root()]).status()?;
+    }
+    match std::fs::remove_dir_all(layout.root()) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(error).with_context(|| format!("cannot delete {}", layout.root().display()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Cuts a site's power, or gives it back.
+pub async fn set_power(layout: &Layout, site: &str, on: bool) -> Result<()> {
+    let plan = Plan::read(&layout.plan())?;
+    ensure!(
+        keeper_of(layout)?.is_some(),
+        "the sandbox is not running; `farside sandbox up` starts it"
+    );
+    ensure!(
+        (1..=plan.sites).any(|number| site_name(number) == site),
+        "the sandbox has no site {site:?}"
+    );
+    if on {
+        return match std::fs::remove_file(layout.off_switch(site)) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        };
+    }
+    std::fs::write(layout.off_switch(site), "")?;
+    if let Some(launcher) = pid_in(&layout.logs("hub").join(format!("{site}.pid"))) {
+        kill_process(launcher, Signal::KILL)?;
+        until(|| async { test_kill_process(launcher).err() }).await;
+    }
+    Ok(())
+}

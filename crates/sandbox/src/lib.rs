@@ -1,0 +1,26 @@
+//! A real hub and real sites on one machine, for the demo, the tests and the benchmarks.
+//!
+//! One process, the keeper, is the ancestor of everything in a sandbox, and every process dies
+//! with its parent:
+//!
+//! ```text
+//! keeper ─┬─ etcd, kube-apiserver, kube-controller-manager, farside hub
+//!         └─ launcher ── init (PID 1 of the site) ── site ── etcd, Kubernetes, containerd, DNS
+//! ```
+
+mod handle;
+mod isolation;
+mod keeper;
+mod layout;
+mod origin;
+mod role;
+mod site;
+
+pub use handle::{Options, Sandbox, down, remove, set_power};
+pub use isolation::{Privilege, privilege};
+pub use layout::Layout;
+pub use origin::Origin;
+pub use role::Role;
+
+/// An image that every site has: busybox, with `sh`, `httpd` and `wget`.
+pub const BUSYBOX_IMAGE: &str = "localhost/farside/busybox:1";

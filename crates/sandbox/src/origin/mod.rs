@@ -1,0 +1,140 @@
+//! Git and chart repositories on loopback, for a sandbox's hub to fetch from.
+//!
+//! They are plain folders: `origin/git/<name>` is a bare repository, and `origin/charts/<name>`
+//! holds an index and its charts. This file writes them, and the keeper serves them.
+
+mod server;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use farside_api::sha256_hex;
+use farside_artifacts::{Program, Programs};
+use farside_manifest::{Tree, parse_document, to_yaml};
+use farside_node::write_private;
+use serde_json::json;
+
+pub(crate) use server::serve;
+
+use crate::Layout;
+use crate::layout::{Plan, PortBlock};
+
+/// A file in a repository's folder that holds the Authorization header which it demands.
+const AUTHORIZATION: &str = "authorization";
+const AUTHORITY: &str = "origin-ca";
+
+pub struct Origin {
+    folder: PathBuf,
+    programs: Programs,
+    ports: PortBlock,
+}
+
+impl Origin {
+    pub fn of(layout: &Layout) -> Result<Self> {
+        let plan = Plan::read(&layout.plan())?;
+        Ok(Self { folder: layout.origin(), ports: plan.ports()?, programs: plan.programs })
+    }
+
+    /// The address of `git/<name>` or `charts/<name>`.
+    pub fn url(&self, repository: &str) -> String {
+        format!("http://127.0.0.1:{}/{repository}", self.ports.origin())
+    }
+
+    /// The same over TLS, and the certificate of the private CA that vouches for it.
+    pub fn secure_url(&self, repository: &str) -> Result<(String, String)> {
+        let authority = std::fs::read_to_string(self.folder.join(format!("pki/{AUTHORITY}.crt")))?;
+        Ok((format!("https://127.0.0.1:{}/{repository}", self.ports.origin_tls()), authority))
+    }
+
+    /// Makes a repository refuse requests that lack this Authorization header.
+    pub fn protect(&self, repository: &str, authorization: &str) -> Result<()> {
+        write_private(self.folder.join(repository).join(AUTHORIZATION), authorization).map(drop)
+    }
+
+    /// Commits exactly `files` to a branch, and returns the commit's id.
+    pub fn commit(&self, repository: &str, branch: &str, files: &Tree) -> Result<String> {
+        std::fs::create_dir_all(self.folder.join(repository))?;
+        self.git(
+            repository,
+            &["init", "--quiet", "--bare", "--template=", "--initial-branch=main"],
+            b"",
+        )?;
+        let branch = format!("refs/heads/{branch}");
+        let now = jiff::Timestamp::now().as_second();
+        let mut script =
+            format!("commit {branch}\ncommitter Farside <> {now} +0000\ndata 6\nUpdate\n")
+                .into_bytes();
+        if let Ok(parent) = self.git(repository, &["rev-parse", "--verify", &branch], b"") {
+            writeln!(script, "from {parent}")?;
+        }
+        writeln!(script, "deleteall")?;
+        for (path, content) in files.under("") {
+            writeln!(script, "M 644 inline {}\ndata {}", json!(path), content.len())?;
+            script.extend(content);
+        }
+        self.git(repository, &["fast-import", "--quiet"], &script)?;
+        self.git(repository, &["rev-parse", "--verify", &branch], b"")
+    }
+
+    /// Makes an annotated tag.
+    pub fn tag(&self, repository: &str, tag: &str, commit: &str) -> Result<()> {
+        let script = format!("tag {tag}\nfrom {commit}\ntagger Farside <> 0 +0000\ndata 0\n");
+        self.git(repository, &["fast-import", "--quiet"], script.as_bytes()).map(drop)
+    }
+
+    fn git(&self, repository: &str, arguments: &[&str], input: &[u8]) -> Result<String> {
+        let mut git =
+            git(&self.programs, &self.folder.join(repository))?.args(arguments).spawn()?;
+        git.stdin.take().context("no pipe")?.write_all(input)?;
+        let output = git.wait_with_output()?;
+        ensure!(
+            output.status.success(),
+            "git {}: {}",
+            arguments[0],
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(String::from_utf8_lossy(&output.stdout).trim().into())
+    }
+
+    /// Adds a chart, given as the files of its folder, to a repository's index.
+    pub fn publish_chart(&self, repository: &str, chart: &Tree) -> Result<()> {
+        let mut entry =
+            parse_document(chart.get("Chart.yaml").context("the chart has no Chart.yaml")?)?;
+        let field = |key: &str| {
+            entry[key]
+                .as_str()
+                .map(String::from)
+                .with_context(|| format!("Chart.yaml has no {key}"))
+        };
+        let (name, version) = (field("name")?, field("version")?);
+        let mut package = Tree::default();
+        for (path, content) in chart.under("") {
+            package.insert(&format!("{name}/{path}"), content)?;
+        }
+        let (folder, file, package) =
+            (self.folder.join(repository), format!("{name}-{version}.tgz"), package.pack()?);
+        entry["digest"] = sha256_hex(&package).into();
+        entry["urls"] = json!([file]);
+        write_private(folder.join(file), package)?;
+
+        let index = folder.join("index.yaml");
+        let mut listed =
+            parse_document(&std::fs::read(&index).unwrap_or_else(|_| b"apiVersion: v1".into()))?;
+        let mut versions = listed["entries"][&name].as_array().cloned().unwrap_or_default();
+        versions.retain(|other| other["version"] != version);
+        versions.push(entry);
+        listed["entries"][&name] = versions.into();
+        write_private(index, to_yaml(&listed)?).map(drop)
+    }
+}
+
+/// git, in a bare repository, with none of the machine's settings.
+fn git(programs: &Programs, repository: &Path) -> Result<Command> {
+    let mut git = programs.command(Program::Git)?;
+    git.env("PATH", programs.path(Program::Git)?.parent().context("git has no folder")?);
+    git.env("GIT_CONFIG_NOSYSTEM", "1").env("GIT_DIR", repository);
+    git.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    Ok(git)
+}
