@@ -45,6 +45,11 @@ impl<'a> Live<'a> {
     pub fn hub(clusters: &'a Clusters, observer: &'a Observer) -> Self {
         Self { clusters, observer, cluster: clusters.hub().clone() }
     }
+
+    /// For writes, and for reads that must not lag.
+    pub fn cluster(&self) -> &Arc<Cluster> {
+        &self.cluster
+    }
 }
 
 impl Objects for Live<'_> {

@@ -10,4 +10,4 @@ mod workload;
 
 pub use finding::{Finding, State};
 pub use flux::{Earlier, Verdict, is_flux_member, is_flux_source, judge, source_finding};
-pub use workload::examine;
+pub use workload::{examine, is_workload};

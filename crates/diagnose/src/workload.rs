@@ -19,7 +19,8 @@ pub(crate) const WORKLOADS: [Kind; 6] = [
     kinds::POD,
 ];
 
-pub(crate) fn is_workload(kind: &Kind) -> bool {
+/// Whether objects of this kind run pods.
+pub fn is_workload(kind: &Kind) -> bool {
     WORKLOADS.iter().any(|workload| workload.is(kind))
 }
 

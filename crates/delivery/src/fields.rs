@@ -1,0 +1,90 @@
+//! Refusing the fields that the engine does not implement.
+
+use farside_api::Object;
+use farside_api::flux::Reason;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::halt::Halt;
+
+/// Values that Flux's own CRDs and CLI fill in, and that ask for what the engine does anyway.
+const DEFAULTS: &[(&str, &str)] = &[
+    ("spec.provider", "generic"),
+    ("spec.type", "default"),
+    ("spec.deletionPolicy", "MirrorPrune"),
+    ("spec.chart.spec.reconcileStrategy", "ChartVersion"),
+    ("spec.driftDetection.mode", "disabled"),
+    ("spec.install.crds", "Create"),
+    ("spec.upgrade.crds", "Skip"),
+];
+
+/// Switches that are on unless set, so that `false` asks for something.
+const ON_BY_DEFAULT: &[&str] = &["spec.persistentClient", "spec.install.serverSideApply"];
+
+pub(crate) fn supported_spec<T: DeserializeOwned>(object: &Object) -> Result<T, Halt> {
+    let (spec, unknown) = (object.spec_and_unknown_fields())
+        .map_err(|error| Halt::Stalled(Reason::InvalidSpec, error.to_string()))?;
+    let asks = |path: &String| {
+        object
+            .body
+            .pointer(&format!("/{}", path.replace('.', "/")))
+            .is_none_or(|value| !is_idle(path, value))
+    };
+    let refused: Vec<_> = unknown.into_iter().filter(asks).collect();
+    if refused.is_empty() {
+        return Ok(spec);
+    }
+    let message = format!(
+        "the embedded engine does not support {}; check the spelling, remove it, or run Flux",
+        refused.join(", ")
+    );
+    Err(Halt::Stalled(Reason::UnsupportedField, message))
+}
+
+/// Whether a value means the same as leaving the field out.
+fn is_idle(path: &str, value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(on) => *on == ON_BY_DEFAULT.contains(&path),
+        Value::String(text) => text.is_empty() || DEFAULTS.contains(&(path, text)),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => {
+            fields.iter().all(|(name, field)| is_idle(&format!("{path}.{name}"), field))
+        }
+        Value::Number(_) => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farside_api::flux::HelmReleaseSpec;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_field_is_refused_by_name_unless_it_asks_for_nothing() {
+        for (spec, refusal) in [
+            (
+                json!({"postRenderers": [], "test": {"enable": false}, "install": {"crds": "Create"}}),
+                None,
+            ),
+            (json!({"values": {"anything": 1}}), None),
+            (json!({"test": {"enable": true}}), Some("spec.test")),
+            (json!({"install": {"crds": "Skip"}}), Some("spec.install.crds")),
+            (json!({"install": {"serverSideApply": false}}), Some("spec.install.serverSideApply")),
+            (
+                json!({"valuesFrom": [{"kind": "Secret", "name": "a", "targetPath": "b"}]}),
+                Some("spec.valuesFrom.0.targetPath"),
+            ),
+            (json!({"timeout": "soon"}), Some("spec.timeout")),
+        ] {
+            let object = Object::from_value(json!({"spec": spec})).unwrap();
+            match (supported_spec::<HelmReleaseSpec>(&object), refusal) {
+                (Ok(_), None) => {}
+                (Err(Halt::Stalled(_, message)), Some(field)) if message.contains(field) => {}
+                (found, _) => panic!("{spec}: {found:?}"),
+            }
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Kustomization: build, apply, prune, and wait for health.
+
+mod apply;
+mod build;
+mod confine;
+
+use std::time::Duration;
+
+use farside_api::flux::{
+    HEALTHY, Inventory, KustomizationSpec, KustomizationStatus, Reason, SourceRef, given,
+};
+use farside_api::{GoDuration, Kind, Object, ObjectRef, READY, RECONCILING, Truth, kinds};
+use farside_cluster::Live;
+use serde::Deserialize;
+use serde_json::Value;
+
+use self::apply::Applier;
+use crate::dependencies;
+use crate::driver::{Delivery, Outcome};
+use crate::halt::Halt;
+use crate::source::Available;
+use crate::wait::{Progress, Wait};
+
+type Pass<'a> = crate::pass::Pass<'a, KustomizationStatus>;
+
+#[derive(Default)]
+pub(crate) struct Kustomization {
+    /// It outlives its deadline, so that a late recovery is seen at once.
+    wait: Option<Wait>,
+}
+
+impl Delivery for Kustomization {
+    type Spec = KustomizationSpec;
+    type Status = KustomizationStatus;
+    const KIND: Kind = kinds::KUSTOMIZATION;
+    const HAS_FINALIZER: bool = true;
+
+    fn interval(spec: &Self::Spec) -> Duration {
+        spec.interval.0
+    }
+
+    fn retry_interval(spec: &Self::Spec) -> Option<Duration> {
+        Some(spec.retry_interval.unwrap_or(spec.interval).0)
+    }
+
+    async fn deliver(&mut self, pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
+        let name = pass.source_name("spec.sourceRef", &spec.source_ref, &kinds::GIT_REPOSITORY)?;
+        let source = Available::of(pass, &name, Reason::ArtifactFailed).await?;
+        let revision = source.artifact.revision.as_str();
+        let begins = pass.begins((revision, &source.artifact.digest));
+        if begins {
+            self.wait = None;
+            dependencies::check(pass, |dependency| lags(dependency, &name, revision)).await?;
+        } else if self.wait.is_none() {
+            return Ok(Outcome::Idle);
+        }
+        let site = pass.target(spec.kube_config.as_ref(), Reason::ReconciliationFailed).await?;
+        let wait = match &mut self.wait {
+            Some(wait) => wait,
+            idle => idle.insert(start_round(pass, spec, &source, &site).await?),
+        };
+
+        match wait.look(&site, Reason::HealthCheckFailed).await? {
+            Progress::Waiting(awaited) => {
+                // A retry keeps showing why the last try failed.
+                if !pass.has_reason(READY, Reason::HealthCheckFailed) {
+                    pass.progress(&awaited);
+                    pass.set(HEALTHY, Truth::Unknown, Reason::Progressing, &awaited);
+                }
+                Ok(Outcome::Waiting(wait.deadline))
+            }
+            Progress::Failed(cause) => {
+                pass.set(HEALTHY, Truth::False, Reason::HealthCheckFailed, &cause);
+                Err(Halt::Failed(Reason::HealthCheckFailed, cause))
+            }
+            Progress::Healthy => {
+                self.wait = None;
+                if spec.wait || !spec.health_checks.is_empty() {
+                    pass.set(HEALTHY, Truth::True, Reason::Succeeded, "every health check passed");
+                } else {
+                    pass.clear(HEALTHY);
+                }
+                pass.status.last_applied_revision = Some(revision.into());
+                pass.succeed(
+                    Reason::ReconciliationSucceeded,
+                    &format!("Applied revision: {revision}"),
+                );
+                Ok(Outcome::Done)
+            }
+        }
+    }
+
+    fn has_delivered(status: &Self::Status) -> bool {
+        !inventory(status).is_empty()
+    }
+
+    async fn withdraw(pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
+        if spec.prune {
+            let site = pass.target(spec.kube_config.as_ref(), Reason::ReconciliationFailed).await?;
+            Applier::new(site.cluster(), &pass.object).prune(inventory(&pass.status)).await?;
+        }
+        Ok(Outcome::Done)
+    }
+}
+
+fn inventory(status: &KustomizationStatus) -> Vec<ObjectRef> {
+    status.inventory.as_ref().map(Inventory::objects).unwrap_or_default()
+}
+
+/// A dependency that reads the same source must have applied the same revision.
+fn lags(dependency: &Object, source: &ObjectRef, revision: &str) -> Option<String> {
+    let its_source = SourceRef::deserialize(dependency.at("/spec/sourceRef")?).ok()?;
+    let is_behind = its_source.seen_from(dependency.namespace()) == *source
+        && dependency.text("/status/lastAppliedRevision") != Some(revision);
+    is_behind.then(|| format!("has not applied {revision}"))
+}
+
+/// Builds, applies and prunes, and gives what is left to wait for.
+async fn start_round(
+    pass: &mut Pass<'_>,
+    spec: &KustomizationSpec,
+    source: &Available,
+    site: &Live<'_>,
+) -> Result<Wait, Halt> {
+    let revision = &source.artifact.revision;
+    let is_new =
+        !pass.is_observed() || pass.status.last_applied_revision.as_ref() != Some(revision);
+    let is_retry = pass.has_reason(RECONCILING, Reason::ProgressingWithRetry)
+        && pass.status.last_attempted_revision.as_ref() == Some(revision);
+    pass.status.last_attempted_revision = Some(revision.clone());
+    // A routine pass and a retry are no news, and cost no write unless their outcome is.
+    if is_new && !is_retry {
+        pass.progress(&format!("applying revision {revision}"));
+        pass.clear(HEALTHY);
+        pass.save().await?;
+    }
+
+    let manifests = build::build(pass.engine, source, spec).await?;
+    let applied =
+        tokio::time::timeout(spec.timeout(), apply_all(pass, spec, site, manifests, is_new)).await;
+    let applied = applied.map_err(|_| {
+        let message =
+            format!("applying took more than {}; raise spec.timeout", GoDuration(spec.timeout()));
+        Halt::Failed(Reason::ReconciliationFailed, message)
+    })??;
+    let namespace = given(&spec.target_namespace).unwrap_or(pass.object.namespace());
+    let checked = spec.health_checks.iter().map(|check| check.seen_from(namespace));
+    let awaited = if spec.wait { applied } else { checked.collect() };
+    Wait::begin(site, awaited, spec.timeout(), Reason::HealthCheckFailed).await
+}
+
+/// Gives the objects that were applied.
+async fn apply_all(
+    pass: &mut Pass<'_>,
+    spec: &KustomizationSpec,
+    site: &Live<'_>,
+    manifests: Vec<Value>,
+    is_new: bool,
+) -> Result<Vec<ObjectRef>, Halt> {
+    let (applier, earlier) = (Applier::new(site.cluster(), &pass.object), inventory(&pass.status));
+    let (mut wanted, mut applied) = (Vec::new(), Vec::new());
+    for stage in apply::stages(manifests) {
+        let stage = applier.prepare(stage).await?;
+        if is_new {
+            applier.rehearse(&stage).await?;
+        }
+        // Listed before they are made, so that a crash orphans nothing.
+        wanted.extend(stage.iter().map(ObjectRef::of_manifest));
+        if !stage.is_empty() {
+            pass.status.inventory = Some(Inventory::of(wanted.iter().chain(&earlier)));
+            pass.save().await?;
+        }
+        applied.extend(applier.apply(&stage).await?);
+    }
+    if spec.prune {
+        let same = |a: &ObjectRef, b: &ObjectRef| {
+            a.name == b.name && a.namespace == b.namespace && a.kind.is(&b.kind)
+        };
+        applier
+            .prune(
+                earlier
+                    .into_iter()
+                    .filter(|old| !wanted.iter().any(|new| same(old, new)))
+                    .collect(),
+            )
+            .await?;
+    }
+    pass.status.inventory = Some(Inventory::of(&wanted));
+    Ok(applied)
+}

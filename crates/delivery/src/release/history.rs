@@ -1,0 +1,57 @@
+//! `status.history`, newest first.
+//!
+//! Helm calls a revision deployed as soon as it is applied, as it does not wait. So the history
+//! is what knows the outcome: an entry stays pending until its revision is healthy or has failed.
+
+use farside_api::flux::{ReleaseState, Snapshot};
+
+const KEPT: usize = 5;
+
+fn worked(entry: &Snapshot) -> bool {
+    matches!(entry.status, ReleaseState::Deployed | ReleaseState::Superseded)
+}
+
+/// The newest revision before `version` that worked.
+pub(super) fn good_before(history: &[Snapshot], version: i64) -> Option<i64> {
+    history.iter().find(|entry| entry.version < version && worked(entry)).map(|entry| entry.version)
+}
+
+/// Makes `newest` the first entry. The last one that worked is never dropped.
+pub(super) fn record(history: &mut Vec<Snapshot>, newest: Snapshot) {
+    history.retain(|entry| entry.version < newest.version && !entry.status.is_pending());
+    if newest.status == ReleaseState::Deployed {
+        history
+            .iter_mut()
+            .filter(|entry| worked(entry))
+            .for_each(|entry| entry.status = ReleaseState::Superseded);
+    }
+    let (good, mut place) = (good_before(history, newest.version), 0);
+    history.insert(0, newest);
+    history.retain(|entry| {
+        place += 1;
+        place <= KEPT || Some(entry.version) == good
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn the_last_good_revision_is_always_known(outcomes: Vec<bool>) {
+            let (mut history, mut good) = (Vec::new(), None);
+            for (version, healthy) in (1..).zip(outcomes) {
+                let outcome = if healthy { ReleaseState::Deployed } else { ReleaseState::Failed };
+                for status in [ReleaseState::PendingUpgrade, outcome] {
+                    record(&mut history, Snapshot { version, status, ..Snapshot::default() });
+                    prop_assert_eq!(good_before(&history, version), good);
+                }
+                good = if healthy { Some(version) } else { good };
+                prop_assert!(history.len() <= KEPT + 1 && history[0].status == outcome);
+            }
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! HelmRelease: gathers what is wanted, and runs a round when that changes or the interval is up.
+
+mod chart;
+mod helm;
+mod history;
+mod plan;
+mod round;
+mod storage_relay;
+mod values;
+
+use std::time::Duration;
+
+use farside_api::flux::{HelmReleaseSpec, HelmReleaseStatus, REQUESTED_AT, Reason, ReleaseAddress};
+use farside_api::{Kind, kinds};
+use farside_cluster::AccessError;
+
+use self::chart::Choice;
+use self::helm::Helm;
+use self::round::{Awaited, Round};
+use self::values::Values;
+use crate::dependencies;
+use crate::driver::{Delivery, Outcome};
+use crate::halt::Halt;
+use crate::source::Listing;
+
+type Pass<'a> = crate::pass::Pass<'a, HelmReleaseStatus>;
+
+#[derive(Default)]
+pub(crate) struct HelmRelease {
+    listing: Option<((i64, String), Listing)>,
+    awaited: Option<Awaited>,
+}
+
+impl Delivery for HelmRelease {
+    type Spec = HelmReleaseSpec;
+    type Status = HelmReleaseStatus;
+    const KIND: Kind = kinds::HELM_RELEASE;
+    const HAS_FINALIZER: bool = true;
+
+    fn interval(spec: &Self::Spec) -> Duration {
+        spec.interval.map_or(Duration::from_secs(600), |interval| interval.0)
+    }
+
+    async fn deliver(&mut self, pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
+        let address = spec.address(&pass.object.reference());
+        check_names(&address)?;
+        let no_chart = || {
+            Halt::Stalled(
+                Reason::InvalidSpec,
+                "spec.chart is missing; name a chart and its HelmRepository".into(),
+            )
+        };
+        let chart =
+            Choice::of(pass, &spec.chart.as_ref().ok_or_else(no_chart)?.spec, &mut self.listing)
+                .await?;
+        let values = Values::of(pass, spec).await?;
+        let begins = pass.begins((&chart.listing.version, values.digest()));
+        if begins {
+            self.awaited = None;
+            dependencies::check(pass, |_| None).await?;
+        } else if self.awaited.is_none() {
+            return Ok(Outcome::Idle);
+        }
+        let site = pass.target(spec.kube_config.as_ref(), Reason::RESTClientError).await?;
+        let helm =
+            Helm { tools: &pass.engine.tools, cluster: site.cluster(), address: &address, spec };
+        let mut is_forced = false;
+        if begins {
+            if let Some(old) = pass.status.address().filter(|old| *old != address) {
+                uninstall(pass, &Helm { address: &old, ..helm }).await?;
+            }
+            is_forced = note_attempt(pass, &chart, &values);
+            pass.status.storage_namespace = Some(address.storage_namespace.clone());
+        }
+        let round = Round { pass, helm, site: &site, chart: &chart, values: &values, is_forced };
+        round.run(&mut self.awaited).await
+    }
+
+    fn has_delivered(status: &Self::Status) -> bool {
+        status.address().is_some()
+    }
+
+    async fn withdraw(pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
+        let Some(address) = pass.status.address() else { return Ok(Outcome::Done) };
+        let target = pass
+            .engine
+            .clusters
+            .target(pass.observer, pass.object.namespace(), spec.kube_config.as_ref())
+            .await;
+        let cluster = match target {
+            // As in Flux: with the way to its cluster gone, the release is abandoned.
+            Err(AccessError::NoSecret(_)) => return Ok(Outcome::Done),
+            target => target.map_err(|error| Halt::no_access(Reason::RESTClientError, &error))?,
+        };
+        if !pass.begins("withdraw") {
+            return Ok(Outcome::Idle);
+        }
+        uninstall(
+            pass,
+            &Helm { tools: &pass.engine.tools, cluster: &cluster, address: &address, spec },
+        )
+        .await?;
+        Ok(Outcome::Done)
+    }
+}
+
+async fn uninstall(pass: &mut Pass<'_>, helm: &Helm<'_>) -> Result<(), Halt> {
+    let name = &helm.address.name;
+    if helm.latest().await?.is_some() {
+        let failed =
+            |why| Halt::Failed(Reason::UninstallFailed, format!("cannot uninstall {name}: {why}"));
+        helm.uninstall().await.map_err(failed)?;
+    }
+    pass.status.history.clear();
+    Ok(())
+}
+
+/// These go into helm's arguments, label selectors and request paths.
+fn check_names(address: &ReleaseAddress) -> Result<(), Halt> {
+    let is_label = |label: &str| {
+        let plain = label.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+        plain && !label.is_empty() && label.trim_matches('-') == label
+    };
+    for (field, name) in [
+        ("releaseName", &address.name),
+        ("targetNamespace", &address.namespace),
+        ("storageNamespace", &address.storage_namespace),
+    ] {
+        if !name.split('.').all(is_label) {
+            let message = format!(
+                "spec.{field}: {name:?} is not a valid name; use lower-case letters, digits and inner dashes"
+            );
+            return Err(Halt::Stalled(Reason::InvalidSpec, message));
+        }
+    }
+    Ok(())
+}
+
+/// Records what is being tried, and starts the count of failures anew if that is new or a reset
+/// is asked for. Tells whether an upgrade is forced.
+fn note_attempt(pass: &mut Pass<'_>, chart: &Choice, values: &Values) -> bool {
+    let (object, status) = (&pass.object, &mut pass.status);
+    // Either counts only when it equals requestedAt, and only once.
+    let is_asked = |annotation, handled: &mut Option<String>| {
+        let asked = object.annotation(annotation).map(String::from);
+        let is_new = asked.is_some()
+            && asked != *handled
+            && asked.as_deref() == object.annotation(REQUESTED_AT);
+        *handled = asked.or(handled.take());
+        is_new
+    };
+    let is_reset = is_asked("reconcile.fluxcd.io/resetAt", &mut status.last_handled_reset_at);
+    let attempt =
+        (Some(object.generation()), Some(chart.listing.version.clone()), Some(values.digest()));
+    let earlier = (
+        status.last_attempted_generation,
+        status.last_attempted_revision.take(),
+        status.last_attempted_config_digest.take(),
+    );
+    if is_reset || attempt != earlier {
+        (status.failures, status.install_failures, status.upgrade_failures) = (0, 0, 0);
+    }
+    (
+        status.last_attempted_generation,
+        status.last_attempted_revision,
+        status.last_attempted_config_digest,
+    ) = attempt;
+    is_asked("reconcile.fluxcd.io/forceAt", &mut status.last_handled_force_at)
+}

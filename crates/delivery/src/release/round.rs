@@ -1,0 +1,357 @@
+//! One round of a release: read Helm's storage, take the planned step, and look again.
+
+use farside_api::flux::{RELEASED, REMEDIATED, Reason, ReleaseAction, ReleaseState, Snapshot};
+use farside_api::{Condition, READY, Truth};
+use farside_cluster::helm_storage::Release;
+use farside_cluster::{ClusterError, Live, Objects};
+use farside_manifest::same_values;
+use jiff::Timestamp;
+
+use super::chart::Choice;
+use super::helm::{Change, Helm, Settings};
+use super::plan::{Facts, Latest, Step, plan};
+use super::values::Values;
+use super::{Pass, history};
+use crate::driver::Outcome;
+use crate::halt::Halt;
+use crate::wait::{Progress, Wait};
+
+/// Unlock, remedy, act, wait, remedy, and a verdict. More means that someone else is at work.
+const MAX_STEPS: usize = 8;
+
+/// A revision that is applied and not yet healthy.
+pub(super) struct Awaited {
+    wait: Wait,
+    snapshot: Snapshot,
+}
+
+pub(super) struct Round<'a, 'p> {
+    pub pass: &'a mut Pass<'p>,
+    pub helm: Helm<'a>,
+    pub site: &'a Live<'a>,
+    pub chart: &'a Choice,
+    pub values: &'a Values,
+    pub is_forced: bool,
+}
+
+/// The words and reasons of an action.
+struct Terms {
+    doing: &'static str,
+    done: &'static str,
+    pending: ReleaseState,
+    succeeded: Reason,
+    failed: Reason,
+}
+
+fn terms(action: ReleaseAction) -> Terms {
+    use {Reason::*, ReleaseState::*};
+    match action {
+        ReleaseAction::Install => Terms {
+            doing: "installing",
+            done: "installed",
+            pending: PendingInstall,
+            succeeded: InstallSucceeded,
+            failed: InstallFailed,
+        },
+        ReleaseAction::Upgrade => Terms {
+            doing: "upgrading to",
+            done: "upgraded to",
+            pending: PendingUpgrade,
+            succeeded: UpgradeSucceeded,
+            failed: UpgradeFailed,
+        },
+    }
+}
+
+fn storage_error(error: ClusterError) -> Halt {
+    Halt::at_target(Reason::StateError, "cannot use Helm's records", &error)
+}
+
+impl Round<'_, '_> {
+    pub async fn run(mut self, awaited: &mut Option<Awaited>) -> Result<Outcome, Halt> {
+        // One attempt a round, so that retries are spaced and two owners of a release cannot spin.
+        let mut has_acted = awaited.is_some();
+        for _ in 0..MAX_STEPS {
+            if let Some(Awaited { wait, snapshot }) = awaited {
+                match wait.look(self.site, Reason::StateError).await? {
+                    Progress::Waiting(what) => {
+                        self.pass.progress(&format!(
+                            "{} {}: {what}",
+                            terms(self.action()).doing,
+                            self.chart
+                        ));
+                        return Ok(Outcome::Waiting(wait.deadline));
+                    }
+                    Progress::Healthy => self.confirm(snapshot.clone()),
+                    Progress::Failed(cause) => self.condemn(snapshot.clone(), &cause).await?,
+                }
+                *awaited = None;
+            }
+            let latest = self.helm.latest().await?;
+            match (plan(self.helm.spec, &self.facts(latest.as_ref())), latest) {
+                (Step::Rest, _) => {
+                    self.rest();
+                    return Ok(Outcome::Done);
+                }
+                (Step::GiveUp(reason), _) => {
+                    self.give_up(reason);
+                    return Ok(Outcome::Done);
+                }
+                (Step::Act(_), _) if has_acted => break,
+                (Step::Act(action), latest) => {
+                    (has_acted, self.is_forced) = (true, false);
+                    if !self.act(action, latest).await? {
+                        return Ok(Outcome::Idle);
+                    }
+                }
+                (Step::AwaitHealth, Some(latest)) => {
+                    *awaited = Some(self.begin_wait(&latest).await?)
+                }
+                (Step::Unlock, Some(mut latest)) => {
+                    latest
+                        .mark_failed(self.helm.cluster, "Left pending by a helm that died")
+                        .await
+                        .map_err(storage_error)?;
+                }
+                (Step::Rollback(revision), latest) => self.roll_back(revision, latest).await?,
+                (Step::Uninstall, _) => self.uninstall().await?,
+                (Step::AwaitHealth | Step::Unlock, None) => break,
+            }
+        }
+        Err(match self.failure() {
+            Some(last) => Halt::Failed(
+                Reason::parse(&last.reason).unwrap_or(Reason::StateError),
+                last.message,
+            ),
+            None => Halt::failed(
+                Reason::StateError,
+                "something else keeps changing the release; give it one owner",
+            ),
+        })
+    }
+
+    fn action(&self) -> ReleaseAction {
+        self.pass.status.last_attempted_release_action.unwrap_or(ReleaseAction::Install)
+    }
+
+    fn facts(&self, latest: Option<&Release>) -> Facts {
+        let status = &self.pass.status;
+        let describe = |release: &Release| {
+            let snapshot = release.snapshot();
+            let is_recorded = |entry: &Snapshot| {
+                (entry.version, entry.status) == (snapshot.version, ReleaseState::Deployed)
+            };
+            let latest = Latest {
+                state: snapshot.status,
+                is_wanted: (&snapshot.chart_name, &snapshot.chart_version)
+                    == (&self.chart.name, &self.chart.listing.version)
+                    && same_values(&release.values(), &self.values.merged),
+                is_confirmed: status.history.first().is_some_and(is_recorded)
+                    && status.common.conditions.is_true(RELEASED),
+            };
+            (latest, history::good_before(&status.history, snapshot.version))
+        };
+        let (latest, good_revision) = latest.map(describe).unzip();
+        Facts {
+            latest,
+            good_revision: good_revision.flatten(),
+            install_failures: status.install_failures,
+            upgrade_failures: status.upgrade_failures,
+            is_forced: self.is_forced,
+        }
+    }
+
+    /// What Ready says after a failure: the remedy if there was one, else the failure itself.
+    fn failure(&self) -> Option<Condition> {
+        let released = self.pass.condition(RELEASED).filter(|released| !released.is_true());
+        self.pass.condition(REMEDIATED).or(released).cloned()
+    }
+
+    fn rest(&mut self) {
+        if let Some(released) = self.pass.status.common.conditions.get(RELEASED).cloned() {
+            self.pass.set(RELEASED, Truth::True, &released.reason, &released.message);
+            self.pass.succeed(&released.reason, &released.message);
+        }
+    }
+
+    fn give_up(&mut self, reason: Reason) {
+        let why =
+            match (reason, self.pass.status.install_failures + self.pass.status.upgrade_failures) {
+                (Reason::MissingRollbackTarget, _) => "no earlier revision worked".into(),
+                (_, 1) => "gave up after 1 attempt".into(),
+                (_, attempts) => format!("gave up after {attempts} attempts"),
+            };
+        let message =
+            format!("{why}; change the spec, or run `flux reconcile helmrelease --reset`");
+        let ready =
+            self.failure().unwrap_or_else(|| Condition::new(READY, Truth::False, reason, &message));
+        self.pass.set(READY, Truth::False, ready.reason, ready.message);
+        self.pass.stall(reason, &message);
+    }
+
+    /// Installs or upgrades. False if the object's deletion cut that short.
+    async fn act(&mut self, action: ReleaseAction, over: Option<Release>) -> Result<bool, Halt> {
+        let (terms, values) = (terms(action), &self.values.merged);
+        let mut package = self
+            .chart
+            .fetch(self.pass, Settings::of(self.helm.spec, Some(action)).checks_schema)
+            .await?;
+        package.mentions.note(&values.to_string());
+        let change = Change { action, package: &package, values, over: over.as_ref() };
+        self.pass.status.last_attempted_release_action = Some(action);
+
+        // A retry is rehearsed too, so that a chart that does not render costs no more writes.
+        let rehearses = (package.mentions.hooks && package.mentions.post_hooks)
+            || self.pass.status.failures > 0;
+        let has_post_hooks =
+            rehearses && self.helm.rehearse(&change).await.map_err(|why| self.refused(&why))?;
+        let before = over.as_ref().map(Release::snapshot);
+        let pending = Snapshot {
+            name: self.helm.address.name.clone(),
+            namespace: self.helm.address.namespace.clone(),
+            version: before.as_ref().map_or(1, |before| before.version + 1),
+            status: terms.pending,
+            chart_name: self.chart.name.clone(),
+            chart_version: self.chart.listing.version.clone(),
+            config_digest: self.values.digest(),
+            ..Snapshot::default()
+        };
+        history::record(&mut self.pass.status.history, pending);
+        self.pass.clear(REMEDIATED);
+        self.pass.progress(&format!("{} {}", terms.doing, self.chart));
+        self.pass.save().await?;
+
+        let outcome = tokio::select! {
+            outcome = self.helm.apply(&change, has_post_hooks) => outcome,
+            () = self.pass.subject.deleted() => return Ok(false),
+        };
+        let Err(why) = outcome else { return Ok(true) };
+        let made = self
+            .helm
+            .latest()
+            .await?
+            .filter(|now| Some(now.snapshot().version) != before.as_ref().map(|b| b.version));
+        let Some(made) = made else {
+            self.pass.status.history.remove(0);
+            return Err(self.refused(&why));
+        };
+        let cause =
+            self.cause_in(&made).await.map_or(why.clone(), |cause| format!("{why}; {cause}"));
+        self.condemn(made.snapshot(), &cause).await?;
+        Ok(true)
+    }
+
+    /// helm says that a hook or a wait timed out; the pods say why.
+    async fn cause_in(&self, release: &Release) -> Option<String> {
+        for name in release.unfinished_hooks().ok()?.into_iter().chain(release.objects().ok()?) {
+            if farside_diagnose::is_workload(&name.kind)
+                && let Ok(Some(found)) = self.site.get(&name).await
+                && let finding =
+                    farside_diagnose::examine(self.site, &found, Timestamp::now()).await
+                && !finding.causes.is_empty()
+            {
+                return Some(finding.summary());
+            }
+        }
+        None
+    }
+
+    fn note_failure(&mut self, cause: &str) -> (Reason, String) {
+        let terms = terms(self.action());
+        let message = format!("{} {}: {}", terms.doing, self.chart, self.values.redact(cause));
+        self.pass.set(RELEASED, Truth::False, terms.failed, &message);
+        (terms.failed, message)
+    }
+
+    /// helm stored nothing, so there is nothing to undo, and no retry is used up.
+    fn refused(&mut self, cause: &str) -> Halt {
+        self.pass.status.failures = self.pass.status.failures.max(1);
+        let (reason, message) = self.note_failure(cause);
+        Halt::Failed(reason, message)
+    }
+
+    async fn begin_wait(&mut self, release: &Release) -> Result<Awaited, Halt> {
+        let (settings, snapshot) =
+            (Settings::of(self.helm.spec, Some(self.action())), release.snapshot());
+        let objects =
+            if settings.waits { release.objects().map_err(storage_error)? } else { Vec::new() };
+        let pending = Snapshot { status: terms(self.action()).pending, ..snapshot.clone() };
+        history::record(&mut self.pass.status.history, pending);
+        Ok(Awaited {
+            wait: Wait::begin(self.site, objects, settings.timeout, Reason::StateError).await?,
+            snapshot,
+        })
+    }
+
+    fn confirm(&mut self, snapshot: Snapshot) {
+        let terms = terms(self.action());
+        let message = format!(
+            "{} {} as {}/{}.v{}",
+            terms.done, self.chart, snapshot.namespace, snapshot.name, snapshot.version
+        );
+        self.pass.set(RELEASED, Truth::True, terms.succeeded, message);
+        self.pass.clear(REMEDIATED);
+        history::record(&mut self.pass.status.history, snapshot);
+    }
+
+    /// Records in Helm's storage and in ours that a revision failed.
+    async fn condemn(&mut self, snapshot: Snapshot, cause: &str) -> Result<(), Halt> {
+        let (reason, message) = self.note_failure(cause);
+        let still_ours = |latest: &Release| {
+            latest.snapshot().version == snapshot.version && latest.state() != ReleaseState::Failed
+        };
+        if let Some(mut latest) = self.helm.latest().await?.filter(still_ours) {
+            latest.mark_failed(self.helm.cluster, &message).await.map_err(storage_error)?;
+        }
+        let action = self.action();
+        let status = &mut self.pass.status;
+        status.failures += 1;
+        match action {
+            ReleaseAction::Install => status.install_failures += 1,
+            ReleaseAction::Upgrade => status.upgrade_failures += 1,
+        }
+        history::record(&mut status.history, Snapshot { status: ReleaseState::Failed, ..snapshot });
+        self.pass.set(READY, Truth::False, reason, message);
+        Ok(self.pass.save().await?)
+    }
+
+    fn note_remedy(
+        &mut self,
+        outcome: Result<(), String>,
+        [succeeded, failed]: [Reason; 2],
+        what: &str,
+    ) -> Result<(), Halt> {
+        let (truth, reason, message) = match &outcome {
+            Ok(()) => (Truth::True, succeeded, format!("the failed revision was undone by {what}")),
+            Err(why) => {
+                (Truth::False, failed, format!("{what} failed too: {}", self.values.redact(why)))
+            }
+        };
+        self.pass.set(REMEDIATED, truth, reason, &message);
+        outcome.map_err(|_| Halt::Failed(failed, message))
+    }
+
+    async fn roll_back(&mut self, revision: i64, over: Option<Release>) -> Result<(), Halt> {
+        let outcome = self.helm.rollback(revision, over.as_ref()).await;
+        self.note_remedy(
+            outcome,
+            [Reason::RollbackSucceeded, Reason::RollbackFailed],
+            &format!("a rollback to revision {revision}"),
+        )?;
+        if let Some(latest) = self.helm.latest().await? {
+            history::record(&mut self.pass.status.history, latest.snapshot());
+        }
+        Ok(())
+    }
+
+    async fn uninstall(&mut self) -> Result<(), Halt> {
+        let outcome = self.helm.uninstall().await;
+        self.note_remedy(
+            outcome,
+            [Reason::UninstallSucceeded, Reason::UninstallFailed],
+            "an uninstall",
+        )?;
+        self.pass.status.history.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,142 @@
+//! Sources: fetch something, keep it in the store, and publish it as the artifact.
+
+mod git;
+mod index;
+mod web;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use farside_api::flux::{Artifact, LocalRef, Reason, SourceStatus};
+use farside_api::{GoDuration, Object, ObjectRef, READY, Truth, kinds};
+use jiff::Timestamp;
+
+pub(crate) use git::GitRepository;
+pub(crate) use index::{HelmRepository, Listing, listings};
+pub(crate) use web::{Remote, Web};
+
+use crate::driver::{Outcome, Status};
+use crate::halt::Halt;
+use crate::pass::Pass;
+use crate::tool::disk_error;
+
+const IN_STORAGE: &str = "ArtifactInStorage";
+const FETCH_FAILED: &str = "FetchFailed";
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A revision, and its content unless the store has it already.
+struct Fetched {
+    revision: String,
+    content: Option<Vec<u8>>,
+}
+
+/// How to reach a source's URL, with the credentials of its Secret.
+pub(crate) async fn remote<S: Status>(
+    pass: &Pass<'_, S>,
+    source: &Object,
+    url: &str,
+    secret: Option<&LocalRef>,
+) -> Result<Remote, Halt> {
+    let url = web::parse_url(url)
+        .map_err(|why| Halt::Stalled(Reason::URLInvalid, format!("spec.url {why}")))?;
+    let refused = |why| Halt::Blocked(Reason::AuthenticationFailed, why);
+    let secret = match secret
+        .map(|secret| ObjectRef::new(kinds::SECRET, source.namespace(), &secret.name))
+    {
+        Some(name) => {
+            let found = pass.referred(&name).await?;
+            Some(found.ok_or_else(|| {
+                refused(format!("{name} does not exist; create it, or correct spec.secretRef"))
+            })?)
+        }
+        None => None,
+    };
+    pass.engine.web.remote(url, secret.as_deref()).map_err(refused)
+}
+
+/// One round of a source. `fetch` is told which revision is stored.
+async fn refresh<F: Future<Output = Result<Fetched, Halt>>>(
+    pass: &mut Pass<'_, SourceStatus>,
+    remote: &Remote,
+    timeout: Option<GoDuration>,
+    fetch: impl FnOnce(Option<String>) -> F,
+) -> Result<Outcome, Halt> {
+    if !pass.begins(&remote.secret_version) {
+        return Ok(Outcome::Idle);
+    }
+    if pass.condition(READY).is_none() {
+        pass.progress(&format!("fetching {}", remote.url));
+        pass.save().await?;
+    }
+    let (store, owner) = (&pass.engine.store, pass.object.uid().to_owned());
+    let stored =
+        pass.status.artifact.as_ref().filter(|artifact| store.has(&owner, &artifact.digest));
+    let timeout = timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0);
+    let fetched =
+        tokio::time::timeout(timeout, fetch(stored.map(|artifact| artifact.revision.clone())))
+            .await;
+    let fetched = fetched.unwrap_or_else(|_| {
+        let message = format!(
+            "{} did not deliver in {}; check it, or raise spec.timeout",
+            remote.url,
+            GoDuration(timeout)
+        );
+        Err(Halt::Failed(Reason::Failed, message))
+    });
+    if let Err(Halt::Failed(reason, message)) = &fetched {
+        pass.set(FETCH_FAILED, Truth::True, reason, message);
+    }
+    let Fetched { revision, content } = fetched?;
+    let message = format!("stored revision {revision}");
+    if let Some(content) = content {
+        let blob = store
+            .put(&owner, &content)
+            .map_err(|e| Halt::Failed(Reason::StorageOperationFailed, disk_error(e)))?;
+        pass.status.artifact = Some(Artifact {
+            revision,
+            digest: blob.digest,
+            url: format!("store:{}", blob.path),
+            path: blob.path,
+            size: content.len() as i64,
+            // It changes even for a revision that is stored again, which wakes those who wait.
+            last_update_time: Timestamp::now(),
+        });
+    }
+    pass.clear(FETCH_FAILED);
+    pass.set(IN_STORAGE, Truth::True, Reason::Succeeded, &message);
+    pass.succeed(Reason::Succeeded, &message);
+    Ok(Outcome::Done)
+}
+
+/// A source whose artifact is in the store.
+pub(crate) struct Available {
+    pub source: Arc<Object>,
+    pub artifact: Artifact,
+}
+
+impl Available {
+    /// Waits, with `reason`, for the source to have an artifact.
+    pub async fn of<S: Status>(
+        pass: &Pass<'_, S>,
+        name: &ObjectRef,
+        reason: Reason,
+    ) -> Result<Self, Halt> {
+        let lacking =
+            |why| Halt::Blocked(reason, format!("source artifact not found: {name} {why}"));
+        let source = pass.referred(name).await?.ok_or_else(|| lacking("does not exist"))?;
+        let artifact = source.status::<SourceStatus>().ok().and_then(|status| status.artifact);
+        let artifact =
+            artifact.filter(|artifact| pass.engine.store.has(source.uid(), &artifact.digest));
+        Ok(Self { artifact: artifact.ok_or_else(|| lacking("has fetched nothing yet"))?, source })
+    }
+
+    pub fn read(&self, store: &farside_artifacts::Store) -> Result<Vec<u8>, String> {
+        let damaged = || {
+            format!(
+                "the stored copy of {} is damaged, and will be fetched again",
+                self.source.reference()
+            )
+        };
+        store.get(self.source.uid(), &self.artifact.digest).ok_or_else(damaged)
+    }
+}

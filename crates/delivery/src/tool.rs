@@ -1,0 +1,143 @@
+//! Running helm and kustomize on tenants' files: with no environment, no PATH, a scratch folder
+//! for a home, and ceilings on time and memory.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use farside_api::GoDuration;
+use farside_artifacts::tied_command;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use tempfile::TempDir;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::sync::Semaphore;
+
+const MAX_MEMORY_BYTES: u64 = 2 << 30;
+const MAX_OUTPUT_BYTES: u64 = 128 << 20;
+const MAX_WAITING_ON_HOOKS: usize = 32;
+
+/// The programs that the engine runs, and its turns at them.
+pub struct Tools {
+    helm: PathBuf,
+    kustomize: PathBuf,
+    scratch: PathBuf,
+    working: Semaphore,
+    waiting_on_hooks: Semaphore,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tool {
+    Kustomize,
+    Helm,
+    /// A helm that may sit and wait, and so must not take the turn of one that works.
+    HelmWithHooks,
+}
+
+impl Tools {
+    /// `scratch` is emptied: it must be a folder that nothing else uses.
+    pub fn new(helm: &Path, kustomize: &Path, scratch: PathBuf) -> std::io::Result<Self> {
+        if scratch.exists() {
+            std::fs::remove_dir_all(&scratch)?;
+        }
+        std::fs::create_dir_all(&scratch)?;
+        Ok(Self {
+            helm: helm.into(),
+            kustomize: kustomize.into(),
+            scratch,
+            working: Semaphore::new(
+                2 * std::thread::available_parallelism().map_or(2, usize::from),
+            ),
+            waiting_on_hooks: Semaphore::new(MAX_WAITING_ON_HOOKS),
+        })
+    }
+
+    /// A private folder that goes when dropped.
+    pub(crate) fn folder(&self) -> Result<TempDir, String> {
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        tempfile::Builder::new().permissions(private).tempdir_in(&self.scratch).map_err(disk_error)
+    }
+
+    /// Runs a tool in `folder`. Gives its output, or its complaint with the folder's name removed.
+    pub(crate) async fn run(
+        &self,
+        tool: Tool,
+        folder: &Path,
+        arguments: &[String],
+        timeout: Duration,
+    ) -> Result<Vec<u8>, String> {
+        let (name, program, turns) = match tool {
+            Tool::Kustomize => ("kustomize", &self.kustomize, &self.working),
+            Tool::Helm => ("helm", &self.helm, &self.working),
+            Tool::HelmWithHooks => ("helm", &self.helm, &self.waiting_on_hooks),
+        };
+        let _turn = turns.acquire().await;
+        let mut command = tokio::process::Command::from(tied_command(program));
+        command.args(arguments).current_dir(folder).env("HOME", folder).env("TMPDIR", folder);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        let run = async {
+            let mut child = command.spawn()?;
+            if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+                let ceiling = Some(MAX_MEMORY_BYTES);
+                // It fails if the process is gone already, or has a lower ceiling.
+                let _ = prlimit(
+                    Some(pid),
+                    Resource::Data,
+                    Rlimit { current: ceiling, maximum: ceiling },
+                );
+            }
+            let (output, errors) =
+                tokio::try_join!(drain(child.stdout.take()), drain(child.stderr.take()))?;
+            std::io::Result::Ok((child.wait().await?, output, errors))
+        };
+        match tokio::time::timeout(timeout, run).await {
+            Err(_) => {
+                Err(format!("{name} did not finish in {}; raise spec.timeout", GoDuration(timeout)))
+            }
+            Ok(Err(error)) => Err(format!("cannot run {name}: {error}")),
+            Ok(Ok((status, output, _))) if status.success() => Ok(output),
+            Ok(Ok((status, _, errors))) => {
+                let errors =
+                    String::from_utf8_lossy(&errors).replace(&format!("{}/", folder.display()), "");
+                Err(complaint(&errors).unwrap_or_else(|| format!("{name} ended with {status}")))
+            }
+        }
+    }
+}
+
+pub(crate) fn disk_error(error: std::io::Error) -> String {
+    format!("cannot write to the hub's state folder: {error}")
+}
+
+async fn drain(pipe: Option<impl AsyncRead + Unpin>) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if let Some(pipe) = pipe {
+        pipe.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes).await?;
+    }
+    if bytes.len() as u64 == MAX_OUTPUT_BYTES {
+        return Err(std::io::Error::other("it printed more than 128 MiB"));
+    }
+    Ok(bytes)
+}
+
+/// The error among a tool's warnings, on one line.
+fn complaint(errors: &str) -> Option<String> {
+    if errors.contains("out of memory") || errors.contains("cannot allocate memory") {
+        return Some(
+            "rendering needs more than 2 GiB of memory; look for an endless loop or alias".into(),
+        );
+    }
+    let mut lines = errors.lines().skip_while(|line| !line.starts_with("Error: ")).peekable();
+    lines.peek()?;
+    let words: Vec<_> =
+        lines.filter(|line| !line.contains("--debug")).flat_map(str::split_whitespace).collect();
+    Some(words.get(1..)?.join(" "))
+}
+
+/// Runs work that would hold up other tasks.
+pub(crate) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Result<T, String> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|_| Err("reading it crashed, which is a bug".into()))
+}
