@@ -7,5 +7,5 @@ mod store;
 
 pub use image::busybox_image;
 pub use process::tied_command;
-pub use programs::{Program, Programs, Supply, find_on_path};
+pub use programs::{Program, Programs, RUNTIME_PREFIX, Supply, find_on_path};
 pub use store::{Blob, Store};

@@ -26,10 +26,26 @@ pub enum HubState {
     Running,
     StoppedSince(Timestamp),
     NeverRan,
+    /// The reader may not see the Lease.
+    Hidden,
+}
+
+impl std::fmt::Display for HubState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Running => f.write_str("running"),
+            Self::StoppedSince(time) => write!(f, "stopped since {time:.0}"),
+            Self::NeverRan => f.write_str("never started"),
+            Self::Hidden => write!(f, "not checked, as you may not read {}", name()),
+        }
+    }
 }
 
 pub async fn hub_state(cluster: &Cluster, now: Timestamp) -> Result<HubState, ClusterError> {
-    Ok(cluster.get(&name()).await?.map_or(HubState::NeverRan, |lease| judge(&lease, now)))
+    match cluster.get(&name()).await {
+        Err(ClusterError::Refused { code: 403, .. }) => Ok(HubState::Hidden),
+        found => Ok(found?.map_or(HubState::NeverRan, |lease| judge(&lease, now))),
+    }
 }
 
 fn judge(lease: &Object, now: Timestamp) -> HubState {

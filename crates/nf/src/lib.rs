@@ -8,3 +8,4 @@ mod tests;
 
 pub use assess::{Assessment, assess};
 pub use controller::run;
+pub use report::unattended;

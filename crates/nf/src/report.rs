@@ -3,8 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use farside_api::nephio::NfDeploymentSpec;
 use farside_api::nephio::{FluxCondition, GitOpsStatus, NfDeploymentStatus, NfState};
 use farside_api::{Condition, Object, READY, RECONCILING, STALLED, Truth};
+use farside_cluster::lease::HubState;
 use farside_diagnose::{Finding, State};
 use jiff::Timestamp;
 
@@ -36,7 +38,12 @@ pub(crate) fn report(
             .collect();
     // Among equals, the one that leads to a cause goes first.
     causes.sort_by_key(|(state, finding)| (Reverse(*state), finding.causes.is_empty()));
-    let names = || joined(members.iter().map(|member| member.object.reference().to_string()));
+    let names = || {
+        members
+            .iter()
+            .map(|member| member.object.reference().to_string())
+            .reduce(|all, name| format!("{all}, {name}"))
+    };
     let all_deleting = members.iter().all(|member| member.object.is_deleting());
 
     let (state, own) = match (survey, causes.first(), names()) {
@@ -74,7 +81,37 @@ pub(crate) fn report(
         conditions: earlier.conditions.clone(),
     };
     set_conditions(&mut status, state, &message, now);
+    // Ready has been Unknown since the last fact, which tells the reader its age.
+    if let Some(since) = status.conditions.get(READY).and_then(|ready| ready.last_transition_time)
+        && members.iter().any(|member| member.verdict.state == NfState::Unknown)
+        && state == NfState::Unknown
+    {
+        set_conditions(
+            &mut status,
+            state,
+            &format!("{message} (nothing is known since {since})"),
+            now,
+        );
+    }
     Assessment { status, finding }
+}
+
+/// The status to show in place of a stored one that no hub is keeping true.
+pub fn unattended(function: &Object, hub: HubState, now: Timestamp) -> Option<NfDeploymentStatus> {
+    let is_ours = function.spec::<NfDeploymentSpec>().is_ok_and(|spec| spec.is_delivered_by_flux());
+    if !is_ours || matches!(hub, HubState::Running | HubState::Hidden) {
+        return None;
+    }
+    let mut status: NfDeploymentStatus = function.status().unwrap_or_default();
+    let last = status.nfo_nf_deployment_status.replace(NfState::Unknown);
+    let last = last.map(|state| format!("; it last said {state}")).unwrap_or_default();
+    set_conditions(
+        &mut status,
+        NfState::Unknown,
+        &format!("no hub is running ({hub}){last}; start `farside hub`"),
+        now,
+    );
+    Some(status)
 }
 
 fn joined(names: impl Iterator<Item = String>) -> Option<String> {

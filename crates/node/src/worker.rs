@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use farside_artifacts::{Program, Programs, busybox_image};
+use farside_artifacts::{Program, Programs, RUNTIME_PREFIX, busybox_image};
 use farside_cluster::Cluster;
 use serde_json::json;
 
@@ -38,7 +38,6 @@ impl Worker<'_> {
     /// Starts containerd and loads the images. This needs no API server.
     pub async fn start_runtime(&self, supervisor: &mut Supervisor) -> Result<()> {
         let mut containerd = self.programs.command(Program::Containerd)?;
-        self.programs.lend_libraries(Program::Runc, &mut containerd)?;
         containerd.env("PATH", self.link_helpers()?).arg(flag("config", self.containerd_config()?));
         supervisor.keep("containerd", containerd)?;
         until(|| async { tokio::net::UnixStream::connect(CONTAINERD_SOCKET).await.ok() }).await;
@@ -90,8 +89,13 @@ impl Worker<'_> {
 
     /// A PATH that has the programs which the daemons start by name.
     fn link_helpers(&self) -> Result<String> {
-        let folder = Path::new("/run/farside/bin");
-        std::fs::create_dir_all(folder)?;
+        let [folder, libraries] = ["bin", "lib"].map(|name| Path::new(RUNTIME_PREFIX).join(name));
+        std::fs::create_dir_all(&folder)?;
+        if let Some(packaged) = self.programs.libraries(Program::Runc)?.pop()
+            && !libraries.is_symlink()
+        {
+            std::os::unix::fs::symlink(packaged, libraries)?;
+        }
         let iptables =
             ["iptables", "iptables-save", "iptables-restore"].map(|name| (name, Program::Iptables));
         let runtime =

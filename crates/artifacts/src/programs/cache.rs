@@ -113,6 +113,7 @@ fn unpack(archive: &Path, tree: &Path) -> Result<()> {
         unpack_deb(archive, tree)?;
     } else {
         rattler_package_streaming::fs::extract(archive, tree)?;
+        super::relocate::relocate(tree)?;
     }
     // The rename that follows must not reach the disk before the files do.
     Ok(rustix::fs::syncfs(File::open(tree)?)?)

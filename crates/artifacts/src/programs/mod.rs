@@ -4,6 +4,7 @@ mod cache;
 mod catalog;
 mod debian;
 mod download;
+mod relocate;
 mod supply;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,7 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 pub use catalog::Program;
+pub use relocate::RUNTIME_PREFIX;
 pub use supply::Supply;
 
 /// Programs that are ready to run.
@@ -63,7 +65,7 @@ impl Programs {
                 let unpacked = cache::unpacked(supply, name, pin).await;
                 packages.push(unpacked.with_context(|| format!("cannot get the package {name}"))?);
             }
-            let candidates = ["bin", "usr/bin", "usr/sbin"]
+            let candidates = ["bin", "usr/bin", "usr/sbin", "lib/cni"]
                 .map(|bin| packages[0].join(bin).join(program.file()));
             let path = candidates.into_iter().find(|path| path.is_file()).with_context(|| {
                 format!(
@@ -96,12 +98,17 @@ impl Programs {
         Ok(command)
     }
 
-    /// Lets `command`, and what it starts, find the libraries that came with `program`.
-    pub fn lend_libraries(&self, program: Program, command: &mut Command) -> Result<()> {
+    /// The folders of the libraries that came with `program`.
+    pub fn libraries(&self, program: Program) -> Result<Vec<PathBuf>> {
         let packages = self.located(program)?.packages.iter();
         let folders =
             packages.flat_map(|root| [root.join("lib"), root.join("usr/lib/x86_64-linux-gnu")]);
-        let folders: Vec<_> = folders.filter(|folder| folder.is_dir()).collect();
+        Ok(folders.filter(|folder| folder.is_dir()).collect())
+    }
+
+    /// Lets `command`, and what it starts, find the libraries that came with `program`.
+    pub fn lend_libraries(&self, program: Program, command: &mut Command) -> Result<()> {
+        let folders = self.libraries(program)?;
         if let Some(extensions) = folders.iter().map(|f| f.join("xtables")).find(|f| f.is_dir()) {
             command.env("XTABLES_LIBDIR", extensions);
         }
@@ -122,10 +129,14 @@ impl Programs {
     }
 }
 
-/// The real file behind a name on PATH. The sbin folders count even when PATH omits them.
+/// Where system programs and CNI plugins lie, which PATH often omits.
+const USUAL_PLACES: [&str; 5] =
+    ["/usr/sbin", "/sbin", "/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
+
+/// The real file behind a name on PATH.
 pub fn find_on_path(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    let folders = std::env::split_paths(&path).chain(USUAL_PLACES.map(PathBuf::from));
     let runs = |file: &PathBuf| {
         file.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0)
     };

@@ -51,7 +51,16 @@ impl<'a> Counts<'a> {
 
     fn surplus(&self) -> Option<Health> {
         let extra = self.get("replicas").saturating_sub(self.desired);
-        (extra > 0).then(|| Health::waiting("ExtraPods", format!("{extra} old pods yet to go")))
+        (extra > 0).then(|| {
+            Health::waiting(
+                "ExtraPods",
+                format!(
+                    "the rollout is not over: {} pods run where {} should",
+                    self.get("replicas"),
+                    self.desired
+                ),
+            )
+        })
     }
 
     fn ready(&self) -> Health {

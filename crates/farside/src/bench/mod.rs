@@ -1,0 +1,62 @@
+//! `farside bench`. `docs/benchmarks.md` gives each method.
+
+mod dependencies;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::Serialize;
+
+use crate::commands::sandbox::{Place, with_sandbox};
+use crate::output::{Output, table};
+use crate::signals::Stop;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The benchmark to run [default: all]
+    name: Option<Benchmark>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// How soon a Kustomization starts once the one that it depends on is Ready
+    Dependencies,
+}
+
+#[derive(Serialize)]
+struct Measurement {
+    name: &'static str,
+    value: f64,
+    unit: &'static str,
+    target: f64,
+    met: bool,
+}
+
+impl Measurement {
+    fn at_most(name: &'static str, value: f64, unit: &'static str, target: f64) -> Self {
+        Self { name, value: (value * 100.0).round() / 100.0, unit, target, met: value <= target }
+    }
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let (mut stop, mut measured) = (Stop::listen()?, Vec::new());
+    for benchmark in args.name.map_or(Benchmark::value_variants().to_vec(), |one| vec![one]) {
+        let place = |sites| Place { folder: None, sites, stays: false };
+        measured.push(match benchmark {
+            Benchmark::Dependencies => with_sandbox(place(0), &mut stop, dependencies::run).await?,
+        });
+    }
+    let row = |m: &Measurement| {
+        let outcome = if m.met { "met" } else { "missed" };
+        [
+            m.name.into(),
+            format!("{} {}", m.value, m.unit),
+            format!("{} {}", m.target, m.unit),
+            outcome.into(),
+        ]
+    };
+    args.output.print(&measured, || {
+        table(["BENCHMARK", "MEASURED", "TARGET", "OUTCOME"], measured.iter().map(row))
+    })
+}

@@ -1,0 +1,16 @@
+//! The objects that `-f` names.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use farside_api::Object;
+use farside_manifest::{Document, read_inputs};
+
+/// Each object, with the document that it was read from.
+pub fn read_objects(paths: &[PathBuf]) -> Result<Vec<(Object, Document)>> {
+    let decode = |document: Document| {
+        let object = Object::from_value(document.value.clone());
+        Ok((object.with_context(|| document.origin.clone())?, document))
+    };
+    read_inputs(paths)?.into_iter().map(decode).collect()
+}

@@ -1,0 +1,126 @@
+//! `farside sandbox`, and a sandbox for the length of one piece of work.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use farside_sandbox::{Layout, Options, Role, Sandbox};
+
+use crate::output::print;
+use crate::signals::Stop;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start a hub and sites, and return when all are Ready
+    Up {
+        /// The sandbox's folder; one that was used before resumes
+        #[arg(long)]
+        dir: PathBuf,
+        /// How many sites to run; a hub alone needs no root
+        #[arg(long, default_value_t = 1)]
+        sites: u16,
+        /// How many nodes each site has
+        #[arg(long, default_value_t = 1)]
+        nodes: u16,
+    },
+    /// Stop every process of a sandbox; its files stay
+    Down {
+        /// The sandbox's folder
+        #[arg(long)]
+        dir: PathBuf,
+    },
+    /// Cut a site's power, or give it back
+    Power {
+        /// The sandbox's folder
+        #[arg(long)]
+        dir: PathBuf,
+        /// The site, such as site-1
+        site: String,
+        state: Power,
+    },
+    #[command(subcommand, hide = true)]
+    Process(Role),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Power {
+    On,
+    Off,
+}
+
+pub async fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Up { dir, sites, nodes } => {
+            ensure!(nodes == 1, "a sandbox's sites have one node each; leave out --nodes");
+            let place = Place { folder: Some(dir), sites, stays: true };
+            with_sandbox(place, &mut Stop::listen()?, async |layout| print(&how_to_use(layout)))
+                .await
+        }
+        Command::Down { dir } => farside_sandbox::down(&Layout::new(&dir)?).await,
+        Command::Power { dir, site, state } => {
+            farside_sandbox::set_power(&Layout::new(&dir)?, &site, state == Power::On).await
+        }
+        Command::Process(role) => role.run(),
+    }
+}
+
+/// A path as a shell must be given it.
+pub fn quoted(path: &std::path::Path) -> String {
+    let text = path.to_string_lossy();
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+pub fn exports(layout: &Layout) -> String {
+    format!(
+        "export KUBECONFIG={} PATH={}:\"$PATH\"",
+        quoted(&layout.kubeconfig("hub")),
+        quoted(&layout.bin())
+    )
+}
+
+pub fn how_to_use(layout: &Layout) -> String {
+    format!(
+        "To use the sandbox:\n  {}\nTo stop it:\n  farside sandbox down --dir {}",
+        exports(layout),
+        quoted(layout.root())
+    )
+}
+
+pub struct Place {
+    /// With none, a temporary folder that goes when the sandbox does.
+    pub folder: Option<PathBuf>,
+    pub sites: u16,
+    /// Leaves the sandbox running if the work succeeds.
+    pub stays: bool,
+}
+
+/// Runs `work` on a sandbox that is Ready. However that ends, only a sandbox that stays is left.
+pub async fn with_sandbox<T>(
+    place: Place,
+    stop: &mut Stop,
+    work: impl AsyncFnOnce(&Layout) -> Result<T>,
+) -> Result<T> {
+    let executable = std::env::current_exe()?;
+    let folder = match &place.folder {
+        Some(folder) => folder.clone(),
+        None => tempfile::Builder::new().prefix("farside-").tempdir()?.keep(),
+    };
+    let (layout, mut running) = (Layout::new(&folder)?, None);
+    let outcome = stop.unless_asked(async {
+        let options = Options { folder, sites: place.sites, executable: executable.clone() };
+        running.insert(Sandbox::launch(options).await?).ready(|line| eprintln!("{line}")).await?;
+        work(&layout).await
+    });
+    let outcome = outcome.await;
+    match running {
+        Some(sandbox) if place.stays && outcome.is_ok() => {
+            return sandbox.detach().await.and(outcome);
+        }
+        Some(sandbox) => sandbox.stop().await?,
+        None => {}
+    }
+    if place.folder.is_none() {
+        farside_sandbox::remove(&layout, &executable)?;
+    }
+    outcome
+}

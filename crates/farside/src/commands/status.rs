@@ -1,0 +1,99 @@
+//! `farside status`.
+
+use anyhow::{Context, Result};
+use farside_api::flux::{KubeConfigRef, SecretKeyRef};
+use farside_api::nephio::{NfState, kubeconfig_secret_name};
+use farside_api::{Object, kinds};
+use farside_cluster::lease::hub_state;
+use farside_cluster::{Clusters, Observer, Trust};
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::json;
+
+use super::nf::{Function, function_table, on_hub};
+use crate::connection::Connection;
+use crate::output::{Output, table};
+
+const SITES_PROBED_AT_ONCE: usize = 64;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Show every namespace
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Site {
+    namespace: String,
+    name: String,
+    state: &'static str,
+    functions: usize,
+    ready_functions: usize,
+    message: String,
+}
+
+pub async fn run(args: Args, connection: &Connection) -> Result<()> {
+    let hub = connection.open().await?;
+    let namespace = if args.all_namespaces { "" } else { &hub.namespace };
+    let state = hub_state(&hub.cluster, Timestamp::now()).await?;
+    let functions = on_hub(&hub.cluster, namespace, state).await?;
+    let listed = hub
+        .cluster
+        .list(&kinds::WORKLOAD_CLUSTER, namespace, "")
+        .await
+        .context("cannot list sites")?;
+    let (clusters, observer) =
+        (Clusters::new(hub.cluster.clone(), Trust::Everyone), Observer::default());
+    let probes = stream::iter(&listed).map(|site| probe(&clusters, &observer, site, &functions));
+    let sites: Vec<_> = probes.buffered(SITES_PROBED_AT_ONCE).collect().await;
+
+    let brief = |f: &Function| {
+        let cluster = &f.status.deployed_cluster;
+        json!({"namespace": f.object.namespace(), "name": f.object.name(), "state": f.state(), "cluster": cluster, "message": f.message()})
+    };
+    let data = json!({"hub": state.to_string(), "sites": sites, "functions": functions.iter().map(brief).collect::<Vec<_>>()});
+    args.output.print(&data, || {
+        let row = |site: &Site| {
+            let ready = format!("{}/{}", site.ready_functions, site.functions);
+            [&site.namespace, &site.name, site.state, &ready, &site.message].map(String::from)
+        };
+        let sites = match sites.as_slice() {
+            [] => "No sites.".into(),
+            sites => {
+                table(["NAMESPACE", "SITE", "STATE", "READY", "MESSAGE"], sites.iter().map(row))
+            }
+        };
+        format!("Hub: {state}\n\n{sites}\n\n{}", function_table(&functions))
+    })
+}
+
+async fn probe(
+    clusters: &Clusters,
+    observer: &Observer,
+    site: &Object,
+    functions: &[Function],
+) -> Site {
+    let name = kubeconfig_secret_name(site.text("/spec/clusterName").unwrap_or(site.name()));
+    let access = KubeConfigRef { secret_ref: Some(SecretKeyRef { name, key: None }) };
+    let trouble = clusters.target(observer, site.namespace(), Some(&access)).await.err();
+    let is_here = |function: &&Function| {
+        let mut places = function.status.deployed_cluster.iter().flat_map(|names| names.split(','));
+        function.object.namespace() == site.namespace() && places.any(|place| place == site.name())
+    };
+    let here = || functions.iter().filter(is_here);
+    Site {
+        namespace: site.namespace().into(),
+        name: site.name().into(),
+        state: if trouble.is_none() { "Reachable" } else { "Unknown" },
+        functions: here().count(),
+        ready_functions: here()
+            .filter(|f| f.status.nfo_nf_deployment_status == Some(NfState::Ready))
+            .count(),
+        message: trouble.map(|error| error.to_string()).unwrap_or_default(),
+    }
+}

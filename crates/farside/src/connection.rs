@@ -1,0 +1,58 @@
+//! Finding the hub, as kubectl would.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use farside_cluster::{Cluster, root_cause};
+use kube::Config;
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cluster options")]
+pub struct Connection {
+    /// The hub's kubeconfig [default: $KUBECONFIG, then ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The context in the kubeconfig
+    #[arg(long, global = true)]
+    context: Option<String>,
+    /// The namespace [default: the context's]
+    #[arg(short, long, global = true)]
+    pub namespace: Option<String>,
+}
+
+pub struct Hub {
+    pub cluster: Arc<Cluster>,
+    pub namespace: String,
+}
+
+impl Connection {
+    pub async fn open(&self) -> Result<Hub> {
+        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        let config =
+            match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
+                Ok(kubeconfig) => Config::from_custom_kubeconfig(kubeconfig, &options).await,
+                Err(error) if self.kubeconfig.is_none() => Config::incluster().map_err(|_| error),
+                Err(error) => Err(error),
+            };
+        let config = config.map_err(|error| {
+            let given = self
+                .kubeconfig
+                .clone()
+                .or_else(|| std::env::var_os("KUBECONFIG").map(PathBuf::from));
+            let file = given.unwrap_or_else(|| "~/.kube/config".into());
+            let cause = match error {
+                // The parser's own message quotes the file, which holds credentials.
+                KubeconfigError::Parse(_) => "it is not a well-formed kubeconfig".into(),
+                other => root_cause(&other),
+            };
+            anyhow!(
+                "cannot use {}: {cause}; name the hub with --kubeconfig and --context",
+                file.display()
+            )
+        })?;
+        let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
+        Ok(Hub { cluster: Cluster::connect("the hub", config)?, namespace })
+    }
+}

@@ -1,0 +1,2 @@
+image: "@image@"
+site: nowhere

@@ -1,0 +1,56 @@
+//! Beacon, the tour's network function: a directory from Git, and a gateway from a chart.
+
+use anyhow::Result;
+use farside_manifest::Tree;
+use farside_sandbox::{BUSYBOX_IMAGE, Layout, Origin};
+
+/// Each version of the gateway, and its image. The second names one that was never pushed.
+const GATEWAYS: [(&str, &str); 3] = [
+    ("1.0.0", BUSYBOX_IMAGE),
+    ("1.1.0", "localhost/beacon/gateway:1.1.0"),
+    ("1.1.1", BUSYBOX_IMAGE),
+];
+
+macro_rules! files {
+    ($folder:literal: $($name:literal),*) => {
+        [$(($name, include_str!(concat!("files/", $folder, $name)))),*]
+    };
+}
+
+fn fill(text: &str, blanks: &[(&str, &str)]) -> String {
+    blanks
+        .iter()
+        .fold(text.into(), |text, (blank, value)| text.replace(&format!("@{blank}@"), value))
+}
+
+fn tree(files: &[(&str, &str)], blanks: &[(&str, &str)]) -> Result<Tree> {
+    let mut tree = Tree::default();
+    for (path, text) in files {
+        tree.insert(path, fill(text, blanks))?;
+    }
+    Ok(tree)
+}
+
+/// Publishes both parts, and writes the manifests that the tour applies.
+pub(super) fn publish(layout: &Layout) -> Result<()> {
+    let origin = Origin::of(layout)?;
+    let directory = files!("": "directory/server.yaml", "directory/subscribers/data.yaml");
+    origin.commit("git/beacon", "main", &tree(&directory, &[("image", BUSYBOX_IMAGE)])?)?;
+    for (version, image) in GATEWAYS {
+        let gateway = files!("gateway/": "Chart.yaml", "values.yaml", "templates/gateway.yaml");
+        origin.publish_chart(
+            "charts/beacon",
+            &tree(&gateway, &[("version", version), ("image", image)])?,
+        )?;
+    }
+
+    let urls = [("git", &*origin.url("git/beacon")), ("charts", &*origin.url("charts/beacon"))];
+    let mut manifests = tree(&files!("": "sources.yaml", "hub-alone.yaml"), &urls)?;
+    for site in ["site-1", "site-2"] {
+        manifests.insert(
+            &format!("{site}.yaml"),
+            fill(include_str!("files/function.yaml"), &[("site", site)]),
+        )?;
+    }
+    Ok(manifests.write_to(&layout.root().join("beacon"))?)
+}

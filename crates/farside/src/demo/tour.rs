@@ -1,0 +1,67 @@
+//! The steps of the tour.
+
+use anyhow::Result;
+use farside_api::nephio::NfState::{Deploying, Failed, Ready};
+
+use super::guide::{Guide, heading};
+use super::sources;
+
+pub(super) async fn fleet(guide: &Guide<'_>) -> Result<()> {
+    sources::publish(guide.layout)?;
+    let page = |site| {
+        format!(
+            "kubectl --kubeconfig {site}.kubeconfig get --raw /api/v1/namespaces/beacon/services/gateway:80/proxy/cgi-bin/status"
+        )
+    };
+    let ship = |version| {
+        format!(
+            r#"kubectl patch helmrelease gateway-site-2 --type merge -p '{{"spec":{{"chart":{{"spec":{{"version":"{version}"}}}}}}}}'"#
+        )
+    };
+
+    heading("Deliver a network function to both: a directory from Git, a gateway from a chart")?;
+    guide
+        .run("kubectl apply -f beacon/sources.yaml -f beacon/site-1.yaml -f beacon/site-2.yaml")
+        .await?;
+    guide.run("kubectl get nfdeployments").await?;
+    guide.run("kubectl wait nfdeployments --all --for=condition=Ready --timeout=2m").await?;
+    guide.run("farside status").await?;
+
+    heading("Fetch a page from its pod, which asks the directory by name")?;
+    guide.run(&page("site-1")).await?;
+
+    heading("Ship a broken version to one site, and ask why it does not come up")?;
+    guide.run(&ship("1.1.0")).await?;
+    guide.expect("beacon-site-2", Deploying, "cannot pull").await?;
+    guide.run("farside why nfdeployment/beacon-site-2").await?;
+
+    heading("Mend it")?;
+    guide.run(&ship("1.1.1")).await?;
+    guide.run("kubectl wait nfdeployment/beacon-site-2 --for=condition=Ready --timeout=2m").await?;
+    guide.run(&page("site-2")).await?;
+    guide.run("farside nf status").await
+}
+
+pub(super) async fn hub_alone(guide: &Guide<'_>) -> Result<()> {
+    sources::publish(guide.layout)?;
+    let point_at = |path| {
+        format!(
+            r#"kubectl patch kustomization subscribers --type merge -p '{{"spec":{{"path":"{path}"}}}}'"#
+        )
+    };
+
+    heading("Deliver a function's data from Git to the hub itself")?;
+    guide.run("kubectl apply -f beacon/sources.yaml -f beacon/hub-alone.yaml").await?;
+    guide.run("kubectl wait nfdeployment/beacon --for=condition=Ready --timeout=2m").await?;
+    guide.run("kubectl get configmap subscribers").await?;
+
+    heading("Break it, and ask why")?;
+    guide.run(&point_at("directory/subscribrs")).await?;
+    guide.expect("beacon", Failed, "has no folder").await?;
+    guide.run("farside why nfdeployment/beacon").await?;
+
+    heading("Mend it")?;
+    guide.run(&point_at("directory/subscribers")).await?;
+    guide.expect("beacon", Ready, "").await?;
+    guide.run("farside status").await
+}

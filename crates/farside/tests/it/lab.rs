@@ -1,0 +1,218 @@
+//! The sandboxes that tests share, and one test's view of them.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use farside_api::{Kind, Object, ObjectRef, READY, kinds};
+use farside_artifacts::{Program, Programs, Supply};
+use farside_cluster::{Cluster, Observer};
+use farside_sandbox::{Layout, Options, Origin, Sandbox};
+use serde_json::{Value, json};
+
+use crate::manifests::{self, tree};
+
+pub const FARSIDE: &str = env!("CARGO_BIN_EXE_farside");
+const PATIENCE: Duration = Duration::from_secs(150);
+
+static SHARED: LazyLock<Layout> = LazyLock::new(|| start("shared"));
+static DISTURBED: LazyLock<Layout> = LazyLock::new(|| start("disturbed"));
+static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+/// An empty folder that is kept, with its logs, until the next run.
+pub fn fresh_folder(name: &str) -> PathBuf {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let layout = Layout::new(&folder).unwrap();
+    if folder.join("sandbox.json").exists() {
+        Command::new(FARSIDE).args(["sandbox", "down", "--dir"]).arg(&folder).status().unwrap();
+    }
+    farside_sandbox::remove(&layout, FARSIDE.as_ref()).unwrap();
+    folder
+}
+
+/// The sandbox goes down by itself when this process ends.
+fn start(name: &'static str) -> Layout {
+    let start = move || {
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let options =
+                Options { folder: fresh_folder(name), sites: 1, executable: FARSIDE.into() };
+            let mut sandbox = Sandbox::launch(options).await.unwrap();
+            sandbox.ready(|_| {}).await.unwrap();
+            Box::leak(Box::new(sandbox)).layout().clone()
+        })
+    };
+    std::thread::spawn(start).join().unwrap()
+}
+
+/// What a command printed, if it succeeded.
+pub fn succeeded(output: Output) -> String {
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    assert!(output.status.success(), "{}\n{}", text(&output.stdout), text(&output.stderr));
+    text(&output.stdout)
+}
+
+/// Asks until it holds, for what cannot be watched.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let ask = async {
+        while !holds().await {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    };
+    assert!(tokio::time::timeout(PATIENCE, ask).await.is_ok(), "never happened: {what}");
+}
+
+pub async fn until(
+    cluster: &Arc<Cluster>,
+    name: &ObjectRef,
+    holds: impl Fn(Option<&Object>) -> bool,
+) -> Object {
+    let (observer, mut last) = (Observer::default(), None);
+    let watch = async {
+        loop {
+            if let Ok(found) = observer.get(cluster, name).await {
+                last = found;
+                if holds(last.as_deref()) {
+                    return;
+                }
+            }
+            observer.changed().await;
+        }
+    };
+    let outcome = tokio::time::timeout(PATIENCE, watch).await;
+    assert!(outcome.is_ok(), "{name} never got there: {:#}", json!(last));
+    last.as_deref().cloned().unwrap_or_default()
+}
+
+/// One test. Its name is that of its objects on the hub, its repositories, and its namespace at
+/// the site.
+pub struct Case {
+    pub name: &'static str,
+    pub layout: &'static Layout,
+    pub origin: Origin,
+    pub hub: Arc<Cluster>,
+    pub site: Arc<Cluster>,
+    _turn: Option<tokio::sync::MutexGuard<'static, ()>>,
+}
+
+impl Case {
+    pub async fn new(name: &'static str) -> Self {
+        Self::on(&SHARED, name, None).await
+    }
+
+    /// For a test that needs a sandbox to itself, to break it or to count its writes.
+    pub async fn alone(name: &'static str) -> Self {
+        let turn = TURN.lock().await;
+        Self::on(&DISTURBED, name, Some(turn)).await
+    }
+
+    async fn on(
+        layout: &'static Layout,
+        name: &'static str,
+        _turn: Option<tokio::sync::MutexGuard<'static, ()>>,
+    ) -> Self {
+        let (hub, site) =
+            (layout.connect("hub").await.unwrap(), layout.connect("site-1").await.unwrap());
+        site.apply("test", &manifests::object(&kinds::NAMESPACE, name, json!({}))).await.unwrap();
+        Self { name, layout, origin: Origin::of(layout).unwrap(), hub, site, _turn }
+    }
+
+    pub fn own(&self, kind: Kind) -> ObjectRef {
+        ObjectRef::new(kind, "default", self.name)
+    }
+
+    pub fn at_site(&self, kind: Kind, name: &str) -> ObjectRef {
+        ObjectRef::new(kind, self.name, name)
+    }
+
+    /// Applies to the hub; in `default` unless the manifest says otherwise.
+    pub async fn apply(&self, mut manifest: Value) -> ObjectRef {
+        if manifest["metadata"]["namespace"].is_null() && manifest["kind"] != "Namespace" {
+            manifest["metadata"]["namespace"] = "default".into();
+        }
+        self.hub.apply("test", &manifest).await.unwrap().reference()
+    }
+
+    pub async fn change(&self, name: &ObjectRef, spec: Value) {
+        self.hub.merge(name, &json!({"spec": spec})).await.unwrap();
+    }
+
+    /// Waits until Ready describes the present generation, with this reason and these words.
+    pub async fn says(&self, name: &ObjectRef, reason: &str, words: &str) -> Object {
+        let says = |found: &Object| {
+            let conditions = found.conditions();
+            let ready = conditions.get(READY).filter(|ready| ready.describes(found.generation()));
+            ready.is_some_and(|ready| ready.reason == reason && ready.message.contains(words))
+        };
+        until(&self.hub, name, |found| found.is_some_and(says)).await
+    }
+
+    pub async fn delete(&self, name: &ObjectRef) {
+        self.hub.delete(name).await.unwrap();
+        until(&self.hub, name, |found| found.is_none()).await;
+    }
+
+    pub async fn site_has(&self, kind: Kind, name: &str) -> bool {
+        self.site.get(&self.at_site(kind, name)).await.unwrap().is_some()
+    }
+
+    /// Lets the containers of `manifests::gated` start.
+    pub async fn open_gate(&self) {
+        let gate = manifests::object(
+            &kinds::CONFIG_MAP,
+            "gate",
+            json!({"metadata": {"namespace": self.name}}),
+        );
+        self.site.apply("test", &gate).await.unwrap();
+    }
+
+    /// Commits to this test's repository, has it fetched, and gives the commit.
+    pub async fn commit(&self, files: &[(&str, String)]) -> String {
+        let repository = format!("git/{}", self.name);
+        let commit = self.origin.commit(&repository, "main", &tree(files)).unwrap();
+        let spec = json!({"url": self.origin.url(&repository), "ref": {"branch": "main"}});
+        self.source(&kinds::GIT_REPOSITORY, spec, &commit).await;
+        commit
+    }
+
+    /// Publishes a version of this test's chart, and has the index fetched.
+    pub async fn publish(&self, version: &str, files: &[(&str, String)]) {
+        let repository = format!("charts/{}", self.name);
+        self.origin.publish_chart(&repository, &manifests::chart(version, files)).unwrap();
+        self.source(&kinds::HELM_REPOSITORY, json!({"url": self.origin.url(&repository)}), version)
+            .await;
+    }
+
+    async fn source(&self, kind: &Kind, mut spec: Value, request: &str) {
+        spec["interval"] = "1h".into();
+        let metadata = json!({"annotations": {"reconcile.fluxcd.io/requestedAt": request}});
+        self.apply(manifests::object(kind, self.name, json!({"metadata": metadata, "spec": spec})))
+            .await;
+    }
+
+    /// Runs farside, kubectl or helm against `cluster`.
+    pub fn run(&self, cluster: &str, line: &str) -> Output {
+        let (program, arguments) = line.split_once(' ').unwrap();
+        self.command(&self.layout.bin().join(program), cluster, arguments)
+    }
+
+    /// Runs the real `flux` against the hub.
+    pub async fn flux(&self, arguments: &str) -> Output {
+        let programs =
+            Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Flux]).await.unwrap();
+        self.command(
+            programs.path(Program::Flux).unwrap(),
+            "hub",
+            &format!("{arguments} -n default"),
+        )
+    }
+
+    fn command(&self, program: &Path, cluster: &str, arguments: &str) -> Output {
+        let mut command = Command::new(program);
+        command
+            .env_clear()
+            .env("HOME", self.layout.root())
+            .env("KUBECONFIG", self.layout.kubeconfig(cluster));
+        command.args(arguments.split(' ')).output().unwrap()
+    }
+}

@@ -1,0 +1,184 @@
+use farside_api::{ObjectRef, kinds};
+use serde_json::{Value, json};
+
+use crate::lab::{Case, succeeded, until};
+use crate::manifests::*;
+
+/// The status of each revision, as the real helm shows it.
+pub fn revisions(case: &Case, namespace: &str) -> Vec<String> {
+    let history = succeeded(
+        case.run("site-1", &format!("helm history {} -n {namespace} -o json", case.name)),
+    );
+    let history: Vec<Value> = serde_json::from_str(&history).unwrap();
+    history.iter().map(|revision| revision["status"].as_str().unwrap().into()).collect()
+}
+
+fn shows_values() -> (&'static str, String) {
+    let template = "{apiVersion: v1, kind: ConfigMap, metadata: {name: values}, data: {key: {{ toJson .Values | quote }} }}";
+    ("templates/values.yaml", template.into())
+}
+
+async fn values_at_site(case: &Case) -> Value {
+    let map = case.site.get(&case.at_site(kinds::CONFIG_MAP, "values")).await.unwrap().unwrap();
+    serde_json::from_str(map.text("/data/key").unwrap()).unwrap()
+}
+
+#[tokio::test]
+async fn installs_upgrades_only_on_change_and_uninstalls() {
+    let case = Case::new("ordinary").await;
+    case.publish(
+        "1.0.0",
+        &[shows_values(), ("values.yaml", "{a: chart, b: chart, c: chart, d: chart}".into())],
+    )
+    .await;
+    let holder =
+        |kind, field: &str, text| object(kind, "ordinary", json!({field: {"values.yaml": text}}));
+    case.apply(holder(&kinds::CONFIG_MAP, "data", "{b: map, c: map, d: map}")).await;
+    let from = json!([{"kind": "ConfigMap", "name": "ordinary"}, {"kind": "Secret", "name": "ordinary"}, {"kind": "Secret", "name": "none", "optional": true}]);
+    let name = case
+        .apply(release(case.name, json!({"valuesFrom": from, "values": {"d": "inline", "n": 1}})))
+        .await;
+    case.says(&name, "ValuesError", "Secret/default/ordinary does not exist").await;
+    case.apply(holder(&kinds::SECRET, "stringData", "{c: secret, d: secret}")).await;
+    case.says(&name, "InstallSucceeded", "app@1.0.0").await;
+    assert_eq!(
+        values_at_site(&case).await,
+        json!({"a": "chart", "b": "map", "c": "secret", "d": "inline", "n": 1})
+    );
+    let listed = succeeded(case.run("site-1", "helm list -n default --filter ordinary"));
+    assert!(listed.contains("app-1.0.0") && listed.contains("deployed"), "{listed}");
+
+    case.change(&name, json!({"interval": "2h"})).await;
+    case.says(&name, "InstallSucceeded", "").await;
+    succeeded(case.flux("reconcile helmrelease ordinary").await);
+    assert_eq!(revisions(&case, "default"), ["deployed"]);
+
+    case.change(&name, json!({"valuesFrom": null, "values": null})).await;
+    case.says(&name, "UpgradeSucceeded", ".v2").await;
+    assert_eq!(values_at_site(&case).await["d"], "chart");
+    case.publish("1.1.0", &[shows_values()]).await;
+    case.says(&name, "UpgradeSucceeded", "app@1.1.0").await;
+    assert_eq!(revisions(&case, "default"), ["superseded", "superseded", "deployed"]);
+
+    case.delete(&name).await;
+    assert!(!case.site_has(kinds::CONFIG_MAP, "values").await);
+    assert!(!case.run("site-1", "helm history ordinary -n default").status.success());
+}
+
+#[tokio::test]
+async fn a_failed_upgrade_is_retried_then_rolled_back() {
+    let case = Case::new("rollback").await;
+    let version = |container| [("templates/web.yaml", deployment("web", container))];
+    case.publish("1.0.0", &version(json!({}))).await;
+    let spec = json!({"storageNamespace": "rollback", "upgrade": {"timeout": "3s", "remediation": {"retries": 1}}});
+    let (name, function) =
+        (case.apply(release(case.name, spec)).await, case.apply(function(case.name)).await);
+    case.says(&function, "Ready", "").await;
+
+    case.publish("2.0.0", &version(unpullable())).await;
+    let stalled =
+        until(&case.hub, &name, |found| found.unwrap().conditions().is_true("Stalled")).await;
+    assert_eq!(stalled.conditions().get("Stalled").unwrap().reason, "RetriesExceeded");
+    assert_eq!(stalled.conditions().get("Ready").unwrap().reason, "RollbackSucceeded");
+    assert_eq!(stalled.integer("/status/upgradeFailures"), Some(2));
+    assert_eq!(
+        revisions(&case, "rollback"),
+        ["superseded", "failed", "superseded", "failed", "deployed"]
+    );
+    case.says(&function, "Failed", "not healthy after 3s: Deployment/rollback/web").await;
+
+    case.change(
+        &name,
+        json!({"chart": {"spec": {"version": "1.0.0"}}, "upgrade": {"timeout": null}}),
+    )
+    .await;
+    case.says(&function, "Ready", "").await;
+}
+
+#[tokio::test]
+async fn a_failed_install_is_retried_then_given_up() {
+    let case = Case::new("retries").await;
+    case.publish(
+        "1.0.0",
+        &[("templates/job.yaml", job("fails", Some("pre-install"), json!({"command": ["false"]})))],
+    )
+    .await;
+    let name =
+        case.apply(release(case.name, json!({"install": {"remediation": {"retries": 1}}}))).await;
+    until(&case.hub, &name, |found| found.unwrap().conditions().is_true("Stalled")).await;
+    let failed = case.says(&name, "InstallFailed", "exited with code 1").await;
+    assert_eq!(failed.integer("/status/installFailures"), Some(2));
+    assert_eq!(revisions(&case, "default"), ["failed"]);
+}
+
+#[tokio::test]
+async fn post_hooks_and_dependents_follow_health() {
+    let case = Case::new("hooks").await;
+    let files = [
+        ("templates/web.yaml", deployment("web", gated())),
+        ("templates/job.yaml", job("after", Some("post-install"), json!({}))),
+    ];
+    case.publish("1.0.0", &files).await;
+    case.publish("2.0.0", &[("templates/web.yaml", deployment("never", unpullable()))]).await;
+    let first =
+        case.apply(release(case.name, json!({"chart": {"spec": {"version": "1.x"}}}))).await;
+    let spec = json!({
+        "dependsOn": [{"name": "hooks"}], "releaseName": null, "targetNamespace": "hooks-made",
+        "install": {"createNamespace": true, "disableWait": true},
+    });
+    let second = case.apply(named("next", release(case.name, spec))).await;
+    case.says(&case.apply(function(case.name)).await, "Deploying", "configmap \"gate\" not found")
+        .await;
+    case.says(&second, "DependencyNotReady", "").await;
+    assert!(!case.site_has(kinds::JOB, "after").await);
+
+    case.open_gate().await;
+    case.says(&first, "InstallSucceeded", "").await;
+    assert!(case.site_has(kinds::JOB, "after").await);
+    case.says(&second, "InstallSucceeded", "hooks-made/hooks-made-next.v1").await;
+
+    case.change(&second, json!({"targetNamespace": "hooks"})).await;
+    case.says(&second, "InstallSucceeded", "hooks/hooks-next.v1").await;
+    assert_eq!(
+        case.site.get(&ObjectRef::new(kinds::DEPLOYMENT, "hooks-made", "never")).await,
+        Ok(None)
+    );
+}
+
+#[tokio::test]
+async fn bad_input_is_named_and_stops_no_other_release() {
+    let case = Case::new("bad-chart").await;
+    case.publish("1.0.0", &[("templates/a.yaml", "{{ fail .Values.password }}".into())]).await;
+    case.publish("2.0.0", &[shows_values()]).await;
+    let deep = (0..200).fold(json!(1), |inner, _| json!({"a": inner}));
+    let undecodable =
+        case.apply(named("too-deep", release(case.name, json!({"values": deep})))).await;
+    case.says(&undecodable, "InvalidSpec", "nested more than").await;
+
+    case.apply(object(
+        &kinds::SECRET,
+        "bad-chart",
+        json!({"stringData": {"values.yaml": "password: right-horse"}}),
+    ))
+    .await;
+    let name = case
+        .apply(release(case.name, json!({"valuesFrom": [{"kind": "Secret", "name": "bad-chart"}]})))
+        .await;
+    let chart = |spec: Value| json!({"chart": {"spec": spec}});
+    for (spec, reason, words) in [
+        (chart(json!({"chart": "apq"})), "ArtifactFailed", "has no chart \"apq\""),
+        (chart(json!({"chart": "app", "version": "3.x"})), "ArtifactFailed", "it has 1.0.0, 2.0.0"),
+        (chart(json!({"version": "1.0.0"})), "InstallFailed", "templates/a.yaml:1:3): ***"),
+        (json!({"releaseName": "--help"}), "InvalidSpec", "spec.releaseName"),
+        (
+            merged(chart(json!({"version": null})), json!({"releaseName": "bad-chart"})),
+            "InstallSucceeded",
+            "app@2.0.0",
+        ),
+    ] {
+        case.change(&name, spec).await;
+        let found = case.says(&name, reason, words).await;
+        assert!(!found.body["status"].to_string().contains("horse"));
+    }
+    case.delete(&undecodable).await;
+}

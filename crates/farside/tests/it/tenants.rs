@@ -1,0 +1,139 @@
+//! What a tenant's objects must not reach. The only file aimed at is one that the test writes.
+
+use farside_api::{ObjectRef, kinds};
+use serde_json::{Value, json};
+
+use crate::lab::Case;
+use crate::manifests::*;
+
+#[tokio::test]
+async fn charts_and_overlays_see_nothing_of_the_hub() {
+    let case = Case::new("confined").await;
+    let private = case.layout.root().join("private.txt");
+    std::fs::write(&private, "{}").unwrap();
+    let marker = case.layout.root().join("ran");
+    let function = json!({"config.kubernetes.io/function": "exec: {path: /bin/touch, args: [".to_owned() + marker.to_str().unwrap() + "]}"});
+    let plugin = json!({"apiVersion": "example.org/v1", "kind": "Run", "metadata": {"name": "a", "annotations": function}});
+    let builtin = json!({"apiVersion": "builtin", "kind": "ConfigMapGenerator", "metadata": {"name": "a"}, "files": [private]});
+    case.commit(&[
+        (
+            "file/kustomization.yaml",
+            json!({"configMapGenerator": [{"name": "a", "files": [private]}]}).to_string(),
+        ),
+        ("builtin/kustomization.yaml", json!({"generators": ["plugin.yaml"]}).to_string()),
+        ("builtin/plugin.yaml", builtin.to_string()),
+        ("exec/kustomization.yaml", json!({"generators": ["plugin.yaml"]}).to_string()),
+        ("exec/plugin.yaml", plugin.to_string()),
+    ])
+    .await;
+    for (path, words) in [
+        ("file", "outside the source"),
+        ("builtin", "is not in or below"),
+        ("exec", "plugins disabled"),
+    ] {
+        case.says(
+            &case.apply(kustomization(case.name, json!({"path": path}))).await,
+            "BuildFailed",
+            words,
+        )
+        .await;
+    }
+    assert!(!marker.exists());
+
+    case.publish("1.0.0", &[("templates/a.yaml", r#"{{ env "HOME" }}"#.into())]).await;
+    let name = case.apply(release(case.name, json!({}))).await;
+    case.says(&name, "InstallFailed", "function \"env\" not defined").await;
+    case.publish(
+        "2.0.0",
+        &[(
+            "values.schema.json",
+            json!({"$ref": format!("file://{}", private.display())}).to_string(),
+        )],
+    )
+    .await;
+    case.says(&name, "ArtifactFailed", "points outside the schema").await;
+}
+
+#[tokio::test]
+async fn a_kubeconfig_must_be_self_contained() {
+    let case = Case::new("kubeconfigs").await;
+    case.commit(&[("a.yaml", config_map("a", "1"))]).await;
+    let name = case
+        .apply(kustomization(
+            case.name,
+            json!({"kubeConfig": {"secretRef": {"name": "kubeconfigs"}}}),
+        ))
+        .await;
+    case.says(&name, "ReconciliationFailed", "Secret/default/kubeconfigs does not exist").await;
+    let good: Value =
+        serde_json::from_slice(&std::fs::read(case.layout.kubeconfig("site-1")).unwrap()).unwrap();
+    for (field, value) in [
+        ("exec", json!({"command": "true"})),
+        ("tokenFile", json!("token")),
+        ("client-key", json!("key")),
+    ] {
+        let mut kubeconfig = good.clone();
+        kubeconfig["users"][0]["user"][field] = value;
+        case.apply(object(
+            &kinds::SECRET,
+            case.name,
+            json!({"stringData": {"value": kubeconfig.to_string()}}),
+        ))
+        .await;
+        case.says(&name, "ReconciliationFailed", &format!("it sets {field}, which is refused"))
+            .await;
+    }
+    case.apply(object(
+        &kinds::SECRET,
+        case.name,
+        json!({"stringData": {"value": good.to_string()}}),
+    ))
+    .await;
+    case.says(&name, "ReconciliationSucceeded", "").await;
+}
+
+#[tokio::test]
+async fn an_untrusted_namespace_has_only_its_own_rights() {
+    let case = Case::new("tenant").await;
+    case.commit(&[("a.yaml", config_map("from-git", "1"))]).await;
+    case.publish("1.0.0", &[("templates/a.yaml", config_map("from-chart", "1"))]).await;
+    case.apply(object(&kinds::NAMESPACE, "tenant", json!({}))).await;
+    let own = |mut manifest: Value| {
+        manifest["spec"].as_object_mut().unwrap().remove("kubeConfig");
+        merged(manifest, json!({"metadata": {"namespace": "tenant"}}))
+    };
+    let applied = case
+        .apply(own(kustomization(
+            case.name,
+            json!({"sourceRef": {"namespace": "default"}, "retryInterval": "1s"}),
+        )))
+        .await;
+    case.says(&applied, "AccessDenied", "--trusted-namespace=tenant").await;
+
+    for kind in [kinds::GIT_REPOSITORY, kinds::HELM_REPOSITORY] {
+        let source = case.hub.get(&case.own(kind.clone())).await.unwrap().unwrap();
+        case.apply(own(object(&kind, case.name, json!({"spec": source.body["spec"]})))).await;
+    }
+    case.change(&applied, json!({"sourceRef": {"namespace": null}})).await;
+    let installed = case.apply(own(release(case.name, json!({"interval": "2s"})))).await;
+    case.says(&applied, "ReconciliationFailed", "system:serviceaccount:tenant:default").await;
+    case.says(&installed, "StateError", "system:serviceaccount:tenant:default").await;
+
+    crate::lab::succeeded(case.run("hub", "kubectl -n tenant create rolebinding edit --clusterrole=edit --serviceaccount=tenant:default"));
+    case.says(&applied, "ReconciliationSucceeded", "").await;
+    case.says(&installed, "InstallSucceeded", "").await;
+    case.publish(
+        "2.0.0",
+        &[(
+            "templates/a.yaml",
+            r#"{{ lookup "v1" "Secret" "default" "site-1-kubeconfig" }}"#.into(),
+        )],
+    )
+    .await;
+    case.change(
+        &ObjectRef::new(kinds::HELM_REPOSITORY, "tenant", case.name),
+        json!({"interval": "2h"}),
+    )
+    .await;
+    case.says(&installed, "UpgradeFailed", "forbidden").await;
+}
