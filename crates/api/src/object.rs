@@ -165,6 +165,10 @@ impl Object {
     fn salvage(json: &str, cause: String) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
         struct Outline<'a> {
+            #[serde(default, rename = "apiVersion")]
+            api_version: String,
+            #[serde(default)]
+            kind: String,
             metadata: Identity,
             #[serde(borrow)]
             status: Option<&'a RawValue>,
@@ -181,7 +185,7 @@ impl Object {
             finalizers: Option<Vec<String>>,
             labels: Option<BTreeMap<String, String>>,
         }
-        let Outline { metadata: id, status } = serde_json::from_str(json)?;
+        let Outline { api_version, kind, metadata: id, status } = serde_json::from_str(json)?;
         let status: Option<Value> = status.and_then(|raw| serde_json::from_str(raw.get()).ok());
         let metadata = ObjectMeta {
             name: id.name,
@@ -195,7 +199,7 @@ impl Object {
             ..ObjectMeta::default()
         };
         let body = json!({"status": status});
-        Ok(Self { metadata, body, unreadable: Some(cause), ..Self::default() })
+        Ok(Self { api_version, kind, metadata, body, unreadable: Some(cause) })
     }
 }
 

@@ -58,5 +58,7 @@ pub async fn run(args: Args) -> Result<()> {
     };
     args.output.print(&measured, || {
         table(["BENCHMARK", "MEASURED", "TARGET", "OUTCOME"], measured.iter().map(row))
-    })
+    })?;
+    anyhow::ensure!(measured.iter().all(|measurement| measurement.met), "a target was missed");
+    Ok(())
 }

@@ -12,5 +12,9 @@ pub fn read_objects(paths: &[PathBuf]) -> Result<Vec<(Object, Document)>> {
         let object = Object::from_value(document.value.clone());
         Ok((object.with_context(|| document.origin.clone())?, document))
     };
-    read_inputs(paths)?.into_iter().map(decode).collect()
+    let documents = read_inputs(paths)?;
+    if documents.is_empty() {
+        eprintln!("warning: the input holds no object; did the command that wrote it fail?");
+    }
+    documents.into_iter().map(decode).collect()
 }

@@ -91,6 +91,15 @@ async fn in_files(paths: &[PathBuf], namespace: &str) -> Result<Vec<Function>> {
         object
     };
     let files: Files = objects.iter().map(|(object, _)| placed(object)).collect();
+    let found: std::collections::BTreeSet<_> =
+        objects.iter().map(|(object, _)| object.type_of()).collect();
+    if !found.is_empty() && !found.iter().any(|kind| kind.is(&kinds::NF_DEPLOYMENT)) {
+        let names: Vec<_> = found.iter().map(|kind| format!("{:?}", kind.name)).collect();
+        eprintln!(
+            "warning: the input holds no NFDeployment of workload.nephio.org, only {}",
+            names.join(", ")
+        );
+    }
     let mut functions = Vec::new();
     for (object, document) in
         objects.into_iter().filter(|(object, _)| object.type_of().is(&kinds::NF_DEPLOYMENT))

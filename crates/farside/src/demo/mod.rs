@@ -25,11 +25,15 @@ pub struct Args {
     /// Return when the tour ends, and leave the sandbox running
     #[arg(long)]
     detach: bool,
+    /// Take the short tour of a hub alone, which needs no root
+    #[arg(long)]
+    hub_only: bool,
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let mut stop = Stop::listen()?;
     let sites = match farside_sandbox::privilege(&std::env::current_exe()?) {
+        _ if args.hub_only => 0,
         Ok(_) => 2,
         Err(lack) => {
             print(&format!(

@@ -31,8 +31,9 @@ async fn installs_upgrades_only_on_change_and_uninstalls() {
         &[shows_values(), ("values.yaml", "{a: chart, b: chart, c: chart, d: chart}".into())],
     )
     .await;
-    let holder =
-        |kind, field: &str, text| object(kind, "ordinary", json!({field: {"values.yaml": text}}));
+    let holder = |kind: &farside_api::Kind, field: &str, text| {
+        object(kind, "ordinary", json!({field: {"values.yaml": text}}))
+    };
     case.apply(holder(&kinds::CONFIG_MAP, "data", "{b: map, c: map, d: map}")).await;
     let from = json!([{"kind": "ConfigMap", "name": "ordinary"}, {"kind": "Secret", "name": "ordinary"}, {"kind": "Secret", "name": "none", "optional": true}]);
     let name = case
@@ -123,7 +124,7 @@ async fn post_hooks_and_dependents_follow_health() {
     let first =
         case.apply(release(case.name, json!({"chart": {"spec": {"version": "1.x"}}}))).await;
     let spec = json!({
-        "dependsOn": [{"name": "hooks"}], "releaseName": null, "targetNamespace": "hooks-made",
+        "dependsOn": [{"name": "hooks"}], "releaseName": "", "targetNamespace": "hooks-made",
         "install": {"createNamespace": true, "disableWait": true},
     });
     let second = case.apply(named("next", release(case.name, spec))).await;
@@ -162,11 +163,18 @@ async fn bad_input_is_named_and_stops_no_other_release() {
     ))
     .await;
     let name = case
-        .apply(release(case.name, json!({"valuesFrom": [{"kind": "Secret", "name": "bad-chart"}]})))
+        .apply(release(
+            case.name,
+            json!({"valuesFrom": [{"kind": "Secret", "name": "bad-chart"}], "suspend": true}),
+        ))
         .await;
     let chart = |spec: Value| json!({"chart": {"spec": spec}});
     for (spec, reason, words) in [
-        (chart(json!({"chart": "apq"})), "ArtifactFailed", "has no chart \"apq\""),
+        (
+            merged(chart(json!({"chart": "apq"})), json!({"suspend": false})),
+            "ArtifactFailed",
+            "has no chart \"apq\"",
+        ),
         (chart(json!({"chart": "app", "version": "3.x"})), "ArtifactFailed", "it has 1.0.0, 2.0.0"),
         (chart(json!({"version": "1.0.0"})), "InstallFailed", "templates/a.yaml:1:3): ***"),
         (json!({"releaseName": "--help"}), "InvalidSpec", "spec.releaseName"),

@@ -127,6 +127,15 @@ async fn the_demo_runs_its_tour_and_leaves_nothing() {
 }
 
 #[tokio::test]
+async fn a_hub_alone_has_a_tour_and_removes_its_folder() {
+    let (_turn, temporary) = (TURN.lock().await, tempfile::tempdir().unwrap());
+    let mut demo = Command::new(FARSIDE);
+    demo.args(["demo", "--exit", "--hub-only"]).env("TMPDIR", temporary.path());
+    assert!(succeeded(demo.output().unwrap()).contains("has no folder"));
+    assert_eq!(std::fs::read_dir(temporary.path()).unwrap().count(), 0);
+}
+
+#[tokio::test]
 async fn ctrl_c_in_the_middle_leaves_nothing() {
     let _turn = TURN.lock().await;
     for line in ["hub is Ready", "$ kubectl wait"] {
@@ -170,7 +179,9 @@ async fn the_benchmark_reports_what_it_measured() {
     let _turn = TURN.lock().await;
     let output =
         Command::new(FARSIDE).args(["bench", "dependencies", "-o", "json"]).output().unwrap();
-    let measured: Value = serde_json::from_str(&succeeded(output)).unwrap();
+    let measured: Value =
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    assert_eq!(measured[0]["met"], output.status.success());
     let value = measured[0]["value"].as_f64().unwrap();
     assert_eq!(
         (&measured[0]["name"], &measured[0]["unit"]),
