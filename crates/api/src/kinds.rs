@@ -47,6 +47,7 @@ pub const CRD: Kind = Kind::known("apiextensions.k8s.io/v1", "CustomResourceDefi
 
 pub const GIT_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "GitRepository");
 pub const HELM_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "HelmRepository");
+pub const HELM_CHART: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "HelmChart");
 pub const KUSTOMIZATION: Kind = Kind::known("kustomize.toolkit.fluxcd.io/v1", "Kustomization");
 pub const HELM_RELEASE: Kind = Kind::known("helm.toolkit.fluxcd.io/v2", "HelmRelease");
 

@@ -152,7 +152,17 @@ impl Cluster {
         labels: &str,
     ) -> Result<Vec<Object>, ClusterError> {
         let api = self.api(kind, namespace).await?;
-        let list = self.send(api.list(&ListParams::default().labels(labels))).await?;
+        let (params, mut pause) =
+            (ListParams::default().labels(labels), Duration::from_millis(100));
+        let list = loop {
+            match self.send(api.list(&params)).await {
+                Err(error) if error.is_busy() && pause < REQUEST_TIMEOUT / 2 => {
+                    tokio::time::sleep(pause).await
+                }
+                answer => break answer?,
+            }
+            pause *= 2;
+        };
         Ok(list.items.into_iter().map(|object| with_kind(object, kind)).collect())
     }
 

@@ -38,6 +38,11 @@ impl ClusterError {
         matches!(self, Self::Refused { code: 404, .. } | Self::UnknownKind(_))
     }
 
+    /// The server asks to be tried again, as it does while a new kind's cache fills.
+    pub(crate) fn is_busy(&self) -> bool {
+        matches!(self, Self::Refused { code: 429, .. })
+    }
+
     pub fn is_conflict(&self) -> bool {
         matches!(self, Self::Refused { code: 409, .. })
     }

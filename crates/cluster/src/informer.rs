@@ -165,7 +165,10 @@ async fn keep_fresh(cluster: Arc<Cluster>, scope: Scope, shared: Arc<Shared>) {
         tokio::select! {
             result = watch => if let Err(error) = result {
                 tracing::debug!(kind = %scope.kind.name, %error, "cannot list");
-                shared.listed(Err(error));
+                // A first read waits a while for an answer, so "not yet" need not fail it.
+                if !error.is_busy() || *shared.answered.borrow() {
+                    shared.listed(Err(error));
+                }
             },
             () = cluster.reachability.returned() => {
                 shared.answered.send_replace(false);

@@ -21,6 +21,10 @@ const DEFAULTS: &[(&str, &str)] = &[
 /// Switches that are on unless set, so that `false` asks for something.
 const ON_BY_DEFAULT: &[&str] = &["spec.persistentClient", "spec.install.serverSideApply"];
 
+/// Ignoring one of these could delete what was meant to stay. No other holds a deletion up.
+const BEAR_ON_DELETION: &[&str] =
+    &["spec.deletionPolicy", "spec.uninstall", "spec.serviceAccountName", "spec.kubeConfig"];
+
 pub(crate) fn supported_spec<T: DeserializeOwned>(object: &Object) -> Result<T, Halt> {
     let (spec, unknown) = (object.spec_and_unknown_fields())
         .map_err(|error| Halt::Stalled(Reason::InvalidSpec, error.to_string()))?;
@@ -30,7 +34,10 @@ pub(crate) fn supported_spec<T: DeserializeOwned>(object: &Object) -> Result<T, 
             .pointer(&format!("/{}", path.replace('.', "/")))
             .is_none_or(|value| !is_idle(path, value))
     };
-    let refused: Vec<_> = unknown.into_iter().filter(asks).collect();
+    let matters = |path: &String| {
+        !object.is_deleting() || BEAR_ON_DELETION.iter().any(|field| path.starts_with(field))
+    };
+    let refused: Vec<_> = unknown.into_iter().filter(asks).filter(matters).collect();
     if refused.is_empty() {
         return Ok(spec);
     }

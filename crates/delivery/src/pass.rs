@@ -107,7 +107,10 @@ impl<'a, S: Status> Pass<'a, S> {
     pub fn stall(&mut self, reason: Reason, message: &str) {
         self.clear(RECONCILING);
         self.set(STALLED, Truth::True, reason, message);
-        self.status.common_mut().observed_generation = Some(self.object.generation());
+        // A Kustomization's observed generation is one that it has applied.
+        if !self.object.type_of().is(&farside_api::kinds::KUSTOMIZATION) {
+            self.status.common_mut().observed_generation = Some(self.object.generation());
+        }
     }
 
     fn conclude(&mut self) {

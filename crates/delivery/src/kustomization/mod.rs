@@ -97,6 +97,9 @@ impl Delivery for Kustomization {
     async fn withdraw(pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
         if spec.prune {
             let site = pass.target(spec.kube_config.as_ref(), Reason::ReconciliationFailed).await?;
+            if !pass.begins("withdraw") {
+                return Ok(Outcome::Idle);
+            }
             Applier::new(site.cluster(), &pass.object).prune(inventory(&pass.status)).await?;
         }
         Ok(Outcome::Done)

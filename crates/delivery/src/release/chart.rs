@@ -65,7 +65,11 @@ impl Choice {
         if let Some((_, listing)) = known.as_ref().filter(|(known, _)| *known == key) {
             return Ok(Self { source, name, listing: listing.clone() });
         }
-        let lacking = |why: String| Halt::Blocked(Reason::ArtifactFailed, why);
+        // A release that runs has not failed because its repository drops the version.
+        let runs = pass.is_observed()
+            && pass.status.common.conditions.is_true(farside_api::flux::RELEASED);
+        let reason = if runs { Reason::SourceNotReady } else { Reason::ArtifactFailed };
+        let lacking = |why: String| Halt::Blocked(reason, why);
         let versions = listings(&source.read(&pass.engine.store).map_err(lacking)?, &name)
             .map_err(|e| lacking(e.to_string()))?;
         let exact = versions.iter().find(|listing| listing.version == wanted);

@@ -33,6 +33,8 @@ pub(super) struct Facts {
     pub install_failures: i64,
     pub upgrade_failures: i64,
     pub is_forced: bool,
+    /// The last action was an upgrade, or the release was found already installed.
+    pub was_upgrading: bool,
 }
 
 pub(super) fn plan(spec: &HelmReleaseSpec, facts: &Facts) -> Step {
@@ -58,7 +60,8 @@ pub(super) fn plan(spec: &HelmReleaseSpec, facts: &Facts) -> Step {
         ReleaseState::Failed | ReleaseState::Superseded | ReleaseState::Unknown => {
             if facts.is_forced || facts.install_failures + facts.upgrade_failures == 0 {
                 // An install that was cut off is made again, so that its hooks run.
-                let never_worked = latest.is_wanted && facts.good_revision.is_none();
+                let never_worked =
+                    latest.is_wanted && facts.good_revision.is_none() && !facts.was_upgrading;
                 return Step::Act(if never_worked {
                     ReleaseAction::Install
                 } else {
@@ -112,6 +115,7 @@ mod tests {
             (0, Facts { is_forced: true, ..stored(Deployed, true, true) }, Step::Act(Upgrade)),
             (0, stored(PendingInstall, true, false), Step::Unlock),
             (0, failed, Step::Act(Install)),
+            (0, Facts { was_upgrading: true, ..failed }, Step::Act(Upgrade)),
             (0, stored(Failed, false, false), Step::Act(Upgrade)),
             (0, Facts { install_failures: 1, ..failed }, Step::GiveUp(Reason::RetriesExceeded)),
             (1, Facts { install_failures: 1, ..failed }, Step::Uninstall),

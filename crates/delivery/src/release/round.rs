@@ -88,6 +88,7 @@ impl Round<'_, '_> {
                 *awaited = None;
             }
             let latest = self.helm.latest().await?;
+            self.adopt(latest.as_ref());
             match (plan(self.helm.spec, &self.facts(latest.as_ref())), latest) {
                 (Step::Rest, _) => {
                     self.rest();
@@ -130,6 +131,16 @@ impl Round<'_, '_> {
         })
     }
 
+    /// A release that was there before us is never taken for an install of ours, which a failure
+    /// could uninstall.
+    fn adopt(&mut self, latest: Option<&Release>) {
+        let status = &mut self.pass.status;
+        if let Some(found) = latest.filter(|_| status.history.is_empty()) {
+            history::record(&mut status.history, found.snapshot());
+            status.last_attempted_release_action = Some(ReleaseAction::Upgrade);
+        }
+    }
+
     fn action(&self) -> ReleaseAction {
         self.pass.status.last_attempted_release_action.unwrap_or(ReleaseAction::Install)
     }
@@ -158,6 +169,7 @@ impl Round<'_, '_> {
             install_failures: status.install_failures,
             upgrade_failures: status.upgrade_failures,
             is_forced: self.is_forced,
+            was_upgrading: self.action() == ReleaseAction::Upgrade,
         }
     }
 
@@ -216,6 +228,7 @@ impl Round<'_, '_> {
             config_digest: self.values.digest(),
             ..Snapshot::default()
         };
+        let history = self.pass.status.history.clone();
         history::record(&mut self.pass.status.history, pending);
         self.pass.clear(REMEDIATED);
         self.pass.progress(&format!("{} {}", terms.doing, self.chart));
@@ -232,7 +245,7 @@ impl Round<'_, '_> {
             .await?
             .filter(|now| Some(now.snapshot().version) != before.as_ref().map(|b| b.version));
         let Some(made) = made else {
-            self.pass.status.history.remove(0);
+            self.pass.status.history = history;
             return Err(self.refused(&why));
         };
         let cause =
@@ -291,7 +304,10 @@ impl Round<'_, '_> {
         );
         self.pass.set(RELEASED, Truth::True, terms.succeeded, message);
         self.pass.clear(REMEDIATED);
-        history::record(&mut self.pass.status.history, snapshot);
+        // Otherwise an old failure would choose the remedy for a later one.
+        let status = &mut self.pass.status;
+        (status.failures, status.install_failures, status.upgrade_failures) = (0, 0, 0);
+        history::record(&mut status.history, snapshot);
     }
 
     /// Records in Helm's storage and in ours that a revision failed.

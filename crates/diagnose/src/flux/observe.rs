@@ -53,10 +53,18 @@ pub(super) async fn snapshot<'a>(
         .map(|source| source.seen_from(object.namespace()))
         .filter(|source| crate::is_flux_source(&source.kind))
         .filter(|source| hub.may_refer(&object.reference(), source));
-    let source = match source {
-        Some(source) => hub.get(&source).await?,
-        None => None,
-    };
+    // Flux reports a chart that is missing on a HelmChart, which it makes beside the repository.
+    let chart =
+        source.as_ref().zip(object.text("/status/helmChart")).and_then(|(source, chart)| {
+            let name = chart.strip_prefix(&source.namespace)?.strip_prefix('/')?;
+            Some(ObjectRef::new(kinds::HELM_CHART, &source.namespace, name))
+        });
+    let mut sources = Vec::new();
+    for name in source.iter().chain(&chart) {
+        sources.extend(hub.get(name).await?);
+    }
+    let is_unready = |source: &&Arc<Object>| !source.conditions().is_true(farside_api::READY);
+    let source = sources.iter().find(is_unready).or(sources.first()).cloned();
     let kube_config = field::<KubeConfigRef>(object, "/spec/kubeConfig");
     let visit = async {
         let site = hub.target(object.namespace(), kube_config.as_ref()).await?;

@@ -152,7 +152,7 @@ impl Facts<'_> {
         // A HelmRelease's Ready is Unknown only during an action.
         Self::is_observed(self.object)
             && self.condition(READY).is_some_and(|ready| ready.status == Truth::False)
-            && self.condition(RELEASED).is_some_and(Condition::is_true)
+            && self.conditions.is_true(RELEASED)
     }
 
     fn source(&self) -> Option<Finding> {
@@ -188,7 +188,7 @@ impl Facts<'_> {
         let attempt =
             self.condition(RELEASED).filter(|c| c.status == Truth::False && !is_a_wait(c));
         let is_retry = self.object.integer("/status/failures") > Some(0)
-            && ready.is_some_and(|ready| ready.status == Truth::Unknown);
+            && ready.is_some_and(|ready| ready.status == Truth::Unknown || is_a_wait(ready));
         let Some(shown) = failed.or(stalled).or(attempt.filter(|_| is_retry)) else {
             return self.source_failure();
         };
@@ -213,8 +213,10 @@ impl Facts<'_> {
         let is_new = source.at("/status/artifact").is_none() || !Self::is_observed(source);
         let state = match finding.state {
             _ if self.object.is_suspended() => return None,
-            State::Delivery(NfState::Stalled) => NfState::Stalled,
-            State::Delivery(NfState::Failed) if is_new => NfState::Failed,
+            State::Delivery(NfState::Stalled) if !source.type_of().is(&kinds::HELM_CHART) => {
+                NfState::Stalled
+            }
+            State::Delivery(NfState::Failed | NfState::Stalled) if is_new => NfState::Failed,
             _ => return None,
         };
         Some(Ruling::new(state, "its source cannot be fetched", vec![finding]))
@@ -250,6 +252,8 @@ impl Facts<'_> {
                 Vec::new(),
             );
         }
+        let earlier =
+            earlier.filter(|earlier| earlier.blamed || earlier.state != NfState::NotReady);
         let earlier = earlier.map(|earlier| earlier.state);
         let never_healthy = |trouble: &Trouble| match (earlier, trouble.rollout) {
             (_, Rollout::Finished) | (Some(NfState::NotReady), _) => false,

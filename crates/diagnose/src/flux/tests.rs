@@ -92,6 +92,15 @@ fn conditions_alone_decide_these() {
         (release("Ready=False/InstallFailed Stalled=True/RetriesExceeded"), Failed),
         (release("Stalled=True/MissingRollbackTarget"), Failed),
         (with(retrying, "status", "failures", 1), Failed),
+        (
+            with(
+                release("Ready=False/DependencyNotReady Released=False/UpgradeFailed"),
+                "status",
+                "failures",
+                1,
+            ),
+            Failed,
+        ),
     ] {
         assert_eq!(verdict(std::slice::from_ref(&object), None).state, expected, "{object}");
     }
@@ -116,6 +125,22 @@ fn a_source_counts_when_it_has_or_owes_something_new() {
             "{source}"
         );
     }
+}
+
+#[test]
+fn a_chart_that_flux_cannot_find_is_a_failure() {
+    let chart = json!({"spec": {"sourceRef": {"kind": "HelmRepository", "name": "a"}}});
+    let waiting = with(release("Ready=False/SourceNotReady"), "spec", "chart", chart);
+    let objects = [
+        with(waiting, "status", "helmChart", "ns/a"),
+        object(&kinds::HELM_REPOSITORY, "Ready=True/Succeeded", json!({})),
+        object(
+            &kinds::HELM_CHART,
+            "Ready=False/InvalidChartReference Stalled=True/InvalidChartReference",
+            json!({}),
+        ),
+    ];
+    assert_eq!(verdict(&objects, None).state, Failed);
 }
 
 #[test]

@@ -97,6 +97,28 @@ async fn a_failed_upgrade_is_retried_then_rolled_back() {
 }
 
 #[tokio::test]
+async fn a_release_that_was_there_first_is_never_uninstalled_as_a_remedy() {
+    let case = Case::new("adopted").await;
+    case.publish("1.0.0", &[("templates/web.yaml", deployment("web", gated()))]).await;
+    let chart = case.layout.root().join("origin/charts/adopted/app-1.0.0.tgz");
+    succeeded(case.run("site-1", &format!("helm install adopted {} -n adopted", chart.display())));
+    let install = json!({"remediation": {"remediateLastFailure": true}});
+    let name = case
+        .apply(release(
+            case.name,
+            json!({"storageNamespace": "adopted", "timeout": "1s", "install": install}),
+        ))
+        .await;
+    until(&case.hub, &name, |found| found.unwrap().conditions().is_true("Stalled")).await;
+    assert!(case.site_has(kinds::DEPLOYMENT, "web").await);
+
+    case.change(&name, json!({"timeout": "1m", "test": {"enable": true}})).await;
+    case.says(&name, "UnsupportedField", "spec.test").await;
+    case.delete(&name).await;
+    assert!(!case.site_has(kinds::DEPLOYMENT, "web").await);
+}
+
+#[tokio::test]
 async fn a_failed_install_is_retried_then_given_up() {
     let case = Case::new("retries").await;
     case.publish(
