@@ -3,12 +3,72 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{flux, nephio};
+use crate::{flux, nephio, release, site};
 
 /// The label, with the value `farside`, on a CRD that Farside installed and so may update.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
+
+pub fn farside_crds() -> Vec<Value> {
+    let rule = |rule: &str, message: &str| json!({"rule": rule, "message": message});
+    let fixed = |field: &str, default: &str| {
+        let [new, old] = ["self", "oldSelf"]
+            .map(|spec| format!("(has({spec}.{field}) ? {spec}.{field} : {default})"));
+        rule(&format!("{new} == {old}"), &format!("{field} cannot be changed"))
+    };
+    let site_rules = vec![
+        fixed("mode", "'Managed'"),
+        fixed("highAvailability", "false"),
+        rule(
+            "!has(oldSelf.release) || (has(self.release) && self.release == oldSelf.release)",
+            "release cannot be changed once it is set",
+        ),
+        rule(
+            "!has(self.mode) || self.mode == 'Managed' || !(has(self.release) || (has(self.highAvailability) && self.highAvailability))",
+            "only a Managed site has a release or highAvailability",
+        ),
+        rule(
+            "!has(self.mode) || self.mode != 'Imported' || !has(self.requireApproval) || !self.requireApproval",
+            "an Imported site has no node to approve",
+        ),
+    ];
+    let registration_rules = vec![
+        rule(
+            "self.site == oldSelf.site && self.keyId == oldSelf.keyId",
+            "site and keyId cannot be changed",
+        ),
+        rule(
+            "!has(oldSelf.approved) || !oldSelf.approved || (has(self.approved) && self.approved)",
+            "an approval stands; revoke the node instead",
+        ),
+        rule(
+            "!has(oldSelf.revoked) || !oldSelf.revoked || (has(self.revoked) && self.revoked)",
+            "a node is revoked for good",
+        ),
+    ];
+    let release_rules = vec![
+        rule("self == oldSelf", "a Release cannot be changed; push a new one under another name"),
+        rule("has(self.signature)", "a Release must be signed; run `farside release sign`"),
+    ];
+    let mut crds = vec![
+        generate::<site::Site>(),
+        generate::<site::Registration>(),
+        generate::<release::Release>(),
+    ];
+    for (crd, rules) in crds.iter_mut().zip([site_rules, registration_rules, release_rules]) {
+        let is_site = crd["spec"]["names"]["kind"] == "Site";
+        let Some(schema) = crd.pointer_mut(SCHEMA) else { continue };
+        schema["properties"]["spec"]["x-kubernetes-validations"] = rules.into();
+        if is_site {
+            schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+            let message = "a site's name has at most 50 lower-case letters, digits and dashes";
+            schema["x-kubernetes-validations"] =
+                json!([rule("self.metadata.name.matches('^[a-z0-9-]{1,50}$')", message)]);
+        }
+    }
+    crds
+}
 
 pub fn nephio_crds() -> Vec<Value> {
     let mut deployment = generate::<nephio::NfDeployment>();

@@ -51,5 +51,9 @@ pub const HELM_CHART: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "HelmCha
 pub const KUSTOMIZATION: Kind = Kind::known("kustomize.toolkit.fluxcd.io/v1", "Kustomization");
 pub const HELM_RELEASE: Kind = Kind::known("helm.toolkit.fluxcd.io/v2", "HelmRelease");
 
+pub const SITE: Kind = Kind::known("farside.dev/v1alpha1", "Site");
+pub const REGISTRATION: Kind = Kind::known("farside.dev/v1alpha1", "Registration");
+pub const RELEASE: Kind = Kind::known("farside.dev/v1alpha1", "Release");
+
 pub const NF_DEPLOYMENT: Kind = Kind::known("workload.nephio.org/v1alpha2", "NFDeployment");
 pub const WORKLOAD_CLUSTER: Kind = Kind::known("infra.nephio.org/v1alpha1", "WorkloadCluster");

@@ -49,6 +49,18 @@ impl ObjectRef {
         Self { kind, namespace: namespace.into(), name: name.into() }
     }
 
+    /// A manifest of this object, with the other fields in the map `body`.
+    pub fn manifest(&self, mut body: Value) -> Value {
+        body["apiVersion"] = json!(self.kind.api_version);
+        body["kind"] = json!(self.kind.name);
+        for (field, text) in [("name", &self.name), ("namespace", &self.namespace)] {
+            if !text.is_empty() {
+                body["metadata"][field] = json!(text);
+            }
+        }
+        body
+    }
+
     /// The object that a manifest describes.
     pub fn of_manifest(manifest: &Value) -> Self {
         let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
@@ -104,6 +116,26 @@ impl Object {
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
         self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
+    }
+
+    /// The `ownerReferences` of something that goes when this does.
+    pub fn as_owner(&self) -> Value {
+        json!([{"apiVersion": self.api_version, "kind": self.kind, "name": self.name(), "uid": self.uid()}])
+    }
+
+    pub fn is_owned_by(&self, owner: &Object) -> bool {
+        self.metadata.owner_references.iter().flatten().any(|found| found.uid == owner.uid())
+    }
+
+    /// Whether it already has every field of `manifest`, so that applying that would be a waste.
+    pub fn includes(&self, manifest: &Value) -> bool {
+        fn includes(whole: &Value, part: &Value) -> bool {
+            match part.as_object() {
+                Some(fields) => fields.iter().all(|(name, field)| includes(&whole[name], field)),
+                None => whole == part,
+            }
+        }
+        includes(&json!(self), manifest)
     }
 
     pub fn type_of(&self) -> Kind {

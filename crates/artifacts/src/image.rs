@@ -8,7 +8,7 @@ use tar::{Builder, EntryType, Header};
 
 const APPLETS: &[&str] = &[
     "cat", "date", "echo", "env", "false", "grep", "hostname", "httpd", "kill", "ls", "mkdir",
-    "nc", "nslookup", "ps", "rm", "sh", "sleep", "test", "touch", "true", "wget",
+    "nc", "nslookup", "ps", "rm", "sh", "sleep", "tar", "test", "touch", "true", "wget",
 ];
 
 /// An OCI archive of one image: a static busybox that sleeps unless told otherwise.
@@ -25,12 +25,39 @@ pub fn busybox_image(name: &str, busybox: &[u8]) -> io::Result<Vec<u8>> {
         )?;
     }
 
+    image(name, &layer.into_inner()?, json!({"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]}))
+}
+
+/// An OCI archive of this very program, with the libraries that it has loaded.
+pub fn own_image(name: &str) -> io::Result<Vec<u8>> {
+    let mut layer = Builder::new(Vec::new());
+    add_file(&mut layer, "bin/farside", &std::fs::read(std::env::current_exe()?)?)?;
+    let maps = std::fs::read_to_string("/proc/self/maps")?;
+    let libraries: std::collections::BTreeSet<_> =
+        maps.lines().filter_map(|line| Some(&line[line.find('/')?..])).collect();
+    for library in libraries {
+        // A program asks for libc.so.6, or libgcc_s.so.1, whatever the file behind that is called.
+        if let Some((stem, version)) =
+            library.rsplit('/').next().and_then(|name| name.split_once(".so."))
+        {
+            let major = version.split('.').next().unwrap_or(version);
+            let stem =
+                if stem.starts_with("ld-") { stem } else { stem.split('-').next().unwrap_or(stem) };
+            add_file(&mut layer, &format!("lib64/{stem}.so.{major}"), &std::fs::read(library)?)?;
+        }
+    }
+    let run = json!({"Env": ["PATH=/bin", "LD_LIBRARY_PATH=/lib64"], "Entrypoint": ["farside"], "User": "65532"});
+    image(name, &layer.into_inner()?, run)
+}
+
+/// `run` is the image's settings for its containers.
+fn image(name: &str, layer: &[u8], run: Value) -> io::Result<Vec<u8>> {
     let mut archive = Builder::new(Vec::new());
-    let layer = add_blob(&mut archive, "layer.v1.tar", &layer.into_inner()?)?;
+    let layer = add_blob(&mut archive, "layer.v1.tar", layer)?;
     let config = json!({
         "architecture": "amd64",
         "os": "linux",
-        "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]},
+        "config": run,
         "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
     });
     let config = add_blob(&mut archive, "config.v1+json", config.to_string().as_bytes())?;

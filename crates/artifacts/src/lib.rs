@@ -1,11 +1,15 @@
 //! The blob store, images, and getting the programs that Farside runs.
 
+mod blobs;
 mod image;
 mod process;
 mod programs;
+mod signature;
 mod store;
 
-pub use image::busybox_image;
+pub use blobs::{Blobs, Incoming, digest_of};
+pub use image::{busybox_image, own_image};
 pub use process::tied_command;
 pub use programs::{Program, Programs, RUNTIME_PREFIX, Supply, find_on_path};
+pub use signature::{PublicKey, ReleaseKey};
 pub use store::{Blob, Store};

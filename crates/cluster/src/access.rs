@@ -90,6 +90,17 @@ impl Clusters {
         Ok(cluster)
     }
 
+    /// The cluster of an imported Site, if it answers.
+    pub async fn imported(
+        &self,
+        observer: &Observer,
+        site: &ObjectRef,
+    ) -> Result<Arc<Cluster>, AccessError> {
+        let name = farside_api::site::SiteSecret::Import.of(site).name;
+        let access = KubeConfigRef { secret_ref: Some(SecretKeyRef { name, key: None }) };
+        self.target(observer, &site.namespace, Some(&access)).await
+    }
+
     fn hub_as_tenant(&self, namespace: &str) -> Result<Arc<Cluster>, ClusterError> {
         self.share(Identity::ServiceAccount { namespace: namespace.into() }, || {
             let mut config = self.hub.config().clone();

@@ -32,6 +32,8 @@ impl Cluster {
         if matches!(config.cluster_url.host(), Some("127.0.0.1" | "localhost" | "[::1]")) {
             config.proxy_url = None;
         }
+        // A log that is followed, or a shell, may be silent for hours.
+        config.read_timeout = None;
         config.connect_timeout = Some(Duration::from_secs(10));
         // Controllers retry by themselves, and say why while they do.
         config.default_retry = false;
@@ -55,7 +57,7 @@ impl Cluster {
         &self.client
     }
 
-    pub(crate) fn config(&self) -> &Config {
+    pub fn config(&self) -> &Config {
         &self.config
     }
 
@@ -73,6 +75,14 @@ impl Cluster {
             Ok(result) => result.map_err(|error| ClusterError::of(&self.name, error)),
             Err(_) => Err(self.silent()),
         }
+    }
+
+    /// Like `send`, with no deadline, for a transfer whose length depends on the link.
+    pub async fn send_slowly<T>(
+        &self,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ClusterError> {
+        request.await.map_err(|error| ClusterError::of(&self.name, error))
     }
 
     /// Fails unless the API server is ready to serve.

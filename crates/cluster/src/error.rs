@@ -2,6 +2,9 @@
 
 use farside_api::Kind;
 
+/// The reason in the Status with which the hub's proxy answers for a site that it cannot reach.
+pub const SITE_UNREACHABLE: &str = "SiteUnreachable";
+
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ClusterError {
     #[error("{cluster} is unreachable: {cause}")]
@@ -20,6 +23,9 @@ pub enum ClusterError {
 impl ClusterError {
     pub(crate) fn of(cluster: &str, error: kube::Error) -> Self {
         match error {
+            kube::Error::Api(status) if status.reason == SITE_UNREACHABLE => {
+                Self::Unreachable { cluster: cluster.into(), cause: status.message }
+            }
             kube::Error::Api(status) => {
                 Self::Refused { code: status.code, message: status.message }
             }

@@ -20,7 +20,7 @@ const USER_FIELDS: &[&str] = &[
 ];
 
 /// Reads a tenant's kubeconfig. Errors never quote it.
-pub(crate) async fn from_tenant(bytes: &[u8]) -> Result<Config, String> {
+pub async fn from_tenant(bytes: &[u8]) -> Result<Config, String> {
     let document = farside_manifest::parse_document(bytes).map_err(|e| e.to_string())?;
     let kubeconfig: Kubeconfig = serde_json::from_value(confine(&document)?)
         .map_err(|_| "a field of its cluster or user has the wrong type")?;
@@ -47,7 +47,7 @@ fn confine(document: &Value) -> Result<Value, String> {
     if !server.starts_with("https://") || server.contains('@') {
         return Err("its server must be an https:// address with no user in it".into());
     }
-    Ok(single_context(cluster, user))
+    Ok(single_context("target", &cluster, &user))
 }
 
 fn entry<'a>(document: &'a Value, section: &str, name: &Value) -> Result<&'a Value, String> {
@@ -71,14 +71,15 @@ fn only(section: &Value, allowed: &[&str]) -> Result<Value, String> {
     Ok(kept.into())
 }
 
-fn single_context(cluster: Value, user: Value) -> Value {
+/// A kubeconfig whose one cluster, user and context are all called `name`.
+pub fn single_context(name: &str, cluster: &Value, user: &Value) -> Value {
     json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [{"name": "target", "cluster": cluster}],
-        "users": [{"name": "target", "user": user}],
-        "contexts": [{"name": "target", "context": {"cluster": "target", "user": "target"}}],
-        "current-context": "target",
+        "clusters": [{"name": name, "cluster": cluster}],
+        "users": [{"name": name, "user": user}],
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+        "current-context": name,
     })
 }
 
@@ -98,7 +99,7 @@ pub(crate) fn from_config(config: &Config) -> Value {
         "tls-server-name": config.tls_server_name,
         "proxy-url": config.proxy_url.as_ref().map(ToString::to_string),
     });
-    let mut kubeconfig = single_context(cluster, json!(config.auth_info));
+    let mut kubeconfig = single_context("target", &cluster, &json!(config.auth_info));
     drop_nulls(&mut kubeconfig);
     kubeconfig
 }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{Cluster, ClusterError};
 
-const NAMESPACE: &str = "farside-system";
+use crate::SYSTEM_NAMESPACE as NAMESPACE;
 /// How long a renewal holds.
 pub const DURATION: Duration = Duration::from_secs(30);
 /// The holder stops acting well before anyone else may start.

@@ -23,7 +23,11 @@ pub use access::{AccessError, Clusters, Trust, data_of};
 pub use client::Cluster;
 pub use controller::{Backoff, Next, Reconciler, run_controller};
 pub use crds::ensure_crds;
-pub use error::{ClusterError, root_cause};
+pub use error::{ClusterError, SITE_UNREACHABLE, root_cause};
+pub use kubeconfig::{from_tenant, single_context};
 pub use objects::{Files, Live, Objects};
-pub use observer::Observer;
+pub use observer::{Observer, Signal};
 pub use subject::{Subject, drop_nulls};
+
+/// Where Farside keeps its own objects.
+pub const SYSTEM_NAMESPACE: &str = "farside-system";

@@ -33,6 +33,16 @@ impl Wakers {
     }
 }
 
+/// Lets state that is only in memory wake its readers, as a watch does.
+#[derive(Default)]
+pub struct Signal(Mutex<Wakers>);
+
+impl Signal {
+    pub fn raise(&self) {
+        self.0.lock().wake();
+    }
+}
+
 /// Serves reads from shared watches, and remembers them: [`Observer::changed`] ends when anything
 /// that was read changes, appears, disappears, or becomes readable or unreadable.
 #[derive(Default)]
@@ -45,6 +55,11 @@ pub struct Observer {
 impl Observer {
     pub async fn changed(&self) {
         self.waker.notified().await;
+    }
+
+    /// Call this before reading what the signal stands for.
+    pub fn follow(&self, signal: &Signal) {
+        signal.0.lock().add(&self.waker);
     }
 
     /// Runs one round of reads, then lets go of the watches that it did not use.

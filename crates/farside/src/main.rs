@@ -12,7 +12,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use crate::commands::{crds, health, hub, nf, programs, sandbox, status, why};
+use crate::commands::{
+    crds, health, hub, image, nf, node, programs, release, sandbox, site, status, why,
+};
 
 /// Runs network functions on a fleet of edge Kubernetes sites.
 #[derive(Parser)]
@@ -35,6 +37,12 @@ enum Command {
     Status(status::Args),
     /// Follow an object down to the cause of its state
     Why(why::Args),
+    /// Work with sites and their nodes
+    #[command(subcommand)]
+    Site(site::Command),
+    /// Build, sign and push what nodes run
+    #[command(subcommand)]
+    Release(release::Command),
     /// Work with network functions
     #[command(subcommand)]
     Nf(nf::Command),
@@ -42,6 +50,16 @@ enum Command {
     Health(health::Args),
     /// Run the hub's controllers against a cluster
     Hub(hub::Args),
+    /// Make this machine a node: set up its network, and keep its programs running
+    Node(node::NodeArgs),
+    /// Hold a node's or an attached cluster's tunnel; `farside node` starts it
+    Agent(node::AgentArgs),
+    #[command(hide = true)]
+    Balance { controls: Vec<std::net::Ipv4Addr> },
+    /// Write an image of this program, for `site attach`
+    Image(image::Args),
+    /// Print the OpenAPI description of what nodes ask of the hub
+    Openapi,
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
     /// Fetch and list the programs that Farside runs
@@ -58,7 +76,7 @@ fn main() -> ExitCode {
             role.run()
         }
         command => {
-            (tokio::runtime::Runtime::new().map_err(anyhow::Error::from)).and_then(|runtime| {
+            runtime_for(&command).and_then(|runtime| {
                 let outcome = runtime.block_on(run(command, &connection));
                 // An interrupted download may still be waiting for a lock.
                 runtime.shutdown_timeout(std::time::Duration::from_secs(2));
@@ -75,6 +93,18 @@ fn main() -> ExitCode {
     }
 }
 
+/// What runs on a node keeps to one thread, as its memory is the network functions'.
+fn runtime_for(command: &Command) -> Result<tokio::runtime::Runtime> {
+    let is_on_node =
+        matches!(command, Command::Node(_) | Command::Agent(_) | Command::Balance { .. });
+    let mut builder = if is_on_node {
+        tokio::runtime::Builder::new_current_thread()
+    } else {
+        tokio::runtime::Builder::new_multi_thread()
+    };
+    Ok(builder.enable_all().build()?)
+}
+
 async fn run(command: Command, connection: &connection::Connection) -> Result<()> {
     match command {
         Command::Demo(args) => demo::run(args).await,
@@ -84,6 +114,13 @@ async fn run(command: Command, connection: &connection::Connection) -> Result<()
         Command::Nf(command) => nf::run(command, connection).await,
         Command::Health(args) => health::run(&args),
         Command::Hub(args) => hub::run(args, connection).await,
+        Command::Site(command) => site::run(command, connection).await,
+        Command::Release(command) => release::run(command, connection).await,
+        Command::Node(args) => node::run_node(args).await,
+        Command::Agent(args) => node::run_agent(args, connection).await,
+        Command::Balance { controls } => farside_agent::balance(controls).await,
+        Command::Image(args) => image::run(&args),
+        Command::Openapi => output::print(&format!("{:#}", farside_fleet::openapi())),
         Command::Crds(args) => crds::run(&args),
         Command::Programs(args) => programs::run(args).await,
         Command::Bench(args) => bench::run(args).await,

@@ -1,20 +1,19 @@
-//! etcd, the API server and the controller manager, for a cluster of one machine.
+//! The commands that run etcd and Kubernetes's control plane.
 
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::sync::Arc;
+use std::process::Command;
 
 use anyhow::Result;
 use farside_artifacts::{Program, Programs};
-use farside_cluster::Cluster;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 
-use crate::pki::stored_key;
-use crate::{Authority, Identity, Supervisor, until, write_private};
+use crate::authority::stored_key;
+use crate::etcd::Membership;
+use crate::pki::{ETCD_CA, KUBERNETES_CA, TOKEN_KEY};
+use crate::{Component, Host, Pki, write_private};
 
 pub const SERVICE_RANGE: &str = "10.96.0.0/16";
-const API_SERVICE_ADDRESS: &str = "10.96.0.1";
 
 #[derive(Debug, Clone, Copy)]
 pub struct Ports {
@@ -30,10 +29,11 @@ impl Ports {
 pub struct ControlPlane<'a> {
     pub programs: &'a Programs,
     pub state: &'a Path,
+    /// With a loopback address, nothing listens on any other.
+    pub host: &'a Host,
     pub ports: Ports,
-    /// The address at which pods reach the API server. With none, it listens on loopback alone.
-    pub address: Option<Ipv4Addr>,
-    pub extra_api_flags: Vec<OsString>,
+    /// Other nodes run a control plane too.
+    pub is_shared: bool,
 }
 
 /// `--name=path`, whatever bytes the path holds.
@@ -43,116 +43,54 @@ pub fn flag(name: &str, path: impl AsRef<Path>) -> OsString {
     flag
 }
 
-pub async fn connect(name: &str, kubeconfig: &str) -> Result<Arc<Cluster>> {
-    let kubeconfig: Kubeconfig = serde_json::from_str(kubeconfig)?;
-    let config =
-        kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
-    Ok(Cluster::connect(name, config)?)
-}
-
 impl ControlPlane<'_> {
-    /// Returns an administrator's client once the API server is ready.
-    pub async fn start(&self, supervisor: &mut Supervisor) -> Result<Arc<Cluster>> {
-        let authority = Authority::of_cluster(self.state)?;
-        // An authority of its own, or any client of the cluster could read etcd.
-        let etcd_authority = Authority::open(self.state, "etcd-ca")?;
-        let tokens = self.state.join("pki/service-accounts.key");
-        stored_key(tokens.clone())?;
-
-        supervisor.keep("etcd", self.etcd(&etcd_authority)?)?;
-        // An API server that finds etcd closed waits whole seconds before it tries again.
-        until(|| async {
-            tokio::net::TcpStream::connect(("127.0.0.1", self.ports.etcd)).await.ok()
-        })
-        .await;
-        supervisor
-            .keep("kube-apiserver", self.api_server(&authority, &etcd_authority, &tokens)?)?;
-        let administrator = authority.kubeconfig(
-            "local",
-            self.ports.api,
-            Identity::administrator("farside-node"),
-        )?;
-        let cluster = connect("the local API server", &administrator).await?;
-        until(|| async { cluster.readiness().await.ok() }).await;
-
-        let identity = Identity::user("system:kube-controller-manager");
-        let mut manager = self.programs.command(Program::ControllerManager)?;
-        manager
-            .args(["--leader-elect=false", "--secure-port=0", "--use-service-account-credentials"])
-            .args([
-                flag(
-                    "kubeconfig",
-                    authority.component("controller-manager", self.ports.api, identity)?,
-                ),
-                flag("service-account-private-key-file", &tokens),
-                flag("root-ca-file", authority.certificate_file()),
-                flag("flex-volume-plugin-dir", self.state.join("flex")),
-            ]);
-        supervisor.keep("kube-controller-manager", manager)?;
-        Ok(cluster)
+    fn pki(&self) -> Pki {
+        Pki::at(self.state)
     }
 
-    fn etcd(&self, authority: &Authority) -> Result<std::process::Command> {
-        let own = authority.issue("etcd", Identity::user("etcd"), vec!["127.0.0.1".into()])?;
-        let [client, peer] =
-            [self.ports.etcd, self.ports.etcd_peer].map(|port| format!("https://127.0.0.1:{port}"));
+    /// Only this node's own API server is a client.
+    fn etcd_url(&self) -> String {
+        format!("https://{}:{}", Ipv4Addr::LOCALHOST, self.ports.etcd)
+    }
+
+    pub fn etcd(&self, membership: &Membership) -> Result<Command> {
+        let (pki, peer) = (self.pki(), crate::etcd::peer_url(self.host, self.ports));
         let mut etcd = self.programs.command(Program::Etcd)?;
         etcd.arg(flag("data-dir", self.state.join("etcd"))).args([
-            "--name=local".into(),
-            format!("--listen-client-urls={client}"),
-            format!("--advertise-client-urls={client}"),
+            format!("--name={}", self.host.name),
+            format!("--listen-client-urls={}", self.etcd_url()),
+            format!("--advertise-client-urls={}", self.etcd_url()),
             format!("--listen-peer-urls={peer}"),
             format!("--initial-advertise-peer-urls={peer}"),
-            format!("--initial-cluster=local={peer}"),
+            format!("--initial-cluster={}", membership.initial_cluster),
+            format!(
+                "--initial-cluster-state={}",
+                if membership.founds { "new" } else { "existing" }
+            ),
             // Without this, etcd 3.4 ends idle watches with "Too large resource version".
             "--experimental-watch-progress-notify-interval=500ms".into(),
         ]);
         for side in ["", "peer-"] {
             etcd.arg(format!("--{side}client-cert-auth")).args([
-                flag(&format!("{side}cert-file"), &own.certificate),
-                flag(&format!("{side}key-file"), &own.key),
-                flag(&format!("{side}trusted-ca-file"), authority.certificate_file()),
+                flag(&format!("{side}cert-file"), pki.certificate(Component::Etcd)),
+                flag(&format!("{side}key-file"), pki.key(Component::Etcd)),
+                flag(&format!("{side}trusted-ca-file"), pki.authority(ETCD_CA)),
             ]);
         }
         Ok(etcd)
     }
 
-    fn api_server(
-        &self,
-        authority: &Authority,
-        etcd: &Authority,
-        tokens: &Path,
-    ) -> Result<std::process::Command> {
-        let address = self.address.unwrap_or(Ipv4Addr::LOCALHOST).to_string();
-        let names = [
-            &address,
-            "127.0.0.1",
-            API_SERVICE_ADDRESS,
-            "kubernetes",
-            "kubernetes.default",
-            "kubernetes.default.svc",
-        ];
-        let serving = authority.issue(
-            "api-server",
-            Identity::user("kube-apiserver"),
-            names.map(String::from).into(),
-        )?;
-        let to_kubelet = authority.issue(
-            "kubelet-client",
-            Identity::administrator("kube-apiserver"),
-            Vec::new(),
-        )?;
-        let to_etcd = etcd.issue("etcd-client", Identity::user("kube-apiserver"), Vec::new())?;
+    pub fn api_server(&self) -> Result<Command> {
+        let (pki, mut server) = (self.pki(), self.programs.command(Program::ApiServer)?);
+        let tokens = pki.path(TOKEN_KEY);
         let public_key = write_private(
             tokens.with_extension("pub"),
-            stored_key(tokens.into())?.public_key_pem(),
+            stored_key(tokens.clone())?.public_key_pem(),
         )?;
-
-        let mut server = self.programs.command(Program::ApiServer)?;
         server.args([
-            format!("--advertise-address={address}"),
+            format!("--advertise-address={}", self.host.address),
             format!("--secure-port={}", self.ports.api),
-            format!("--etcd-servers=https://127.0.0.1:{}", self.ports.etcd),
+            format!("--etcd-servers={}", self.etcd_url()),
             format!("--service-cluster-ip-range={SERVICE_RANGE}"),
         ]);
         server.args([
@@ -163,22 +101,43 @@ impl ControlPlane<'_> {
             "--allow-privileged",
         ]);
         server.args([
-            flag("etcd-cafile", etcd.certificate_file()),
-            flag("etcd-certfile", to_etcd.certificate),
-            flag("etcd-keyfile", to_etcd.key),
-            flag("tls-cert-file", serving.certificate),
-            flag("tls-private-key-file", serving.key),
-            flag("client-ca-file", authority.certificate_file()),
+            flag("etcd-cafile", pki.authority(ETCD_CA)),
+            flag("etcd-certfile", pki.certificate(Component::EtcdClient)),
+            flag("etcd-keyfile", pki.key(Component::EtcdClient)),
+            flag("tls-cert-file", pki.certificate(Component::ApiServer)),
+            flag("tls-private-key-file", pki.key(Component::ApiServer)),
+            flag("client-ca-file", pki.authority(KUBERNETES_CA)),
             flag("service-account-key-file", public_key),
             flag("service-account-signing-key-file", tokens),
-            flag("kubelet-client-certificate", to_kubelet.certificate),
-            flag("kubelet-client-key", to_kubelet.key),
-            flag("kubelet-certificate-authority", authority.certificate_file()),
+            flag("kubelet-client-certificate", pki.certificate(Component::KubeletClient)),
+            flag("kubelet-client-key", pki.key(Component::KubeletClient)),
+            flag("kubelet-certificate-authority", pki.authority(KUBERNETES_CA)),
         ]);
-        if self.address.is_none() {
+        if self.host.address.is_loopback() {
             server.args(["--bind-address=127.0.0.1", "--endpoint-reconciler-type=none"]);
         }
-        server.args(&self.extra_api_flags);
         Ok(server)
+    }
+
+    fn controller(&self, program: Program, component: Component) -> Result<Command> {
+        let mut command = self.programs.command(program)?;
+        command.arg(format!("--leader-elect={}", self.is_shared)).arg("--secure-port=0");
+        command.arg(flag("kubeconfig", self.pki().kubeconfig(component, self.ports.api)?));
+        Ok(command)
+    }
+
+    pub fn controller_manager(&self) -> Result<Command> {
+        let mut manager =
+            self.controller(Program::ControllerManager, Component::ControllerManager)?;
+        manager.arg("--use-service-account-credentials").args([
+            flag("service-account-private-key-file", self.pki().path(TOKEN_KEY)),
+            flag("root-ca-file", self.pki().authority(KUBERNETES_CA)),
+            flag("flex-volume-plugin-dir", self.state.join("flex")),
+        ]);
+        Ok(manager)
+    }
+
+    pub fn scheduler(&self) -> Result<Command> {
+        self.controller(Program::Scheduler, Component::Scheduler)
     }
 }

@@ -1,13 +1,19 @@
-//! One machine: certificates, a process supervisor, etcd and Kubernetes.
+//! One machine: its facts and network, certificates, a process supervisor, etcd and Kubernetes.
 
+mod authority;
 mod control_plane;
+pub mod etcd;
+mod facts;
 mod files;
+pub mod network;
 mod pki;
 mod supervisor;
 mod worker;
 
-pub use control_plane::{ControlPlane, Ports, SERVICE_RANGE, connect, flag};
+pub use authority::{Authority, Identity};
+pub use control_plane::{ControlPlane, Ports, SERVICE_RANGE, flag};
+pub use facts::facts;
 pub use files::write_private;
-pub use pki::{Authority, Identity};
-pub use supervisor::{Supervisor, until};
-pub use worker::{Confinement, Worker};
+pub use pki::{Component, Host, Pki, connect};
+pub use supervisor::{Service, Supervisor, output_of, until};
+pub use worker::{PAUSE_IMAGE, Worker};

@@ -1,126 +1,117 @@
-//! What runs pods: containerd, the kubelet, the scheduler, kube-proxy and cluster DNS.
+//! What runs pods: containerd, the kubelet, the pod network, kube-proxy and cluster DNS.
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use farside_artifacts::{Program, Programs, RUNTIME_PREFIX, busybox_image};
-use farside_cluster::Cluster;
-use serde_json::json;
+use anyhow::{Context, Result};
+use farside_api::{Kind, ObjectRef};
+use farside_artifacts::{Program, Programs, RUNTIME_PREFIX};
+use serde_json::{Value, json};
 
-use crate::control_plane::flag;
-use crate::{Authority, Identity, Ports, Supervisor, until, write_private};
+use crate::network::ip;
+use crate::pki::KUBERNETES_CA;
+use crate::{Component, Host, Pki, Ports, SERVICE_RANGE, flag, output_of, write_private};
 
+pub const PAUSE_IMAGE: &str = "localhost/farside/pause:1";
 const POD_RANGE: &str = "10.244.0.0/16";
-const PAUSE_IMAGE: &str = "localhost/farside/pause:1";
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 const API_PORT: u16 = Ports::STANDARD.api;
 
-/// What the machine lets the node do to its pods.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Confinement {
-    Cgroups,
-    /// In a user namespace, where pods get no resource limits.
-    Rootless,
-}
-
+/// Every component reaches the API server on this machine's loopback.
 pub struct Worker<'a> {
     pub programs: &'a Programs,
     pub state: &'a Path,
-    pub name: &'a str,
-    pub address: Ipv4Addr,
-    pub confinement: Confinement,
-    /// OCI archives to load, besides the pause image.
-    pub images: Vec<Vec<u8>>,
+    pub host: &'a Host,
+}
+
+fn pod_subnet(number: u8) -> String {
+    format!("10.244.{number}.0/24")
+}
+
+/// In a user namespace, pods can be given no cgroups.
+fn is_rootless() -> bool {
+    std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.contains("4294967295"))
 }
 
 impl Worker<'_> {
-    /// Starts containerd and loads the images. This needs no API server.
-    pub async fn start_runtime(&self, supervisor: &mut Supervisor) -> Result<()> {
-        let mut containerd = self.programs.command(Program::Containerd)?;
-        containerd.env("PATH", self.link_helpers()?).arg(flag("config", self.containerd_config()?));
-        supervisor.keep("containerd", containerd)?;
-        until(|| async { tokio::net::UnixStream::connect(CONTAINERD_SOCKET).await.ok() }).await;
-
-        let pause =
-            busybox_image(PAUSE_IMAGE, &std::fs::read(self.programs.path(Program::Busybox)?)?)?;
-        for image in self.images.iter().chain([&pause]) {
-            let archive = write_private(self.state.join("image.tar"), image)?;
-            let mut import = tokio::process::Command::from(self.programs.command(Program::Ctr)?);
-            let output =
-                import.args(["-n", "k8s.io", "images", "import"]).arg(&archive).output().await?;
-            ensure!(
-                output.status.success(),
-                "cannot load an image: {}",
-                String::from_utf8_lossy(&output.stderr)
-            );
-            std::fs::remove_file(archive)?;
-        }
-        Ok(())
-    }
-
-    /// Joins the cluster whose API server runs on this machine.
-    pub async fn join(&self, supervisor: &mut Supervisor, cluster: &Cluster) -> Result<()> {
-        let authority = Authority::of_cluster(self.state)?;
-        let kubeconfig =
-            authority.component("scheduler", API_PORT, Identity::user("system:kube-scheduler"))?;
-        let mut scheduler = self.programs.command(Program::Scheduler)?;
-        scheduler
-            .args(["--leader-elect=false", "--secure-port=0"])
-            .arg(flag("kubeconfig", kubeconfig));
-        supervisor.keep("kube-scheduler", scheduler)?;
-
-        let helpers = self.link_helpers()?;
-        for (program, flags) in [
-            (Program::Kubelet, self.kubelet(&authority)?),
-            (Program::KubeProxy, self.proxy(&authority)?),
-        ] {
-            let mut command = self.programs.command(program)?;
-            self.programs.lend_libraries(Program::Iptables, &mut command)?;
-            command.env("PATH", &helpers).args(flags);
-            supervisor.keep(program.name(), command)?;
-        }
-        supervisor.keep("coredns", self.dns(&authority, cluster).await?)
+    fn pki(&self) -> Pki {
+        Pki::at(self.state)
     }
 
     fn config(&self, file: &str, content: impl ToString) -> Result<PathBuf> {
         write_private(self.state.join("config").join(file), content.to_string())
     }
 
-    /// A PATH that has the programs which the daemons start by name.
-    fn link_helpers(&self) -> Result<String> {
-        let [folder, libraries] = ["bin", "lib"].map(|name| Path::new(RUNTIME_PREFIX).join(name));
-        std::fs::create_dir_all(&folder)?;
-        if let Some(packaged) = self.programs.libraries(Program::Runc)?.pop()
-            && !libraries.is_symlink()
-        {
-            std::os::unix::fs::symlink(packaged, libraries)?;
-        }
-        let iptables =
-            ["iptables", "iptables-save", "iptables-restore"].map(|name| (name, Program::Iptables));
-        let runtime =
-            [Program::Runc, Program::ContainerdShim].map(|program| (program.name(), program));
-        for (name, program) in iptables.into_iter().chain(runtime) {
-            if !folder.join(name).is_symlink() {
-                std::os::unix::fs::symlink(self.programs.path(program)?, folder.join(name))?;
-            }
-        }
-        Ok(format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", folder.display()))
+    fn helpers(&self) -> Result<&Path> {
+        self.programs.path(Program::Runc)?.parent().context("runc has no folder")
     }
 
-    fn containerd_config(&self) -> Result<PathBuf> {
+    /// A daemon that starts runc, iptables and the like by name.
+    fn daemon(&self, program: Program) -> Result<Command> {
+        let mut command = self.programs.command(program)?;
+        self.programs.lend_libraries(Program::Iptables, &mut command)?;
+        command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", self.helpers()?.display()));
+        Ok(command)
+    }
+
+    /// Gives this node's pods their subnet, and a route to the pods of each of `others`.
+    pub async fn set_up_network(
+        &self,
+        interface: &str,
+        subnet: u8,
+        others: &[(u8, Ipv4Addr)],
+    ) -> Result<()> {
         // Routed veths, so that Services work with no bridge filtering in the kernel.
-        let ipam = json!({"type": "host-local", "dataDir": "/run/cni", "ranges": [[{"subnet": "10.244.1.0/24"}]], "routes": [{"dst": "0.0.0.0/0"}]});
-        let network = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]});
-        self.config("cni/10-pods.conflist", network)?;
-        let plugins = self
+        let ipam = json!({"type": "host-local", "dataDir": "/run/cni", "ranges": [[{"subnet": pod_subnet(subnet)}]], "routes": [{"dst": "0.0.0.0/0"}]});
+        self.config("cni/10-pods.conflist", json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]}))?;
+        std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")
+            .context("cannot turn on forwarding")?;
+        // A Service's address needs some route before iptables sees it, and there may be no default.
+        ip(&format!("route replace {SERVICE_RANGE} dev {interface}")).await?;
+        for (subnet, address) in others {
+            let route = ip(&format!("route replace {} via {address}", pod_subnet(*subnet))).await;
+            route.context("a site's nodes must share one subnet")?;
+        }
+        let masquerade = |verb| {
+            let mut iptables = self.programs.command(Program::Iptables)?;
+            iptables.args([
+                "-w",
+                "-t",
+                "nat",
+                verb,
+                "POSTROUTING",
+                "-s",
+                POD_RANGE,
+                "!",
+                "-d",
+                POD_RANGE,
+                "-j",
+                "MASQUERADE",
+            ]);
+            anyhow::Ok(output_of(iptables))
+        };
+        if masquerade("-C")?.await.is_err() {
+            masquerade("-A")?.await?;
+        }
+        Ok(())
+    }
+
+    pub fn containerd(&self) -> Result<Command> {
+        let link = Path::new(RUNTIME_PREFIX).join("lib");
+        if let Some(libraries) = self
             .programs
-            .path(Program::CniPlugins)?
-            .parent()
-            .context("CNI plugins have no folder")?;
+            .libraries(Program::Runc)?
+            .pop()
+            .filter(|to| link.read_link().ok().as_ref() != Some(to))
+        {
+            std::fs::create_dir_all(RUNTIME_PREFIX)?;
+            let _ = std::fs::remove_file(&link);
+            std::os::unix::fs::symlink(libraries, link)?;
+        }
         // A JSON string is a TOML string.
-        let (plugins, networks) = (json!(plugins), json!(self.state.join("config/cni")));
-        let rootless = self.confinement == Confinement::Rootless;
+        let (plugins, networks, rootless) =
+            (json!(self.helpers()?), json!(self.state.join("config/cni")), is_rootless());
         let config = format!(
             r#"version = 2
 [plugins."io.containerd.internal.v1.opt"]
@@ -134,17 +125,32 @@ disable_hugetlb_controller = true
 cni = {{ bin_dir = {plugins}, conf_dir = {networks} }}
 "#
         );
-        self.config("containerd.toml", config)
+        let mut containerd = self.daemon(Program::Containerd)?;
+        containerd.arg(flag("config", self.config("containerd.toml", config)?));
+        Ok(containerd)
     }
 
-    fn kubelet(&self, authority: &Authority) -> Result<Vec<std::ffi::OsString>> {
-        let user = format!("system:node:{}", self.name);
-        let identity = Identity { user: &user, group: Some("system:nodes") };
-        let serving = authority.issue(
-            "kubelet",
-            identity,
-            vec![self.name.into(), self.address.to_string()],
-        )?;
+    async fn images(&self, arguments: &[&std::ffi::OsStr]) -> Result<String> {
+        tokio::net::UnixStream::connect(CONTAINERD_SOCKET).await.context("containerd is not up")?;
+        let mut ctr = self.programs.command(Program::Ctr)?;
+        ctr.args(["-n", "k8s.io", "images"]).args(arguments);
+        output_of(ctr).await
+    }
+
+    pub async fn has_image(&self, name: &str) -> Result<bool> {
+        Ok(self
+            .images(&["list".as_ref(), "-q".as_ref()])
+            .await?
+            .lines()
+            .any(|listed| listed == name))
+    }
+
+    pub async fn load_image(&self, archive: &Path) -> Result<()> {
+        self.images(&["import".as_ref(), archive.as_os_str()]).await.map(drop)
+    }
+
+    pub fn kubelet(&self) -> Result<Command> {
+        let pki = self.pki();
         let mut config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
@@ -153,66 +159,84 @@ cni = {{ bin_dir = {plugins}, conf_dir = {networks} }}
             "failCgroupV1": false,
             "failSwapOn": false,
             "oomScoreAdj": 0,
-            "clusterDNS": [self.address],
+            "clusterDNS": [self.host.address],
             "clusterDomain": "cluster.local",
             "resolvConf": "",
             "volumePluginDir": "/var/lib/kubelet/volumeplugins",
             // Loaded images cannot be pulled again, and the disk may be shared.
             "imageGCHighThresholdPercent": 100,
             "evictionHard": {"memory.available": "0%", "nodefs.available": "0%", "nodefs.inodesFree": "0%", "imagefs.available": "0%"},
-            "tlsCertFile": serving.certificate,
-            "tlsPrivateKeyFile": serving.key,
-            "authentication": {"x509": {"clientCAFile": authority.certificate_file()}},
+            "tlsCertFile": pki.certificate(Component::Kubelet),
+            "tlsPrivateKeyFile": pki.key(Component::Kubelet),
+            "authentication": {"x509": {"clientCAFile": pki.authority(KUBERNETES_CA)}},
         });
-        if self.confinement == Confinement::Rootless {
+        if is_rootless() {
             config["featureGates"] = json!({"KubeletInUserNamespace": true});
             config["cgroupsPerQOS"] = false.into();
             config["enforceNodeAllocatable"] = json!([]);
         }
-        Ok(vec![
-            flag("config", self.config("kubelet.json", config)?),
-            flag("kubeconfig", authority.component("kubelet", API_PORT, identity)?),
-            format!("--node-ip={}", self.address).into(),
-        ])
+        let mut kubelet = self.daemon(Program::Kubelet)?;
+        kubelet.arg(flag("config", self.config("kubelet.json", config)?));
+        kubelet.arg(flag("kubeconfig", pki.kubeconfig(Component::Kubelet, API_PORT)?));
+        kubelet.args([
+            format!("--node-ip={}", self.host.address),
+            format!("--hostname-override={}", self.host.name),
+        ]);
+        Ok(kubelet)
     }
 
-    fn proxy(&self, authority: &Authority) -> Result<Vec<std::ffi::OsString>> {
+    pub fn proxy(&self) -> Result<Command> {
         let config = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
-            "clientConnection": {"kubeconfig": authority.component("proxy", API_PORT, Identity::user("system:kube-proxy"))?},
+            "clientConnection": {"kubeconfig": self.pki().kubeconfig(Component::Proxy, API_PORT)?},
+            "hostnameOverride": self.host.name,
             "mode": "iptables",
             "clusterCIDR": POD_RANGE,
             "oomScoreAdj": 0,
             // Zeros leave the machine's own limits alone.
             "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
         });
-        Ok(vec![flag("config", self.config("kube-proxy.json", config)?)])
+        let mut proxy = self.daemon(Program::KubeProxy)?;
+        proxy.arg(flag("config", self.config("kube-proxy.json", config)?));
+        Ok(proxy)
     }
 
     /// DNS runs beside the kubelet, not in a pod, so it needs no image and is up with the node.
-    async fn dns(&self, authority: &Authority, cluster: &Cluster) -> Result<std::process::Command> {
-        let (rbac, name) = ("rbac.authorization.k8s.io", "farside:dns");
-        let reads = |group, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["list", "watch"]});
-        let role = json!({
-            "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRole", "metadata": {"name": name},
-            "rules": [reads("", &["services", "endpoints", "namespaces"]), reads("discovery.k8s.io", &["endpointslices"])],
-        });
-        let binding = json!({
-            "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRoleBinding", "metadata": {"name": name},
-            "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": name},
-            "subjects": [{"apiGroup": rbac, "kind": "User", "name": name}],
-        });
-        for manifest in [role, binding] {
-            cluster.apply("farside", &manifest).await?;
-        }
-        let kubeconfig = json!(authority.component("dns", API_PORT, Identity::user(name))?);
-        let corefile = format!(
-            "cluster.local:53 {{\n  bind {}\n  errors\n  kubernetes cluster.local {{\n    kubeconfig {kubeconfig} local\n  }}\n}}\n",
-            self.address
+    pub fn dns(&self) -> Result<Command> {
+        let (kubeconfig, address) =
+            (json!(self.pki().kubeconfig(Component::Dns, API_PORT)?), self.host.address);
+        let mut corefile = format!(
+            "cluster.local:53 {{\n  bind {address}\n  errors\n  reload\n  kubernetes cluster.local {{\n    kubeconfig {kubeconfig} local\n  }}\n}}\n"
         );
+        if std::fs::read_to_string("/etc/resolv.conf")
+            .is_ok_and(|text| text.lines().any(|line| line.starts_with("nameserver")))
+        {
+            corefile += &format!(
+                ".:53 {{\n  bind {address}\n  cache 30\n  forward . /etc/resolv.conf\n}}\n"
+            );
+        }
         let mut dns = self.programs.command(Program::CoreDns)?;
         dns.arg("-conf").arg(self.config("Corefile", corefile)?);
         Ok(dns)
+    }
+
+    /// The rights that DNS needs in the cluster.
+    pub fn dns_rights() -> [Value; 2] {
+        let (rbac, name) = ("rbac.authorization.k8s.io", Component::DNS_USER);
+        let object = |kind| ObjectRef::new(Kind::new(format!("{rbac}/v1"), kind), "", name);
+        let reads = |group, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["list", "watch"]});
+        let rules = [
+            reads("", &["services", "endpoints", "namespaces"]),
+            reads("discovery.k8s.io", &["endpointslices"]),
+        ];
+        let binding = json!({
+            "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": name},
+            "subjects": [{"apiGroup": rbac, "kind": "User", "name": name}],
+        });
+        [
+            object("ClusterRole").manifest(json!({"rules": rules})),
+            object("ClusterRoleBinding").manifest(binding),
+        ]
     }
 }

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
 use crate::keeper::{DETACH, READY};
-use crate::layout::{Plan, PortBlock, site_name};
+use crate::layout::{NodeId, Plan, site_name};
 use crate::{Layout, Privilege, isolation, role};
 
 const HUB_PROGRAMS: &[Program] = &[
@@ -28,6 +28,8 @@ const HUB_PROGRAMS: &[Program] = &[
 pub struct Options {
     pub folder: PathBuf,
     pub sites: u16,
+    /// Of each site. Three or more make it highly available.
+    pub nodes: u16,
     /// The `farside` binary.
     pub executable: PathBuf,
 }
@@ -52,9 +54,9 @@ impl Sandbox {
         let layout = Layout::new(&options.folder)?;
         let folder = layout.root().display();
         ensure!(
-            options.sites <= PortBlock::MAX_SITES,
-            "a sandbox holds at most {} sites",
-            PortBlock::MAX_SITES
+            (1..=NodeId::MAX_PER_SITE).contains(&options.nodes),
+            "a site has 1 to {} nodes",
+            NodeId::MAX_PER_SITE
         );
         let earlier = layout.plan().exists().then(|| Plan::read(&layout.plan())).transpose()?;
         let is_empty =
@@ -72,7 +74,7 @@ impl Sandbox {
             (options.sites > 0).then(|| crate::privilege(&options.executable)).transpose()?;
         let programs =
             Programs::get(&Supply::of_this_machine()?, &Self::programs(options.sites > 0)).await?;
-        let mut plan = Plan::new(options.sites, privilege, programs);
+        let mut plan = Plan::new(options.sites, options.nodes, privilege, programs);
         plan.first_port = earlier.and_then(|earlier| earlier.first_port);
         plan.write(layout.plan())?;
 
@@ -159,27 +161,47 @@ pub fn remove(layout: &Layout, executable: &Path) -> Result<()> {
     }
 }
 
-/// Cuts a site's power, or gives it back.
-pub async fn set_power(layout: &Layout, site: &str, on: bool) -> Result<()> {
+/// The nodes that `site-1` or `site-1/node-2` names, in a running sandbox.
+fn nodes_of(layout: &Layout, name: &str) -> Result<Vec<NodeId>> {
     let plan = Plan::read(&layout.plan())?;
     ensure!(
         keeper_of(layout)?.is_some(),
         "the sandbox is not running; `farside sandbox up` starts it"
     );
+    let all =
+        (1..=plan.sites).flat_map(|site| (1..=plan.nodes).map(move |node| NodeId { site, node }));
+    let named: Vec<_> =
+        all.filter(|node| site_name(node.site) == name || node.folder() == name).collect();
     ensure!(
-        (1..=plan.sites).any(|number| site_name(number) == site),
-        "the sandbox has no site {site:?}"
+        !named.is_empty(),
+        "the sandbox has no {name:?}; name one like site-1 or site-1/node-1"
     );
-    if on {
-        return match std::fs::remove_file(layout.off_switch(site)) {
-            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
-            _ => Ok(()),
-        };
+    Ok(named)
+}
+
+fn set_switch(file: &Path, exists: bool) -> Result<()> {
+    match if exists { std::fs::write(file, "") } else { std::fs::remove_file(file) } {
+        Err(error) if exists || error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
     }
-    std::fs::write(layout.off_switch(site), "")?;
-    if let Some(launcher) = pid_in(&layout.logs("hub").join(format!("{site}.pid"))) {
-        kill_process(launcher, Signal::KILL)?;
-        until(|| async { test_kill_process(launcher).err() }).await;
+}
+
+/// Cuts the power of a site or of one node, or gives it back.
+pub async fn set_power(layout: &Layout, name: &str, on: bool) -> Result<()> {
+    for node in nodes_of(layout, name)? {
+        set_switch(&layout.off_switch(node), !on)?;
+        let pid = layout.logs(&site_name(node.site)).join(format!("{}.pid", node.name()));
+        if let Some(launcher) = pid_in(&pid).filter(|_| !on) {
+            kill_process(launcher, Signal::KILL)?;
+            until(|| async { test_kill_process(launcher).err() }).await;
+        }
     }
     Ok(())
+}
+
+/// Cuts a site's link to the hub, or gives it back.
+pub fn set_link(layout: &Layout, site: &str, on: bool) -> Result<()> {
+    ensure!(!site.contains('/'), "a link is a whole site's; name one like site-1");
+    nodes_of(layout, site)?;
+    set_switch(&layout.cut_switch(site), !on)
 }

@@ -7,30 +7,22 @@ use std::fs::File;
 use std::io::Write;
 use std::net::TcpListener;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use farside_api::nephio::kubeconfig_secret_name;
-use farside_api::{Kind, ObjectRef, kinds};
-use farside_artifacts::{Program, tied_command};
-use farside_cluster::Cluster;
-use farside_cluster::lease::{HubState, hub_state};
-use farside_node::{
-    Authority, ControlPlane, Identity, Supervisor, connect, flag, until, write_private,
-};
+use farside_artifacts::Program;
+use farside_node::Supervisor;
 use rustix::process::{WaitOptions, getpid, set_child_subreaper, wait};
-use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::isolation::{self, CgroupClaim};
 use crate::layout::{Plan, PortBlock, site_name};
-use crate::{Layout, Privilege, origin, role};
+use crate::{Layout, Privilege, enrolment, hub, origin, role};
 
 pub(crate) const READY: &str = "ready";
 pub(crate) const DETACH: &str = "detach";
 
-const START_TIMEOUT: Duration = Duration::from_secs(240);
+const START_TIMEOUT: Duration = Duration::from_secs(420);
 /// Below the ports that the kernel hands out by itself.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
 
@@ -45,7 +37,7 @@ pub(crate) fn run(layout: &Layout) -> Result<()> {
 
     let plan = Plan::read(&layout.plan())?;
     let claim = (plan.privilege == Some(Privilege::Root)).then(CgroupClaim::new).transpose()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = role::runtime()?;
     let outcome = runtime.block_on(keep(layout, plan, claim.as_ref()));
     // This kills our children. Their orphans become ours, so waiting for all leaves nothing.
     drop(runtime);
@@ -102,32 +94,31 @@ async fn start(
     link_tools(layout, &plan, &executable)?;
     origin::serve(layout, &plan, first).await?;
 
-    for number in 1..=plan.sites {
-        let site = site_name(number);
-        let kubeconfig = Authority::of_cluster(&layout.state(&site))?.kubeconfig(
-            &site,
-            ports.site(number),
-            Identity::administrator("admin"),
-        )?;
-        write_private(layout.kubeconfig(&site), kubeconfig)?;
-        let off = layout.off_switch(&site);
-        let _ = std::fs::remove_file(&off);
-        let cgroup = claim.map(|claim| claim.name_for(&site)).unwrap_or_default();
-        let launcher =
-            role::command(&executable, "launcher", &[&layout.root(), &number.to_string(), &cgroup]);
-        supervisor.keep_while(&site, launcher, move || !off.exists())?;
-    }
-    let hub = start_hub(layout, &plan, &executable, supervisor).await?;
+    let release = async {
+        if plan.sites > 0 { enrolment::build_release(layout, &plan).await } else { Ok(()) }
+    };
+    let (hub, ()) = tokio::try_join!(hub::start(layout, &plan, &executable, supervisor), release)?;
     report(&format!("hub is Ready at https://127.0.0.1:{}", ports.hub().api));
-
+    if plan.sites > 0 {
+        enrolment::push_release(layout, &hub).await?;
+    }
     for number in 1..=plan.sites {
         let site = site_name(number);
-        await_site(layout, &site).await?;
-        register(layout, &hub, &site, ports.site(number)).await?;
-        let isolation = claim.map_or("rootless, no cgroups", CgroupClaim::version);
+        enrolment::prepare_site(layout, &plan, &hub, number).await?;
+        let _ = std::fs::remove_file(layout.cut_switch(&site));
+        let cgroup = claim.map(|claim| claim.name_for(&site)).unwrap_or_default();
+        supervisor.keep(
+            &site,
+            role::command(&executable, "gateway", &[&layout.root(), &number.to_string(), &cgroup]),
+        )?;
+        report(&format!("{site} has its token, and is powering on"));
+    }
+    for number in 1..=plan.sites {
+        enrolment::await_site(layout, &plan, &hub, number).await?;
         report(&format!(
-            "{site} is Ready at https://127.0.0.1:{} ({isolation})",
-            ports.site(number)
+            "{} is Ready ({})",
+            site_name(number),
+            claim.map_or("rootless, no cgroups", CgroupClaim::version)
         ));
     }
     Ok(())
@@ -158,90 +149,6 @@ fn link_tools(layout: &Layout, plan: &Plan, executable: &Path) -> Result<()> {
     for (name, target) in [("kubectl", kubectl?), ("helm", helm?), ("farside", executable)] {
         let _ = std::fs::remove_file(layout.bin().join(name));
         std::os::unix::fs::symlink(target, layout.bin().join(name))?;
-    }
-    Ok(())
-}
-
-async fn start_hub(
-    layout: &Layout,
-    plan: &Plan,
-    executable: &Path,
-    supervisor: &mut Supervisor,
-) -> Result<Arc<Cluster>> {
-    let (state, ports) = (layout.state("hub"), plan.ports()?.hub());
-    // Writes are the scarce resource, so the sandbox keeps a record of each one that the hub makes.
-    let audited = json!({"level": "Metadata", "users": ["farside-hub"], "verbs": ["create", "update", "patch", "delete"]});
-    let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [audited]});
-    let extra_api_flags = vec![
-        flag("audit-policy-file", write_private(state.join("audit.json"), policy.to_string())?),
-        flag("audit-log-path", layout.logs("hub").join("writes.jsonl")),
-        "--audit-log-maxsize=50".into(),
-        "--audit-log-maxbackup=1".into(),
-    ];
-    let control_plane = ControlPlane {
-        programs: &plan.programs,
-        state: &state,
-        ports,
-        address: None,
-        extra_api_flags,
-    };
-    let cluster = control_plane.start(supervisor).await?;
-
-    let authority = Authority::of_cluster(&state)?;
-    let kubeconfig = |user| authority.kubeconfig("hub", ports.api, Identity::administrator(user));
-    write_private(layout.kubeconfig("hub"), kubeconfig("admin")?)?;
-    let mut hub = tied_command(executable);
-    // The hub fetches users' sources, so it needs their proxy and CA settings.
-    hub.envs(std::env::vars_os()).args(["hub", "--trusted-namespace=default"]).args([
-        flag(
-            "kubeconfig",
-            write_private(state.join("pki/hub.kubeconfig"), kubeconfig("farside-hub")?)?,
-        ),
-        flag("state-dir", state.join("hub")),
-    ]);
-    let started = jiff::Timestamp::now();
-    supervisor.keep("farside", hub)?;
-    // A Lease from an earlier run may still look fresh, so it must be so a whole term from now.
-    let later = started + farside_cluster::lease::DURATION;
-    until(|| async { (hub_state(&cluster, later).await == Ok(HubState::Running)).then_some(()) })
-        .await;
-    for kind in
-        [kinds::HELM_RELEASE, kinds::KUSTOMIZATION, kinds::WORKLOAD_CLUSTER, kinds::NF_DEPLOYMENT]
-    {
-        until(|| async { cluster.is_namespaced(&kind).await.ok() }).await;
-    }
-    Ok(cluster)
-}
-
-/// Waits until a pod would be admitted and scheduled.
-async fn await_site(layout: &Layout, site: &str) -> Result<()> {
-    let cluster = connect(site, &std::fs::read_to_string(layout.kubeconfig(site))?).await?;
-    let node = ObjectRef::new(Kind::new("v1", "Node"), "", site);
-    let account = ObjectRef::new(Kind::new("v1", "ServiceAccount"), "default", "default");
-    until(|| async {
-        cluster.readiness().await.ok()?;
-        let node = cluster.get(&node).await.ok()??;
-        cluster.get(&account).await.ok()??;
-        (node.conditions().is_true("Ready") && node.items("/spec/taints").is_empty()).then_some(())
-    })
-    .await;
-    Ok(())
-}
-
-async fn register(layout: &Layout, hub: &Cluster, site: &str, port: u16) -> Result<()> {
-    let authority = Authority::of_cluster(&layout.state(site))?;
-    let secret = json!({
-        "apiVersion": "v1", "kind": "Secret", "type": "cluster.x-k8s.io/secret",
-        "metadata": {"name": kubeconfig_secret_name(site), "namespace": "default"},
-        "stringData": {"value": authority.kubeconfig(site, port, Identity::administrator("farside-hub"))?},
-    });
-    let cluster = json!({
-        "apiVersion": kinds::WORKLOAD_CLUSTER.api_version, "kind": kinds::WORKLOAD_CLUSTER.name,
-        "metadata": {"name": site, "namespace": "default"},
-        "spec": {"clusterName": site},
-    });
-    for manifest in [secret, cluster] {
-        hub.apply("farside-sandbox", &manifest).await?;
     }
     Ok(())
 }

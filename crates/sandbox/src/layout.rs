@@ -20,6 +20,8 @@ pub struct Layout(PathBuf);
 pub(crate) struct Plan {
     version: u32,
     pub sites: u16,
+    /// Of each site.
+    pub nodes: u16,
     pub privilege: Option<Privilege>,
     pub programs: Programs,
     /// The start of the block of loopback ports, once the keeper has claimed one.
@@ -31,8 +33,7 @@ pub(crate) struct Plan {
 pub(crate) struct PortBlock(pub u16);
 
 impl PortBlock {
-    pub const SIZE: u16 = 64;
-    pub const MAX_SITES: u16 = Self::SIZE - 5;
+    pub const SIZE: u16 = 8;
 
     pub fn origin(self) -> u16 {
         self.0
@@ -46,9 +47,42 @@ impl PortBlock {
         farside_node::Ports { api: self.0 + 2, etcd: self.0 + 3, etcd_peer: self.0 + 4 }
     }
 
-    /// Sites count from 1.
-    pub fn site(self, number: u16) -> u16 {
-        self.0 + 4 + number
+    /// Where the hub listens for nodes.
+    pub fn sites(self) -> u16 {
+        self.0 + 5
+    }
+
+    pub fn proxy(self) -> u16 {
+        self.0 + 6
+    }
+}
+
+/// Sites and their nodes count from 1.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct NodeId {
+    pub site: u16,
+    pub node: u16,
+}
+
+impl NodeId {
+    pub const MAX_PER_SITE: u16 = 100;
+
+    /// Also its host name.
+    pub fn name(self) -> String {
+        format!("node-{}", self.node)
+    }
+
+    /// Its folder, within the sandbox's.
+    pub fn folder(self) -> String {
+        format!("{}/{}", site_name(self.site), self.name())
+    }
+
+    pub fn address(self) -> String {
+        format!("10.99.0.{}", 10 + self.node)
+    }
+
+    pub fn mac(self) -> String {
+        format!("02:00:00:00:00:{:02x}", self.node)
     }
 }
 
@@ -57,8 +91,8 @@ pub(crate) fn site_name(number: u16) -> String {
 }
 
 impl Plan {
-    pub fn new(sites: u16, privilege: Option<Privilege>, programs: Programs) -> Self {
-        Self { version: FORMAT, sites, privilege, programs, first_port: None }
+    pub fn new(sites: u16, nodes: u16, privilege: Option<Privilege>, programs: Programs) -> Self {
+        Self { version: FORMAT, sites, nodes, privilege, programs, first_port: None }
     }
 
     pub fn read(file: &Path) -> Result<Self> {
@@ -109,7 +143,7 @@ impl Layout {
         self.0.join("bin")
     }
 
-    /// The logs and process ids of a cluster's programs.
+    /// The logs and process ids of `hub`, or of a node such as `site-1/node-1`.
     pub fn logs(&self, cluster: &str) -> PathBuf {
         self.0.join(cluster).join("log")
     }
@@ -118,13 +152,35 @@ impl Layout {
         self.0.join(cluster).join("lib")
     }
 
-    pub(crate) fn state(&self, cluster: &str) -> PathBuf {
+    /// The state folder of `hub`, or of a node.
+    pub fn state(&self, cluster: &str) -> PathBuf {
         self.var_lib(cluster).join("farside")
     }
 
-    /// While this file exists, the site is not started again.
-    pub(crate) fn off_switch(&self, site: &str) -> PathBuf {
-        self.0.join(site).join("off")
+    /// The address on this machine of what nodes dial.
+    pub fn sites_endpoint(&self) -> Result<String> {
+        Ok(format!("127.0.0.1:{}", Plan::read(&self.plan())?.ports()?.sites()))
+    }
+
+    /// A running node's file system, as this machine sees it.
+    pub fn inside(&self, site: &str, node: &str) -> Result<PathBuf> {
+        let launcher = std::fs::read_to_string(self.logs(site).join(format!("{node}.pid")));
+        Ok(format!("/proc/{}/root", launcher.with_context(|| format!("{site}/{node} is off"))?)
+            .into())
+    }
+
+    pub(crate) fn user_data(&self, node: NodeId) -> PathBuf {
+        self.0.join(node.folder()).join("user_data")
+    }
+
+    /// While this file exists, the node is not started again.
+    pub(crate) fn off_switch(&self, node: NodeId) -> PathBuf {
+        self.0.join(node.folder()).join("off")
+    }
+
+    /// While this file exists, the site cannot reach the hub.
+    pub(crate) fn cut_switch(&self, site: &str) -> PathBuf {
+        self.0.join(site).join("cut")
     }
 
     pub(crate) fn plan(&self) -> PathBuf {

@@ -5,18 +5,22 @@
 //!
 //! ```text
 //! keeper ─┬─ etcd, kube-apiserver, kube-controller-manager, farside hub
-//!         └─ launcher ── init (PID 1 of the site) ── site ── etcd, Kubernetes, containerd, DNS
+//!         └─ gateway (a site's network) ─┬─ DHCP
+//!                                        └─ launcher ── init (a node's PID 1) ── farside node
 //! ```
 
+mod enrolment;
+mod gateway;
 mod handle;
+mod hub;
 mod isolation;
 mod keeper;
 mod layout;
 mod origin;
+mod relay;
 mod role;
-mod site;
 
-pub use handle::{Options, Sandbox, down, remove, set_power};
+pub use handle::{Options, Sandbox, down, remove, set_link, set_power};
 pub use isolation::{Privilege, privilege};
 pub use layout::Layout;
 pub use origin::Origin;

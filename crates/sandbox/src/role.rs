@@ -6,14 +6,15 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{Layout, isolation, keeper, site};
+use crate::layout::NodeId;
+use crate::{Layout, gateway, isolation, keeper};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Role {
     Keeper { folder: PathBuf },
-    Launcher { folder: PathBuf, site: u16, cgroup: String },
-    Init { folder: PathBuf, site: u16 },
-    Site { site: u16 },
+    Gateway { folder: PathBuf, site: u16, cgroup: String },
+    Launcher { folder: PathBuf, site: u16, node: u16, cgroup: String },
+    Init { folder: PathBuf, site: u16, node: u16 },
     MapIds { pid: u32 },
     Probe,
     Wipe { folder: PathBuf },
@@ -22,19 +23,27 @@ pub enum Role {
 impl Role {
     /// Call this before any thread starts: only a lone thread may enter a user namespace.
     pub fn run(self) -> Result<()> {
-        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
         match self {
             Self::Keeper { folder } => keeper::run(&Layout::new(&folder)?),
-            Self::Launcher { folder, site, cgroup } => {
-                isolation::launch(&Layout::new(&folder)?, site, &cgroup)
+            Self::Gateway { folder, site, cgroup } => {
+                gateway::run(&Layout::new(&folder)?, site, &cgroup)
             }
-            Self::Init { folder, site } => isolation::init(&Layout::new(&folder)?, site),
-            Self::Site { site } => runtime()?.block_on(site::run(site)),
+            Self::Launcher { folder, site, node, cgroup } => {
+                isolation::launch(&Layout::new(&folder)?, NodeId { site, node }, &cgroup)
+            }
+            Self::Init { folder, site, node } => {
+                isolation::init(&Layout::new(&folder)?, NodeId { site, node })
+            }
             Self::MapIds { pid } => isolation::map_ids(pid),
             Self::Probe => isolation::probe(),
             Self::Wipe { folder } => isolation::wipe(&folder),
         }
     }
+}
+
+/// On the calling thread, which children are tied to and which namespaces belong to.
+pub(crate) fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
 pub(crate) const PREFIX: [&str; 2] = ["sandbox", "process"];

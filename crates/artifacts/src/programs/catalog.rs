@@ -55,6 +55,19 @@ const CATALOG: &[(Program, &str, &[&str])] = &[
 ];
 
 impl Program {
+    /// The programs in each of these parts of a Release.
+    pub const KUBERNETES: [Self; 5] =
+        [Self::ApiServer, Self::ControllerManager, Self::Scheduler, Self::Kubelet, Self::KubeProxy];
+    pub const RUNTIME: [Self; 7] = [
+        Self::Containerd,
+        Self::ContainerdShim,
+        Self::Ctr,
+        Self::Runc,
+        Self::CniPlugins,
+        Self::CoreDns,
+        Self::Iptables,
+    ];
+
     pub fn all() -> impl Iterator<Item = Self> {
         CATALOG.iter().map(|(program, ..)| *program)
     }

@@ -9,7 +9,7 @@ mod supply;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -118,14 +118,58 @@ impl Programs {
         Ok(())
     }
 
-    /// Every folder that the programs need.
-    pub fn folders(&self) -> BTreeSet<&Path> {
-        let mut folders = BTreeSet::new();
-        for Located { path, packages } in self.0.values() {
-            folders.extend(packages.iter().map(PathBuf::as_path));
-            folders.extend(path.parent().filter(|_| packages.is_empty()));
+    /// The files that `program` needs to run elsewhere, by their path under `bin` or `lib` there.
+    pub fn files(&self, program: Program) -> Result<BTreeMap<String, PathBuf>> {
+        let path = self.path(program)?;
+        let mut files = BTreeMap::from([(format!("bin/{}", program.name()), path.to_owned())]);
+        match program {
+            Program::Iptables => files.extend(
+                ["save", "restore"].map(|verb| (format!("bin/iptables-{verb}"), path.into())),
+            ),
+            Program::CniPlugins => files.extend(
+                ["host-local", "loopback"]
+                    .map(|name| (format!("bin/{name}"), path.with_file_name(name))),
+            ),
+            _ => {}
         }
-        folders
+        for (folder, inner) in
+            self.libraries(program)?.iter().flat_map(|folder| [(folder, ""), (folder, "xtables/")])
+        {
+            for entry in std::fs::read_dir(folder.join(inner)).into_iter().flatten().flatten() {
+                let name = entry.file_name().to_string_lossy().into_owned();
+                if name.contains(".so") && entry.path().is_file() {
+                    files.insert(format!("lib/{inner}{name}"), entry.path());
+                }
+            }
+        }
+        Ok(files)
+    }
+
+    /// Notes programs that lie under `root`, as [`Programs::files`] lays them out.
+    pub fn add_installed(&mut self, root: &Path, programs: &[Program]) {
+        for program in programs {
+            self.0.insert(
+                *program,
+                Located {
+                    path: root.join("bin").join(program.name()),
+                    packages: vec![root.into()],
+                },
+            );
+        }
+    }
+
+    /// The version of a program that came from a pinned package.
+    pub fn version(&self, program: Program) -> Result<Option<String>> {
+        let Some(package) = self.located(program)?.packages.first() else { return Ok(None) };
+        let (name, pins) = (program.packages()[0], catalog::pins()?);
+        let builds =
+            pins.get(name).into_iter().flat_map(|builds| builds.debian.iter().chain(&builds.conda));
+        let pin =
+            builds.into_iter().find(|pin| package.to_string_lossy().ends_with(&pin.sha256[..12]));
+        let is_version = |word: &&str| word.starts_with(|c: char| c.is_ascii_digit());
+        Ok(pin
+            .and_then(|pin| pin.file_name().split(['-', '_', '~']).find(is_version))
+            .map(String::from))
     }
 }
 

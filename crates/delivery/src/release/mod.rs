@@ -117,16 +117,12 @@ async fn uninstall(pass: &mut Pass<'_>, helm: &Helm<'_>) -> Result<(), Halt> {
 
 /// These go into helm's arguments, label selectors and request paths.
 fn check_names(address: &ReleaseAddress) -> Result<(), Halt> {
-    let is_label = |label: &str| {
-        let plain = label.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
-        plain && !label.is_empty() && label.trim_matches('-') == label
-    };
     for (field, name) in [
         ("releaseName", &address.name),
         ("targetNamespace", &address.namespace),
         ("storageNamespace", &address.storage_namespace),
     ] {
-        if !name.split('.').all(is_label) {
+        if !name.split('.').all(farside_api::is_label) {
             let message = format!(
                 "spec.{field}: {name:?} is not a valid name; use lower-case letters, digits and inner dashes"
             );

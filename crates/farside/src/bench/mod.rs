@@ -1,6 +1,8 @@
 //! `farside bench`. `docs/benchmarks.md` gives each method.
 
+mod agent;
 mod dependencies;
+mod proxy;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -22,6 +24,10 @@ pub struct Args {
 enum Benchmark {
     /// How soon a Kustomization starts once the one that it depends on is Ready
     Dependencies,
+    /// The resident memory of an idle agent
+    Agent,
+    /// The throughput of a large read through the proxy, as a share of a direct one's
+    Proxy,
 }
 
 #[derive(Serialize)]
@@ -37,13 +43,19 @@ impl Measurement {
     fn at_most(name: &'static str, value: f64, unit: &'static str, target: f64) -> Self {
         Self { name, value: (value * 100.0).round() / 100.0, unit, target, met: value <= target }
     }
+
+    fn at_least(name: &'static str, value: f64, unit: &'static str, target: f64) -> Self {
+        Self { met: value >= target, ..Self::at_most(name, value, unit, target) }
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let (mut stop, mut measured) = (Stop::listen()?, Vec::new());
     for benchmark in args.name.map_or(Benchmark::value_variants().to_vec(), |one| vec![one]) {
-        let place = |sites| Place { folder: None, sites, stays: false };
+        let place = |sites| Place { folder: None, sites, nodes: 1, stays: false };
         measured.push(match benchmark {
+            Benchmark::Agent => with_sandbox(place(1), &mut stop, agent::run).await?,
+            Benchmark::Proxy => with_sandbox(place(0), &mut stop, proxy::run).await?,
             Benchmark::Dependencies => with_sandbox(place(0), &mut stop, dependencies::run).await?,
         });
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use farside_sandbox::{Layout, Options, Role, Sandbox};
 
 use crate::output::print;
@@ -18,7 +18,7 @@ pub enum Command {
         /// How many sites to run; a hub alone needs no root
         #[arg(long, default_value_t = 1)]
         sites: u16,
-        /// How many nodes each site has
+        /// How many nodes each site has; three or more make it highly available
         #[arg(long, default_value_t = 1)]
         nodes: u16,
     },
@@ -28,21 +28,26 @@ pub enum Command {
         #[arg(long)]
         dir: PathBuf,
     },
-    /// Cut a site's power, or give it back
-    Power {
-        /// The sandbox's folder
-        #[arg(long)]
-        dir: PathBuf,
-        /// The site, such as site-1
-        site: String,
-        state: Power,
-    },
+    /// Cut the power of a site or of one node, or give it back
+    Power(Switch),
+    /// Cut a site's link to the hub, or give it back
+    Link(Switch),
     #[command(subcommand, hide = true)]
     Process(Role),
 }
 
+#[derive(clap::Args)]
+pub struct Switch {
+    /// The sandbox's folder
+    #[arg(long)]
+    dir: PathBuf,
+    /// Such as site-1, or site-1/node-2
+    name: String,
+    state: Position,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Power {
+enum Position {
     On,
     Off,
 }
@@ -50,14 +55,16 @@ pub enum Power {
 pub async fn run(command: Command) -> Result<()> {
     match command {
         Command::Up { dir, sites, nodes } => {
-            ensure!(nodes == 1, "a sandbox's sites have one node each; leave out --nodes");
-            let place = Place { folder: Some(dir), sites, stays: true };
+            let place = Place { folder: Some(dir), sites, nodes, stays: true };
             with_sandbox(place, &mut Stop::listen()?, async |layout| print(&how_to_use(layout)))
                 .await
         }
         Command::Down { dir } => farside_sandbox::down(&Layout::new(&dir)?).await,
-        Command::Power { dir, site, state } => {
-            farside_sandbox::set_power(&Layout::new(&dir)?, &site, state == Power::On).await
+        Command::Power(Switch { dir, name, state }) => {
+            farside_sandbox::set_power(&Layout::new(&dir)?, &name, state == Position::On).await
+        }
+        Command::Link(Switch { dir, name, state }) => {
+            farside_sandbox::set_link(&Layout::new(&dir)?, &name, state == Position::On)
         }
         Command::Process(role) => role.run(),
     }
@@ -90,6 +97,7 @@ pub struct Place {
     /// With none, a temporary folder that goes when the sandbox does.
     pub folder: Option<PathBuf>,
     pub sites: u16,
+    pub nodes: u16,
     /// Leaves the sandbox running if the work succeeds.
     pub stays: bool,
 }
@@ -107,7 +115,12 @@ pub async fn with_sandbox<T>(
     };
     let (layout, mut running) = (Layout::new(&folder)?, None);
     let outcome = stop.unless_asked(async {
-        let options = Options { folder, sites: place.sites, executable: executable.clone() };
+        let options = Options {
+            folder,
+            sites: place.sites,
+            nodes: place.nodes,
+            executable: executable.clone(),
+        };
         running.insert(Sandbox::launch(options).await?).ready(|line| eprintln!("{line}")).await?;
         work(&layout).await
     });

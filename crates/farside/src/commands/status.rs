@@ -1,5 +1,7 @@
 //! `farside status`.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result};
 use farside_api::flux::{KubeConfigRef, SecretKeyRef};
 use farside_api::nephio::{NfState, kubeconfig_secret_name};
@@ -12,6 +14,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::nf::{Function, function_table, on_hub};
+use super::site::Summary;
 use crate::connection::Connection;
 use crate::output::{Output, table};
 
@@ -31,7 +34,7 @@ pub struct Args {
 struct Site {
     namespace: String,
     name: String,
-    state: &'static str,
+    state: String,
     functions: usize,
     ready_functions: usize,
     message: String,
@@ -49,7 +52,18 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
         .context("cannot list sites")?;
     let (clusters, observer) =
         (Clusters::new(hub.cluster.clone(), Trust::Everyone), Observer::default());
-    let probes = stream::iter(&listed).map(|site| probe(&clusters, &observer, site, &functions));
+    let ours = hub.cluster.list(&kinds::SITE, namespace, "").await.context("cannot list sites")?;
+    let ours: HashMap<_, _> = ours
+        .iter()
+        .map(|site| ((site.namespace(), site.name()), Summary::of(site, state)))
+        .collect();
+    let probes = stream::iter(&listed).map(async |cluster| {
+        let (state, message) = match ours.get(&(cluster.namespace(), cluster.name())) {
+            Some(site) => (site.state.to_string(), site.message.clone()),
+            None => probe(&clusters, &observer, cluster).await,
+        };
+        row(cluster, state, message, &functions)
+    });
     let sites: Vec<_> = probes.buffered(SITES_PROBED_AT_ONCE).collect().await;
 
     let brief = |f: &Function| {
@@ -60,7 +74,7 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     args.output.print(&data, || {
         let row = |site: &Site| {
             let ready = format!("{}/{}", site.ready_functions, site.functions);
-            [&site.namespace, &site.name, site.state, &ready, &site.message].map(String::from)
+            [&site.namespace, &site.name, &site.state, &ready, &site.message].map(String::from)
         };
         let sites = match sites.as_slice() {
             [] => "No sites.".into(),
@@ -72,15 +86,17 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     })
 }
 
-async fn probe(
-    clusters: &Clusters,
-    observer: &Observer,
-    site: &Object,
-    functions: &[Function],
-) -> Site {
+/// The state of a WorkloadCluster that is no Site of ours, and so has no status.
+async fn probe(clusters: &Clusters, observer: &Observer, site: &Object) -> (String, String) {
     let name = kubeconfig_secret_name(site.text("/spec/clusterName").unwrap_or(site.name()));
     let access = KubeConfigRef { secret_ref: Some(SecretKeyRef { name, key: None }) };
-    let trouble = clusters.target(observer, site.namespace(), Some(&access)).await.err();
+    match clusters.target(observer, site.namespace(), Some(&access)).await {
+        Ok(_) => ("Reachable".into(), String::new()),
+        Err(error) => ("Unknown".into(), error.to_string()),
+    }
+}
+
+fn row(site: &Object, state: String, message: String, functions: &[Function]) -> Site {
     let is_here = |function: &&Function| {
         let mut places = function.status.deployed_cluster.iter().flat_map(|names| names.split(','));
         function.object.namespace() == site.namespace() && places.any(|place| place == site.name())
@@ -89,11 +105,11 @@ async fn probe(
     Site {
         namespace: site.namespace().into(),
         name: site.name().into(),
-        state: if trouble.is_none() { "Reachable" } else { "Unknown" },
+        state,
         functions: here().count(),
         ready_functions: here()
             .filter(|f| f.status.nfo_nf_deployment_status == Some(NfState::Ready))
             .count(),
-        message: trouble.map(|error| error.to_string()).unwrap_or_default(),
+        message,
     }
 }

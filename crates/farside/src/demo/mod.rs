@@ -45,7 +45,7 @@ pub async fn run(args: Args) -> Result<()> {
     heading(if sites == 0 {
         "Start a hub"
     } else {
-        "Start a hub and two sites, each a real Kubernetes cluster"
+        "Start a hub, and two bare nodes that each enrol with a token and become a cluster"
     })?;
     let folder = args.dir.as_deref().map_or("\"$(mktemp -d)\"".into(), quoted);
     print(&format!("$ farside sandbox up --dir {folder} --sites {sites}"))?;
@@ -73,7 +73,7 @@ pub async fn run(args: Args) -> Result<()> {
         Ok(())
     };
     let outcome = with_sandbox(
-        Place { folder: args.dir.clone(), sites, stays: args.detach },
+        Place { folder: args.dir.clone(), sites, nodes: 1, stays: args.detach },
         &mut stop,
         tour,
     )

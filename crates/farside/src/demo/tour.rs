@@ -19,6 +19,11 @@ pub(super) async fn fleet(guide: &Guide<'_>) -> Result<()> {
         )
     };
 
+    heading("Each site is behind NAT, and has dialled out to the hub")?;
+    guide.run("farside site list").await?;
+    guide.run("farside site show site-1").await?;
+    guide.run("kubectl --kubeconfig site-1.kubeconfig get nodes").await?;
+
     heading("Deliver a network function to both: a directory from Git, a gateway from a chart")?;
     guide
         .run("kubectl apply -f beacon/sources.yaml -f beacon/site-1.yaml -f beacon/site-2.yaml")

@@ -35,8 +35,12 @@ pub fn fresh_folder(name: &str) -> PathBuf {
 fn start(name: &'static str) -> Layout {
     let start = move || {
         tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let options =
-                Options { folder: fresh_folder(name), sites: 1, executable: FARSIDE.into() };
+            let options = Options {
+                folder: fresh_folder(name),
+                sites: 1,
+                nodes: 1,
+                executable: FARSIDE.into(),
+            };
             let mut sandbox = Sandbox::launch(options).await.unwrap();
             sandbox.ready(|_| {}).await.unwrap();
             Box::leak(Box::new(sandbox)).layout().clone()

@@ -1,71 +1,95 @@
 //! Making a machine out of Linux namespaces.
 //!
-//! The namespaces have no names and the mounts are private, so both end with the site's PID 1.
+//! The namespaces have no names and the mounts are private, so both end with the node's PID 1.
 //! Only cgroups outlive a SIGKILL, and the next start sweeps those up.
 
 mod cgroup;
 mod rights;
 mod rootfs;
 
-use std::net::TcpListener;
-use std::os::fd::OwnedFd;
-use std::process::Stdio;
+use std::fs::File;
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, WaitOptions, wait};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
 pub(crate) use cgroup::{CgroupClaim, sweep};
 pub use rights::{Privilege, privilege};
-pub(crate) use rights::{map_ids, probe, wipe};
+pub(crate) use rights::{become_root, map_ids, probe, wipe};
 
-use crate::layout::{Plan, site_name};
+use crate::gateway::{BRIDGE, ip};
+use crate::layout::{NodeId, Plan};
 use crate::{Layout, role};
 
 const MACHINE: UnshareFlags = UnshareFlags::NEWNS
-    .union(UnshareFlags::NEWNET)
     .union(UnshareFlags::NEWUTS)
     .union(UnshareFlags::NEWIPC)
     .union(UnshareFlags::NEWPID)
     .union(UnshareFlags::NEWCGROUP);
 
 #[allow(unsafe_code)]
-fn unshare(namespaces: UnshareFlags) -> std::io::Result<()> {
+pub(crate) fn unshare(namespaces: UnshareFlags) -> std::io::Result<()> {
     // SAFETY: unshare(2) is unsafe only with CLONE_FILES, which no caller passes.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
 }
 
-/// Makes a site's namespaces, and stays as the parent of its PID 1.
-pub(crate) fn launch(layout: &Layout, site: u16, cgroup: &str) -> Result<()> {
+/// Makes a node's namespaces, and stays as the parent of its PID 1.
+pub(crate) fn launch(layout: &Layout, node: NodeId, cgroup: &str) -> Result<()> {
     let plan = Plan::read(&layout.plan())?;
-    let port = plan.ports()?.site(site);
-    let way_in = TcpListener::bind(("127.0.0.1", port))
-        .with_context(|| format!("cannot listen on port {port}"))?;
+    plug_in(&plan, node)?;
     if plan.privilege == Some(Privilege::Root) {
         cgroup::enter(cgroup, || unshare(MACHINE))?;
     } else {
-        rights::become_root()?;
         unshare(MACHINE)?;
     }
-    let status =
-        role::command(&std::env::current_exe()?, "init", &[&layout.root(), &site.to_string()])
-            .stdin(OwnedFd::from(way_in))
-            .status()?;
-    bail!("the site's init ended: {status}")
+    let numbers = [node.site, node.node].map(|number| number.to_string());
+    let status = role::command(
+        &std::env::current_exe()?,
+        "init",
+        &[&layout.root(), &numbers[0], &numbers[1]],
+    )
+    .status()?;
+    bail!("the node's init ended: {status}")
 }
 
-/// PID 1 of a site: builds its file system, starts it, and reaps its orphans.
-pub(crate) fn init(layout: &Layout, site: u16) -> Result<()> {
-    let name = site_name(site);
-    rustix::system::sethostname(name.as_bytes())?;
-    let executable = rootfs::enter(layout, &name).context("cannot build the site's file system")?;
+/// Moves to a new network namespace, whose `eth0` is on the gateway's bridge but not yet set up.
+fn plug_in(plan: &Plan, node: NodeId) -> Result<()> {
+    let here = || File::open("/proc/self/ns/net");
+    let enter = |namespace: &File| {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
+    };
+    let (site, gateway) = (here()?, std::os::unix::process::parent_id());
+    // The port of an earlier boot may linger for a moment, so each has a name of its own.
+    let port = format!("port{}", std::process::id());
+    unshare(UnshareFlags::NEWNET)?;
+    let own = here()?;
+    for step in [
+        "link set lo up".into(),
+        "link add eth0 type veth".into(),
+        format!("link set eth0 address {}", node.mac()),
+        format!("link set veth0 name {port}"),
+        format!("link set {port} netns {gateway}"),
+    ] {
+        ip(&plan.programs, &step)?;
+    }
+    enter(&site)?;
+    ip(&plan.programs, &format!("link set {port} master {BRIDGE} up"))?;
+    Ok(enter(&own)?)
+}
+
+/// PID 1 of a node: builds its file system, starts `farside node`, and reaps orphans.
+pub(crate) fn init(layout: &Layout, node: NodeId) -> Result<()> {
+    rustix::system::sethostname(node.name().as_bytes())?;
+    rootfs::enter(layout, node).context("cannot build the node's file system")?;
+    let mut supervisor = farside_artifacts::tied_command(format!("{}/farside", rootfs::TOOLS));
     let child =
-        role::command(&executable, "site", &[&site.to_string()]).stdin(Stdio::inherit()).spawn()?;
+        supervisor.args(["node", "--log-dir=/var/log"]).env("PATH", rootfs::TOOLS).spawn()?;
     loop {
         if let Some((pid, status)) = wait(WaitOptions::empty())?
             && pid == Pid::from_child(&child)
         {
-            bail!("the site ended: {status:?}");
+            bail!("`farside node` ended: {status:?}");
         }
     }
 }

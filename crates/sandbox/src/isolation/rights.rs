@@ -52,7 +52,7 @@ pub(crate) fn probe() -> Result<()> {
     } else {
         become_root()?;
     }
-    unshare(MACHINE).context("unshare")?;
+    unshare(MACHINE | UnshareFlags::NEWNET).context("unshare")?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).context("mount")
 }
 
@@ -102,7 +102,7 @@ fn first_id(ranges: &str, passwd: &str, uid: u32) -> Option<u32> {
 }
 
 /// Enters a new user namespace as its root. Only a process outside it may write its maps.
-pub(super) fn become_root() -> Result<()> {
+pub(crate) fn become_root() -> Result<()> {
     let mut mapper =
         role::command(&std::env::current_exe()?, "map-ids", &[&std::process::id().to_string()])
             .stdin(Stdio::piped())

@@ -1,4 +1,4 @@
-//! A site's file system: the machine's programs read-only, its own `/etc`, and two folders of the
+//! A node's file system: the machine's programs read-only, its own `/etc`, and two folders of the
 //! sandbox as `/var/lib` and `/var/log`. Nothing else of the machine is in it.
 
 use std::ffi::CString;
@@ -14,8 +14,8 @@ use rustix::mount::{
 };
 
 use super::cgroup;
-use crate::layout::Plan;
-use crate::{Layout, Privilege, site};
+use crate::layout::{NodeId, Plan};
+use crate::{Layout, Privilege};
 
 /// The kubelet sets these for the whole machine unless they already read so.
 const KERNEL_SETTINGS: [(&str, &str); 6] = [
@@ -27,8 +27,18 @@ const KERNEL_SETTINGS: [(&str, &str); 6] = [
     ("kernel/keys/root_maxbytes", "25000000"),
 ];
 
-/// Builds the file system and makes it the root. Returns where the `farside` binary is in it.
-pub(super) fn enter(layout: &Layout, name: &str) -> Result<PathBuf> {
+/// What a node's image holds: farside, and the system's `ip` and DHCP client.
+pub(super) const TOOLS: &str = "/opt/bin";
+
+/// What udhcpc runs when it has a lease.
+const DHCP_SCRIPT: &str = r#"#!/opt/bin/sh
+[ "$1" = bound ] && ip address add "$ip/$mask" dev "$interface"
+exit 0
+"#;
+
+/// Builds the file system and makes it the root.
+pub(super) fn enter(layout: &Layout, node: NodeId) -> Result<()> {
+    let name = &node.folder();
     let plan = Plan::read(&layout.plan())?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     let root = Root(layout.root().join(name).join("root"));
@@ -41,20 +51,27 @@ pub(super) fn enter(layout: &Layout, name: &str) -> Result<PathBuf> {
         }
     }
     fs::create_dir_all(layout.logs(name))?;
+    fs::create_dir_all(layout.var_lib(name))?;
     root.bind(&layout.var_lib(name), "/var/lib")?;
     root.bind(&layout.logs(name), "/var/log")?;
     for folder in ["/run", "/tmp", "/etc"] {
         fs::create_dir(root.at(folder))?;
     }
     symlink("../run", root.at("/var/run"))?;
-    for folder in plan.programs.folders() {
-        root.bind_read_only(folder, folder)?;
+    let tools = Path::new(TOOLS);
+    root.bind_read_only(&std::env::current_exe()?, &tools.join("farside"))?;
+    root.bind_read_only(
+        plan.programs.path(farside_artifacts::Program::Busybox)?,
+        &tools.join("busybox"),
+    )?;
+    for tool in ["ip", "sh", "udhcpc"] {
+        symlink("busybox", root.at(tools.join(tool)))?;
     }
-    let executable = PathBuf::from("/opt/farside");
-    root.bind_read_only(&std::env::current_exe()?, &executable)?;
 
-    root.write_etc(name)?;
-    plan.write(root.at(site::PLAN))?;
+    root.write_etc(node)?;
+    farside_node::write_private(root.at("/etc/vpm/user_data"), fs::read(layout.user_data(node))?)?;
+    let script = farside_node::write_private(root.at("/etc/udhcpc/default.script"), DHCP_SCRIPT)?;
+    fs::set_permissions(script, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
     root.mount_kernel(plan.privilege == Some(Privilege::Root))?;
 
     std::env::set_current_dir(&root.0)?;
@@ -63,7 +80,7 @@ pub(super) fn enter(layout: &Layout, name: &str) -> Result<PathBuf> {
     std::env::set_current_dir("/")?;
     // The kubelet needs mounts to propagate. They are cut off from the machine's by now.
     mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)?;
-    Ok(executable)
+    Ok(())
 }
 
 struct Root(PathBuf);
@@ -102,11 +119,12 @@ impl Root {
             .with_context(|| format!("cannot protect {}", source.display()))
     }
 
-    fn write_etc(&self, name: &str) -> Result<()> {
+    fn write_etc(&self, node: NodeId) -> Result<()> {
+        let name = node.name();
         for (file, content) in [
             ("hostname", format!("{name}\n")),
             ("hosts", format!("127.0.0.1 localhost {name}\n")),
-            ("machine-id", farside_api::sha256_hex(name.as_bytes())[..32].into()),
+            ("machine-id", farside_api::sha256_hex(node.folder().as_bytes())[..32].into()),
             ("passwd", "root:x:0:0:root:/:/bin/sh\n".into()),
             ("group", "root:x:0:\n".into()),
             ("resolv.conf", String::new()),

@@ -21,7 +21,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObj
 use super::{AUTHORITY, AUTHORIZATION, git};
 use crate::Layout;
 use crate::layout::Plan;
-use crate::site::relay;
+use crate::relay::relay;
 
 struct Served {
     folder: PathBuf,
@@ -52,7 +52,7 @@ pub(crate) async fn serve(
     let tls = TlsAcceptor::from(Arc::new(config));
     let ports = plan.ports()?;
     let secure = TcpListener::bind(("127.0.0.1", ports.origin_tls())).await?;
-    tokio::spawn(relay(secure, ports.origin(), move |stream| tls.accept(stream)));
+    tokio::spawn(async move { relay(&secure, ports.origin(), |stream| tls.accept(stream)).await });
     Ok(())
 }
 

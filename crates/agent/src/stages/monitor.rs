@@ -1,0 +1,56 @@
+//! Keeps the report of this node's health true, whatever stage it is in.
+
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use farside_api::READY;
+use farside_cluster::Cluster;
+use farside_node::until;
+
+use super::Node;
+use super::cluster::node_named;
+
+const KUBELET_HEALTH_PORT: u16 = 10248;
+const WHILE_WELL: Duration = Duration::from_secs(10);
+const WHILE_ILL: Duration = Duration::from_millis(500);
+
+pub(super) async fn keep(node: &Node) -> Infallible {
+    let api = until(|| async { node.api().await.ok() }).await;
+    node.agent.api.send_replace(node.is_control().then(|| api.clone()));
+    loop {
+        let answers = api_is_ready(&api).await;
+        let serves_api = node.is_control() && answers.is_ok();
+        let check = async {
+            if answers.is_err() {
+                node.interface().await?;
+            }
+            answers?;
+            node_is_ready(node, &api).await
+        };
+        let trouble = check.await.err().map(|error| error.to_string());
+        let pause = if trouble.is_none() { WHILE_WELL } else { WHILE_ILL };
+        node.agent
+            .update_report(|report| (report.serves_api, report.trouble) = (serves_api, trouble));
+        tokio::time::sleep(pause).await;
+    }
+}
+
+pub(super) async fn api_is_ready(api: &Cluster) -> Result<()> {
+    api.readiness()
+        .await
+        .ok()
+        .context("its API server is not ready; see kube-apiserver.log and etcd.log")
+}
+
+/// A Node stays Ready for a while after its kubelet has gone, so the kubelet is asked too.
+pub(super) async fn node_is_ready(node: &Node, api: &Cluster) -> Result<()> {
+    let kubelet = tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, KUBELET_HEALTH_PORT)).await;
+    kubelet.context("its kubelet is not running; see kubelet.log")?;
+    let own = api.get(&node_named(&node.host.name)).await.context("its Node cannot be read")?;
+    match own.context("its kubelet has not registered")?.conditions().get(READY) {
+        Some(ready) if ready.is_true() => Ok(()),
+        ready => bail!("its Node is not Ready: {}", ready.map_or("", |ready| &ready.message)),
+    }
+}

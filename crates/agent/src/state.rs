@@ -1,0 +1,158 @@
+//! The node's state folder. Each JSON file in it carries its format's version, and is replaced
+//! whole, synced and renamed.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use farside_api::site::Progress;
+use farside_artifacts::Blobs;
+use farside_link::NodeKey;
+use farside_link::protocol::Orders;
+use farside_link::token::Ticket;
+use farside_node::etcd::Membership;
+use farside_node::{Service, write_private};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+const FORMAT: u64 = 1;
+
+pub(crate) trait Stored: Serialize + DeserializeOwned {
+    const FILE: &str;
+}
+
+/// Orders whose Release is signed by the pinned key.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ordered {
+    pub hash: String,
+    pub orders: Orders,
+}
+
+/// What `farside node` keeps running, by name.
+pub(crate) type Services = BTreeMap<String, Service>;
+
+macro_rules! stored {
+    ($($type:ty: $file:literal),*) => {$(
+        impl Stored for $type {
+            const FILE: &str = $file;
+        }
+    )*};
+}
+stored!(Ticket: "enrolment.json", Ordered: "orders.json", Progress: "progress.json", Services: "services.json", Membership: "etcd.json");
+
+#[derive(Debug, Clone)]
+pub(crate) struct State(PathBuf);
+
+impl State {
+    pub fn at(folder: &Path) -> Self {
+        Self(folder.into())
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn read<T: Stored>(&self) -> Result<Option<T>> {
+        let file = self.0.join(T::FILE);
+        let read = || match std::fs::read(&file) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            bytes => {
+                let stored: Value = serde_json::from_slice(&bytes?)?;
+                ensure!(
+                    stored["version"] == FORMAT,
+                    "its format is {}, and this Farside knows {FORMAT}",
+                    stored["version"]
+                );
+                Ok(Some(T::deserialize(&stored["data"])?))
+            }
+        };
+        read().with_context(|| format!("cannot read {}", file.display()))
+    }
+
+    pub fn write<T: Stored>(&self, data: &T) -> Result<()> {
+        write_private(
+            self.0.join(T::FILE),
+            format!("{:#}\n", json!({"version": FORMAT, "data": data})),
+        )
+        .map(drop)
+    }
+
+    /// Held for as long as `role` runs on this folder.
+    pub fn lock(&self, role: &str) -> Result<File> {
+        let open = || {
+            std::os::unix::fs::DirBuilderExt::mode(
+                std::fs::DirBuilder::new().recursive(true),
+                0o700,
+            )
+            .create(&self.0)?;
+            File::create(self.0.join(format!("{role}.lock")))
+        };
+        let lock = open().with_context(|| {
+            format!("cannot write to {}; run as root, or give --state-dir", self.0.display())
+        })?;
+        lock.try_lock()
+            .map_err(|_| anyhow!("another `farside {role}` is using {}", self.0.display()))?;
+        Ok(lock)
+    }
+
+    /// The node's identity, made on first use.
+    pub fn key(&self) -> Result<NodeKey> {
+        let file = self.0.join("node.key");
+        if !file.exists() {
+            write_private(file.clone(), NodeKey::generate()?.to_pem())?;
+        }
+        NodeKey::from_pem(&std::fs::read_to_string(&file)?)
+            .with_context(|| format!("cannot use {}; restore it", file.display()))
+    }
+
+    /// The hub's certificate for that key.
+    pub fn certificate(&self) -> PathBuf {
+        self.0.join("node.crt")
+    }
+
+    /// Where `farside site enrol` leaves a token.
+    pub fn token(&self) -> PathBuf {
+        self.0.join("token")
+    }
+
+    /// A link to the agent that `farside node` starts.
+    pub fn agent(&self) -> PathBuf {
+        self.0.join("bin/farside")
+    }
+
+    pub fn set_agent(&self, program: &Path) -> Result<()> {
+        let (folder, next) = (self.0.join("bin"), self.0.join("bin/next"));
+        std::fs::create_dir_all(&folder)?;
+        let _ = std::fs::remove_file(&next);
+        std::os::unix::fs::symlink(program, &next)?;
+        std::fs::rename(next, self.agent())?;
+        Ok(File::open(folder)?.sync_all()?)
+    }
+
+    pub fn blobs(&self) -> Blobs {
+        Blobs::at(&self.0.join("blobs"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_format_is_refused_and_left_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = State::at(folder.path());
+        assert_eq!(state.read::<Services>().unwrap(), None);
+        state.write(&Services::new()).unwrap();
+        assert_eq!(state.read().unwrap(), Some(Services::new()));
+        std::fs::write(folder.path().join(Services::FILE), r#"{"version": 2, "data": {}}"#)
+            .unwrap();
+        assert!(
+            format!("{:#}", state.read::<Services>().unwrap_err())
+                .contains("services.json: its format is 2")
+        );
+    }
+}

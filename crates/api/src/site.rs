@@ -1,0 +1,336 @@
+//! Site and Registration.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+
+use jiff::Timestamp;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Conditions, Digest, ObjectRef, kinds};
+
+/// What a site is made of.
+#[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "farside.dev",
+    version = "v1alpha1",
+    kind = "Site",
+    doc = "An edge cluster that the hub reaches.",
+    namespaced,
+    status = "SiteStatus",
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.state"}"#,
+    printcolumn = r#"{"name":"Release","type":"string","jsonPath":".spec.release"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SiteSpec {
+    /// Managed (the default) is built from bare nodes. Attached is a cluster that runs the agent
+    /// as a pod. Imported is one that the kubeconfig in the Secret `<name>-import` reaches.
+    pub mode: Mode,
+    /// Waits for three nodes, and makes them all control nodes.
+    pub high_availability: bool,
+    /// The Release that the nodes of a Managed site run.
+    pub release: Option<String>,
+    /// Admits a node only once a person has approved its Registration.
+    pub require_approval: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Mode {
+    #[default]
+    Managed,
+    Attached,
+    Imported,
+}
+
+/// The observed state of a site.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SiteStatus {
+    /// The generation that this status describes.
+    pub observed_generation: i64,
+    /// The verdict on the site.
+    pub state: Option<SiteState>,
+    /// The admitted nodes, in order. A name or a role that is set here never changes.
+    pub nodes: Vec<Member>,
+    /// When the site was last heard from. It is set only while the site is Unknown.
+    #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    pub last_contact: Option<Timestamp>,
+    /// Ready, whose message says what the site waits for.
+    pub conditions: Conditions,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum SiteState {
+    Waiting,
+    Provisioning,
+    Ready,
+    Degraded,
+    Blocked,
+    Unknown,
+}
+
+/// A node of a site.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Member {
+    /// The node's name in its cluster.
+    pub name: String,
+    /// The node's identity.
+    pub key_id: KeyId,
+    /// Absent while the site waits for more nodes.
+    pub role: Option<Role>,
+    /// The address at which the site's other nodes reach it.
+    pub address: Option<Ipv4Addr>,
+    /// Its pods get addresses in 10.244.<subnet>.0/24.
+    pub subnet: u8,
+    /// This node makes the cluster; every other joins it.
+    #[serde(default)]
+    pub founder: bool,
+    /// It was revoked, and the cluster is to forget it.
+    #[serde(default)]
+    pub removed: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Role {
+    Control,
+    Worker,
+}
+
+/// A node's identity: the first half of the SHA-256 of its public key, in hex.
+#[derive(
+    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(transparent)]
+pub struct KeyId(String);
+
+impl KeyId {
+    /// `key` is a SubjectPublicKeyInfo in DER.
+    pub fn of(key: &[u8]) -> Self {
+        Self(crate::sha256_hex(key)[..32].into())
+    }
+
+    pub fn short(&self) -> &str {
+        self.0.get(..12).unwrap_or(&self.0)
+    }
+
+    /// Its name follows from the key, so that no node can be registered twice.
+    pub fn registration(&self, site: &ObjectRef) -> ObjectRef {
+        ObjectRef::new(
+            kinds::REGISTRATION,
+            &site.namespace,
+            &format!("{}-{}", site.name, self.short()),
+        )
+    }
+}
+
+/// What a node said of itself when it registered, and what a person has decided.
+#[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "farside.dev",
+    version = "v1alpha1",
+    kind = "Registration",
+    doc = "One node of a site.",
+    namespaced,
+    status = "RegistrationStatus",
+    printcolumn = r#"{"name":"Site","type":"string","jsonPath":".spec.site"}"#,
+    printcolumn = r#"{"name":"Node","type":"string","jsonPath":".status.node"}"#,
+    printcolumn = r#"{"name":"Role","type":"string","jsonPath":".status.role"}"#,
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct RegistrationSpec {
+    /// The Site, in this namespace.
+    pub site: String,
+    /// The node's identity.
+    pub key_id: KeyId,
+    /// When it registered, which orders the nodes of a site.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub registered_at: Timestamp,
+    /// What it is.
+    #[serde(default)]
+    pub facts: Facts,
+    /// Admits the node. The hub sets it unless the Site requires approval.
+    #[serde(default)]
+    pub approved: bool,
+    /// Shuts the node out for good, and takes it out of its cluster.
+    #[serde(default)]
+    pub revoked: bool,
+}
+
+/// What a node is.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Facts {
+    /// Its host name.
+    pub hostname: String,
+    /// The agent's version.
+    pub agent_version: String,
+    /// The digest of the agent's binary.
+    pub agent_digest: Option<Digest>,
+    /// The firmware's UUID. Boards may share one, so it identifies nothing.
+    pub firmware_uuid: Option<String>,
+    /// The processor's model.
+    pub cpu_model: String,
+    /// How many processors it has.
+    pub cpus: u32,
+    /// Its memory, in bytes.
+    pub memory_bytes: u64,
+    /// Its disks.
+    pub disks: Vec<Disk>,
+    /// Its physical network interfaces.
+    pub interfaces: Vec<Interface>,
+    /// The address of its outside interface.
+    pub address: Option<Ipv4Addr>,
+}
+
+/// A disk.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Disk {
+    /// Its name, such as `sda`.
+    pub name: String,
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// A network interface.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Interface {
+    /// Its name, such as `eth0`.
+    pub name: String,
+    /// Its hardware address.
+    pub mac: String,
+}
+
+/// The observed state of a node.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RegistrationStatus {
+    /// The generation that this status describes.
+    pub observed_generation: i64,
+    /// The node's name in its cluster.
+    pub node: Option<String>,
+    /// Its role, once it has one.
+    pub role: Option<Role>,
+    /// How far its clock is ahead of the hub's; 0 if within a few seconds.
+    pub clock_offset_seconds: Option<i64>,
+    /// The start of its bring-up, a blockage, or the outcome. Passing stages are not stored.
+    pub progress: Option<Progress>,
+    /// Ready, whose message says what the node waits for.
+    pub conditions: Conditions,
+}
+
+/// A node's way to a Release.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Progress {
+    /// The Release.
+    pub release: String,
+    /// When the node set out, by its own clock.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub started_at: Timestamp,
+    /// The stages that it has passed.
+    #[serde(default)]
+    pub stages: Vec<PassedStage>,
+    /// What keeps it from going on.
+    pub blockage: Option<Blockage>,
+}
+
+impl Progress {
+    pub fn has_passed(&self, stage: Stage) -> bool {
+        self.stages.iter().any(|passed| passed.stage == stage)
+    }
+}
+
+/// A stage that is done.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PassedStage {
+    /// The stage.
+    pub stage: Stage,
+    /// When it was first done, by the node's clock.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub finished_at: Timestamp,
+}
+
+/// A stage that cannot be done.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Blockage {
+    /// The stage.
+    pub stage: Stage,
+    /// Why not.
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Stage {
+    Agent,
+    OperatingSystem,
+    Etcd,
+    DataPlane,
+    Kubelet,
+    Election,
+    Kubernetes,
+    CloudProvider,
+    Certificates,
+    Workloads,
+    Storage,
+    Finish,
+}
+
+impl Stage {
+    pub const ALL: [Self; 12] = {
+        use Stage::*;
+        [
+            Agent,
+            OperatingSystem,
+            Etcd,
+            DataPlane,
+            Kubelet,
+            Election,
+            Kubernetes,
+            CloudProvider,
+            Certificates,
+            Workloads,
+            Storage,
+            Finish,
+        ]
+    };
+}
+
+macro_rules! shown_by_name {
+    ($($type:ty),*) => {$(
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{self:?}")
+            }
+        }
+    )*};
+}
+shown_by_name!(Mode, SiteState, Role, Stage);
+
+/// The Secrets that belong to a site, in its namespace.
+#[derive(Debug, Clone, Copy)]
+pub enum SiteSecret {
+    /// The key that signs its tokens, and the ids of the revoked ones.
+    Enrolment,
+    /// The user's kubeconfig of an imported cluster.
+    Import,
+    /// A kubeconfig that leads through the hub's proxy.
+    Kubeconfig,
+}
+
+impl SiteSecret {
+    pub fn of(self, site: &ObjectRef) -> ObjectRef {
+        let name = match self {
+            Self::Enrolment => format!("{}-enrolment", site.name),
+            Self::Import => format!("{}-import", site.name),
+            Self::Kubeconfig => crate::nephio::kubeconfig_secret_name(&site.name),
+        };
+        ObjectRef::new(kinds::SECRET, &site.namespace, &name)
+    }
+}

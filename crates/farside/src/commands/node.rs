@@ -1,0 +1,83 @@
+//! `farside node` and `farside agent`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use farside_agent::Options;
+
+use crate::connection::Connection;
+use crate::signals::Stop;
+
+pub const STATE_DIR: &str = "/var/lib/farside";
+
+#[derive(clap::Args)]
+struct Machine {
+    /// The node's state folder
+    #[arg(long, value_name = "FOLDER", default_value = STATE_DIR)]
+    state_dir: PathBuf,
+    /// The outside interface [default: the physical one with the lowest name]
+    #[arg(long)]
+    interface: Option<String>,
+    /// The file that holds the token [default: /etc/vpm/user_data, cloud-init's, or guestinfo]
+    #[arg(long, value_name = "FILE")]
+    user_data: Option<PathBuf>,
+}
+
+impl Machine {
+    fn options(self) -> Result<Options> {
+        Ok(Options {
+            state: std::path::absolute(self.state_dir)?,
+            interface: self.interface,
+            user_data: self.user_data,
+        })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct NodeArgs {
+    #[command(flatten)]
+    machine: Machine,
+    /// The folder for each program's log
+    #[arg(long, value_name = "FOLDER", default_value = "/var/log/farside")]
+    log_dir: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct AgentArgs {
+    #[command(flatten)]
+    machine: Machine,
+    /// Serve an existing cluster, and install nothing
+    #[arg(long, conflicts_with = "interface")]
+    attached: bool,
+    /// Answer /healthz and /readyz on this port
+    #[arg(long, value_name = "PORT", requires = "attached")]
+    health_port: Option<u16>,
+}
+
+async fn until_stopped(role: impl Future<Output = Result<()>>) -> Result<()> {
+    crate::output::start_log();
+    let mut stop = Stop::listen()?;
+    tokio::select! {
+        outcome = role => outcome,
+        () = stop.asked() => Ok(()),
+    }
+}
+
+pub async fn run_node(args: NodeArgs) -> Result<()> {
+    until_stopped(farside_agent::supervise(args.machine.options()?, &args.log_dir)).await
+}
+
+pub async fn run_agent(args: AgentArgs, connection: &Connection) -> Result<()> {
+    let options = args.machine.options()?;
+    if !args.attached {
+        return until_stopped(farside_agent::run(options)).await;
+    }
+    let own = connection.open().await?;
+    until_stopped(farside_agent::run_attached(
+        options,
+        own.cluster,
+        &own.namespace,
+        args.health_port,
+    ))
+    .await
+}

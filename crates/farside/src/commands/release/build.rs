@@ -1,0 +1,111 @@
+//! `farside release build`: the pinned programs, an agent, and the user's images and manifests.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use farside_api::release::{File, Manifests, Part, ReleaseSpec};
+use farside_api::{ObjectRef, kinds};
+use farside_artifacts::{Program, Programs, Supply, busybox_image};
+use farside_node::{PAUSE_IMAGE, write_private};
+use serde_json::json;
+
+use super::Folder;
+use crate::output::print;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The Release's name
+    name: String,
+    #[command(flatten)]
+    folder: Folder,
+    /// The farside binary that nodes run [default: this one]
+    #[arg(long, value_name = "FILE")]
+    agent: Option<PathBuf>,
+    /// That binary's version
+    #[arg(long, value_name = "VERSION", default_value = env!("CARGO_PKG_VERSION"))]
+    agent_version: String,
+    /// The IMAGE_VERSION, or else VERSION_ID, that a node's /etc/os-release must have
+    #[arg(long, value_name = "VERSION")]
+    os_version: Option<String>,
+    /// An OCI archive for every node to load; may repeat
+    #[arg(long = "image", value_name = "NAME=FILE", value_parser = pair::<String>)]
+    images: Vec<(String, PathBuf)>,
+    /// A file of manifests to apply, after those of lower stages; may repeat
+    #[arg(long, value_name = "STAGE=FILE", value_parser = pair::<u32>)]
+    manifests: Vec<(u32, PathBuf)>,
+}
+
+fn pair<T: std::str::FromStr>(text: &str) -> Result<(T, PathBuf), &'static str> {
+    let pair = text.split_once('=').and_then(|(key, file)| Some((key.parse().ok()?, file.into())));
+    pair.ok_or("write it as the help shows, with an = between the two")
+}
+
+pub(super) async fn run(args: Args) -> Result<()> {
+    ensure!(
+        args.name.split('.').all(farside_api::is_label),
+        "a Release's name has lower-case letters, digits, dashes and dots"
+    );
+    let blobs = args.folder.blobs();
+    let add = |name: &str, file: &Path| {
+        let (digest, size) =
+            blobs.add(file).with_context(|| format!("cannot add {}", file.display()))?;
+        anyhow::Ok(File { name: name.into(), digest, size })
+    };
+    let mut manifests = Vec::new();
+    for (stage, file) in &args.manifests {
+        ensure!(
+            !farside_manifest::read_inputs(std::slice::from_ref(file))?.is_empty(),
+            "{} holds no object",
+            file.display()
+        );
+        manifests.push(Manifests {
+            stage: *stage,
+            file: add(&file.file_name().unwrap_or_default().to_string_lossy(), file)?,
+        });
+    }
+
+    let wanted =
+        [&[Program::Etcd, Program::Busybox][..], &Program::KUBERNETES, &Program::RUNTIME].concat();
+    let programs = Programs::get(&Supply::of_this_machine()?, &wanted).await?;
+    let part = |members: &[Program]| {
+        let mut files = BTreeMap::new();
+        for program in members {
+            files.extend(programs.files(*program)?);
+        }
+        let files = files.iter().map(|(name, file)| add(name, file)).collect::<Result<_>>()?;
+        anyhow::Ok(Part {
+            version: programs.version(members[0])?.unwrap_or_else(|| "unknown".into()),
+            files,
+        })
+    };
+    let pause = busybox_image(PAUSE_IMAGE, &std::fs::read(programs.path(Program::Busybox)?)?)?;
+    let pause = (PAUSE_IMAGE.to_owned(), write_private(args.folder.dir.join("pause.tar"), pause)?);
+    let agent = args.agent.map_or_else(std::env::current_exe, Ok)?;
+    let spec = ReleaseSpec {
+        agent: Part {
+            version: args.agent_version,
+            files: vec![add(ReleaseSpec::AGENT_FILE, &agent)?],
+        },
+        os: args.os_version.map(|version| Part { version, files: Vec::new() }),
+        etcd: part(&[Program::Etcd])?,
+        kubernetes: part(&Program::KUBERNETES)?,
+        runtime: part(&Program::RUNTIME)?,
+        images: [&pause]
+            .into_iter()
+            .chain(&args.images)
+            .map(|(name, file)| add(name, file))
+            .collect::<Result<_>>()?,
+        manifests,
+        signature: None,
+    };
+    std::fs::remove_file(pause.1)?;
+    args.folder
+        .write(&ObjectRef::new(kinds::RELEASE, "", &args.name).manifest(json!({"spec": spec})))?;
+    print(&format!(
+        "Built {} in {}, with Kubernetes {}; sign it next",
+        args.name,
+        args.folder.dir.display(),
+        spec.kubernetes.version
+    ))
+}

@@ -1,0 +1,197 @@
+//! Creating and deleting sites, and admitting and removing their nodes.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use farside_api::site::{Mode, RegistrationSpec, Role, SiteSecret, SiteSpec, SiteStatus};
+use farside_api::{Object, READY, kinds};
+use serde_json::json;
+
+use crate::connection::Hub;
+use crate::output::print;
+
+#[derive(clap::Args)]
+pub struct CreateArgs {
+    site: String,
+    /// The Release that its nodes run [default: the hub's only one]
+    #[arg(long)]
+    release: Option<String>,
+    /// Wait for three nodes, and make them all control nodes
+    #[arg(long)]
+    ha: bool,
+    /// Admit each node only once `farside site approve` names it
+    #[arg(long)]
+    require_approval: bool,
+}
+
+/// Creates a Site, or gives the one that is already just so.
+pub(super) async fn ensure_site(hub: &Hub, site: &str, spec: SiteSpec) -> Result<Object> {
+    let name = hub.site_name(site);
+    ensure!(
+        farside_api::is_label(site),
+        "a site's name has lower-case letters, digits and inner dashes"
+    );
+    if let Some(found) = hub.cluster.get(&name).await? {
+        ensure!(
+            json!(found.spec::<SiteSpec>()?) == json!(spec),
+            "{name} exists with other settings; choose another name, or delete it"
+        );
+        return Ok(found);
+    }
+    let mut manifest = name.manifest(json!({"spec": spec}));
+    farside_cluster::drop_nulls(&mut manifest);
+    Ok(hub.cluster.create(&Object::from_value(manifest)?).await?)
+}
+
+pub(super) async fn create(hub: &Hub, args: CreateArgs) -> Result<()> {
+    let release = match args.release {
+        Some(release) => release,
+        None => match hub.cluster.list(&kinds::RELEASE, "", "").await?.as_slice() {
+            [only] => only.name().into(),
+            [] => bail!(
+                "the hub has no Release; run `farside release push`, or use `site attach` for a cluster that exists"
+            ),
+            all => bail!(
+                "choose a --release: {}",
+                all.iter().map(Object::name).collect::<Vec<_>>().join(", ")
+            ),
+        },
+    };
+    // A site's release cannot be changed, so a slip must not get that far.
+    let found = hub.cluster.get(&farside_api::ObjectRef::new(kinds::RELEASE, "", &release)).await;
+    ensure!(
+        found != Ok(None),
+        "there is no Release {release:?}; `kubectl get releases.farside.dev` lists them"
+    );
+    let spec = SiteSpec {
+        mode: Mode::Managed,
+        high_availability: args.ha,
+        release: Some(release),
+        require_approval: args.require_approval,
+    };
+    let site = ensure_site(hub, &args.site, spec).await?;
+    print(&format!(
+        "{} is waiting for nodes; `farside site token {}` lets them in",
+        site.reference(),
+        args.site
+    ))
+}
+
+pub(super) async fn import(hub: &Hub, site: &str, file: &Path) -> Result<()> {
+    let read = async {
+        let text = std::fs::read(file)?;
+        let config = farside_cluster::from_tenant(&text).await.map_err(|why| anyhow!(why))?;
+        // Only the current context goes to the hub, whatever else the file holds.
+        anyhow::Ok(farside_cluster::Cluster::connect(site, config)?.kubeconfig())
+    };
+    let kubeconfig = read.await.with_context(|| format!("cannot use {}", file.display()))?;
+    let site =
+        ensure_site(hub, site, SiteSpec { mode: Mode::Imported, ..SiteSpec::default() }).await?;
+    let name = SiteSecret::Import.of(&site.reference());
+    let is_free = hub.cluster.get(&name).await?.is_none_or(|found| found.is_owned_by(&site));
+    ensure!(is_free, "{name} belongs to something else; delete it, or name the site otherwise");
+    let secret = json!({"metadata": {"ownerReferences": site.as_owner()}, "stringData": {"value": kubeconfig.to_string()}});
+    hub.cluster.apply("farside-cli", &name.manifest(secret)).await?;
+    print(&format!("{} is imported", site.reference()))
+}
+
+pub(super) async fn approve(hub: &Hub, site: &str, node: &str) -> Result<()> {
+    let nodes = hub.nodes(&hub.site(site).await?).await?;
+    let named = nodes.iter().filter(|found| {
+        !found.spec.revoked && (found.object.name() == node || found.spec.facts.hostname == node)
+    });
+    match named.collect::<Vec<_>>()[..] {
+        [only] => {
+            hub.cluster
+                .merge(&only.object.reference(), &json!({"spec": {"approved": true}}))
+                .await?;
+            print(&format!("{} is approved", only.object.reference()))
+        }
+        [] => bail!("{site} has no node {node:?}; `farside site show {site}` lists them"),
+        _ => bail!(
+            "several nodes are called {node:?}; name a Registration, as `farside site show {site}` lists them"
+        ),
+    }
+}
+
+pub(super) async fn remove_node(hub: &Hub, site: &str, node: &str) -> Result<()> {
+    let site = hub.site(site).await?;
+    let (roster, nodes, name) =
+        (site.status::<SiteStatus>()?.nodes, hub.nodes(&site).await?, site.reference());
+    let member = roster
+        .iter()
+        .find(|member| member.name == node || member.key_id.registration(&name).name == node);
+    let key = member
+        .map(|member| &member.key_id)
+        .or_else(|| Some(&nodes.iter().find(|found| found.object.name() == node)?.spec.key_id));
+    let key = key
+        .with_context(|| format!("{name} has no node {node:?}; `farside site show` lists them"))?;
+
+    if member.is_some_and(|member| member.role == Some(Role::Control) && !member.removed) {
+        let others: Vec<_> = roster
+            .iter()
+            .filter(|m| m.role == Some(Role::Control) && !m.removed && m.key_id != *key)
+            .collect();
+        let is_ready = |key: &farside_api::site::KeyId| {
+            nodes.iter().any(|found| {
+                found.spec.key_id == *key
+                    && !found.spec.revoked
+                    && found.status.conditions.is_true(READY)
+            })
+        };
+        ensure!(
+            !others.is_empty(),
+            "{node} is the site's only control node; use `farside site delete`"
+        );
+        if let Some(sick) = others.iter().find(|other| !is_ready(&other.key_id)) {
+            bail!(
+                "the control node {} is not Ready, so removing {node} could cost the site its quorum; mend that first",
+                sick.name
+            );
+        }
+    }
+    let registration = key.registration(&name);
+    if nodes.iter().any(|found| found.spec.key_id == *key) {
+        hub.cluster.merge(&registration, &json!({"spec": {"revoked": true}})).await?;
+    } else {
+        // Someone deleted its Registration, and only a revoked one takes a node out.
+        let (key_id, registered_at) = (key.clone(), jiff::Timestamp::now());
+        let spec = RegistrationSpec {
+            site: name.name.clone(),
+            key_id,
+            registered_at,
+            facts: Default::default(),
+            approved: false,
+            revoked: true,
+        };
+        let mut manifest = registration
+            .manifest(json!({"metadata": {"ownerReferences": site.as_owner()}, "spec": spec}));
+        farside_cluster::drop_nulls(&mut manifest);
+        hub.cluster.create(&Object::from_value(manifest)?).await?;
+    }
+    print(&format!(
+        "{node} is revoked. Power it off and wipe it, as it still holds the site's own certificates"
+    ))
+}
+
+pub(super) async fn delete(hub: &Hub, site: &str) -> Result<()> {
+    let name = hub.site(site).await?.reference();
+    let kubeconfig = SiteSecret::Kubeconfig.of(&name).name;
+    for kind in [kinds::KUSTOMIZATION, kinds::HELM_RELEASE] {
+        let all = match hub.cluster.list(&kind, &name.namespace, "").await {
+            Err(error) if error.is_not_found() => Vec::new(),
+            listed => listed?,
+        };
+        if let Some(user) = all.iter().find(|found| {
+            found.text("/spec/kubeConfig/secretRef/name") == Some(&kubeconfig)
+                && !found.is_suspended()
+        }) {
+            bail!(
+                "{} still delivers to {site}; delete it first, or suspend it to leave its workloads there",
+                user.reference()
+            );
+        }
+    }
+    hub.cluster.delete(&name).await?;
+    print(&format!("{name} is deleted; its cluster runs on without the hub"))
+}

@@ -1,0 +1,137 @@
+//! `farside site`.
+
+mod attach;
+mod manage;
+mod show;
+mod token;
+
+use std::io::Read;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use farside_api::site::{RegistrationSpec, RegistrationStatus};
+use farside_api::{Object, ObjectRef, kinds};
+
+pub use self::show::Summary;
+use crate::connection::{Connection, Hub};
+use crate::output::{Output, print};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Create a site, to be built from bare nodes
+    Create(manage::CreateArgs),
+    /// Print a token with which nodes join a site, or revoke one
+    Token(token::Args),
+    /// Give this machine its token, typed on standard input
+    Enrol {
+        /// The node's state folder
+        #[arg(long, value_name = "FOLDER", default_value = super::node::STATE_DIR)]
+        state_dir: PathBuf,
+    },
+    /// Create a site for a cluster that exists, and print the manifest of its agent
+    Attach(attach::Args),
+    /// Create a site for a cluster that the hub can reach directly
+    Import {
+        site: String,
+        /// The cluster's kubeconfig, which must be self-contained
+        #[arg(long, value_name = "FILE")]
+        from: PathBuf,
+    },
+    /// Print a kubeconfig that leads you to a site through the hub
+    Kubeconfig { site: String },
+    /// List the sites
+    List {
+        /// List those of every namespace
+        #[arg(short = 'A', long)]
+        all_namespaces: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Show a site and its nodes
+    Show {
+        site: String,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Admit a node that waits for approval
+    Approve {
+        site: String,
+        /// The node's Registration or host name
+        node: String,
+    },
+    /// Shut a node out for good, and take it out of its cluster
+    RemoveNode {
+        site: String,
+        /// The node's name or Registration
+        node: String,
+    },
+    /// Delete a site from the hub; its nodes run on
+    Delete { site: String },
+}
+
+pub async fn run(command: Command, connection: &Connection) -> Result<()> {
+    let hub = connection.open();
+    match command {
+        Command::Enrol { state_dir } => enrol(&state_dir),
+        Command::Create(args) => manage::create(&hub.await?, args).await,
+        Command::Token(args) => token::run(&hub.await?, args).await,
+        Command::Attach(args) => attach::run(&hub.await?, args).await,
+        Command::Import { site, from } => manage::import(&hub.await?, &site, &from).await,
+        Command::Kubeconfig { site } => show::kubeconfig(&hub.await?, &site).await,
+        Command::List { all_namespaces, output } => {
+            show::list(&hub.await?, all_namespaces, &output).await
+        }
+        Command::Show { site, output } => show::show(&hub.await?, &site, &output).await,
+        Command::Approve { site, node } => manage::approve(&hub.await?, &site, &node).await,
+        Command::RemoveNode { site, node } => manage::remove_node(&hub.await?, &site, &node).await,
+        Command::Delete { site } => manage::delete(&hub.await?, &site).await,
+    }
+}
+
+fn enrol(state: &std::path::Path) -> Result<()> {
+    if std::io::IsTerminal::is_terminal(&std::io::stdin()) {
+        eprintln!("Paste the token, then press Enter and Ctrl-D:");
+    }
+    let mut typed = Vec::new();
+    std::io::stdin().take(1 << 20).read_to_end(&mut typed)?;
+    print(&format!(
+        "`farside node` will enrol this machine in {}",
+        farside_agent::enrol(state, &typed)?
+    ))
+}
+
+/// A Registration.
+struct Node {
+    object: Object,
+    spec: RegistrationSpec,
+    status: RegistrationStatus,
+}
+
+impl Hub {
+    fn site_name(&self, site: &str) -> ObjectRef {
+        ObjectRef::new(kinds::SITE, &self.namespace, site)
+    }
+
+    async fn site(&self, site: &str) -> Result<Object> {
+        let name = self.site_name(site);
+        self.cluster
+            .get(&name)
+            .await?
+            .with_context(|| format!("{name} does not exist; check the name, and -n"))
+    }
+
+    async fn nodes(&self, site: &Object) -> Result<Vec<Node>> {
+        let all = self.cluster.list(&kinds::REGISTRATION, site.namespace(), "").await?;
+        let read = |object: Object| {
+            Some(Node {
+                spec: object.spec().ok()?,
+                status: object.status().unwrap_or_default(),
+                object,
+            })
+        };
+        let mut nodes: Vec<_> =
+            all.into_iter().filter(|node| node.is_owned_by(site)).filter_map(read).collect();
+        nodes.sort_by_key(|node| node.spec.registered_at);
+        Ok(nodes)
+    }
+}

@@ -1,0 +1,197 @@
+//! `farside site token`.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::site::{Mode, SiteSecret, SiteSpec};
+use farside_api::{GoDuration, Object, ObjectRef, kinds};
+use farside_artifacts::PublicKey;
+use farside_cluster::data_of;
+use farside_link::token::{Ticket, Token};
+use farside_link::{HttpProxy, HubAuthority, HubInfo};
+use jiff::Timestamp;
+use serde_json::json;
+
+use crate::connection::Hub;
+use crate::output::print;
+
+/// For the hub to give a new site its key.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Args {
+    site: String,
+    #[command(flatten)]
+    way: Way,
+    /// How to print it
+    #[arg(long, value_enum, default_value_t = Format::Bare)]
+    format: Format,
+    /// The node's static address, in place of DHCP
+    #[arg(long, value_name = "ADDRESS/PREFIX")]
+    address: Option<ipnet::Ipv4Net>,
+    /// The node's default gateway
+    #[arg(long)]
+    gateway: Option<Ipv4Addr>,
+    /// A DNS server for the node; may repeat
+    #[arg(long, value_name = "ADDRESS")]
+    dns: Vec<IpAddr>,
+    /// The public key that the node trusts for life [default: the one that signed the site's Release]
+    #[arg(long, value_name = "FILE")]
+    release_key: Option<PathBuf>,
+    /// Revoke the token with this id, and print none
+    #[arg(long, value_name = "ID", conflicts_with_all = MINTING)]
+    revoke: Option<String>,
+    /// Revoke every token of the site so far, and print none
+    #[arg(long, conflicts_with = "revoke", conflicts_with_all = MINTING)]
+    revoke_all: bool,
+}
+
+const MINTING: [&str; 8] =
+    ["format", "address", "gateway", "dns", "release_key", "valid_for", "hub_address", "proxy"];
+
+/// How, and for how long, a token's bearer may come to the hub.
+#[derive(clap::Args)]
+pub(super) struct Way {
+    /// How long the token lets nodes in
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = |text: &str| GoDuration::try_from(text.to_owned()))]
+    valid_for: GoDuration,
+    /// Where this site reaches the hub [default: the hub's --sites-address]
+    #[arg(long, value_name = "HOST:PORT", value_parser = crate::commands::hub::host_and_port)]
+    hub_address: Option<String>,
+    /// An HTTP proxy to dial through, as http://[USER:PASSWORD@]HOST:PORT
+    #[arg(long, value_name = "URL")]
+    proxy: Option<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Bare,
+    /// User data that writes /etc/vpm/user_data
+    CloudInit,
+    /// A property for a VMware machine
+    Guestinfo,
+}
+
+/// The site's enrolment Secret, once the hub has made it.
+async fn enrolment(hub: &Hub, site: &Object) -> Result<Object> {
+    ensure!(
+        site.spec::<SiteSpec>()?.mode != Mode::Imported,
+        "{} is imported, so it takes no nodes",
+        site.reference()
+    );
+    let name = SiteSecret::Enrolment.of(&site.reference());
+    let made = farside_node::until(|| async {
+        hub.cluster
+            .get(&name)
+            .await
+            .map(|found| found.filter(|found| found.is_owned_by(site)))
+            .transpose()
+    });
+    let found = tokio::time::timeout(PATIENCE, made).await;
+    Ok(found.map_err(|_| {
+        anyhow!("the hub has not made {name}; `farside site show {}` may say why", site.name())
+    })??)
+}
+
+/// `complete` adds what only a managed node needs.
+pub(super) async fn mint(
+    hub: &Hub,
+    site: &Object,
+    way: Way,
+    complete: impl FnOnce(&mut Ticket),
+) -> Result<Token> {
+    let (info, key) =
+        (HubInfo::read(&hub.cluster).await?, data_of(&enrolment(hub, site).await?, "key"));
+    let mut ticket = Ticket {
+        site: site.name().into(),
+        tenant: site.namespace().into(),
+        endpoint: way.hub_address.unwrap_or(info.sites_address),
+        ca_hash: HubAuthority::hash_of(&info.authority)?,
+        // Not parsed by clap, which would print a password along with its complaint.
+        proxy: way.proxy.map(HttpProxy::try_from).transpose().map_err(|why| anyhow!(why))?,
+        release_key: None,
+        address: None,
+        gateway: None,
+        dns: Vec::new(),
+    };
+    complete(&mut ticket);
+    let now = Timestamp::now();
+    let token =
+        Token::mint(ticket, &key.unwrap_or_default(), now, now.checked_add(way.valid_for.0)?)?;
+    eprintln!("Token {} is valid until {:.0}", token.claims.id, token.claims.expires);
+    Ok(token)
+}
+
+pub(super) async fn run(hub: &Hub, args: Args) -> Result<()> {
+    let site = hub.site(&args.site).await?;
+    if args.revoke.is_some() || args.revoke_all {
+        return revoke(hub, &site, args.revoke).await;
+    }
+    if let Some((address, gateway)) = args.address.zip(args.gateway) {
+        ensure!(address.contains(&gateway), "the gateway {gateway} is not within {address}");
+    }
+    let release_key = match (args.release_key, site.spec::<SiteSpec>()?) {
+        (_, SiteSpec { mode: Mode::Attached, .. }) => anyhow::bail!(
+            "{} is attached; `farside site attach` prints its token",
+            site.reference()
+        ),
+        (Some(file), _) => {
+            let text = std::fs::read_to_string(&file).map_err(anyhow::Error::from);
+            let key = text.and_then(|text| PublicKey::try_from(text).map_err(|why| anyhow!(why)));
+            Some(key.with_context(|| format!("cannot use {}", file.display()))?)
+        }
+        (None, SiteSpec { mode: Mode::Imported, .. }) => None,
+        (None, SiteSpec { release, .. }) => {
+            let name = ObjectRef::new(
+                kinds::RELEASE,
+                "",
+                &release.context("the site names no Release yet; give --release-key")?,
+            );
+            let release = hub.cluster.get(&name).await.ok().flatten();
+            let release = release
+                .with_context(|| format!("cannot read {name}; give its key with --release-key"))?;
+            Some(PublicKey::named_in(release.name(), &release.body["spec"])?)
+        }
+    };
+    let complete = |ticket: &mut Ticket| {
+        (ticket.release_key, ticket.address, ticket.gateway, ticket.dns) =
+            (release_key, args.address, args.gateway, args.dns);
+    };
+    let token = mint(hub, &site, args.way, complete).await?;
+    let token = token.expose();
+    print(&match args.format {
+        Format::Bare => token.into(),
+        Format::CloudInit => format!(
+            "#cloud-config\nwrite_files:\n  - path: /etc/vpm/user_data\n    owner: root\n    permissions: \"0600\"\n    content: |\n      token: {token}"
+        ),
+        Format::Guestinfo => format!("guestinfo.farside.token = \"{token}\""),
+    })
+}
+
+async fn revoke(hub: &Hub, site: &Object, id: Option<String>) -> Result<()> {
+    let secret = enrolment(hub, site).await?;
+    let revoked =
+        String::from_utf8_lossy(&data_of(&secret, "revoked").unwrap_or_default()).into_owned();
+    let (data, what) = match id {
+        Some(id) => {
+            let is_id =
+                id.len() == 12 && id.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'));
+            ensure!(is_id, "a token's id is the 12 hex digits that were printed with it");
+            (
+                json!({"revoked": BASE64_STANDARD.encode(format!("{revoked}{id}\n"))}),
+                format!("The token {id} is"),
+            )
+        }
+        None => (
+            json!({"key": BASE64_STANDARD.encode(farside_link::random_hex(32)), "revoked": null}),
+            "All its tokens are".into(),
+        ),
+    };
+    let patch =
+        json!({"metadata": {"resourceVersion": secret.metadata.resource_version}, "data": data});
+    hub.cluster.merge(&secret.reference(), &patch).await?;
+    print(&format!("{what} revoked; nodes that have enrolled stay"))
+}

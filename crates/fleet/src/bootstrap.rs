@@ -1,0 +1,59 @@
+//! What a hub sets up for itself: its authority, its public facts, and the roles that it ships.
+
+use anyhow::{Context, Result};
+use farside_api::{Kind, ObjectRef, kinds};
+use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_of};
+use farside_link::{HubAuthority, HubInfo};
+use serde_json::{Value, json};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+
+/// The hub's CA, made on first use. Every node pins it, so it is never replaced.
+pub async fn authority(hub: &Cluster) -> Result<HubAuthority> {
+    let name = ObjectRef::new(kinds::SECRET, SYSTEM_NAMESPACE, "farside-hub-ca");
+    let secret = match hub.get(&name).await? {
+        Some(secret) => secret,
+        None => {
+            let (key, certificate) = HubAuthority::generate()?;
+            let data = json!({"type": "kubernetes.io/tls", "stringData": {"tls.key": key, "tls.crt": certificate}});
+            hub.create(&farside_api::Object::from_value(name.manifest(data))?).await?
+        }
+    };
+    let text =
+        |key| String::from_utf8_lossy(&data_of(&secret, key).unwrap_or_default()).into_owned();
+    HubAuthority::from_pem(&text("tls.key"), &text("tls.crt"))
+        .with_context(|| format!("{name} is damaged; restore it"))
+}
+
+pub async fn publish(hub: &Cluster, info: &HubInfo) -> Result<()> {
+    let rule = |group, resources: &[&str], verbs: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": verbs});
+    let rbac = |kind, namespace, name| {
+        ObjectRef::new(Kind::new(format!("{RBAC}/v1"), kind), namespace, name)
+    };
+    let role = |name, access: Value| {
+        let reads = rule("farside.dev", &["sites", "registrations"], &["get", "list", "watch"]);
+        rbac("ClusterRole", "", name).manifest(json!({"rules": [reads, access]}))
+    };
+    let mut reads_info = rule("", &["configmaps"], &["get"]);
+    reads_info["resourceNames"] = json!([HubInfo::name().name]);
+    let everyone = json!({
+        "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": "farside-hub-info"},
+        "subjects": [{"apiGroup": RBAC, "kind": "Group", "name": "system:authenticated"}],
+    });
+    let reads_lease =
+        json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get"]});
+    for manifest in [
+        HubInfo::name().manifest(json!({"data": info})),
+        rbac("Role", SYSTEM_NAMESPACE, "farside-hub-info")
+            .manifest(json!({"rules": [reads_info, reads_lease]})),
+        rbac("RoleBinding", SYSTEM_NAMESPACE, "farside-hub-info").manifest(everyone),
+        role("farside-site-user", rule("farside.dev", &["sites/proxy"], &["get", "create"])),
+        role("farside-site-troubleshooter", rule("farside.dev", &["sites/troubleshoot"], &["get"])),
+    ] {
+        let found = hub.get(&ObjectRef::of_manifest(&manifest)).await?;
+        if !found.is_some_and(|found| found.includes(&manifest)) {
+            hub.apply("farside", &manifest).await?;
+        }
+    }
+    Ok(())
+}

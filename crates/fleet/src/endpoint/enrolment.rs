@@ -1,0 +1,148 @@
+//! What a node may ask with no certificate: to register, for the right agent, and for a
+//! certificate on the strength of its key.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::Response;
+use farside_api::Object;
+use farside_api::release::ReleaseSpec;
+use farside_api::site::{RegistrationSpec, SiteSecret, SiteSpec};
+use farside_cluster::{Observer, data_of};
+use farside_link::http::message;
+use farside_link::protocol::{Application, Credential, Reason, Refusal};
+use farside_link::token::Token;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Visitor, admission};
+
+impl Visitor {
+    /// The site, if the request bears a good token for it.
+    async fn invited(
+        &self,
+        observer: &Observer,
+        request: &HeaderMap,
+    ) -> Result<Arc<Object>, Refusal> {
+        let bearer = request
+            .get(header::AUTHORIZATION)
+            .and_then(|value| value.to_str().ok())
+            .unwrap_or_default();
+        let token = Token::find_in(bearer).map_err(|why| {
+            Refusal::new(Reason::TokenMalformed, format!("the request is refused, as {why}"))
+        })?;
+        let named = token.claims.ticket.site_name();
+        if named != self.site {
+            return Err(Refusal::new(
+                Reason::WrongSite,
+                format!("the token is for {named}, not for {}", self.site),
+            ));
+        }
+        let site = self.site(observer).await?;
+        let secret = self.fleet.find(observer, &SiteSecret::Enrolment.of(&self.site)).await?;
+        let data = |key| data_of(secret.as_ref().filter(|secret| secret.is_owned_by(&site))?, key);
+        let key = data("key").ok_or_else(|| {
+            Refusal::new(Reason::TokenRevoked, "the site takes no tokens just now")
+        })?;
+        token.verify(
+            &key,
+            &String::from_utf8_lossy(&data("revoked").unwrap_or_default()),
+            Timestamp::now(),
+        )?;
+        Ok(site)
+    }
+
+    async fn enrol(
+        &self,
+        request: &HeaderMap,
+        application: Application,
+    ) -> Result<Credential, Refusal> {
+        let (observer, now) = (&Observer::default(), Timestamp::now());
+        let site = self.invited(observer, request).await.map_err(|mut refusal| {
+            if let Some(words) = admission::clock_words(application.time, now)
+                .filter(|_| refusal.reason == Reason::TokenExpired)
+            {
+                refusal.message = format!("{} ({words})", refusal.message);
+            }
+            refusal
+        })?;
+        if self
+            .standing(observer)
+            .await
+            .is_err_and(|refusal| refusal.reason == Reason::NotRegistered)
+        {
+            let spec: SiteSpec = site.spec().unwrap_or_default();
+            let others = crate::site::registrations(&self.fleet, observer, &site).await?;
+            let others =
+                others.iter().filter(|other| !other.revoked && other.key_id != self.key()).count();
+            admission::admit(
+                &spec,
+                self.release(observer, &spec).await?,
+                others,
+                &application,
+                now,
+            )?;
+            let registration = RegistrationSpec {
+                site: self.site.name.clone(),
+                key_id: self.key(),
+                registered_at: now,
+                facts: application.facts,
+                approved: !spec.require_approval,
+                revoked: false,
+            };
+            let metadata = json!({"labels": {"farside.dev/site": self.site.name}, "ownerReferences": site.as_owner()});
+            let mut manifest = self
+                .key()
+                .registration(&self.site)
+                .manifest(json!({"metadata": metadata, "spec": registration}));
+            farside_cluster::drop_nulls(&mut manifest);
+            match self
+                .fleet
+                .hub()
+                .create(&Object::from_value(manifest).map_err(anyhow::Error::from)?)
+                .await
+            {
+                // The same node, asking twice at once.
+                Err(error) if error.is_conflict() => {}
+                created => drop(created?),
+            }
+        }
+        self.standing(observer).await?;
+        Ok(Credential { certificate: self.certificate()? })
+    }
+}
+
+pub(super) async fn register(
+    visitor: Visitor,
+    request: HeaderMap,
+    body: Body,
+) -> Result<(StatusCode, Json<Credential>), Refusal> {
+    let outcome = visitor.enrol(&request, message(body).await?).await;
+    match &outcome {
+        Ok(_) => tracing::info!(site = %visitor.site, node = visitor.key().short(), "registered"),
+        Err(refusal) => {
+            tracing::info!(site = %visitor.site, node = visitor.key().short(), refusal = ?refusal.to_string(), "refused")
+        }
+    }
+    Ok((StatusCode::CREATED, Json(outcome?)))
+}
+
+pub(super) async fn renew(visitor: Visitor) -> Result<Json<Credential>, Refusal> {
+    visitor.standing(&Observer::default()).await?;
+    Ok(Json(Credential { certificate: visitor.certificate()? }))
+}
+
+pub(super) async fn agent(visitor: Visitor, request: HeaderMap) -> Result<Response, Refusal> {
+    let observer = &Observer::default();
+    let site = visitor.invited(observer, &request).await?;
+    let release = visitor.release(observer, &site.spec().unwrap_or_default()).await?;
+    let agent = release
+        .and_then(|release| ReleaseSpec::deserialize(&release.spec).ok()?.agent_file().cloned());
+    visitor.blob(
+        &agent.ok_or_else(|| Refusal::new(Reason::NotFound, "the site has no Release"))?.digest,
+        &request,
+    )
+}

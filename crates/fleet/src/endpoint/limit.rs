@@ -1,0 +1,47 @@
+//! A rate limit for each address. Many nodes may share one behind NAT, so the burst is generous.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+const SPACING: Duration = Duration::from_millis(100);
+const BURST: u32 = 100;
+
+/// For each address, the time by which its requests so far are paid for.
+#[derive(Default)]
+pub(super) struct Limiter(Mutex<HashMap<IpAddr, Instant>>);
+
+impl Limiter {
+    pub fn admits(&self, address: IpAddr, now: Instant) -> bool {
+        let mut debts = self.0.lock();
+        if debts.len() == debts.capacity() {
+            debts.retain(|_, paid| *paid > now);
+        }
+        let paid = debts.entry(address).or_insert(now);
+        let admits = *paid < now + SPACING * BURST;
+        if admits {
+            *paid = now.max(*paid) + SPACING;
+        }
+        admits
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_cut_to_its_rate_and_harms_no_other_address() {
+        let (limiter, now) = (Limiter::default(), Instant::now());
+        let admitted = |last: u8, at| {
+            (0..1000).filter(|_| limiter.admits([10, 0, 0, last].into(), at)).count()
+        };
+        assert_eq!(
+            [admitted(1, now), admitted(2, now), admitted(1, now + Duration::from_secs(1))],
+            [100, 100, 10]
+        );
+    }
+}

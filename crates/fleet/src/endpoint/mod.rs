@@ -1,0 +1,166 @@
+//! The API that nodes dial: `docs/openapi.json`.
+
+mod admission;
+mod enrolment;
+mod limit;
+mod openapi;
+mod session;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{FromRequestParts, Path};
+use axum::http::request::Parts;
+use axum::routing::{get, post};
+use axum::{Extension, Router};
+use farside_api::site::{KeyId, RegistrationSpec, SiteSpec, SiteStatus};
+use farside_api::{Object, ObjectRef, kinds};
+use farside_cluster::Observer;
+use farside_link::Peer;
+use farside_link::protocol::{Reason, Refusal, SignedRelease, path};
+use farside_link::tls::{Caller, Server};
+use jiff::Timestamp;
+use serde::Deserialize;
+use tokio::net::TcpListener;
+
+use self::limit::Limiter;
+pub use self::openapi::openapi;
+use crate::Fleet;
+
+const IDLE: Duration = Duration::from_secs(15);
+
+fn route(resource: &str) -> String {
+    path(&ObjectRef::new(kinds::SITE, "{tenant}", "{site}"), resource)
+}
+
+pub(crate) async fn serve(fleet: Arc<Fleet>, listener: TcpListener) -> anyhow::Result<()> {
+    let routes = Router::new()
+        .route(&route("registrations"), post(enrolment::register))
+        .route(&route("certificate"), post(enrolment::renew))
+        .route(&route("agent"), get(enrolment::agent))
+        .route(&route("tunnel"), get(session::open))
+        .layer(Extension(Arc::new(Limiter::default())))
+        .with_state(fleet.clone());
+    Server::hub(fleet.authority.clone())?.serve(listener, routes, IDLE).await;
+    Ok(())
+}
+
+/// A request from someone who has proved a key, about one site.
+#[derive(Clone)]
+struct Visitor {
+    fleet: Arc<Fleet>,
+    site: ObjectRef,
+    peer: Peer,
+}
+
+impl FromRequestParts<Arc<Fleet>> for Visitor {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(request: &mut Parts, fleet: &Arc<Fleet>) -> Result<Self, Refusal> {
+        #[derive(Deserialize)]
+        struct Names {
+            tenant: String,
+            site: String,
+        }
+        let bad = |why| Refusal::new(Reason::BadRequest, why);
+        let caller = request.extensions.get::<Arc<Caller>>().ok_or_else(|| bad("no connection"))?;
+        if request
+            .extensions
+            .get::<Arc<Limiter>>()
+            .is_some_and(|limiter| !limiter.admits(caller.address, tokio::time::Instant::now()))
+        {
+            return Err(Refusal::new(
+                Reason::TooManyRequests,
+                "too many requests from this address; try again shortly",
+            ));
+        }
+        let peer = caller
+            .peer
+            .clone()
+            .ok_or_else(|| bad("prove the node's key with a client certificate"))?;
+        let Path(Names { tenant, site }) =
+            Path::from_request_parts(request, fleet).await.map_err(|_| bad("a bad path"))?;
+        if !farside_api::is_label(&tenant) || !farside_api::is_label(&site) {
+            return Err(bad("the tenant or the site is not a valid name"));
+        }
+        Ok(Self { fleet: fleet.clone(), site: ObjectRef::new(kinds::SITE, &tenant, &site), peer })
+    }
+}
+
+impl Visitor {
+    fn key(&self) -> KeyId {
+        self.peer.key_id()
+    }
+
+    async fn site(&self, observer: &Observer) -> Result<Arc<Object>, Refusal> {
+        let site = self.fleet.find(observer, &self.site).await?.filter(|site| !site.is_deleting());
+        site.ok_or_else(|| {
+            Refusal::new(
+                Reason::NoSuchSite,
+                format!("{} does not exist, or was deleted", self.site),
+            )
+        })
+    }
+
+    /// The site, if this node is registered there, approved and not revoked.
+    async fn standing(&self, observer: &Observer) -> Result<Arc<Object>, Refusal> {
+        let (site, key) = (self.site(observer).await?, self.key());
+        let name = key.registration(&self.site);
+        let found =
+            self.fleet.find(observer, &name).await?.filter(|found| found.is_owned_by(&site));
+        let spec = found
+            .and_then(|found| found.spec::<RegistrationSpec>().ok())
+            .filter(|spec| spec.key_id == key);
+        let roster = site.status::<SiteStatus>().unwrap_or_default().nodes;
+        let was_removed = roster.iter().any(|member| member.key_id == key && member.removed);
+        match spec {
+            _ if was_removed || spec.as_ref().is_some_and(|spec| spec.revoked) => {
+                Err(Refusal::new(
+                    Reason::Revoked,
+                    "this node was revoked; to enrol it again, empty its state folder",
+                ))
+            }
+            None => Err(Refusal::new(
+                Reason::NotRegistered,
+                format!("there is no {name}; give the node a token"),
+            )),
+            Some(spec) if !spec.approved => Err(Refusal::new(
+                Reason::AwaitingApproval,
+                format!("{name} waits for `farside site approve`"),
+            )),
+            Some(_) => Ok(site),
+        }
+    }
+
+    async fn release(
+        &self,
+        observer: &Observer,
+        site: &SiteSpec,
+    ) -> Result<Option<SignedRelease>, Refusal> {
+        let Some(name) = site.release.clone() else { return Ok(None) };
+        let found =
+            observer.get(self.fleet.hub(), &ObjectRef::new(kinds::RELEASE, "", &name)).await?;
+        Ok(found.map(|release| SignedRelease { name, spec: release.body["spec"].clone() }))
+    }
+
+    fn certificate(&self) -> Result<String, Refusal> {
+        Ok(self.fleet.authority.issue(
+            &self.peer.public_key,
+            Timestamp::now(),
+            self.fleet.certificate_lifetime,
+        )?)
+    }
+
+    fn blob(
+        &self,
+        digest: &farside_api::Digest,
+        request: &axum::http::HeaderMap,
+    ) -> Result<axum::response::Response, Refusal> {
+        farside_link::blobs::answer(&self.fleet.blobs.path(digest), request).map_err(|_| {
+            Refusal::new(
+                Reason::NotFound,
+                format!("the hub's store lacks {digest}; run `farside release push` again"),
+            )
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! An enrolled node's tunnel, and what it may ask inside it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use axum::body::Body;
+use axum::extract::{Path, Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use farside_api::release::ReleaseSpec;
+use farside_api::site::{SiteSpec, SiteStatus};
+use farside_api::{Digest, sha256_hex};
+use farside_cluster::Observer;
+use farside_link::http::{Stream, message};
+use farside_link::protocol::{News, Orders, Reason, Refusal, Sync, TUNNEL, path};
+use farside_link::{HEARTBEAT, Line, Lines, Side, Tunnel};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::Visitor;
+
+/// The link's own delay is in every reading, and each change costs a write.
+const CLOCK_TOLERANCE_SECONDS: i64 = 5;
+
+struct Session {
+    visitor: Visitor,
+    lines: Arc<Lines>,
+    serial: u64,
+    renew_at: Mutex<Timestamp>,
+}
+
+pub(super) async fn open(visitor: Visitor, request: Request) -> Result<Response, Refusal> {
+    static SERIALS: AtomicU64 = AtomicU64::new(0);
+    if request.headers().get(header::UPGRADE).is_none_or(|protocol| protocol != TUNNEL) {
+        return Err(Refusal::new(Reason::BadRequest, format!("ask for an upgrade to {TUNNEL}")));
+    }
+    let site = visitor.standing(&Observer::default()).await?;
+    let valid = visitor.peer.valid.clone();
+    visitor
+        .peer
+        .verify(visitor.fleet.authority.certificate())
+        .map_err(|error| Refusal::new(Reason::CertificateInvalid, error))?;
+    let session = Arc::new(Session {
+        lines: visitor.fleet.switchboard.lines(&site),
+        serial: SERIALS.fetch_add(1, Ordering::Relaxed),
+        renew_at: Mutex::new(valid.start + valid.end.duration_since(valid.start) / 2),
+        visitor,
+    });
+    tokio::spawn(async move {
+        if let Ok(upgraded) = hyper::upgrade::on(request).await {
+            session.run(hyper_util::rt::TokioIo::new(upgraded)).await;
+        }
+    });
+    Ok((
+        StatusCode::SWITCHING_PROTOCOLS,
+        [(header::CONNECTION, "upgrade"), (header::UPGRADE, TUNNEL)],
+    )
+        .into_response())
+}
+
+impl Session {
+    async fn run(self: Arc<Self>, stream: impl Stream) {
+        let (site, key) = (&self.visitor.site, self.visitor.key());
+        let routes = Router::new()
+            .route(&path(site, "sync"), post(sync))
+            .route(&path(site, "blobs/{digest}"), get(blob));
+        let (tunnel, carry) = Tunnel::new(stream, Side::Hub, routes.with_state(self.clone()));
+        self.lines.update(&key, |line| {
+            line.tunnel = Some((self.serial, tunnel.clone()));
+            true
+        });
+        tracing::info!(%site, node = key.short(), "tunnel opened");
+        let why = tokio::select! {
+            error = carry => error.to_string(),
+            why = self.until_unwelcome() => why,
+        };
+        tracing::info!(%site, node = key.short(), why, "tunnel closed");
+        self.on_own_line(|line| {
+            *line = Line {
+                last_heard: Timestamp::now().checked_sub(tunnel.quiet_for()).ok(),
+                ..Line::default()
+            };
+            true
+        });
+    }
+
+    fn is_own(&self, line: &Line) -> bool {
+        line.tunnel.as_ref().is_some_and(|(serial, _)| *serial == self.serial)
+    }
+
+    fn on_own_line(&self, change: impl FnOnce(&mut Line) -> bool) {
+        self.lines.update(&self.visitor.key(), |line| self.is_own(line) && change(line));
+    }
+
+    /// Ends when the node is revoked, its site is deleted, or it has opened a newer tunnel.
+    async fn until_unwelcome(&self) -> String {
+        let observer = Observer::default();
+        loop {
+            match self.visitor.standing(&observer).await {
+                Err(refusal) if refusal.reason != Reason::Unavailable => return refusal.message,
+                _ if !self
+                    .lines
+                    .read(&observer)
+                    .get(&self.visitor.key())
+                    .is_some_and(|line| self.is_own(line)) =>
+                {
+                    return "the node has opened another".into();
+                }
+                _ => observer.changed().await,
+            }
+        }
+    }
+
+    async fn orders(&self, observer: &Observer) -> Result<Option<Orders>, Refusal> {
+        let site = self.visitor.site(observer).await?;
+        let (spec, mut nodes) = (
+            site.spec::<SiteSpec>().unwrap_or_default(),
+            site.status::<SiteStatus>().unwrap_or_default().nodes,
+        );
+        nodes.retain(|member| member.role.is_some());
+        let has_role = nodes.iter().any(|member| member.key_id == self.visitor.key());
+        let release = self.visitor.release(observer, &spec).await?.filter(|_| has_role);
+        Ok(release.map(|release| Orders {
+            high_availability: spec.high_availability,
+            nodes,
+            release,
+        }))
+    }
+}
+
+async fn sync(State(session): State<Arc<Session>>, body: Body) -> Result<Json<News>, Refusal> {
+    let (Sync { report, orders_hash, time }, now) = (message(body).await?, Timestamp::now());
+    let offset = time.duration_since(now).as_secs();
+    session.on_own_line(|line| {
+        let has_drifted = (offset - line.clock_offset_seconds).abs() > CLOCK_TOLERANCE_SECONDS;
+        if has_drifted {
+            line.clock_offset_seconds =
+                if offset.abs() > CLOCK_TOLERANCE_SECONDS { offset } else { 0 };
+        }
+        line.report.replace(report.clone()) != Some(report) || has_drifted
+    });
+    if *session.renew_at.lock() <= now {
+        let certificate = Some(session.visitor.certificate()?);
+        *session.renew_at.lock() = now + session.visitor.fleet.certificate_lifetime / 2;
+        return Ok(Json(News { certificate, ..News::default() }));
+    }
+    let (observer, deadline) = (Observer::default(), Instant::now() + HEARTBEAT);
+    loop {
+        // A hub that cannot read its own cluster has no news, and still keeps the tunnel alive.
+        if let Ok(Ok(Some(orders))) =
+            tokio::time::timeout_at(deadline, session.orders(&observer)).await
+            && let hash = Some(sha256_hex(json!(orders).to_string().as_bytes()))
+            && hash != orders_hash
+        {
+            return Ok(Json(News { orders: Some(orders), orders_hash: hash, certificate: None }));
+        }
+        if tokio::time::timeout_at(deadline, observer.changed()).await.is_err() {
+            return Ok(Json(News::default()));
+        }
+    }
+}
+
+/// A node gets the files of its own site's Release, and no others.
+async fn blob(
+    State(session): State<Arc<Session>>,
+    Path(digest): Path<Digest>,
+    request: HeaderMap,
+) -> Result<Response, Refusal> {
+    let orders = session.orders(&Observer::default()).await?;
+    let release = orders.and_then(|orders| ReleaseSpec::deserialize(&orders.release.spec).ok());
+    if !release.is_some_and(|release| release.files().any(|file| file.digest == digest)) {
+        return Err(Refusal::new(
+            Reason::NotFound,
+            format!("{digest} is not part of this node's Release"),
+        ));
+    }
+    session.visitor.blob(&digest, &request)
+}

@@ -1,0 +1,86 @@
+//! The Registration's controller: stores what a node reports, less what is only passing.
+
+use std::sync::Arc;
+
+use farside_api::site::{
+    Progress, RegistrationSpec, RegistrationStatus, SiteSpec, SiteState, SiteStatus, Stage,
+};
+use farside_api::{Condition, ObjectRef, READY, Truth, kinds};
+use farside_cluster::{ClusterError, Next, Observer, Reconciler, Subject};
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use crate::{Fleet, verdict};
+
+pub(crate) struct Reporter(pub Arc<Fleet>);
+
+impl Reconciler for Reporter {
+    async fn pass(
+        &mut self,
+        subject: &mut Subject,
+        observer: &Observer,
+    ) -> Result<Next, ClusterError> {
+        let (fleet, object) = (&*self.0, subject.object().clone());
+        let spec: RegistrationSpec =
+            object.spec().map_err(|error| ClusterError::Invalid(error.to_string()))?;
+        let site = observer
+            .get(fleet.hub(), &ObjectRef::new(kinds::SITE, object.namespace(), &spec.site))
+            .await?;
+        let Some(site) = site.filter(|site| object.is_owned_by(site)) else {
+            return Ok(Next::OnChange);
+        };
+        let roster = site.status::<SiteStatus>().unwrap_or_default().nodes;
+        let member = roster.iter().find(|member| member.key_id == spec.key_id);
+        let line =
+            fleet.switchboard.lines(&site).read(observer).remove(&spec.key_id).unwrap_or_default();
+
+        let mut status: RegistrationStatus = object.status().unwrap_or_default();
+        let ready = match member {
+            _ if spec.revoked => {
+                Condition::new(READY, Truth::False, "Revoked", "it is shut out for good")
+            }
+            _ if !spec.approved => Condition::new(
+                READY,
+                Truth::False,
+                "AwaitingApproval",
+                "approve it with `farside site approve`",
+            ),
+            None => return Ok(Next::OnChange),
+            Some(_)
+                if line.is_new()
+                    && Instant::now() < fleet.switchboard.settled
+                    && status.node.is_some() =>
+            {
+                return Ok(Next::At(fleet.switchboard.settled));
+            }
+            Some(member) => {
+                let (state, mut message) = verdict::of_node(
+                    &site.spec::<SiteSpec>().unwrap_or_default(),
+                    (member, line.report.as_ref()),
+                );
+                if let Some(since) = line.last_heard.filter(|_| state == SiteState::Unknown) {
+                    message = format!("{message}; it was last heard at {since:.0}");
+                }
+                Condition::new(READY, verdict::truth(state), state, message)
+            }
+        };
+        if let Some(report) = line.report {
+            status.progress = report.progress.map(lasting);
+            status.clock_offset_seconds = Some(line.clock_offset_seconds);
+        }
+        (status.node, status.role) =
+            (member.map(|member| member.name.clone()), member.and_then(|member| member.role));
+        status.observed_generation = object.generation();
+        status.conditions.set(ready, object.generation(), Timestamp::now());
+        subject.write_status(&status).await?;
+        Ok(Next::OnChange)
+    }
+}
+
+/// The start, a blockage or the outcome.
+fn lasting(mut progress: Progress) -> Progress {
+    if progress.blockage.is_none() && !progress.has_passed(Stage::Finish) {
+        progress.stages.clear();
+    }
+    progress
+}

@@ -1,0 +1,119 @@
+//! The Site's controller: keeps its access and its roster, and says how it is.
+
+use std::sync::Arc;
+
+use farside_api::site::{Mode, RegistrationSpec, SiteSpec, SiteState, SiteStatus};
+use farside_api::{Condition, Object, ObjectRef, READY, kinds};
+use farside_cluster::{AccessError, ClusterError, Next, Observer, Reconciler, Subject};
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use crate::access::{self, Access};
+use crate::{Fleet, roster, verdict};
+
+pub(crate) struct Keeper(pub Arc<Fleet>);
+
+/// The Registrations of a site that decode.
+pub(crate) async fn registrations(
+    fleet: &Fleet,
+    observer: &Observer,
+    site: &Object,
+) -> Result<Vec<RegistrationSpec>, ClusterError> {
+    let all = observer.list(fleet.hub(), &kinds::REGISTRATION, site.namespace(), "").await?;
+    Ok(all
+        .iter()
+        .filter(|node| node.is_owned_by(site))
+        .filter_map(|node| node.spec().ok())
+        .collect())
+}
+
+impl Reconciler for Keeper {
+    async fn pass(
+        &mut self,
+        subject: &mut Subject,
+        observer: &Observer,
+    ) -> Result<Next, ClusterError> {
+        let (fleet, site, now) = (&*self.0, subject.object().clone(), Timestamp::now());
+        if site.is_deleting() {
+            return Ok(Next::OnChange);
+        }
+        let invalid = |error: farside_api::DecodeError| ClusterError::Invalid(error.to_string());
+        // Roles must never be given out anew because the roster could not be read.
+        let (spec, mut status): (SiteSpec, SiteStatus) =
+            (site.spec().map_err(invalid)?, site.status().map_err(invalid)?);
+        let access = access::keep(fleet, observer, &site, spec.mode).await?;
+        let registered = registrations(fleet, observer, &site).await?;
+        status.nodes = roster::assign(&spec, status.nodes, registered.iter().collect());
+
+        let lines = fleet.switchboard.lines(&site).read(observer);
+        let present = status.nodes.iter().filter(|member| !member.removed);
+        let heard: Vec<_> = present
+            .map(|member| (member, lines.get(&member.key_id).and_then(|line| line.report.as_ref())))
+            .collect();
+        let unapproved = registered.iter().filter(|node| !node.approved && !node.revoked).count();
+        let release = spec.release.as_ref().map(|name| ObjectRef::new(kinds::RELEASE, "", name));
+        let (state, mut message) = match (&access, release) {
+            (Access::Taken(name), _) => (
+                SiteState::Blocked,
+                format!("{name} belongs to something else; delete it, or name the Site otherwise"),
+            ),
+            _ if spec.mode == Mode::Imported => imported(fleet, observer, &site).await,
+            (_, Some(release)) if fleet.find(observer, &release).await?.is_none() => (
+                SiteState::Blocked,
+                format!("{release} does not exist; run `farside release push`"),
+            ),
+            (_, None) if spec.mode == Mode::Managed => {
+                (SiteState::Waiting, "waiting for spec.release to name a Release".into())
+            }
+            _ => verdict::of_site(&spec, &heard, unapproved),
+        };
+
+        // Nodes that have not yet found a hub that has just started are not gone.
+        let is_settling = Instant::now() < fleet.switchboard.settled
+            && status.state.is_some()
+            && status.nodes == site.status::<SiteStatus>().map_err(invalid)?.nodes
+            && matches!(state, SiteState::Unknown | SiteState::Degraded)
+            && heard
+                .iter()
+                .any(|(member, _)| lines.get(&member.key_id).is_none_or(|line| line.is_new()));
+        if is_settling {
+            return Ok(Next::At(fleet.switchboard.settled));
+        }
+        let last_heard = lines.values().filter_map(|line| line.last_heard).max();
+        status.last_contact = last_heard
+            .or(status.last_contact)
+            .or(Some(now))
+            .filter(|_| state == SiteState::Unknown);
+        status.last_contact =
+            status.last_contact.and_then(|time| Timestamp::from_second(time.as_second()).ok());
+        if let Some(since) = status.last_contact {
+            message = format!("{message}; nothing is known since {since}");
+        }
+        (status.observed_generation, status.state) = (site.generation(), Some(state));
+        status.conditions.set(
+            Condition::new(READY, verdict::truth(state), state, message),
+            site.generation(),
+            now,
+        );
+        subject.write_status(&status).await?;
+        Ok(match access {
+            Access::Kept(until_rotation) => Next::At(Instant::now() + until_rotation),
+            Access::Taken(_) => Next::OnChange,
+        })
+    }
+
+    fn gone(&mut self, site: &Object) {
+        self.0.switchboard.forget(site);
+    }
+}
+
+async fn imported(fleet: &Fleet, observer: &Observer, site: &Object) -> (SiteState, String) {
+    match fleet.clusters.imported(observer, &site.reference()).await {
+        Ok(_) => (SiteState::Ready, "its API server answers".into()),
+        Err(error @ AccessError::Cluster(_)) => (SiteState::Unknown, error.to_string()),
+        Err(AccessError::NoSecret(name)) => {
+            (SiteState::Waiting, format!("waiting for {name}; `farside site import` makes it"))
+        }
+        Err(error) => (SiteState::Blocked, error.to_string()),
+    }
+}

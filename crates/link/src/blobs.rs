@@ -1,0 +1,63 @@
+//! Blobs over HTTP, with resume.
+
+use std::io::{self, Seek, SeekFrom};
+use std::path::Path;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{HeaderMap, Response, StatusCode, header};
+use farside_artifacts::Incoming;
+use futures::StreamExt;
+
+const CHUNK_BYTES: usize = 256 << 10;
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How much of a blob the hub has.
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Held {
+    Whole,
+    Bytes(u64),
+}
+
+/// A file from `offset` on, and how many bytes that is.
+fn read(file: &Path, offset: u64) -> io::Result<(Body, u64)> {
+    let mut file = std::fs::File::open(file)?;
+    let length = file.metadata()?.len().saturating_sub(offset);
+    file.seek(SeekFrom::Start(offset))?;
+    let chunks =
+        tokio_util::io::ReaderStream::with_capacity(tokio::fs::File::from_std(file), CHUNK_BYTES);
+    Ok((Body::from_stream(chunks), length))
+}
+
+/// Answers a GET, whose Range may be `bytes=N-`.
+pub fn answer(file: &Path, request: &HeaderMap) -> io::Result<Response<Body>> {
+    let range = request.get(header::RANGE).and_then(|range| range.to_str().ok());
+    let offset =
+        range.and_then(|range| range.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok());
+    let offset = offset.filter(|offset| file.metadata().is_ok_and(|file| *offset < file.len()));
+    let (body, length) = read(file, offset.unwrap_or(0))?;
+    let mut response = Response::builder().header(header::CONTENT_LENGTH, length);
+    if let Some(offset) = offset {
+        let range = format!("bytes {offset}-{}/{}", offset + length - 1, offset + length);
+        response =
+            response.status(StatusCode::PARTIAL_CONTENT).header(header::CONTENT_RANGE, range);
+    }
+    response.body(body).map_err(io::Error::other)
+}
+
+/// Adds a body to a blob, and puts the blob in place once it has `size` bytes. What arrives before
+/// a break is kept. `whole` says that the body is all that there is.
+pub async fn write(mut blob: Incoming, body: Body, size: u64, whole: bool) -> io::Result<()> {
+    let mut chunks = body.into_data_stream();
+    while let Some(chunk) = tokio::time::timeout(STALL_TIMEOUT, chunks.next()).await? {
+        blob.write(&chunk.map_err(io::Error::other)?)?;
+        if blob.received() > size {
+            break;
+        }
+    }
+    if blob.received() < size && !whole {
+        return Ok(());
+    }
+    tokio::task::spawn_blocking(move || blob.finish()).await?
+}

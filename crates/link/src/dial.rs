@@ -1,0 +1,72 @@
+//! Dialling out, directly or through an HTTP proxy.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use url::Url;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_ANSWER_BYTES: usize = 16 << 10;
+
+/// It may hold a password, so it has no `Debug`.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct HttpProxy(Url);
+
+impl TryFrom<String> for HttpProxy {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let url = Url::parse(&text).ok().filter(|url| url.scheme() == "http");
+        url.map(Self).ok_or("a proxy is written http://[USER:PASSWORD@]HOST:PORT")
+    }
+}
+
+impl From<HttpProxy> for String {
+    fn from(proxy: HttpProxy) -> Self {
+        proxy.0.into()
+    }
+}
+
+/// Connects to `endpoint`, a host and a port.
+pub async fn dial(endpoint: &str, proxy: Option<&HttpProxy>) -> Result<TcpStream> {
+    let connect = async {
+        let Some(HttpProxy(url)) = proxy else { return Ok(TcpStream::connect(endpoint).await?) };
+        let address =
+            format!("{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or(80));
+        through(url, &address, endpoint).await.with_context(|| format!("the proxy {address}"))
+    };
+    let stream =
+        tokio::time::timeout(TIMEOUT, connect).await.map_err(|_| anyhow!("no answer"))??;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+async fn through(proxy: &Url, address: &str, endpoint: &str) -> Result<TcpStream> {
+    let endpoint: axum::http::uri::Authority = endpoint.parse()?;
+    let mut request = format!("CONNECT {endpoint} HTTP/1.1\r\nHost: {endpoint}\r\n");
+    if let Some(password) = proxy.password() {
+        let pair = format!("{}:{password}", proxy.username());
+        let pair: Vec<u8> = percent_encoding::percent_decode_str(&pair).collect();
+        request += &format!("Proxy-Authorization: Basic {}\r\n", BASE64_STANDARD.encode(pair));
+    }
+    let (mut stream, mut answer) = (TcpStream::connect(address).await?, Vec::new());
+    stream.write_all(format!("{request}\r\n").as_bytes()).await?;
+    // Byte by byte, as whatever follows the answer is the hub's.
+    while !answer.ends_with(b"\r\n\r\n") {
+        ensure!(answer.len() < MAX_ANSWER_BYTES, "its answer is not HTTP");
+        answer.push(stream.read_u8().await?);
+    }
+    let answer = String::from_utf8_lossy(&answer);
+    let status = answer
+        .lines()
+        .next()
+        .and_then(|line| line.split_once(' '))
+        .map_or("", |(_, status)| status);
+    ensure!(status.starts_with('2'), "it refused with {status:?}");
+    Ok(stream)
+}

@@ -1,0 +1,130 @@
+//! HTTP/1.1 over any stream, be it TLS or a stream of a tunnel.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use axum::Router;
+use axum::body::{Body, to_bytes};
+use axum::http::{Method, Request, Response, StatusCode, header};
+use farside_cluster::{Cluster, root_cause};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::protocol::{MAX_MESSAGE_BYTES, Reason, Refusal};
+
+/// The API server itself takes 3 MiB.
+const MAX_API_REQUEST_BYTES: usize = 8 << 20;
+const MAX_ANSWER_BYTES: usize = 4 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
+
+pub(crate) async fn serve(stream: impl Stream, routes: Router, idle: Duration) {
+    let mut server = hyper::server::conn::http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(idle);
+    let _ = server
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
+        .with_upgrades()
+        .await;
+}
+
+/// One exchange. The stream lives as long as the answer's body, or its upgrade.
+pub async fn send(stream: impl Stream, mut request: Request<Body>) -> Result<Response<Body>> {
+    request
+        .headers_mut()
+        .insert(header::HOST, header::HeaderValue::from_static(crate::tls::HUB_NAME));
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(sender
+        .send_request(request)
+        .await
+        .map_err(|error| anyhow!(root_cause(&error)))?
+        .map(Body::new))
+}
+
+pub fn post(path: &str, message: &impl Serialize) -> Result<Request<Body>> {
+    let request = Request::builder()
+        .method(Method::POST)
+        .uri(path)
+        .header(header::CONTENT_TYPE, "application/json");
+    Ok(request.body(serde_json::to_vec(message)?.into())?)
+}
+
+/// Passes an answer that is no refusal. The error of one that is holds a [`Refusal`].
+pub async fn accepted(response: Response<Body>) -> Result<Response<Body>> {
+    let status = response.status();
+    if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(response);
+    }
+    let body = to_bytes(response.into_body(), MAX_ANSWER_BYTES).await.unwrap_or_default();
+    Err(serde_json::from_slice::<Refusal>(&body)
+        .map_or_else(|_| anyhow!("it answered {status}"), Into::into))
+}
+
+pub async fn answer<T: DeserializeOwned>(response: Response<Body>) -> Result<T> {
+    let body = to_bytes(accepted(response).await?.into_body(), MAX_ANSWER_BYTES).await?;
+    serde_json::from_slice(&body).ok().context("its answer does not decode")
+}
+
+/// A request's JSON, within limits of size and time.
+pub async fn message<T: DeserializeOwned>(body: Body) -> Result<T, Refusal> {
+    let bytes = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, MAX_MESSAGE_BYTES)).await;
+    let bytes = bytes
+        .map_err(|_| Refusal::new(Reason::BadRequest, "the request did not arrive in time"))?;
+    let bytes =
+        bytes.map_err(|_| Refusal::new(Reason::TooLarge, "a request may hold at most 64 KiB"))?;
+    serde_json::from_slice(&bytes).map_err(|error| Refusal::new(Reason::BadRequest, error))
+}
+
+/// Passes a request on by `send`. If that is upgraded, as exec and port-forward are, the two
+/// connections are joined.
+pub async fn relay<F: Future<Output = Result<Response<Body>>>>(
+    mut request: Request<Body>,
+    send: impl FnOnce(Request<Body>) -> F,
+) -> Result<Response<Body>> {
+    let near = request.extensions_mut().remove::<OnUpgrade>();
+    let mut response = send(request).await?;
+    if let Some(near) = near.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+        let far = hyper::upgrade::on(&mut response);
+        tokio::spawn(async move {
+            let (near, far) = tokio::try_join!(near, far).map_err(std::io::Error::other)?;
+            tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far)).await
+        });
+    }
+    Ok(response)
+}
+
+/// Sends a request to a cluster's API server, with that client's own credentials.
+pub async fn to_cluster(cluster: &Cluster, request: Request<Body>) -> Result<Response<Body>> {
+    let (mut head, body) = request.into_parts();
+    let body = to_bytes(body, MAX_API_REQUEST_BYTES)
+        .await
+        .ok()
+        .context("the request is cut short, or over 8 MiB")?;
+    for name in
+        [header::HOST, header::AUTHORIZATION, header::TRANSFER_ENCODING, header::CONTENT_LENGTH]
+    {
+        head.headers.remove(name);
+    }
+    let response = cluster.client().send(Request::from_parts(head, body.into())).await;
+    Ok(response.map_err(|error| anyhow!(root_cause(&error)))?.map(Body::new))
+}
+
+/// An error as Kubernetes's clients read it.
+pub fn status(code: StatusCode, reason: &str, message: impl std::fmt::Display) -> Response<Body> {
+    let status = serde_json::json!({
+        "apiVersion": "v1", "kind": "Status", "status": "Failure",
+        "code": code.as_u16(), "reason": reason, "message": message.to_string(),
+    });
+    axum::response::IntoResponse::into_response((code, axum::Json(status)))
+}
+
+pub fn site_unreachable(why: impl std::fmt::Display) -> Response<Body> {
+    status(StatusCode::SERVICE_UNAVAILABLE, farside_cluster::SITE_UNREACHABLE, why)
+}

@@ -1,0 +1,62 @@
+//! What a hub tells every user about itself, and the addresses of its proxy.
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::{ObjectRef, kinds};
+use farside_cluster::{Cluster, SYSTEM_NAMESPACE};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::tls::DOMAIN;
+
+/// The data of a ConfigMap.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HubInfo {
+    /// The host and port that nodes dial.
+    pub sites_address: String,
+    /// The host and port of the proxy.
+    pub proxy_address: String,
+    #[serde(rename = "ca.crt")]
+    pub authority: String,
+}
+
+impl HubInfo {
+    pub fn name() -> ObjectRef {
+        ObjectRef::new(kinds::CONFIG_MAP, SYSTEM_NAMESPACE, "farside-hub")
+    }
+
+    pub async fn read(hub: &Cluster) -> Result<Self> {
+        let found =
+            hub.get(&Self::name()).await?.and_then(|map| Self::deserialize(&map.body["data"]).ok());
+        found.with_context(|| {
+            format!("there is no {}; start `farside hub` on this cluster", Self::name())
+        })
+    }
+
+    /// The proxy itself, with the credentials of `hub`.
+    pub fn proxy(&self, hub: &Cluster) -> Result<std::sync::Arc<Cluster>> {
+        use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
+        let mut config = hub.config().clone();
+        config.cluster_url = format!("https://{}", self.proxy_address).parse()?;
+        config.root_cert =
+            Some(vec![CertificateDer::from_pem_slice(self.authority.as_bytes())?.to_vec()]);
+        (config.root_cert_file, config.accept_invalid_certs) = (None, false);
+        config.tls_server_name = Some(crate::tls::HUB_NAME.into());
+        Ok(Cluster::connect(format!("the hub's proxy at {}", self.proxy_address), config)?)
+    }
+
+    /// A kubeconfig that leads `user` to a site.
+    ///
+    /// It names the site twice. kubectl keeps its cache by path, and drops that path from
+    /// `get --raw`, which the TLS name then makes up for.
+    pub fn kubeconfig(&self, site: &ObjectRef, user: &Value) -> Value {
+        let ObjectRef { namespace, name, .. } = site;
+        let cluster = json!({
+            "server": format!("https://{}/sites/{namespace}/{name}", self.proxy_address),
+            "tls-server-name": format!("{name}.{namespace}.{DOMAIN}"),
+            "certificate-authority-data": BASE64_STANDARD.encode(&self.authority),
+        });
+        farside_cluster::single_context(name, &cluster, user)
+    }
+}

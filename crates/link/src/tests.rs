@@ -1,0 +1,166 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, Bytes, to_bytes};
+use axum::http::Request;
+use axum::routing::get;
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use jiff::Timestamp;
+use proptest::prelude::*;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::protocol::Reason;
+use crate::tls::{Pin, Server};
+use crate::token::{Ticket, Token};
+use crate::*;
+
+const KEY: &[u8] = b"0123456789abcdef0123456789abcdef";
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+fn token() -> Token {
+    let ticket =
+        serde_json::json!({"site": "a", "tenant": "t", "endpoint": "hub:1", "caHash": "00"});
+    Token::mint(serde_json::from_value::<Ticket>(ticket).unwrap(), KEY, at(0), at(100)).unwrap()
+}
+
+#[test]
+fn each_bad_token_has_its_reason() {
+    let good = token();
+    let [header, payload, signature] = good.expose().split('.').collect::<Vec<_>>()[..] else {
+        panic!()
+    };
+    let claims = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(payload).unwrap()).unwrap();
+    let longer = BASE64_URL_SAFE_NO_PAD.encode(claims.replace(":100,", ":999,"));
+    let none = BASE64_URL_SAFE_NO_PAD.encode(r#"{"alg":"none"}"#);
+    let other_key = b"fedcba9876543210fedcba9876543210";
+    for (text, key, revoked, now, expected) in [
+        (good.expose().into(), KEY, "", 99, None),
+        (good.expose().into(), KEY, "", 100, Some(Reason::TokenExpired)),
+        (good.expose().into(), KEY, &*good.claims.id, 0, Some(Reason::TokenRevoked)),
+        (good.expose().into(), other_key, "", 0, Some(Reason::TokenRevoked)),
+        (format!("{header}.{longer}.{signature}"), KEY, "", 0, Some(Reason::TokenAltered)),
+        (format!("{none}.{payload}.{signature}"), KEY, "", 0, Some(Reason::TokenAltered)),
+        (format!("{none}.{payload}."), KEY, "", 0, Some(Reason::TokenUnsigned)),
+    ] {
+        let verdict = Token::find_in(&text).unwrap().verify(key, revoked, at(now));
+        assert_eq!(verdict.err().map(|refusal| refusal.reason), expected);
+    }
+    assert!(Token::find_in(&good.expose()[..60]).err().unwrap().contains("cut short"));
+}
+
+proptest! {
+    #[test]
+    fn a_token_is_found_however_it_is_wrapped(
+        width in 1..100usize,
+        gap in "( |\n|\r\n|\n    |\t|\u{a0})",
+        (before, after) in ("(\u{feff}|token: |#cloud-config\ntoken: \")?", "(\nowner: root|\"\n|\r\n)?"),
+    ) {
+        let token = token();
+        let lines: Vec<_> = token.expose().as_bytes().chunks(width).map(String::from_utf8_lossy).collect();
+        let found = Token::find_in(&format!("{before}{}{after}", lines.join(&gap))).unwrap();
+        prop_assert_eq!(found.expose(), token.expose());
+    }
+}
+
+/// A server with a new authority, its address, and the hash of that authority.
+async fn hub() -> (String, String) {
+    let (key, certificate) = HubAuthority::generate().unwrap();
+    let server =
+        Server::hub(Arc::new(HubAuthority::from_pem(&key, &certificate).unwrap())).unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    tokio::spawn(server.serve(listener, Router::new(), Duration::from_secs(5)));
+    (address, HubAuthority::hash_of(&certificate).unwrap())
+}
+
+#[tokio::test]
+async fn an_impostor_is_refused_before_it_hears_anything() {
+    let ((real, hash), (impostor, _)) = (hub().await, hub().await);
+    let connect = async |address: &str, pin| {
+        tls::connect(dial(address, None).await.unwrap(), pin, None).await
+    };
+    assert!(connect(&real, Pin::Hub(hash.clone())).await.is_ok());
+    assert!(
+        connect(&impostor, Pin::Hub(hash))
+            .await
+            .unwrap_err()
+            .to_string()
+            .starts_with("it is not the hub")
+    );
+    let node = Pin::Node(NodeKey::generate().unwrap().id());
+    assert!(connect(&real, node).await.unwrap_err().to_string().contains("another machine"));
+}
+
+#[tokio::test]
+async fn a_proxy_carries_the_connection_if_it_likes_the_password() {
+    let (listener, (address, hash)) =
+        (TcpListener::bind("127.0.0.1:0").await.unwrap(), hub().await);
+    let proxy = |password| {
+        HttpProxy::try_from(format!("http://me:{password}@{}", listener.local_addr().unwrap()))
+            .unwrap()
+    };
+    let (right, wrong, expected) = (proxy("p%40ss"), proxy("guess"), address.clone());
+    tokio::spawn(async move {
+        loop {
+            let (mut client, mut request) =
+                (BufReader::new(listener.accept().await.unwrap().0), String::new());
+            while client.read_line(&mut request).await.unwrap() > 2 {}
+            if request.starts_with(&format!("CONNECT {expected} "))
+                && request.contains("Basic bWU6cEBzcw==")
+            {
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+                let _ = tokio::io::copy_bidirectional(
+                    &mut client,
+                    &mut TcpStream::connect(&expected).await.unwrap(),
+                )
+                .await;
+            } else {
+                client.write_all(b"HTTP/1.1 407 Who\r\n\r\n").await.unwrap();
+            }
+        }
+    });
+    let refused = format!("{:#}", dial(&address, Some(&wrong)).await.unwrap_err());
+    assert!(refused.contains("407") && !refused.contains("guess"), "{refused}");
+    assert!(
+        tls::connect(dial(&address, Some(&right)).await.unwrap(), Pin::Hub(hash), None)
+            .await
+            .is_ok()
+    );
+}
+
+#[tokio::test]
+async fn a_reader_that_stops_holds_up_no_other_and_takes_little_memory() {
+    let (produced, counted) = tokio::sync::watch::channel(0usize);
+    let endless = move || async move {
+        Body::from_stream(futures::stream::repeat_with(move || {
+            produced.send_modify(|bytes| *bytes += 1 << 16);
+            std::io::Result::Ok(Bytes::from_static(&[0; 1 << 16]))
+        }))
+    };
+    let routes = Router::new()
+        .route("/endless", get(endless))
+        .route("/large", get(async || vec![1u8; 16 << 20]));
+    let (near, far) = tokio::io::duplex(1 << 16);
+    let ((hub, carry_hub), (_node, carry_node)) =
+        (Tunnel::new(near, Side::Hub, Router::new()), Tunnel::new(far, Side::Node, routes));
+    let node_task = (tokio::spawn(carry_hub), tokio::spawn(carry_node)).1;
+
+    let fetch = async |path| hub.send(Request::get(path).body(Body::empty()).unwrap()).await;
+    let unread = fetch("/endless").await.unwrap();
+    for _ in 0..4 {
+        assert_eq!(
+            to_bytes(fetch("/large").await.unwrap().into_body(), usize::MAX).await.unwrap().len(),
+            16 << 20
+        );
+    }
+    assert!(*counted.borrow() < 4 << 20, "{} bytes are in flight", *counted.borrow());
+
+    node_task.abort();
+    assert!(to_bytes(unread.into_body(), usize::MAX).await.is_err());
+    assert!(fetch("/large").await.is_err());
+}

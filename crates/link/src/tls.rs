@@ -1,0 +1,247 @@
+//! TLS for the hub's two listeners and for nodes.
+//!
+//! A server takes any client certificate, once its key is proved, and hands it on as a
+//! [`Peer`]. So a refusal can give its reason, and an expired node can still prove who it is.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use axum::{Extension, Router};
+use farside_api::sha256_hex;
+use farside_api::site::KeyId;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio_rustls::rustls::client::WebPkiServerVerifier;
+use tokio_rustls::rustls::client::danger::{
+    HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
+};
+use tokio_rustls::rustls::crypto::{self, CryptoProvider};
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use tokio_rustls::rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert};
+use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
+use tokio_rustls::rustls::{
+    ClientConfig, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, ServerConfig,
+    SignatureScheme,
+};
+use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
+
+use crate::{HubAuthority, NodeKey, Peer};
+
+/// The hub's certificates are for names under this, so they fit whatever address it has.
+pub const DOMAIN: &str = "farside.internal";
+pub const HUB_NAME: &str = "hub.farside.internal";
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_HANDSHAKES: usize = 1024;
+
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    Arc::new(crypto::aws_lc_rs::default_provider())
+}
+
+/// What is known of a connection, as an extension of each request on it.
+#[derive(Debug, Clone)]
+pub struct Caller {
+    pub address: IpAddr,
+    pub peer: Option<Peer>,
+    pub server_name: Option<String>,
+}
+
+/// Whom a client will talk to.
+#[derive(Debug, Clone)]
+pub enum Pin {
+    /// A hub whose CA certificate has this SHA-256.
+    Hub(String),
+    Node(KeyId),
+}
+
+#[derive(Debug)]
+struct Verifier<T>(T);
+
+/// Both sides check the handshake's signature as usual.
+macro_rules! checks_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            crypto::verify_tls12_signature(
+                message,
+                certificate,
+                signature,
+                &provider().signature_verification_algorithms,
+            )
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            crypto::verify_tls13_signature(
+                message,
+                certificate,
+                signature,
+                &provider().signature_verification_algorithms,
+            )
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            provider().signature_verification_algorithms.supported_schemes()
+        }
+    };
+}
+
+impl ClientCertVerifier for Verifier<()> {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    checks_signatures!();
+}
+
+impl ServerCertVerifier for Verifier<Pin> {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer<'_>,
+        others: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let refuse = |why: &str| Error::General(why.into());
+        match &self.0 {
+            Pin::Node(id) => match Peer::of(std::slice::from_ref(own)) {
+                Some(peer) if peer.key_id() == *id => Ok(ServerCertVerified::assertion()),
+                _ => Err(refuse("another machine answers at its address")),
+            },
+            Pin::Hub(hash) => {
+                let impostor =
+                    || refuse("it is not the hub that made the token: its CA has another hash");
+                let mut roots = RootCertStore::empty();
+                roots.add(
+                    others
+                        .iter()
+                        .find(|other| sha256_hex(other) == *hash)
+                        .ok_or_else(impostor)?
+                        .clone(),
+                )?;
+                let verifier =
+                    WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
+                verifier.map_err(|_| impostor())?.verify_server_cert(own, &[], name, &[], now)
+            }
+        }
+    }
+
+    checks_signatures!();
+}
+
+pub async fn connect(
+    stream: TcpStream,
+    pin: Pin,
+    proof: Option<Arc<CertifiedKey>>,
+) -> Result<TlsStream<TcpStream>> {
+    let config =
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let config = config.dangerous().with_custom_certificate_verifier(Arc::new(Verifier(pin)));
+    let config = match proof {
+        Some(proof) => config.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(proof))),
+        None => config.with_no_client_auth(),
+    };
+    let handshake =
+        TlsConnector::from(Arc::new(config)).connect(ServerName::try_from(HUB_NAME)?, stream);
+    let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake)
+        .await
+        .map_err(|_| anyhow!("no answer to TLS"))?;
+    stream
+        .map_err(|error| anyhow!("{}", error.to_string().trim_start_matches("unexpected error: ")))
+}
+
+/// How a server proves itself.
+#[derive(Clone)]
+pub struct Server(TlsAcceptor);
+
+struct ByName(Arc<HubAuthority>);
+
+impl std::fmt::Debug for ByName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("ByName")
+    }
+}
+
+impl ResolvesServerCert for ByName {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let is_ours =
+            |name: &&str| name.strip_suffix(DOMAIN).is_some_and(|rest| rest.ends_with('.'));
+        self.0.serving(hello.server_name().filter(is_ours).unwrap_or(HUB_NAME)).ok()
+    }
+}
+
+impl Server {
+    pub fn hub(authority: Arc<HubAuthority>) -> Result<Self> {
+        Self::new(Arc::new(ByName(authority)))
+    }
+
+    pub fn node(key: &NodeKey) -> Result<Self> {
+        Self::new(Arc::new(SingleCertAndKey::from(key.proof(None)?)))
+    }
+
+    fn new(certificates: Arc<dyn ResolvesServerCert>) -> Result<Self> {
+        let config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
+        let mut config = config
+            .with_client_cert_verifier(Arc::new(Verifier(())))
+            .with_cert_resolver(certificates);
+        config.send_tls13_tickets = 0;
+        Ok(Self(Arc::new(config).into()))
+    }
+
+    /// Serves until dropped. A connection with no request for `idle` is closed.
+    pub async fn serve(self, listener: TcpListener, routes: Router, idle: Duration) {
+        let (handshakes, mut connections) =
+            (Arc::new(Semaphore::new(MAX_HANDSHAKES)), JoinSet::new());
+        while let Ok(turn) = handshakes.clone().acquire_owned().await {
+            while connections.try_join_next().is_some() {}
+            let Ok((stream, from)) = listener.accept().await else {
+                // Out of file descriptors, most likely.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let _ = stream.set_nodelay(true);
+            let (handshake, routes) = (self.0.accept(stream), routes.clone());
+            connections.spawn(async move {
+                let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await
+                else {
+                    return;
+                };
+                drop(turn);
+                let session = stream.get_ref().1;
+                let peer = session.peer_certificates().and_then(Peer::of);
+                let caller = Caller {
+                    address: from.ip(),
+                    peer,
+                    server_name: session.server_name().map(String::from),
+                };
+                crate::http::serve(stream, routes.layer(Extension(Arc::new(caller))), idle).await;
+            });
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Who a request says it is from, once it reaches a site.
+
+use axum::http::{HeaderMap, HeaderValue, header};
+
+use crate::access::{Grant, Visitor};
+use crate::troubleshooting;
+
+pub(crate) const SITE_CREDENTIAL_USER: &str = "farside:hub";
+pub(crate) const MASTERS: &str = "system:masters";
+
+/// A ServiceAccount or a node of the hub must not pass for the site's own of the same name.
+fn at_site(name: &str) -> String {
+    let is_common = matches!(name, MASTERS | "system:authenticated");
+    let is_reserved = ["system:", "farside:", "hub:"].iter().any(|prefix| name.starts_with(prefix));
+    if is_reserved && !is_common { format!("hub:{name}") } else { name.into() }
+}
+
+/// Drops the caller's credentials and whatever they claimed to be, and says who they are.
+pub(crate) fn rewrite(
+    headers: &mut HeaderMap,
+    visitor: &Visitor,
+    grant: Grant,
+) -> Result<(), String> {
+    let claims = |name: &&header::HeaderName| {
+        ["impersonate-", "x-remote-"].iter().any(|start| name.as_str().starts_with(start))
+    };
+    for name in
+        headers.keys().filter(claims).cloned().chain([header::AUTHORIZATION]).collect::<Vec<_>>()
+    {
+        headers.remove(name);
+    }
+    // A header that Connection lists is dropped by any proxy further on, and ours must arrive.
+    if headers.remove(header::CONNECTION).is_some() && headers.contains_key(header::UPGRADE) {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    }
+    let (user, mut groups) = match visitor {
+        Visitor::SiteCredential => (SITE_CREDENTIAL_USER.into(), vec![MASTERS.into()]),
+        Visitor::Person(user) if grant.as_themselves => {
+            (at_site(&user.username), user.groups.iter().map(|group| at_site(group)).collect())
+        }
+        // Rights that the site gives this name are only for those who may come as themselves.
+        Visitor::Person(user) => {
+            (format!("{}:{}", troubleshooting::GROUP, user.username), Vec::new())
+        }
+    };
+    groups.extend(grant.troubleshoots.then(|| troubleshooting::GROUP.into()));
+    // A name with blanks around it would arrive as another, and an empty one as the agent's own.
+    let value = |name: &String| {
+        let value = HeaderValue::from_bytes(name.as_bytes())
+            .ok()
+            .filter(|_| !name.is_empty() && name.trim() == name);
+        value.ok_or_else(|| format!("the name {name:?} cannot be passed to a site"))
+    };
+    headers.insert("impersonate-user", value(&user)?);
+    for group in &groups {
+        headers.append("impersonate-group", value(group)?);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn sent(name: &str, group: &str, as_themselves: bool) -> Result<Vec<String>, String> {
+        let visitor = Visitor::Person(
+            serde_json::from_value(json!({"username": name, "groups": [group]})).unwrap(),
+        );
+        let claimed = [
+            "authorization",
+            "impersonate-user",
+            "impersonate-group",
+            "impersonate-extra-a",
+            "x-remote-user",
+            "connection",
+        ];
+        let mut headers: HeaderMap = claimed
+            .iter()
+            .map(|name| (name.parse().unwrap(), HeaderValue::from_static("root")))
+            .collect();
+        rewrite(&mut headers, &visitor, Grant { as_themselves, troubleshoots: !as_themselves })?;
+        let mut sent: Vec<_> =
+            headers.values().map(|value| value.to_str().unwrap().to_owned()).collect();
+        sent.sort();
+        Ok(sent)
+    }
+
+    #[test]
+    fn only_the_callers_own_name_arrives() {
+        assert_eq!(sent("user-1", "ops", true).unwrap(), ["ops", "user-1"]);
+        assert_eq!(
+            sent("system:node:a", "farside:troubleshooters", true).unwrap(),
+            ["hub:farside:troubleshooters", "hub:system:node:a"]
+        );
+        assert_eq!(
+            sent("user-1", "ops", false).unwrap(),
+            ["farside:troubleshooters", "farside:troubleshooters:user-1"]
+        );
+        for unfit in ["", " system:admin", "a\r\nb"] {
+            assert!(sent(unfit, "ops", true).is_err());
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Authorised access to sites: the Kubernetes API of any site, for an unchanged kubectl or helm.
+//!
+//! A request is routed to a site, its caller is identified and authorised by the hub's cluster,
+//! and it goes on under that caller's name, so the site's own RBAC has the last word.
+
+mod access;
+mod impersonation;
+mod route;
+mod troubleshooting;
+mod upload;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{Extension, Request, State};
+use axum::http::{Method, StatusCode, header};
+use axum::response::Response;
+use axum::routing::{get, put};
+use farside_api::Object;
+use farside_api::site::{Mode, SiteSpec};
+use farside_artifacts::Blobs;
+use farside_cluster::{ClusterError, Clusters, Observer};
+use farside_link::http::{relay, site_unreachable, status, to_cluster};
+use farside_link::tls::{Caller, Server};
+use farside_link::{HubAuthority, Switchboard};
+use tokio::net::TcpListener;
+
+use crate::access::Reviews;
+
+/// Longer than clients keep an idle connection, so that they are the ones to close it.
+const IDLE: Duration = Duration::from_secs(120);
+
+struct Proxy {
+    clusters: Arc<Clusters>,
+    switchboard: Arc<Switchboard>,
+    blobs: Blobs,
+    reviews: Reviews,
+    roles: troubleshooting::Roles,
+    /// Holds the watch of the cluster's client CA between requests.
+    trust: Observer,
+}
+
+/// Why a request goes no further.
+enum Denial {
+    Unauthenticated(String),
+    Forbidden(String),
+    NotFound(String),
+    Unreachable(anyhow::Error),
+}
+
+impl From<ClusterError> for Denial {
+    fn from(error: ClusterError) -> Self {
+        Self::Unreachable(error.into())
+    }
+}
+
+impl axum::response::IntoResponse for Denial {
+    fn into_response(self) -> Response {
+        match self {
+            Self::Unauthenticated(why) => status(StatusCode::UNAUTHORIZED, "Unauthorized", why),
+            Self::Forbidden(why) => status(StatusCode::FORBIDDEN, "Forbidden", why),
+            Self::NotFound(why) => status(StatusCode::NOT_FOUND, "NotFound", why),
+            Self::Unreachable(why) => site_unreachable(format_args!("{why:#}")),
+        }
+    }
+}
+
+/// Serves until dropped.
+pub async fn run(
+    listener: TcpListener,
+    clusters: Arc<Clusters>,
+    switchboard: Arc<Switchboard>,
+    authority: Arc<HubAuthority>,
+    blobs: Blobs,
+) -> anyhow::Result<()> {
+    let proxy = Arc::new(Proxy {
+        clusters,
+        switchboard,
+        blobs,
+        reviews: Reviews::default(),
+        roles: Default::default(),
+        trust: Observer::default(),
+    });
+    let routes = Router::new()
+        .route("/blobs/{digest}", get(upload::check))
+        .route("/blobs/{digest}/{size}/{offset}", put(upload::receive))
+        .fallback(handle);
+    Server::hub(authority)?.serve(listener, routes.with_state(proxy), IDLE).await;
+    Ok(())
+}
+
+async fn handle(
+    State(proxy): State<Arc<Proxy>>,
+    Extension(caller): Extension<Arc<Caller>>,
+    request: Request,
+) -> Response {
+    // The query is left out, as that of an exec holds its command.
+    let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+    let (mut user, mut site) = (String::new(), String::new());
+    let outcome = proxy.pass(&caller, request, &mut user, &mut site).await;
+    let response = axum::response::IntoResponse::into_response(outcome);
+    if user != impersonation::SITE_CREDENTIAL_USER || !path.ends_with("/readyz") {
+        tracing::info!(user, from = %caller.address, site, %method, path, status = response.status().as_u16(), "audit");
+    }
+    response
+}
+
+impl Proxy {
+    /// Notes the user and the site, for the audit line, as it learns them.
+    async fn pass(
+        &self,
+        caller: &Caller,
+        mut request: Request,
+        noted_user: &mut String,
+        noted_site: &mut String,
+    ) -> Result<Response, Denial> {
+        let routed = route::of(request.uri(), caller.server_name.as_deref());
+        let (name, uri) = routed.ok_or_else(|| {
+            Denial::NotFound(
+                "the request names no site; `farside site kubeconfig` gives its address".into(),
+            )
+        })?;
+        *noted_site = format!("{}/{}", name.namespace, name.name);
+        let observer = Observer::default();
+        let visitor = self.identify(&observer, caller, request.headers(), Some(&name)).await?;
+        *noted_user = visitor.name().into();
+        // An exec over WebSocket is a GET too.
+        let only_reads = matches!(*request.method(), Method::GET | Method::HEAD)
+            && !request.headers().contains_key(header::UPGRADE);
+        let grant = self.authorise(&visitor, &name, only_reads).await?;
+
+        let site = observer.get(self.clusters.hub(), &name).await?;
+        let site =
+            site.ok_or_else(|| Denial::Unreachable(anyhow::anyhow!("{name} does not exist")))?;
+        if grant.troubleshoots {
+            self.ensure_role(&site).await.map_err(Denial::Unreachable)?;
+        }
+        *request.uri_mut() = uri;
+        impersonation::rewrite(request.headers_mut(), &visitor, grant)
+            .map_err(Denial::Forbidden)?;
+        relay(request, |request| self.send(&site, request)).await.map_err(Denial::Unreachable)
+    }
+
+    async fn send(&self, site: &Object, request: Request<Body>) -> anyhow::Result<Response> {
+        if site.spec::<SiteSpec>()?.mode == Mode::Imported {
+            let cluster = self.clusters.imported(&Observer::default(), &site.reference()).await?;
+            return to_cluster(&cluster, request).await;
+        }
+        self.switchboard.tunnel_to(site).await?.send(request).await
+    }
+}
