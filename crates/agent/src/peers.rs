@@ -42,17 +42,18 @@ struct Issued {
     authority: String,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Pong {
+    /// The Release whose workloads it has seen healthy.
+    pub delivered: Option<String>,
+}
+
 type Asker = Extension<Arc<Caller>>;
 
 /// Serves until dropped.
 pub(crate) async fn serve(node: Arc<Node>) -> Result<()> {
     let routes = Router::new()
-        .route(
-            "/v1/ping",
-            post(async |State(node): State<Arc<Node>>, asker: Asker| {
-                node.member(&asker, None).map(|_| Json(()))
-            }),
-        )
+        .route("/v1/ping", post(ping))
         .route("/v1/secrets", post(secrets))
         .route("/v1/etcd", post(join_etcd))
         .route("/v1/certificate", post(certify));
@@ -60,6 +61,14 @@ pub(crate) async fn serve(node: Arc<Node>) -> Result<()> {
         until(|| async { TcpListener::bind((node.host.address, PORT)).await.ok() }).await;
     Server::node(&node.agent.key)?.serve(listener, routes.with_state(node), TIMEOUT).await;
     Ok(())
+}
+
+async fn ping(State(node): State<Arc<Node>>, asker: Asker) -> Result<Json<Pong>, Refusal> {
+    node.member(&asker, None)?;
+    let delivered = node
+        .has_passed(farside_api::site::Stage::Workloads)
+        .then(|| node.ordered.orders.release.name.clone());
+    Ok(Json(Pong { delivered }))
 }
 
 async fn secrets(

@@ -1,13 +1,15 @@
 //! `farside node`: sets up the outside interface, then keeps the agent and its services running.
 //! It needs no hub, and no agent, to bring a node back after a reboot.
 
+use std::net::Ipv4Addr;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use farside_artifacts::tied_command;
 use farside_link::token::Ticket;
 use farside_node::{Supervisor, flag, network, until};
+use ipnet::Ipv4Net;
 use rustix::process::{Pid, Signal, getppid, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -87,6 +89,28 @@ fn follow(supervisor: &mut Supervisor, running: &mut Services, wanted: Services)
     }
 }
 
+/// What to do about the outside interface's address.
+#[derive(Debug, PartialEq, Eq)]
+enum Addressing {
+    /// Someone else set it up, gateway and DNS too.
+    LeaveAlone,
+    /// It has the token's address already.
+    Keep,
+    Assign(Ipv4Net),
+    Lease,
+}
+
+impl Addressing {
+    fn plan(has: &[Ipv4Addr], wanted: Option<Ipv4Net>, holds_lease: bool) -> Self {
+        match wanted {
+            Some(wanted) if has.contains(&wanted.addr()) => Self::Keep,
+            Some(wanted) if has.is_empty() => Self::Assign(wanted),
+            None if has.is_empty() || holds_lease => Self::Lease,
+            _ => Self::LeaveAlone,
+        }
+    }
+}
+
 /// Gives the outside interface's name.
 async fn set_up_network(
     options: &Options,
@@ -97,26 +121,21 @@ async fn set_up_network(
     let has = network::addresses(&interface).await?;
     // The mark is gone after a reboot. Until then, a lease that we took is ours to renew.
     let mark = Path::new(farside_artifacts::RUNTIME_PREFIX).join("dhcp");
-    let is_ours = ticket.address.map_or(mark.exists(), |address| has.contains(&address.addr()));
-    if !has.is_empty() && !is_ours {
+    let step = Addressing::plan(&has, ticket.address, mark.exists());
+    if step == Addressing::LeaveAlone {
         tracing::info!(interface, "the interface already works, and is left alone");
         return Ok(interface);
     }
     network::ip(&format!("link set {interface} up")).await?;
-    match ticket.address {
-        Some(_) if is_ours => {}
-        Some(address) => {
+    match step {
+        Addressing::LeaveAlone | Addressing::Keep => {}
+        Addressing::Assign(address) => {
             drop(network::ip(&format!("address add {address} dev {interface}")).await?)
         }
-        None => {
+        Addressing::Lease => {
             supervisor.keep("dhcp", network::dhcp_client(&interface)?)?;
             farside_node::write_private(mark, &interface)?;
         }
-    }
-    if let Some(gateway) = ticket.gateway {
-        let route =
-            network::ip(&format!("route replace default via {gateway} dev {interface}")).await;
-        route.context("the token's gateway cannot be used")?;
     }
     let addressed = until(|| async { network::addresses(&interface).await.ok()?.pop() });
     match tokio::time::timeout(ADDRESS_PATIENCE, addressed).await {
@@ -126,9 +145,38 @@ async fn set_up_network(
             "there is no address yet; check the cable and the DHCP server"
         ),
     }
-    // Last, as a DHCP client writes its own servers when it gets its lease.
-    if !ticket.dns.is_empty() {
-        network::set_dns(&interface, &ticket.dns).await?;
+    // Last, as a DHCP client sets its own with its lease. The site's pods must start without them.
+    if let Some(gateway) = ticket.gateway
+        && let Err(error) =
+            network::ip(&format!("route replace default via {gateway} dev {interface}")).await
+    {
+        tracing::warn!("the token's gateway cannot be used: {error:#}");
+    }
+    if !ticket.dns.is_empty()
+        && let Err(error) = network::set_dns(&interface, &ticket.dns).await
+    {
+        tracing::warn!("the token's DNS servers cannot be set: {error:#}");
     }
     Ok(interface)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interface_that_works_is_left_alone() {
+        let (wanted, other): (Ipv4Net, _) =
+            ("10.0.0.5/24".parse().unwrap(), Ipv4Addr::new(10, 0, 0, 9));
+        for (has, address, holds_lease, expected) in [
+            (vec![], Some(wanted), false, Addressing::Assign(wanted)),
+            (vec![], None, false, Addressing::Lease),
+            (vec![wanted.addr()], Some(wanted), false, Addressing::Keep),
+            (vec![other], Some(wanted), false, Addressing::LeaveAlone),
+            (vec![other], None, false, Addressing::LeaveAlone),
+            (vec![other], None, true, Addressing::Lease),
+        ] {
+            assert_eq!(Addressing::plan(&has, address, holds_lease), expected);
+        }
+    }
 }

@@ -98,7 +98,17 @@ impl Clusters {
     ) -> Result<Arc<Cluster>, AccessError> {
         let name = farside_api::site::SiteSecret::Import.of(site).name;
         let access = KubeConfigRef { secret_ref: Some(SecretKeyRef { name, key: None }) };
-        self.target(observer, &site.namespace, Some(&access)).await
+        let cluster = self.target(observer, &site.namespace, Some(&access)).await?;
+        let user = &cluster.config().auth_info;
+        // The proxy says who each caller is, and these would be added to that.
+        if user.impersonate.is_some() || user.impersonate_groups.is_some() {
+            let name = farside_api::site::SiteSecret::Import.of(site);
+            return Err(AccessError::Unusable(
+                name,
+                "it sets as or as-groups; import one that does not".into(),
+            ));
+        }
+        Ok(cluster)
     }
 
     fn hub_as_tenant(&self, namespace: &str) -> Result<Arc<Cluster>, ClusterError> {

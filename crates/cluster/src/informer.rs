@@ -75,6 +75,9 @@ impl Informer {
         let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, answered.wait_for(|done| *done)).await;
         let key: Key = (namespace.into(), name.into());
         let mut cache = self.shared.cache.lock();
+        if cache.interests.len() == cache.interests.capacity() {
+            cache.interests.retain(|_, wakers| wakers.any_alive());
+        }
         cache.interests.entry(key.clone()).or_default().add(waker);
         if let Some(error) = &cache.broken {
             return Err(error.clone());

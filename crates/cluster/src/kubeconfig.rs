@@ -108,6 +108,10 @@ pub(crate) fn from_config(config: &Config) -> Value {
 mod tests {
     use super::*;
 
+    fn kubeconfig(cluster: Value, user: Value) -> Value {
+        single_context("target", &cluster, &user)
+    }
+
     #[test]
     fn a_tenant_cannot_reach_for_files_programs_or_plain_http() {
         let server = json!({"server": "https://site"});
@@ -122,10 +126,10 @@ mod tests {
             (with("insecure-skip-tls-verify", json!(true)), json!({}), "insecure-skip-tls-verify"),
             (json!({"server": "http://127.0.0.1:8001"}), json!({}), "https://"),
         ] {
-            let error = confine(&single_context(cluster, user)).unwrap_err();
+            let error = confine(&kubeconfig(cluster, user)).unwrap_err();
             assert!(error.contains(refused), "{error}");
         }
-        let plain = single_context(server, json!({"token": "t"}));
+        let plain = kubeconfig(server, json!({"token": "t"}));
         assert_eq!(confine(&plain), Ok(plain));
         assert!(confine(&json!("words")).unwrap_err().contains("no current context"));
     }

@@ -25,6 +25,10 @@ impl Wakers {
         self.0.insert(Arc::as_ptr(waker) as usize, Arc::downgrade(waker));
     }
 
+    pub fn any_alive(&self) -> bool {
+        self.0.values().any(|waker| waker.strong_count() > 0)
+    }
+
     pub fn wake(&mut self) {
         self.0
             .drain()

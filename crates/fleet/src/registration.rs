@@ -65,7 +65,7 @@ impl Reconciler for Reporter {
             }
         };
         if let Some(report) = line.report {
-            status.progress = report.progress.map(lasting);
+            status.progress = report.progress.map(lasting).or(status.progress);
             status.clock_offset_seconds = Some(line.clock_offset_seconds);
         }
         (status.node, status.role) =

@@ -21,11 +21,12 @@ pub(crate) fn assign(
     mut registered: Vec<&RegistrationSpec>,
 ) -> Vec<Member> {
     registered.sort_by_key(|node| (node.registered_at, &node.key_id));
+    let is_revoked =
+        |key: &KeyId| registered.iter().any(|node| node.key_id == *key && node.revoked);
     for member in &mut roster {
-        member.removed |=
-            registered.iter().any(|node| node.key_id == member.key_id && node.revoked);
+        member.removed |= is_revoked(&member.key_id);
     }
-    for node in registered.iter().filter(|node| node.approved && !node.revoked) {
+    for node in registered.iter().filter(|node| node.approved && !is_revoked(&node.key_id)) {
         let is_free =
             |subnet: &u8| roster.iter().all(|member| member.removed || member.subnet != *subnet);
         if roster.iter().all(|member| member.key_id != node.key_id)

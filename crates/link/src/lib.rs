@@ -9,6 +9,7 @@ mod dial;
 pub mod http;
 mod hub_info;
 mod identity;
+mod limit;
 pub mod protocol;
 mod switchboard;
 #[cfg(test)]
@@ -20,6 +21,7 @@ mod tunnel;
 pub use dial::{HttpProxy, dial};
 pub use hub_info::HubInfo;
 pub use identity::{HubAuthority, NodeKey, Peer};
+pub use limit::Limiter;
 pub use switchboard::{Line, Lines, Switchboard};
 pub use tunnel::{HEARTBEAT, Side, Tunnel};
 

@@ -218,6 +218,7 @@ impl Server {
     pub async fn serve(self, listener: TcpListener, routes: Router, idle: Duration) {
         let (handshakes, mut connections) =
             (Arc::new(Semaphore::new(MAX_HANDSHAKES)), JoinSet::new());
+        let mut by_address = std::collections::HashMap::<IpAddr, Arc<()>>::new();
         while let Ok(turn) = handshakes.clone().acquire_owned().await {
             while connections.try_join_next().is_some() {}
             let Ok((stream, from)) = listener.accept().await else {
@@ -225,6 +226,12 @@ impl Server {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
+            // An address that connects and says nothing must not take every turn.
+            by_address.retain(|_, count| Arc::strong_count(count) > 1);
+            let counted = by_address.entry(from.ip()).or_default().clone();
+            if Arc::strong_count(&counted) > MAX_HANDSHAKES / 4 {
+                continue;
+            }
             let _ = stream.set_nodelay(true);
             let (handshake, routes) = (self.0.accept(stream), routes.clone());
             connections.spawn(async move {
@@ -232,7 +239,7 @@ impl Server {
                 else {
                     return;
                 };
-                drop(turn);
+                drop((turn, counted));
                 let session = stream.get_ref().1;
                 let peer = session.peer_certificates().and_then(Peer::of);
                 let caller = Caller {

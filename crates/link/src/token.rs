@@ -15,6 +15,8 @@ use crate::HttpProxy;
 use crate::protocol::{Reason, Refusal};
 
 const VERSION: u32 = 1;
+/// Each place where a token may start costs a pass over the text.
+const MAX_CANDIDATES: usize = 32;
 /// Of an HS256 signature in base64.
 const SIGNATURE_LENGTH: usize = 43;
 
@@ -100,7 +102,7 @@ impl Token {
     pub fn find_in(text: &str) -> Result<Self, String> {
         let text: String = text.chars().filter(|c| !c.is_whitespace()).collect();
         let mut failure = "it holds no token; `farside site token` prints one".to_owned();
-        for (start, _) in text.match_indices("eyJ") {
+        for (start, _) in text.match_indices("eyJ").take(MAX_CANDIDATES) {
             let is_base64 = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
             let run = text[start..].split(|c| !is_base64(c)).next().unwrap_or_default();
             let [header, payload, signature, ..] = run.split('.').collect::<Vec<_>>()[..] else {

@@ -27,6 +27,8 @@ const SILENCE: Duration = Duration::from_secs(45);
 /// For each end. yamux drops the whole connection past its own limit, which is well above both.
 const MAX_OPEN: usize = 400;
 const MAX_STREAMS: usize = 1024;
+/// A node needs one for its report, and a few for files.
+const MAX_ASKED_OF_HUB: usize = 32;
 /// Beyond each stream's first window, for those that a long link would otherwise slow down.
 const SHARED_WINDOW_BYTES: usize = 32 << 20;
 
@@ -87,6 +89,7 @@ impl Tunnel {
                     continue;
                 }
                 match std::task::ready!(connection.poll_next_inbound(context)) {
+                    Some(Ok(_)) if side == Side::Hub && served.len() >= MAX_ASKED_OF_HUB => {}
                     Some(Ok(stream)) => {
                         drop(served.spawn(http::serve(stream.compat(), routes.clone(), SILENCE)))
                     }

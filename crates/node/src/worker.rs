@@ -55,13 +55,14 @@ impl Worker<'_> {
         Ok(command)
     }
 
-    /// Gives this node's pods their subnet, and a route to the pods of each of `others`.
-    pub async fn set_up_network(
-        &self,
-        interface: &str,
-        subnet: u8,
-        others: &[(u8, Ipv4Addr)],
-    ) -> Result<()> {
+    /// Routes to the pods of another node.
+    pub async fn route_to(subnet: u8, node: Ipv4Addr) -> Result<()> {
+        let route = ip(&format!("route replace {} via {node}", pod_subnet(subnet))).await;
+        route.map(drop).context("a site's nodes must share one subnet")
+    }
+
+    /// Gives this node's pods their subnet, and a way out.
+    pub async fn set_up_network(&self, interface: &str, subnet: u8) -> Result<()> {
         // Routed veths, so that Services work with no bridge filtering in the kernel.
         let ipam = json!({"type": "host-local", "dataDir": "/run/cni", "ranges": [[{"subnet": pod_subnet(subnet)}]], "routes": [{"dst": "0.0.0.0/0"}]});
         self.config("cni/10-pods.conflist", json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]}))?;
@@ -69,10 +70,6 @@ impl Worker<'_> {
             .context("cannot turn on forwarding")?;
         // A Service's address needs some route before iptables sees it, and there may be no default.
         ip(&format!("route replace {SERVICE_RANGE} dev {interface}")).await?;
-        for (subnet, address) in others {
-            let route = ip(&format!("route replace {} via {address}", pod_subnet(*subnet))).await;
-            route.context("a site's nodes must share one subnet")?;
-        }
         let masquerade = |verb| {
             let mut iptables = self.programs.command(Program::Iptables)?;
             iptables.args([

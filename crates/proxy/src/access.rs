@@ -110,11 +110,19 @@ impl Proxy {
                 )
             }
             (Some(token), _) => {
+                if self.guesses.is_spent(caller.address, Instant::now()) {
+                    return refuse(
+                        "too many bad tokens have come from this address; try again shortly",
+                    );
+                }
                 let answer =
                     self.review("authentication", "TokenReview", json!({"token": token})).await?;
                 match User::deserialize(&answer["user"]) {
                     Ok(user) if answer["authenticated"] == true => Ok(Visitor::Person(user)),
-                    _ => refuse("the hub's cluster does not accept the token"),
+                    _ => {
+                        self.guesses.admits(caller.address, Instant::now());
+                        refuse("the hub's cluster does not accept the token")
+                    }
                 }
             }
             (None, Some(peer)) => {

@@ -4,6 +4,7 @@
 //! and it goes on under that caller's name, so the site's own RBAC has the last word.
 
 mod access;
+mod audit;
 mod impersonation;
 mod route;
 mod troubleshooting;
@@ -28,6 +29,7 @@ use farside_link::{HubAuthority, Switchboard};
 use tokio::net::TcpListener;
 
 use crate::access::Reviews;
+use crate::audit::Audit;
 
 /// Longer than clients keep an idle connection, so that they are the ones to close it.
 const IDLE: Duration = Duration::from_secs(120);
@@ -37,6 +39,8 @@ struct Proxy {
     switchboard: Arc<Switchboard>,
     blobs: Blobs,
     reviews: Reviews,
+    /// Counts bad tokens, as each costs the hub's cluster a review.
+    guesses: farside_link::Limiter,
     roles: troubleshooting::Roles,
     /// Holds the watch of the cluster's client CA between requests.
     trust: Observer,
@@ -80,6 +84,7 @@ pub async fn run(
         switchboard,
         blobs,
         reviews: Reviews::default(),
+        guesses: Default::default(),
         roles: Default::default(),
         trust: Observer::default(),
     });
@@ -96,25 +101,19 @@ async fn handle(
     Extension(caller): Extension<Arc<Caller>>,
     request: Request,
 ) -> Response {
-    // The query is left out, as that of an exec holds its command.
-    let (method, path) = (request.method().clone(), request.uri().path().to_owned());
-    let (mut user, mut site) = (String::new(), String::new());
-    let outcome = proxy.pass(&caller, request, &mut user, &mut site).await;
-    let response = axum::response::IntoResponse::into_response(outcome);
-    if user != impersonation::SITE_CREDENTIAL_USER || !path.ends_with("/readyz") {
-        tracing::info!(user, from = %caller.address, site, %method, path, status = response.status().as_u16(), "audit");
-    }
+    let mut audit = Audit::of(caller.address, &request);
+    let response =
+        axum::response::IntoResponse::into_response(proxy.pass(&caller, request, &mut audit).await);
+    audit.status = Some(response.status());
     response
 }
 
 impl Proxy {
-    /// Notes the user and the site, for the audit line, as it learns them.
     async fn pass(
         &self,
         caller: &Caller,
         mut request: Request,
-        noted_user: &mut String,
-        noted_site: &mut String,
+        audit: &mut Audit,
     ) -> Result<Response, Denial> {
         let routed = route::of(request.uri(), caller.server_name.as_deref());
         let (name, uri) = routed.ok_or_else(|| {
@@ -122,10 +121,13 @@ impl Proxy {
                 "the request names no site; `farside site kubeconfig` gives its address".into(),
             )
         })?;
-        *noted_site = format!("{}/{}", name.namespace, name.name);
+        audit.site = format!("{}/{}", name.namespace, name.name);
         let observer = Observer::default();
         let visitor = self.identify(&observer, caller, request.headers(), Some(&name)).await?;
-        *noted_user = visitor.name().into();
+        audit.user = visitor.name().into();
+        audit.is_probe = matches!(visitor, access::Visitor::SiteCredential)
+            && request.method() == Method::GET
+            && uri == "/readyz";
         // An exec over WebSocket is a GET too.
         let only_reads = matches!(*request.method(), Method::GET | Method::HEAD)
             && !request.headers().contains_key(header::UPGRADE);
@@ -140,7 +142,18 @@ impl Proxy {
         *request.uri_mut() = uri;
         impersonation::rewrite(request.headers_mut(), &visitor, grant)
             .map_err(Denial::Forbidden)?;
-        relay(request, |request| self.send(&site, request)).await.map_err(Denial::Unreachable)
+        let response = relay(request, |request| self.send(&site, request))
+            .await
+            .map_err(Denial::Unreachable)?;
+        // A client would follow it, and take its credentials for the hub along.
+        if response.status().is_redirection() && response.headers().contains_key(header::LOCATION) {
+            return Ok(status(
+                StatusCode::BAD_GATEWAY,
+                "Redirect",
+                "the site answered with a redirect, which the proxy does not pass on",
+            ));
+        }
+        Ok(response)
     }
 
     async fn send(&self, site: &Object, request: Request<Body>) -> anyhow::Result<Response> {

@@ -9,6 +9,7 @@ use farside_api::{ObjectRef, READY, kinds};
 use farside_artifacts::{Program, busybox_image, tied_command};
 use farside_cluster::{Cluster, Observer};
 use farside_node::{output_of, until, write_private};
+use serde_json::json;
 
 use crate::layout::{NodeId, Plan, site_name};
 use crate::{BUSYBOX_IMAGE, Layout, gateway};
@@ -41,11 +42,19 @@ pub(crate) async fn build_release(layout: &Layout, plan: &Plan) -> Result<()> {
         .append(true)
         .open(folder.join("agent"))?
         .write_all(RELEASE.as_bytes())?;
+    let namespace = ObjectRef::new(kinds::NAMESPACE, "", RELEASE).manifest(json!({}));
+    let note = json!({"data": {"about": "The Release's manifests put this on every site."}});
+    write_private(folder.join("first.json"), namespace.to_string())?;
+    write_private(
+        folder.join("second.json"),
+        ObjectRef::new(kinds::CONFIG_MAP, RELEASE, "note").manifest(note).to_string(),
+    )?;
+    let contents = format!(
+        "--image {BUSYBOX_IMAGE}=release/busybox.tar --manifests 2=release/second.json --manifests 1=release/first.json"
+    );
     for line in [
         "release keygen release/signing.key".into(),
-        format!(
-            "release build {RELEASE} --dir release --agent release/agent --image {BUSYBOX_IMAGE}=release/busybox.tar"
-        ),
+        format!("release build {RELEASE} --dir release --agent release/agent {contents}"),
         "release sign --dir release --key release/signing.key".into(),
     ] {
         farside(layout, &line).await?;

@@ -50,7 +50,7 @@ pub(crate) fn run(layout: &Layout, site: u16, cgroup: &str) -> Result<()> {
         let (logs, nodes) = (layout.logs(&name), || (1..=plan.nodes).map(|node| NodeId { site, node }));
         let mut supervisor = Supervisor::new(&logs)?;
         let leases: String = nodes().map(|node| format!("static_lease {} {}\n", node.mac(), node.address())).collect();
-        let settings = format!("interface {BRIDGE}\nstart 10.99.0.200\nend 10.99.0.250\nlease_file /dev/null\noption subnet 255.255.255.0\n{leases}");
+        let settings = format!("interface {BRIDGE}\nstart 10.99.0.200\nend 10.99.0.250\nmax_leases 51\nlease_file /dev/null\noption subnet 255.255.255.0\n{leases}");
         let mut dhcp = plan.programs.command(Program::Busybox)?;
         dhcp.args(["udhcpd", "-f", "-a", "1"]).arg(write_private(logs.with_file_name("dhcp.conf"), settings)?);
         supervisor.keep("dhcp", dhcp)?;

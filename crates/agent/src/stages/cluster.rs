@@ -11,6 +11,7 @@ use farside_node::{Component, ControlPlane, PAUSE_IMAGE, Ports, Worker};
 use jiff::Timestamp;
 
 use super::{Node, Walk, host_of, monitor};
+use crate::peers::Pong;
 
 const PORTS: Ports = Ports::STANDARD;
 
@@ -97,14 +98,31 @@ impl Node {
     }
 
     /// The first control node that answers leads. Two that cannot see each other do no harm, as
-    /// both would apply the same objects.
-    pub(super) async fn elect(&self, walk: &mut Walk) -> Result<()> {
+    /// both would apply the same objects. Tells whether a senior has delivered the workloads.
+    pub(super) async fn elect(&self, walk: &mut Walk) -> bool {
+        let mut is_delivered = false;
         walk.leads = self.is_control();
         for senior in self
             .controls()
             .take_while(|control| self.is_control() && control.key_id != self.me.key_id)
         {
-            walk.leads &= self.ask::<()>(senior, "ping", &()).await.is_err();
+            let answer = self.ask::<Pong>(senior, "ping", &()).await;
+            walk.leads &= answer.is_err();
+            is_delivered |= answer.is_ok_and(|pong| {
+                pong.delivered.as_ref() == Some(&self.ordered.orders.release.name)
+            });
+        }
+        is_delivered
+    }
+
+    /// It comes early, as a dead member may be what holds the other nodes up.
+    pub(super) async fn forget_removed(&self) -> Result<()> {
+        let nodes = &self.ordered.orders.nodes;
+        for removed in nodes.iter().filter(|member| member.removed && self.is_control()) {
+            let is_reused =
+                nodes.iter().any(|other| !other.removed && other.address == removed.address);
+            Etcd::local(&self.pki, PORTS)?.expel(&host_of(removed)?, is_reused).await?;
+            self.api().await?.delete(&node_named(&removed.name)).await?;
         }
         Ok(())
     }
@@ -126,16 +144,10 @@ impl Node {
         monitor::node_is_ready(self, &api).await
     }
 
-    /// Forgets the nodes that were removed, and waits until a pod would be admitted here.
+    /// Waits until a pod would be admitted here.
     pub(super) async fn finish(&self) -> Result<()> {
-        let (api, nodes) = (self.api().await?, &self.ordered.orders.nodes);
+        let api = self.api().await?;
         if self.is_control() {
-            for removed in nodes.iter().filter(|member| member.removed) {
-                let is_reused =
-                    nodes.iter().any(|other| !other.removed && other.address == removed.address);
-                Etcd::local(&self.pki, PORTS)?.expel(&host_of(removed)?, is_reused).await?;
-                api.delete(&node_named(&removed.name)).await?;
-            }
             let account = ObjectRef::new(Kind::new("v1", "ServiceAccount"), "default", "default");
             api.get(&account).await?.context("the controller manager is not at work yet")?;
         }

@@ -74,7 +74,7 @@ pub(crate) async fn keep(agent: &Arc<Agent>) {
             let Some(ordered) = current else { return std::future::pending().await };
             let node = Arc::new(Node::new(agent, ordered).await?);
             tokio::select! {
-                is_replaced = node.walk() => anyhow::Ok(is_replaced),
+                replaced = tokio::time::timeout(WALK_EVERY, node.walk()) => anyhow::Ok(replaced.is_ok()),
                 Err(error) = peers::serve(node.clone()), if node.is_control() => Err(error),
                 never = monitor::keep(&node) => match never {},
             }
@@ -127,17 +127,16 @@ impl Node {
             .filter(|member| member.role == Some(Role::Control) && !member.removed)
     }
 
-    /// Walks the stages, then rests. True if the agent was replaced on the way.
-    async fn walk(&self) -> bool {
+    /// Walks the stages, then rests. It returns only if the agent was replaced on the way.
+    async fn walk(&self) {
         let mut walk = Walk::default();
         for stage in Stage::ALL {
             self.pass(stage, &mut walk).await;
             if walk.is_replaced {
-                return true;
+                return;
             }
         }
-        sleep(WALK_EVERY).await;
-        false
+        std::future::pending().await
     }
 
     /// Tries a stage until it is done.
@@ -176,7 +175,11 @@ impl Node {
             Stage::Etcd => self.join_etcd(walk).await,
             Stage::DataPlane => self.set_up_pod_network(walk).await,
             Stage::Kubelet => self.start_kubelet(walk).await,
-            Stage::Election => self.elect(walk).await,
+            Stage::Election => {
+                self.forget_removed().await?;
+                self.elect(walk).await;
+                Ok(())
+            }
             Stage::Kubernetes => self.start_kubernetes(walk).await,
             Stage::Certificates => self.renew_certificates().await,
             Stage::Workloads => self.deliver_workloads(walk).await,
@@ -186,7 +189,7 @@ impl Node {
         }
     }
 
-    fn has_passed(&self, stage: Stage) -> bool {
+    pub fn has_passed(&self, stage: Stage) -> bool {
         self.agent
             .report
             .borrow()

@@ -17,10 +17,18 @@ const WHILE_WELL: Duration = Duration::from_secs(10);
 const WHILE_ILL: Duration = Duration::from_millis(500);
 
 pub(super) async fn keep(node: &Node) -> Infallible {
-    let api = until(|| async { node.api().await.ok() }).await;
-    node.agent.api.send_replace(node.is_control().then(|| api.clone()));
+    let mut working = None;
     loop {
+        // A client keeps the certificate that it was made with, which may since have been renewed.
+        let api = match working.take() {
+            Some(api) => api,
+            None => until(|| async { node.api().await.ok() }).await,
+        };
         let answers = api_is_ready(&api).await;
+        if answers.is_ok() {
+            node.agent.api.send_replace(node.is_control().then(|| api.clone()));
+            working = Some(api.clone());
+        }
         let serves_api = node.is_control() && answers.is_ok();
         let check = async {
             if answers.is_err() {

@@ -68,9 +68,17 @@ impl Node {
             .nodes
             .iter()
             .filter(|other| !other.removed && other.key_id != self.me.key_id);
-        let others: Vec<_> =
-            others.filter_map(|other| Some((other.subnet, other.address?))).collect();
-        self.worker(walk).set_up_network(&interface, self.me.subnet, &others).await
+        self.worker(walk).set_up_network(&interface, self.me.subnet).await?;
+        for (other, address) in others.filter_map(|other| Some((other, other.address?))) {
+            match Worker::route_to(other.subnet, address).await {
+                // The node that is on another subnet than the first is the one to stop.
+                Err(error) if self.controls().next() != Some(other) => {
+                    tracing::warn!(node = other.name, "{error:#}")
+                }
+                routed => routed?,
+            }
+        }
+        Ok(())
     }
 
     /// The outside interface, which must still have the address that the site knows this node by.

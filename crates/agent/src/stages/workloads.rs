@@ -34,10 +34,9 @@ impl Node {
     /// node waits for them, so that one of them takes over if the leader dies.
     pub(super) async fn deliver_workloads(&self, walk: &mut Walk) -> Result<()> {
         self.load_images(walk, |_| true).await?;
-        if !self.is_control() || self.has_passed(Stage::Workloads) {
+        if !self.is_control() || self.has_passed(Stage::Workloads) || self.elect(walk).await {
             return Ok(());
         }
-        self.elect(walk).await?;
         let (api, mut stages) = (self.api().await?, BTreeMap::<u32, Vec<_>>::new());
         for manifests in &self.release.manifests {
             let text = std::fs::read(self.agent.fetch(&self.site, &manifests.file).await?)?;

@@ -8,7 +8,7 @@ use crate::lab::{Case, eventually, succeeded, until};
 use crate::manifests::*;
 use crate::releases::revisions;
 
-fn signal_hub(case: &Case, signal: Signal) {
+pub fn signal_hub(case: &Case, signal: Signal) {
     let pid = std::fs::read_to_string(case.layout.logs("hub").join("farside.pid")).unwrap();
     kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
 }
@@ -18,7 +18,7 @@ fn lease() -> ObjectRef {
 }
 
 /// Waits until the hub has renewed its Lease `times` more times.
-async fn renewals(case: &Case, times: usize) {
+pub async fn renewals(case: &Case, times: usize) {
     for _ in 0..times {
         let before = case.hub.get(&lease()).await.unwrap().unwrap();
         until(&case.hub, &lease(), |now| now.is_some_and(|now| now.body != before.body)).await;
@@ -36,7 +36,7 @@ fn writes(case: &Case) -> Vec<String> {
 }
 
 /// A function of two healthy parts.
-async fn deliver(case: &Case, spec: Value) -> [ObjectRef; 3] {
+pub async fn deliver(case: &Case, spec: Value) -> [ObjectRef; 3] {
     case.commit(&[("a.yaml", deployment("a", json!({})))]).await;
     case.publish("1.0.0", &[("templates/b.yaml", deployment("b", json!({})))]).await;
     let parts = [
@@ -50,7 +50,7 @@ async fn deliver(case: &Case, spec: Value) -> [ObjectRef; 3] {
     [function, applied, installed]
 }
 
-async fn withdraw(case: &Case, names: &[ObjectRef]) {
+pub async fn withdraw(case: &Case, names: &[ObjectRef]) {
     for name in names {
         case.delete(name).await;
     }
@@ -120,7 +120,8 @@ async fn a_site_that_is_down_is_unknown_and_recovers() {
     let [function, applied, installed] = &names;
     farside_sandbox::set_power(case.layout, "site-1", false).await.unwrap();
     case.says(function, "Unknown", "nothing is known since 20").await;
-    let status = succeeded(case.run("hub", "farside status"));
+    case.says(&ObjectRef::new(kinds::SITE, "default", "site-1"), "Unknown", "").await;
+    let status = case.farside("status");
     assert!(status.contains("site-1   Unknown") && status.contains("unreachable"), "{status}");
     case.commit(&[("c.yaml", config_map("c", "1"))]).await;
     case.publish("2.0.0", &[("templates/d.yaml", config_map("d", "1"))]).await;

@@ -14,9 +14,11 @@ use serde_json::{Value, json};
 use crate::manifests::{self, tree};
 
 pub const FARSIDE: &str = env!("CARGO_BIN_EXE_farside");
-const PATIENCE: Duration = Duration::from_secs(150);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 static SHARED: LazyLock<Layout> = LazyLock::new(|| start("shared"));
+/// Tests that start clusters of their own take turns.
+pub static HEAVY: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 static DISTURBED: LazyLock<Layout> = LazyLock::new(|| start("disturbed"));
 static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
@@ -54,6 +56,19 @@ pub fn succeeded(output: Output) -> String {
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     assert!(output.status.success(), "{}\n{}", text(&output.stdout), text(&output.stderr));
     text(&output.stdout)
+}
+
+/// What a command complained of, if it failed.
+pub fn failed(output: Output) -> String {
+    assert!(!output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+/// Waits for a file to hold `words`, and gives all of it.
+pub async fn logged(file: &Path, words: &str) -> String {
+    let read = || std::fs::read_to_string(file).unwrap_or_default();
+    eventually(&format!("{words:?} in {}", file.display()), async || read().contains(words)).await;
+    read()
 }
 
 /// Asks until it holds, for what cannot be watched.
@@ -110,7 +125,7 @@ impl Case {
         Self::on(&DISTURBED, name, Some(turn)).await
     }
 
-    async fn on(
+    pub async fn on(
         layout: &'static Layout,
         name: &'static str,
         _turn: Option<tokio::sync::MutexGuard<'static, ()>>,
@@ -200,6 +215,47 @@ impl Case {
         self.command(&self.layout.bin().join(program), cluster, arguments)
     }
 
+    /// Runs farside against the hub, and gives what it printed.
+    pub fn farside(&self, arguments: &str) -> String {
+        succeeded(self.run("hub", &format!("farside {arguments}")))
+    }
+
+    /// Starts farside, kubectl or helm, until the result is dropped. Its output goes to `log`.
+    pub fn start(&self, cluster: &str, line: &str, log: &Path) -> tokio::process::Child {
+        let (program, arguments) = line.split_once(' ').unwrap();
+        let log = std::fs::File::create(log).unwrap();
+        let mut command = tokio::process::Command::from(self.prepared(
+            &self.layout.bin().join(program),
+            cluster,
+            arguments,
+        ));
+        command.stdout(log.try_clone().unwrap()).stderr(log).kill_on_drop(true).spawn().unwrap()
+    }
+
+    /// A file of this test's own, in the folder that commands run in.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.layout.root().join(format!("{}-{name}", self.name))
+    }
+
+    /// The id on this machine of a program that a node of `site-1` runs.
+    pub fn process(&self, node: &str, program: &str) -> Option<rustix::process::Pid> {
+        let inner = std::fs::read_to_string(
+            self.layout.logs(&format!("site-1/{node}")).join(format!("{program}.pid")),
+        )
+        .ok()?;
+        let namespace =
+            self.layout.inside("site-1", node).ok()?.join("proc/1/ns/pid").read_link().ok()?;
+        std::fs::read_dir("/proc").ok()?.flatten().find_map(|entry| {
+            let status = std::fs::read_to_string(entry.path().join("status")).ok()?;
+            let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+            let is_it = entry.path().join("ns/pid").read_link().ok()? == namespace
+                && ids.split_whitespace().last()? == inner;
+            rustix::process::Pid::from_raw(
+                entry.file_name().to_str().filter(|_| is_it)?.parse().ok()?,
+            )
+        })
+    }
+
     /// Runs the real `flux` against the hub.
     pub async fn flux(&self, arguments: &str) -> Output {
         let programs =
@@ -212,11 +268,19 @@ impl Case {
     }
 
     fn command(&self, program: &Path, cluster: &str, arguments: &str) -> Output {
+        self.prepared(program, cluster, arguments).output().unwrap()
+    }
+
+    fn prepared(&self, program: &Path, cluster: &str, arguments: &str) -> Command {
         let mut command = Command::new(program);
         command
             .env_clear()
             .env("HOME", self.layout.root())
             .env("KUBECONFIG", self.layout.kubeconfig(cluster));
-        command.args(arguments.split(' ')).output().unwrap()
+        command
+            .env("PATH", self.file("bin"))
+            .env("FARSIDE_CACHE", Supply::of_this_machine().unwrap().cache());
+        command.current_dir(self.layout.root()).args(arguments.split(' '));
+        command
     }
 }

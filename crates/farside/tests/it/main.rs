@@ -3,11 +3,16 @@
 // A helper that fails should fail its test.
 #![allow(clippy::unwrap_used)]
 
+mod enrolment;
+mod existing_clusters;
 mod faults;
+mod high_availability;
 mod kustomizations;
 mod lab;
 mod manifests;
+mod nodes;
 mod offline;
+mod proxy;
 mod releases;
 mod sandboxes;
 mod sources;

@@ -9,10 +9,7 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::Value;
 
-use crate::lab::{FARSIDE, eventually, fresh_folder, succeeded};
-
-/// Each of these starts several clusters, so they take turns.
-static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+use crate::lab::{FARSIDE, HEAVY, eventually, fresh_folder, succeeded};
 
 /// The processes below a keeper, and the cgroups that they are in. A sandbox's namespaces and
 /// mounts have no names, so they last only as long as its processes.
@@ -111,7 +108,7 @@ fn press_ctrl_c(mut demo: Child, folder: &Path) -> Option<i32> {
 
 #[tokio::test]
 async fn the_demo_runs_its_tour_and_leaves_nothing() {
-    let (_turn, folder) = (TURN.lock().await, fresh_folder("demo"));
+    let (_turn, folder) = (HEAVY.lock().await, fresh_folder("demo"));
     let (demo, said) = demo_until(&folder, "Ctrl-C tears");
     let code = press_ctrl_c(demo, &folder);
     let mut rest = said.as_str();
@@ -128,7 +125,7 @@ async fn the_demo_runs_its_tour_and_leaves_nothing() {
 
 #[tokio::test]
 async fn a_hub_alone_has_a_tour_and_removes_its_folder() {
-    let (_turn, temporary) = (TURN.lock().await, tempfile::tempdir().unwrap());
+    let (_turn, temporary) = (HEAVY.lock().await, tempfile::tempdir().unwrap());
     let mut demo = Command::new(FARSIDE);
     demo.args(["demo", "--exit", "--hub-only"]).env("TMPDIR", temporary.path());
     assert!(succeeded(demo.output().unwrap()).contains("has no folder"));
@@ -137,7 +134,7 @@ async fn a_hub_alone_has_a_tour_and_removes_its_folder() {
 
 #[tokio::test]
 async fn ctrl_c_in_the_middle_leaves_nothing() {
-    let _turn = TURN.lock().await;
+    let _turn = HEAVY.lock().await;
     for line in ["hub is Ready", "$ kubectl wait"] {
         let folder = fresh_folder("interrupted");
         assert_eq!(press_ctrl_c(demo_until(&folder, line).0, &folder), Some(1));
@@ -146,7 +143,7 @@ async fn ctrl_c_in_the_middle_leaves_nothing() {
 
 #[tokio::test]
 async fn a_killed_sandbox_is_swept_up_and_resumes() {
-    let (_turn, folder) = (TURN.lock().await, fresh_folder("killed"));
+    let (_turn, folder) = (HEAVY.lock().await, fresh_folder("killed"));
     let sandbox = |verb| {
         Command::new(FARSIDE).args(["sandbox", verb, "--dir"]).arg(&folder).output().unwrap()
     };
@@ -176,7 +173,7 @@ async fn a_killed_sandbox_is_swept_up_and_resumes() {
 
 #[tokio::test]
 async fn the_benchmark_reports_what_it_measured() {
-    let _turn = TURN.lock().await;
+    let _turn = HEAVY.lock().await;
     let output =
         Command::new(FARSIDE).args(["bench", "dependencies", "-o", "json"]).output().unwrap();
     let measured: Value =

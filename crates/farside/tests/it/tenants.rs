@@ -66,7 +66,8 @@ async fn a_kubeconfig_must_be_self_contained() {
         .await;
     case.says(&name, "ReconciliationFailed", "Secret/default/kubeconfigs does not exist").await;
     let good: Value =
-        serde_json::from_slice(&std::fs::read(case.layout.kubeconfig("site-1")).unwrap()).unwrap();
+        farside_manifest::parse_document(&std::fs::read(case.layout.kubeconfig("site-1")).unwrap())
+            .unwrap();
     for (field, value) in [
         ("exec", json!({"command": "true"})),
         ("tokenFile", json!("token")),

@@ -20,15 +20,16 @@ pub(super) fn clock_words(node: Timestamp, hub: Timestamp) -> Option<String> {
         .then(|| format!("the node's clock is {:#} {side} the hub's", offset.abs()))
 }
 
+/// `others` holds the address of each node that the site has.
 pub(super) fn admit(
     site: &SiteSpec,
     release: Option<SignedRelease>,
-    registered: usize,
+    others: &[Option<std::net::Ipv4Addr>],
     application: &Application,
     now: Timestamp,
 ) -> Result<(), Refusal> {
     let Application { facts, time } = application;
-    if registered >= if site.mode == Mode::Managed { MAX_NODES } else { 1 } {
+    if others.len() >= if site.mode == Mode::Managed { MAX_NODES } else { 1 } {
         return Err(Refusal::new(
             Reason::SiteFull,
             "the site has all the nodes that it can take; remove one with `farside site remove-node`",
@@ -61,13 +62,22 @@ pub(super) fn admit(
     {
         return Err(Refusal::new(Reason::ClockOffset, format!("{words}; set it")));
     }
-    if facts.address.is_none() {
-        return Err(Refusal::new(
-            Reason::BadRequest,
-            "the node has no IPv4 address on its outside interface",
-        ));
-    }
-    Ok(())
+    // The site's CA will certify the node at this address.
+    let fault = match facts.address {
+        None => "it has no IPv4 address on its outside interface".into(),
+        Some(address) if matches!(address.octets(), [0 | 127, ..] | [10, 96 | 244, ..]) => {
+            format!(
+                "its address {address} is loopback's, or in the ranges of Services and pods (10.96/16, 10.244/16)"
+            )
+        }
+        Some(address) if others.contains(&facts.address) => {
+            format!(
+                "another node has its address {address}; if that one is gone, run `farside site remove-node`"
+            )
+        }
+        Some(_) => return Ok(()),
+    };
+    Err(Refusal::new(Reason::BadRequest, format!("the node cannot join: {fault}")))
 }
 
 #[cfg(test)]
@@ -87,17 +97,20 @@ mod tests {
             name: "r".into(),
             spec: json!({"agent": part, "etcd": part, "kubernetes": part, "runtime": part}),
         };
-        for (mode, registered, digest, hours, expected) in [
-            (Mode::Managed, 249, &right, 23, None),
-            (Mode::Managed, 250, &right, 0, Some("all the nodes")),
-            (Mode::Managed, 0, &wrong, 0, Some("needs the agent 7")),
-            (Mode::Managed, 0, &right, -25, Some("clock is 25h behind")),
-            (Mode::Attached, 0, &wrong, 99, None),
-            (Mode::Attached, 1, &right, 0, Some("all the nodes")),
+        for (mode, registered, digest, hours, address, expected) in [
+            (Mode::Managed, 249, &right, 23, "10.0.0.1", None),
+            (Mode::Managed, 250, &right, 0, "10.0.0.1", Some("all the nodes")),
+            (Mode::Managed, 0, &wrong, 0, "10.0.0.1", Some("needs the agent 7")),
+            (Mode::Managed, 0, &right, -25, "10.0.0.1", Some("clock is 25h behind")),
+            (Mode::Managed, 1, &right, 0, "10.0.0.2", Some("another node has")),
+            (Mode::Managed, 0, &right, 0, "10.96.0.1", Some("ranges of Services")),
+            (Mode::Managed, 0, &right, 0, "", Some("no IPv4 address")),
+            (Mode::Attached, 0, &wrong, 99, "", None),
+            (Mode::Attached, 1, &right, 0, "", Some("all the nodes")),
         ] {
             let facts = Facts {
                 agent_digest: Some(digest.clone()),
-                address: Some([10, 0, 0, 1].into()),
+                address: address.parse().ok(),
                 ..Facts::default()
             };
             let application =
@@ -107,7 +120,7 @@ mod tests {
                 admit(
                     &site,
                     Some(release.clone()),
-                    registered,
+                    &vec![Some([10, 0, 0, 2].into()); registered],
                     &application,
                     Timestamp::UNIX_EPOCH,
                 ),

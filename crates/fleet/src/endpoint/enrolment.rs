@@ -12,13 +12,15 @@ use farside_api::release::ReleaseSpec;
 use farside_api::site::{RegistrationSpec, SiteSecret, SiteSpec};
 use farside_cluster::{Observer, data_of};
 use farside_link::http::message;
-use farside_link::protocol::{Application, Credential, Reason, Refusal};
+use farside_link::protocol::{Application, Credential, Reason, Refusal, Report};
 use farside_link::token::Token;
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{Visitor, admission};
+
+const MAX_TOKEN_BYTES: usize = 8 << 10;
 
 impl Visitor {
     /// The site, if the request bears a good token for it.
@@ -31,6 +33,9 @@ impl Visitor {
             .get(header::AUTHORIZATION)
             .and_then(|value| value.to_str().ok())
             .unwrap_or_default();
+        if bearer.len() > MAX_TOKEN_BYTES {
+            return Err(Refusal::new(Reason::TooLarge, "a token may be at most 8 KiB"));
+        }
         let token = Token::find_in(bearer).map_err(|why| {
             Refusal::new(Reason::TokenMalformed, format!("the request is refused, as {why}"))
         })?;
@@ -76,15 +81,16 @@ impl Visitor {
         {
             let spec: SiteSpec = site.spec().unwrap_or_default();
             let others = crate::site::registrations(&self.fleet, observer, &site).await?;
-            let others =
-                others.iter().filter(|other| !other.revoked && other.key_id != self.key()).count();
+            let others = others.iter().filter(|other| !other.revoked && other.key_id != self.key());
+            let others: Vec<_> = others.map(|other| other.facts.address).collect();
             admission::admit(
                 &spec,
                 self.release(observer, &spec).await?,
-                others,
+                &others,
                 &application,
                 now,
             )?;
+            self.expect_on(&site);
             let registration = RegistrationSpec {
                 site: self.site.name.clone(),
                 key_id: self.key(),
@@ -112,6 +118,17 @@ impl Visitor {
         }
         self.standing(observer).await?;
         Ok(Credential { certificate: self.certificate()? })
+    }
+
+    /// A node that has just registered is about to connect, and is not called gone meanwhile.
+    fn expect_on(&self, site: &Object) {
+        let (lines, key) = (self.fleet.switchboard.lines(site), self.key());
+        let report = Report { trouble: Some("it is connecting".into()), ..Report::default() };
+        lines.update(&key, |line| line.is_new() && line.report.replace(report).is_none());
+        tokio::spawn(async move {
+            tokio::time::sleep(farside_link::HEARTBEAT).await;
+            lines.update(&key, |line| line.tunnel.is_none() && line.report.take().is_some());
+        });
     }
 }
 

@@ -2,7 +2,6 @@
 
 mod admission;
 mod enrolment;
-mod limit;
 mod openapi;
 mod session;
 
@@ -16,14 +15,13 @@ use axum::{Extension, Router};
 use farside_api::site::{KeyId, RegistrationSpec, SiteSpec, SiteStatus};
 use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::Observer;
-use farside_link::Peer;
 use farside_link::protocol::{Reason, Refusal, SignedRelease, path};
 use farside_link::tls::{Caller, Server};
+use farside_link::{Limiter, Peer};
 use jiff::Timestamp;
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
-use self::limit::Limiter;
 pub use self::openapi::openapi;
 use crate::Fleet;
 

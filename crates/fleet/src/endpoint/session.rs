@@ -1,7 +1,8 @@
 //! An enrolled node's tunnel, and what it may ask inside it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Path, Request, State};
@@ -10,11 +11,11 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use farside_api::release::ReleaseSpec;
-use farside_api::site::{SiteSpec, SiteStatus};
+use farside_api::site::{Role, SiteSpec, SiteStatus};
 use farside_api::{Digest, sha256_hex};
 use farside_cluster::Observer;
 use farside_link::http::{Stream, message};
-use farside_link::protocol::{News, Orders, Reason, Refusal, Sync, TUNNEL, path};
+use farside_link::protocol::{News, Orders, Reason, Refusal, Report, Sync, TUNNEL, path};
 use farside_link::{HEARTBEAT, Line, Lines, Side, Tunnel};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -27,11 +28,19 @@ use super::Visitor;
 /// The link's own delay is in every reading, and each change costs a write.
 const CLOCK_TOLERANCE_SECONDS: i64 = 5;
 
+/// A report may cost a status write, and writes are shared by every tenant.
+const REPORT_SPACING: Duration = Duration::from_secs(2);
+const REPORT_BURST: u32 = 40;
+const MAX_TEXT_BYTES: usize = 1024;
+
 struct Session {
     visitor: Visitor,
     lines: Arc<Lines>,
     serial: u64,
     renew_at: Mutex<Timestamp>,
+    /// The time by which its reports so far are paid for.
+    paid: tokio::sync::Mutex<Instant>,
+    may_serve: AtomicBool,
 }
 
 pub(super) async fn open(visitor: Visitor, request: Request) -> Result<Response, Refusal> {
@@ -47,6 +56,8 @@ pub(super) async fn open(visitor: Visitor, request: Request) -> Result<Response,
         .map_err(|error| Refusal::new(Reason::CertificateInvalid, error))?;
     let session = Arc::new(Session {
         lines: visitor.fleet.switchboard.lines(&site),
+        paid: Instant::now().into(),
+        may_serve: AtomicBool::new(false),
         serial: SERIALS.fetch_add(1, Ordering::Relaxed),
         renew_at: Mutex::new(valid.start + valid.end.duration_since(valid.start) / 2),
         visitor,
@@ -116,6 +127,42 @@ impl Session {
         }
     }
 
+    /// Cuts a report down to what this node may say, at the pace at which it may say it.
+    async fn vet(&self, mut report: Report) -> Report {
+        let mut paid = self.paid.lock().await;
+        tokio::time::sleep(
+            paid.saturating_duration_since(Instant::now() + REPORT_SPACING * REPORT_BURST),
+        )
+        .await;
+        *paid = Instant::now().max(*paid) + REPORT_SPACING;
+
+        if let Ok(Ok(site)) =
+            tokio::time::timeout(HEARTBEAT / 3, self.visitor.site(&Observer::default())).await
+        {
+            let (key, roster) =
+                (self.visitor.key(), site.status::<SiteStatus>().unwrap_or_default().nodes);
+            let is_control = roster
+                .iter()
+                .any(|member| member.key_id == key && member.role == Some(Role::Control));
+            self.may_serve.store(
+                is_control || site.text("/spec/mode") == Some("Attached"),
+                Ordering::Relaxed,
+            );
+        }
+        // Otherwise a worker could draw the site's API traffic to itself.
+        report.serves_api &= self.may_serve.load(Ordering::Relaxed);
+        let blockage = report
+            .progress
+            .as_mut()
+            .and_then(|progress| Some(&mut progress.blockage.as_mut()?.message));
+        for text in
+            [report.trouble.as_mut(), report.objection.as_mut(), blockage].into_iter().flatten()
+        {
+            text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        }
+        report
+    }
+
     async fn orders(&self, observer: &Observer) -> Result<Option<Orders>, Refusal> {
         let site = self.visitor.site(observer).await?;
         let (spec, mut nodes) = (
@@ -135,7 +182,7 @@ impl Session {
 
 async fn sync(State(session): State<Arc<Session>>, body: Body) -> Result<Json<News>, Refusal> {
     let (Sync { report, orders_hash, time }, now) = (message(body).await?, Timestamp::now());
-    let offset = time.duration_since(now).as_secs();
+    let (offset, report) = (time.duration_since(now).as_secs(), session.vet(report).await);
     session.on_own_line(|line| {
         let has_drifted = (offset - line.clock_offset_seconds).abs() > CLOCK_TOLERANCE_SECONDS;
         if has_drifted {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use farside_api::site::{Mode, RegistrationSpec, Role, SiteSecret, SiteSpec, SiteStatus};
+use farside_api::site::{Mode, RegistrationSpec, Role, SiteSecret, SiteSpec, SiteStatus, Stage};
 use farside_api::{Object, READY, kinds};
 use serde_json::json;
 
@@ -143,7 +143,23 @@ pub(super) async fn remove_node(hub: &Hub, site: &str, node: &str) -> Result<()>
             !others.is_empty(),
             "{node} is the site's only control node; use `farside site delete`"
         );
-        if let Some(sick) = others.iter().find(|other| !is_ready(&other.key_id)) {
+        // One that is stuck before it has joined etcd has no vote, and may be waiting for just this.
+        let is_outside = |key: &farside_api::site::KeyId| {
+            let progress = nodes
+                .iter()
+                .find(|found| found.spec.key_id == *key)
+                .and_then(|found| found.status.progress.as_ref());
+            progress.is_some_and(|progress| {
+                progress.blockage.is_some() && !progress.has_passed(Stage::Etcd)
+            })
+        };
+        ensure!(
+            others.iter().any(|other| is_ready(&other.key_id)),
+            "no other control node is Ready, so removing {node} would cost the site its quorum; mend one, or delete the site"
+        );
+        if let Some(sick) =
+            others.iter().find(|other| !is_ready(&other.key_id) && !is_outside(&other.key_id))
+        {
             bail!(
                 "the control node {} is not Ready, so removing {node} could cost the site its quorum; mend that first",
                 sick.name

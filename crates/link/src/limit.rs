@@ -12,9 +12,13 @@ const BURST: u32 = 100;
 
 /// For each address, the time by which its requests so far are paid for.
 #[derive(Default)]
-pub(super) struct Limiter(Mutex<HashMap<IpAddr, Instant>>);
+pub struct Limiter(Mutex<HashMap<IpAddr, Instant>>);
 
 impl Limiter {
+    /// Whether `admits` would refuse. Asking costs nothing.
+    pub fn is_spent(&self, address: IpAddr, now: Instant) -> bool {
+        self.0.lock().get(&address).is_some_and(|paid| *paid >= now + SPACING * (BURST - 1))
+    }
     pub fn admits(&self, address: IpAddr, now: Instant) -> bool {
         let mut debts = self.0.lock();
         if debts.len() == debts.capacity() {

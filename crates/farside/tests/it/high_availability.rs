@@ -1,0 +1,96 @@
+//! One site of three control nodes and a worker, from its first boot to the loss of a node.
+
+use farside_api::site::{Role, SiteStatus};
+use farside_api::{Kind, ObjectRef, kinds};
+use farside_sandbox::{Options, Sandbox, set_power};
+use serde_json::json;
+
+use crate::lab::{Case, FARSIDE, HEAVY, eventually, failed, fresh_folder, logged, until};
+use crate::manifests::*;
+use crate::nodes::site;
+
+#[tokio::test]
+async fn a_site_of_four_nodes_forms_and_outlives_one() {
+    let _turn = HEAVY.lock().await;
+    let options = Options {
+        folder: fresh_folder("four-nodes"),
+        sites: 1,
+        nodes: 4,
+        executable: FARSIDE.into(),
+    };
+    let mut sandbox = Sandbox::launch(options).await.unwrap();
+    sandbox.ready(|_| {}).await.unwrap();
+    let case = Case::on(Box::leak(Box::new(sandbox.layout().clone())), "spread", None).await;
+
+    let roster = case.says(&site(), "Ready", "4 of 4").await.status::<SiteStatus>().unwrap().nodes;
+    assert_eq!(case.hub.list(&kinds::REGISTRATION, "default", "").await.unwrap().len(), 4);
+    let nodes = case.site.list(&Kind::new("v1", "Node"), "", "").await.unwrap();
+    assert_eq!(nodes.iter().filter(|node| node.conditions().is_true("Ready")).count(), 4);
+    let [founder, second, _, worker] = [0, 1, 2, 3].map(|index| roster[index].name.as_str());
+    for member in &roster {
+        let (folder, is_control) =
+            (format!("site-1/{}", member.name), member.role == Some(Role::Control));
+        assert_eq!(is_control, member.name != worker);
+        assert_eq!(case.layout.state(&folder).join("pki/kubernetes-ca.key").exists(), is_control);
+        // The second machine's token has a static address.
+        assert_eq!(case.layout.logs(&folder).join("dhcp.log").exists(), member.name != "node-2");
+    }
+    let resolver = case.layout.inside("site-1", "node-2").unwrap().join("etc/resolv.conf");
+    assert_eq!(std::fs::read_to_string(resolver).unwrap(), "nameserver 10.99.0.1\n");
+    logged(&case.layout.logs(&format!("site-1/{founder}")).join("etcd.log"), "promote member")
+        .await;
+
+    // A pod on the worker reaches one on a control node, by its Service's name.
+    let on = |node: &str, name, container| {
+        let placed = json!({"metadata": {"namespace": "spread"}, "spec": {"template": {"spec": {"nodeName": node}}}});
+        merged(serde_json::from_str(&deployment(name, container)).unwrap(), placed)
+    };
+    let service = case
+        .at_site(Kind::new("v1", "Service"), "server")
+        .manifest(json!({"spec": {"selector": {"app": "server"}, "ports": [{"port": 80}]}}));
+    let server = on(second, "server", json!({"command": ["httpd", "-f", "-h", "/etc"]}));
+    for manifest in [service, server, on(worker, "client", json!({}))] {
+        case.site.apply("test", &manifest).await.unwrap();
+    }
+    let reaches = async || {
+        case.run(
+            "site-1",
+            "kubectl -n spread exec deploy/client -- wget -qO- http://server/hostname",
+        )
+        .stdout
+        .starts_with(b"server-")
+    };
+    eventually("one pod reaches the other", &reaches).await;
+
+    set_power(case.layout, &format!("site-1/{founder}"), false).await.unwrap();
+    let map = case.at_site(kinds::CONFIG_MAP, "later").manifest(json!({}));
+    eventually("another node carries the tunnel", async || {
+        case.site.apply("test", &map).await.is_ok()
+    })
+    .await;
+    case.says(&site(), "Degraded", &format!("{founder}: it has no tunnel")).await;
+    assert!(
+        failed(case.run("hub", &format!("farside site remove-node site-1 {second}")))
+            .contains("quorum")
+    );
+    eventually("the others are Ready", async || {
+        case.run("hub", &format!("farside site remove-node site-1 {founder}")).status.success()
+    })
+    .await;
+    logged(&case.layout.logs(&format!("site-1/{second}")).join("etcd.log"), "removed member").await;
+    case.says(&site(), "Degraded", "2 of 3 control nodes").await;
+
+    case.farside(&format!("site remove-node site-1 {worker}"));
+    logged(
+        &case.layout.logs(&format!("site-1/{worker}")).join("agent.log"),
+        "this node was revoked",
+    )
+    .await;
+    for gone in [founder, worker] {
+        until(&case.site, &ObjectRef::new(Kind::new("v1", "Node"), "", gone), |found| {
+            found.is_none()
+        })
+        .await;
+    }
+    sandbox.stop().await.unwrap();
+}

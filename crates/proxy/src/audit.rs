@@ -1,0 +1,42 @@
+//! The audit line. It is written when dropped, so a caller who hangs up early is in it too.
+
+use std::net::IpAddr;
+
+use axum::extract::Request;
+use axum::http::{Method, StatusCode};
+
+pub(crate) struct Audit {
+    from: IpAddr,
+    method: Method,
+    /// The query is left out, as that of an exec holds its command.
+    path: String,
+    pub user: String,
+    pub site: String,
+    pub status: Option<StatusCode>,
+    /// The hub asking whether a site is there.
+    pub is_probe: bool,
+}
+
+impl Audit {
+    pub fn of(from: IpAddr, request: &Request) -> Self {
+        let (method, path) = (request.method().clone(), request.uri().path().into());
+        Self {
+            from,
+            method,
+            path,
+            user: String::new(),
+            site: String::new(),
+            status: None,
+            is_probe: false,
+        }
+    }
+}
+
+impl Drop for Audit {
+    fn drop(&mut self) {
+        let Self { from, method, path, user, site, status, is_probe } = &*self;
+        if !is_probe {
+            tracing::info!(user, %from, site, %method, path, status = status.map(|status| status.as_u16()), "audit");
+        }
+    }
+}
