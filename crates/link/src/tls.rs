@@ -11,6 +11,7 @@ use anyhow::{Result, anyhow};
 use axum::{Extension, Router};
 use farside_api::sha256_hex;
 use farside_api::site::KeyId;
+use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -35,6 +36,8 @@ use crate::{HubAuthority, NodeKey, Peer};
 pub const DOMAIN: &str = "farside.internal";
 pub const HUB_NAME: &str = "hub.farside.internal";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
+/// rustls alone reads 4 KiB at a time, a system call for each.
+const READ_BYTES: usize = 64 << 10;
 const MAX_HANDSHAKES: usize = 1024;
 
 pub(crate) fn provider() -> Arc<CryptoProvider> {
@@ -233,7 +236,8 @@ impl Server {
                 continue;
             }
             let _ = stream.set_nodelay(true);
-            let (handshake, routes) = (self.0.accept(stream), routes.clone());
+            let (handshake, routes) =
+                (self.0.accept(BufReader::with_capacity(READ_BYTES, stream)), routes.clone());
             connections.spawn(async move {
                 let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await
                 else {

@@ -19,7 +19,7 @@ use super::Measurement;
 const TARGET: f64 = 0.7;
 const OBJECTS: usize = 32;
 const OBJECT_BYTES: usize = 1_000_000;
-const ROUNDS: usize = 11;
+const ROUNDS: usize = 41;
 
 pub(super) async fn run(layout: &Layout) -> Result<Measurement> {
     let farside = |line: &str| {
