@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use farside_api::flux::{KubeConfigRef, SecretKeyRef, given};
+use farside_api::flux::{Access, KubeConfigRef, SecretKeyRef, given};
 use farside_api::{Object, ObjectRef, kinds, sha256_hex};
 use parking_lot::Mutex;
 
@@ -50,17 +50,32 @@ pub struct Clusters {
     hub: Arc<Cluster>,
     trust: Trust,
     open: Mutex<HashMap<Identity, Weak<Cluster>>>,
+    own_ways: HashMap<ObjectRef, kube::Config>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
 enum Identity {
-    ServiceAccount { namespace: String },
-    Kubeconfig { secret: ObjectRef, digest: String },
+    OnHub { user: String },
+    Kubeconfig { secret: ObjectRef, digest: String, user: Option<String> },
+}
+
+fn acting_as(mut config: kube::Config, user: Option<String>) -> kube::Config {
+    if user.is_some() {
+        let own = &mut config.auth_info;
+        (own.impersonate, own.impersonate_uid, own.impersonate_groups) = (user, None, None);
+    }
+    config
 }
 
 impl Clusters {
     pub fn new(hub: Arc<Cluster>, trust: Trust) -> Arc<Self> {
-        Arc::new(Self { hub, trust, open: Mutex::default() })
+        Arc::new(Self { hub, trust, open: Mutex::default(), own_ways: HashMap::new() })
+    }
+
+    /// For a person's command. `own_ways` holds, by the Secret that Flux objects name, how that
+    /// person reaches a site as themselves.
+    pub fn for_person(hub: Arc<Cluster>, own_ways: HashMap<ObjectRef, kube::Config>) -> Self {
+        Self { hub, trust: Trust::Everyone, open: Mutex::default(), own_ways }
     }
 
     pub fn hub(&self) -> &Arc<Cluster> {
@@ -76,14 +91,16 @@ impl Clusters {
         &self,
         observer: &Observer,
         namespace: &str,
-        kube_config: Option<&KubeConfigRef>,
+        access: &Access,
     ) -> Result<Arc<Cluster>, AccessError> {
-        let cluster = match kube_config {
-            None if self.trust.covers(namespace) => self.hub.clone(),
-            None => self.hub_as_tenant(namespace)?,
+        let account = |name: &str| format!("system:serviceaccount:{namespace}:{name}");
+        let user = access.service_account_name.as_deref().map(account);
+        let cluster = match &access.kube_config {
+            None if self.trust.covers(namespace) && user.is_none() => self.hub.clone(),
+            None => self.hub_as(user.unwrap_or_else(|| account("default")))?,
             Some(KubeConfigRef { secret_ref: None }) => return Err(AccessError::NoSecretRef),
             Some(KubeConfigRef { secret_ref: Some(key) }) => {
-                self.site(observer, namespace, key).await?
+                self.site(observer, namespace, key, user).await?
             }
         };
         observer.reach(&cluster).await?;
@@ -97,8 +114,7 @@ impl Clusters {
         site: &ObjectRef,
     ) -> Result<Arc<Cluster>, AccessError> {
         let name = farside_api::site::SiteSecret::Import.of(site).name;
-        let access = KubeConfigRef { secret_ref: Some(SecretKeyRef { name, key: None }) };
-        let cluster = self.target(observer, &site.namespace, Some(&access)).await?;
+        let cluster = self.target(observer, &site.namespace, &Access::through(name)).await?;
         let user = &cluster.config().auth_info;
         // The proxy says who each caller is, and these would be added to that.
         if user.impersonate.is_some() || user.impersonate_groups.is_some() {
@@ -111,15 +127,14 @@ impl Clusters {
         Ok(cluster)
     }
 
-    fn hub_as_tenant(&self, namespace: &str) -> Result<Arc<Cluster>, ClusterError> {
-        self.share(Identity::ServiceAccount { namespace: namespace.into() }, || {
-            let mut config = self.hub.config().clone();
-            config.auth_info.impersonate =
-                Some(format!("system:serviceaccount:{namespace}:default"));
-            config.auth_info.impersonate_uid = None;
-            config.auth_info.impersonate_groups = None;
-            Cluster::connect(self.hub.name(), config)
-        })
+    fn hub_as(&self, user: String) -> Result<Arc<Cluster>, ClusterError> {
+        let connect = || {
+            Cluster::connect(
+                self.hub.name(),
+                acting_as(self.hub.config().clone(), Some(user.clone())),
+            )
+        };
+        self.share(Identity::OnHub { user: user.clone() }, connect)
     }
 
     async fn site(
@@ -127,8 +142,16 @@ impl Clusters {
         observer: &Observer,
         namespace: &str,
         key: &SecretKeyRef,
+        user: Option<String>,
     ) -> Result<Arc<Cluster>, AccessError> {
         let name = ObjectRef::new(kinds::SECRET, namespace, &key.name);
+        if let Some(own) = self.own_ways.get(&name) {
+            let identity =
+                Identity::Kubeconfig { secret: name.clone(), digest: String::new(), user: None };
+            return Ok(self.share(identity, || {
+                Cluster::connect(format!("the cluster of {name}"), own.clone())
+            })?);
+        }
         let unusable = |why: String| AccessError::Unusable(name.clone(), why);
         let secret = observer.get(&self.hub, &name).await?;
         let secret = secret.ok_or_else(|| AccessError::NoSecret(name.clone()))?;
@@ -137,11 +160,15 @@ impl Clusters {
         let bytes =
             bytes.ok_or_else(|| unusable(format!("it has no key {}", keys.join(" or "))))?;
 
-        let identity = Identity::Kubeconfig { secret: name.clone(), digest: sha256_hex(&bytes) };
+        let identity = Identity::Kubeconfig {
+            secret: name.clone(),
+            digest: sha256_hex(&bytes),
+            user: user.clone(),
+        };
         if let Some(open) = self.open.lock().get(&identity).and_then(Weak::upgrade) {
             return Ok(open);
         }
-        let config = kubeconfig::from_tenant(&bytes).await.map_err(unusable)?;
+        let config = acting_as(kubeconfig::from_tenant(&bytes).await.map_err(unusable)?, user);
         let connect = || {
             let site = Cluster::connect(format!("the cluster of {name}"), config)?;
             Reachability::start_probing(&site);

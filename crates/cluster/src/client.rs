@@ -161,9 +161,44 @@ impl Cluster {
         namespace: &str,
         labels: &str,
     ) -> Result<Vec<Object>, ClusterError> {
-        let api = self.api(kind, namespace).await?;
-        let (params, mut pause) =
-            (ListParams::default().labels(labels), Duration::from_millis(100));
+        self.list_by(kind, namespace, ListParams::default().labels(labels)).await
+    }
+
+    /// The objects that match a field selector.
+    pub async fn list_where(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+        fields: &str,
+    ) -> Result<Vec<Object>, ClusterError> {
+        self.list_by(kind, namespace, ListParams::default().fields(fields)).await
+    }
+
+    pub async fn log_tail(
+        &self,
+        pod: &ObjectRef,
+        container: &str,
+        lines: usize,
+    ) -> Result<String, ClusterError> {
+        let pods =
+            Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.client.clone(), &pod.namespace);
+        let (container, tail_lines) = (Some(container.into()), Some(lines as i64));
+        let params = kube::api::LogParams {
+            container,
+            tail_lines,
+            limit_bytes: Some(8 << 10),
+            ..Default::default()
+        };
+        self.send(pods.logs(&pod.name, &params)).await
+    }
+
+    async fn list_by(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+        params: ListParams,
+    ) -> Result<Vec<Object>, ClusterError> {
+        let (api, mut pause) = (self.api(kind, namespace).await?, Duration::from_millis(100));
         let list = loop {
             match self.send(api.list(&params)).await {
                 Err(error) if error.is_busy() && pause < REQUEST_TIMEOUT / 2 => {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use farside_api::flux::KubeConfigRef;
+use farside_api::flux::Access;
 use farside_api::{Kind, Object, ObjectRef};
 
 use crate::{AccessError, Cluster, ClusterError, Clusters, Observer};
@@ -27,11 +27,16 @@ pub trait Objects: Sized + Send + Sync {
     fn target(
         &self,
         namespace: &str,
-        kube_config: Option<&KubeConfigRef>,
+        access: &Access,
     ) -> impl Future<Output = Result<Self, AccessError>> + Send;
 
     /// Whether what `from` refers to may be read on its behalf.
     fn may_refer(&self, from: &ObjectRef, to: &ObjectRef) -> bool;
+
+    /// The cluster, if the reader wants events and logs from it too.
+    fn witness(&self) -> Option<&Cluster> {
+        None
+    }
 }
 
 /// A running cluster.
@@ -39,11 +44,16 @@ pub struct Live<'a> {
     clusters: &'a Clusters,
     observer: &'a Observer,
     cluster: Arc<Cluster>,
+    is_witness: bool,
 }
 
 impl<'a> Live<'a> {
     pub fn hub(clusters: &'a Clusters, observer: &'a Observer) -> Self {
-        Self { clusters, observer, cluster: clusters.hub().clone() }
+        Self { clusters, observer, cluster: clusters.hub().clone(), is_witness: false }
+    }
+
+    pub fn with_events_and_logs(self) -> Self {
+        Self { is_witness: true, ..self }
     }
 
     /// For writes, and for reads that must not lag.
@@ -68,17 +78,17 @@ impl Objects for Live<'_> {
         self.observer.list(&self.cluster, kind, namespace, labels).await
     }
 
-    async fn target(
-        &self,
-        namespace: &str,
-        kube_config: Option<&KubeConfigRef>,
-    ) -> Result<Self, AccessError> {
-        let cluster = self.clusters.target(self.observer, namespace, kube_config).await?;
+    async fn target(&self, namespace: &str, access: &Access) -> Result<Self, AccessError> {
+        let cluster = self.clusters.target(self.observer, namespace, access).await?;
         Ok(Self { cluster, ..*self })
     }
 
     fn may_refer(&self, from: &ObjectRef, to: &ObjectRef) -> bool {
         self.clusters.trust().may_refer(from, to)
+    }
+
+    fn witness(&self) -> Option<&Cluster> {
+        self.is_witness.then_some(&self.cluster)
     }
 }
 
@@ -118,7 +128,7 @@ impl Objects for Files {
         Ok(self.matching(kind, namespace).cloned().collect())
     }
 
-    async fn target(&self, _: &str, _: Option<&KubeConfigRef>) -> Result<Self, AccessError> {
+    async fn target(&self, _: &str, _: &Access) -> Result<Self, AccessError> {
         Ok(self.clone())
     }
 

@@ -11,7 +11,6 @@ use crate::halt::Halt;
 const DEFAULTS: &[(&str, &str)] = &[
     ("spec.provider", "generic"),
     ("spec.type", "default"),
-    ("spec.deletionPolicy", "MirrorPrune"),
     ("spec.chart.spec.reconcileStrategy", "ChartVersion"),
     ("spec.driftDetection.mode", "disabled"),
     ("spec.install.crds", "Create"),
@@ -22,8 +21,7 @@ const DEFAULTS: &[(&str, &str)] = &[
 const ON_BY_DEFAULT: &[&str] = &["spec.persistentClient", "spec.install.serverSideApply"];
 
 /// Ignoring one of these could delete what was meant to stay. No other holds a deletion up.
-const BEAR_ON_DELETION: &[&str] =
-    &["spec.deletionPolicy", "spec.uninstall", "spec.serviceAccountName", "spec.kubeConfig"];
+const BEAR_ON_DELETION: &[&str] = &["spec.uninstall", "spec.kubeConfig"];
 
 pub(crate) fn supported_spec<T: DeserializeOwned>(object: &Object) -> Result<T, Halt> {
     let (spec, unknown) = (object.spec_and_unknown_fields())
@@ -81,8 +79,8 @@ mod tests {
             (json!({"install": {"crds": "Skip"}}), Some("spec.install.crds")),
             (json!({"install": {"serverSideApply": false}}), Some("spec.install.serverSideApply")),
             (
-                json!({"valuesFrom": [{"kind": "Secret", "name": "a", "targetPath": "b"}]}),
-                Some("spec.valuesFrom.0.targetPath"),
+                json!({"valuesFrom": [{"kind": "Secret", "name": "a", "valueKey": "b"}]}),
+                Some("spec.valuesFrom.0.valueKey"),
             ),
             (json!({"timeout": "soon"}), Some("spec.timeout")),
         ] {

@@ -36,6 +36,13 @@ impl Halt {
         }
     }
 
+    pub fn redacted(self, secrets: &crate::secrets::Secrets) -> Self {
+        match self {
+            Self::Failed(reason, message) => Self::Failed(reason, secrets.redact(&message)),
+            other => other,
+        }
+    }
+
     pub fn no_access(reason: Reason, error: &AccessError) -> Self {
         let is_down = matches!(error, AccessError::Cluster(ClusterError::Unreachable { .. }));
         Self::Blocked(if is_down { Reason::ClusterUnreachable } else { reason }, error.to_string())

@@ -10,6 +10,7 @@ mod halt;
 mod kustomization;
 mod pass;
 mod release;
+mod secrets;
 mod source;
 mod tool;
 mod version_range;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use farside_api::flux::{KubeConfigRef, REQUESTED_AT, Reason, SourceRef};
+use farside_api::flux::{Access, REQUESTED_AT, Reason, SourceRef};
 use farside_api::{Condition, Kind, Object, ObjectRef, READY, RECONCILING, STALLED, Truth};
 use farside_cluster::{ClusterError, Live, Objects, Observer, Subject};
 use jiff::Timestamp;
@@ -149,13 +149,9 @@ impl<'a, S: Status> Pass<'a, S> {
     }
 
     /// The cluster to deliver to. `reason` is for a kubeconfig that cannot be used.
-    pub async fn target(
-        &self,
-        kube_config: Option<&KubeConfigRef>,
-        reason: Reason,
-    ) -> Result<Live<'a>, Halt> {
+    pub async fn target(&self, reason: Reason) -> Result<Live<'a>, Halt> {
         let hub = Live::hub(&self.engine.clusters, self.observer);
-        hub.target(self.object.namespace(), kube_config)
+        hub.target(self.object.namespace(), &Access::of(&self.object))
             .await
             .map_err(|e| Halt::no_access(reason, &e))
     }

@@ -6,8 +6,11 @@
 mod finding;
 mod flux;
 mod pod;
+mod testimony;
 mod workload;
 
 pub use finding::{Finding, State};
-pub use flux::{Earlier, Verdict, is_flux_member, is_flux_source, judge, source_finding};
+pub use flux::{
+    Earlier, Footprint, Verdict, is_flux_member, is_flux_source, judge, source_finding,
+};
 pub use workload::{examine, is_workload};

@@ -26,6 +26,29 @@ pub fn is_workload(kind: &Kind) -> bool {
 
 /// The health of an object of any kind. Only an unhealthy workload has its pods read.
 pub async fn examine(cluster: &impl Objects, object: &Object, now: Timestamp) -> Finding {
+    let finding = with_pods(cluster, object, now).await;
+    if finding.state == State::Health(Status::Current) {
+        finding
+    } else {
+        heard(cluster, object, finding).await
+    }
+}
+
+/// Adds events and log lines, if the reader wants them.
+async fn heard(cluster: &impl Objects, object: &Object, mut finding: Finding) -> Finding {
+    if let Some(witness) = cluster.witness() {
+        let lines = crate::testimony::of(witness, object).await;
+        finding.detail = finding
+            .detail
+            .take()
+            .into_iter()
+            .chain(lines)
+            .reduce(|all, line| format!("{all}\n{line}"));
+    }
+    finding
+}
+
+async fn with_pods(cluster: &impl Objects, object: &Object, now: Timestamp) -> Finding {
     let health = delivered(object, now);
     let mut finding =
         Finding::new(object.reference(), State::Health(health.status), &health.message);
@@ -54,9 +77,19 @@ pub async fn examine(cluster: &impl Objects, object: &Object, now: Timestamp) ->
             pods.retain(|pod| selector.matches(pod));
             // The newest run what was last asked for.
             pods.sort_by(|a, b| b.metadata.creation_timestamp.cmp(&a.metadata.creation_timestamp));
-            finding
-                .causes
-                .extend(pods.iter().filter_map(|pod| pod::trouble(pod)).take(MAX_PODS_NAMED));
+            // A pod that is only slow has its cause in events, if anywhere.
+            let slow = |pod: &Object| {
+                let health = cluster
+                    .witness()
+                    .map(|_| delivered(pod, now))
+                    .filter(|health| !health.is_current())?;
+                Some(Finding::new(pod.reference(), State::Health(health.status), health.message))
+            };
+            let ailing =
+                pods.iter().filter_map(|pod| Some((pod, pod::trouble(pod).or_else(|| slow(pod))?)));
+            for (pod, cause) in ailing.take(MAX_PODS_NAMED).collect::<Vec<_>>() {
+                finding.causes.push(heard(cluster, pod, cause).await);
+            }
         }
         Err(error) => finding.detail = Some(format!("cannot read its pods: {error}")),
     }

@@ -36,14 +36,27 @@ impl HubInfo {
 
     /// The proxy itself, with the credentials of `hub`.
     pub fn proxy(&self, hub: &Cluster) -> Result<std::sync::Arc<Cluster>> {
+        Ok(Cluster::connect(
+            format!("the hub's proxy at {}", self.proxy_address),
+            self.config(hub, None)?,
+        )?)
+    }
+
+    /// The way to a site, or to the proxy itself, with the credentials of `hub`.
+    pub fn config(&self, hub: &Cluster, site: Option<&ObjectRef>) -> Result<kube::Config> {
         use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
         let mut config = hub.config().clone();
-        config.cluster_url = format!("https://{}", self.proxy_address).parse()?;
+        config.cluster_url = self.url(site).parse()?;
         config.root_cert =
             Some(vec![CertificateDer::from_pem_slice(self.authority.as_bytes())?.to_vec()]);
         (config.root_cert_file, config.accept_invalid_certs) = (None, false);
         config.tls_server_name = Some(crate::tls::HUB_NAME.into());
-        Ok(Cluster::connect(format!("the hub's proxy at {}", self.proxy_address), config)?)
+        Ok(config)
+    }
+
+    fn url(&self, site: Option<&ObjectRef>) -> String {
+        let path = site.map(|site| format!("/sites/{}/{}", site.namespace, site.name));
+        format!("https://{}{}", self.proxy_address, path.unwrap_or_default())
     }
 
     /// A kubeconfig that leads `user` to a site.
@@ -53,7 +66,7 @@ impl HubInfo {
     pub fn kubeconfig(&self, site: &ObjectRef, user: &Value) -> Value {
         let ObjectRef { namespace, name, .. } = site;
         let cluster = json!({
-            "server": format!("https://{}/sites/{namespace}/{name}", self.proxy_address),
+            "server": self.url(Some(site)),
             "tls-server-name": format!("{name}.{namespace}.{DOMAIN}"),
             "certificate-authority-data": BASE64_STANDARD.encode(&self.authority),
         });

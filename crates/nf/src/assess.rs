@@ -14,6 +14,13 @@ pub struct Assessment {
     pub status: NfDeploymentStatus,
     /// The function, with each of its objects as a cause, the worst first.
     pub finding: Finding,
+    /// The sources that its objects read.
+    pub sources: Vec<ObjectRef>,
+    pub(crate) footprints: Vec<farside_diagnose::Footprint>,
+    /// `footprints` is all there is: it has objects, none is going, and their sites are in view.
+    pub(crate) sees_all: bool,
+    /// It is being deleted, and nothing of it remains.
+    pub(crate) is_gone: bool,
 }
 
 pub(crate) struct Member {
@@ -43,7 +50,12 @@ pub async fn assess(
         },
         Err(error) => Survey::Invalid(error.to_string()),
     };
-    Ok(Some(report::report(function, &survey, &earlier, now)))
+    let mut remains = None;
+    if function.is_deleting() {
+        let members: Vec<_> = survey.members().iter().map(|member| &*member.object).collect();
+        remains = crate::termination::remains(hub, function, &members).await;
+    }
+    Ok(Some(report::report(function, &survey, remains, &earlier, now)))
 }
 
 async fn survey(

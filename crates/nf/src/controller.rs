@@ -6,17 +6,28 @@ use farside_api::kinds;
 use farside_cluster::{
     ClusterError, Clusters, Live, Next, Observer, Reconciler, Subject, run_controller,
 };
+use farside_diagnose::Footprint;
 use jiff::Timestamp;
+use serde_json::json;
 
 use crate::assess;
+use crate::termination::{AWAITED, FINALIZER, awaited};
 
 /// Keeps the status of every NFDeployment true, until dropped.
 pub async fn run(clusters: Arc<Clusters>) {
     let hub = clusters.hub().clone();
-    run_controller(hub, kinds::NF_DEPLOYMENT, move || Reporter(clusters.clone())).await;
+    run_controller(hub, kinds::NF_DEPLOYMENT, move || Reporter {
+        clusters: clusters.clone(),
+        seen: Vec::new(),
+    })
+    .await;
 }
 
-struct Reporter(Arc<Clusters>);
+struct Reporter {
+    clusters: Arc<Clusters>,
+    /// The workloads last seen. Their Flux objects may be deleted a moment before the function is.
+    seen: Vec<Footprint>,
+}
 
 impl Reconciler for Reporter {
     async fn pass(
@@ -24,10 +35,34 @@ impl Reconciler for Reporter {
         subject: &mut Subject,
         observer: &Observer,
     ) -> Result<Next, ClusterError> {
-        let hub = Live::hub(&self.0, observer);
-        if let Some(assessment) = assess(&hub, subject.object(), Timestamp::now()).await? {
-            subject.write_status(&assessment.status).await?;
+        let (hub, function) = (Live::hub(&self.clusters, observer), subject.object().clone());
+        let Some(assessment) = assess(&hub, &function, Timestamp::now()).await? else {
+            subject.set_finalizer(FINALIZER, false).await?;
+            return Ok(Next::OnChange);
+        };
+        if assessment.sees_all {
+            self.seen.clear();
         }
+        for footprint in assessment.footprints {
+            if !self.seen.contains(&footprint) {
+                self.seen.push(footprint);
+            }
+        }
+        if !function.is_deleting() {
+            subject.set_finalizer(FINALIZER, true).await?;
+        } else if let mut known = awaited(&function)
+            && self.seen.iter().any(|footprint| !known.contains(footprint))
+        {
+            // Stored, so that a restart still knows what to wait for. The change starts the next pass.
+            known.retain(|footprint| !self.seen.contains(footprint));
+            let patch = json!({"metadata": {"annotations": {AWAITED: json!([known, self.seen.clone()].concat()).to_string()}}});
+            hub.cluster().merge(&function.reference(), &patch).await?;
+            return Ok(Next::OnChange);
+        } else if assessment.is_gone {
+            subject.set_finalizer(FINALIZER, false).await?;
+            return Ok(Next::OnChange);
+        }
+        subject.write_status(&assessment.status).await?;
         Ok(Next::OnChange)
     }
 }

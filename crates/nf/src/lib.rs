@@ -3,6 +3,7 @@
 mod assess;
 mod controller;
 mod report;
+mod termination;
 #[cfg(test)]
 mod tests;
 

@@ -22,9 +22,20 @@ pub(crate) enum Survey {
     },
 }
 
+impl Survey {
+    pub fn members(&self) -> &[Member] {
+        match self {
+            Self::Found { members, .. } => members,
+            Self::Invalid(_) => &[],
+        }
+    }
+}
+
+/// `remains` says what is left of a function that is being deleted.
 pub(crate) fn report(
     function: &Object,
     survey: &Survey,
+    remains: Option<String>,
     earlier: &NfDeploymentStatus,
     now: Timestamp,
 ) -> Assessment {
@@ -47,7 +58,9 @@ pub(crate) fn report(
     let all_deleting = members.iter().all(|member| member.object.is_deleting());
 
     let (state, own) = match (survey, causes.first(), names()) {
-        _ if function.is_deleting() => (NfState::Terminating, Some("it is being deleted".into())),
+        _ if function.is_deleting() => {
+            (NfState::Terminating, remains.clone().or(Some("it is being deleted".into())))
+        }
         (_, _, Some(names)) if all_deleting => {
             (NfState::Terminating, Some(format!("being deleted: {names}")))
         }
@@ -93,7 +106,19 @@ pub(crate) fn report(
             now,
         );
     }
-    Assessment { status, finding }
+    let in_view =
+        |member: &Member| member.verdict.footprints.is_some() && !member.object.is_deleting();
+    Assessment {
+        status,
+        finding,
+        sources: members.iter().filter_map(|member| member.verdict.source.clone()).collect(),
+        footprints: members
+            .iter()
+            .flat_map(|member| member.verdict.footprints.iter().flatten().cloned())
+            .collect(),
+        sees_all: !members.is_empty() && members.iter().all(in_view),
+        is_gone: function.is_deleting() && remains.is_none(),
+    }
 }
 
 /// The status to show in place of a stored one that no hub is keeping true.

@@ -69,7 +69,18 @@ fn the_function_itself_decides_these() {
         |name| function(json!({"parametersRefs": [{"kind": "Kustomization", "name": name}]}));
     for (function, others, expected, says) in [
         (selecting(), vec![], NfState::Unknown, "matches no"),
-        (deleting(selecting()), vec![ready("a")], NfState::Terminating, "being deleted"),
+        (
+            deleting(selecting()),
+            vec![ready("a")],
+            NfState::Terminating,
+            "nobody is deleting Kustomization/ns/a",
+        ),
+        (
+            deleting(selecting()),
+            vec![deleting(ready("a"))],
+            NfState::Terminating,
+            "to go: Kustomization/ns/a",
+        ),
         (selecting(), vec![deleting(ready("a"))], NfState::Terminating, "Kustomization/ns/a"),
         (selecting(), vec![deleting(ready("a")), ready("b")], NfState::Ready, "healthy"),
         (names("a"), vec![ready("a"), member("b", NfState::Failed)], NfState::Ready, "ns/a"),

@@ -21,6 +21,10 @@ pub(crate) fn rewrite(
     visitor: &Visitor,
     grant: Grant,
 ) -> Result<(), String> {
+    // Flux narrows a site's credential so, by serviceAccountName. Dropping that would widen it.
+    let account = headers.get("impersonate-user").and_then(|user| user.to_str().ok());
+    let account =
+        account.filter(|user| user.starts_with("system:serviceaccount:")).map(String::from);
     let claims = |name: &&header::HeaderName| {
         ["impersonate-", "x-remote-"].iter().any(|start| name.as_str().starts_with(start))
     };
@@ -34,7 +38,10 @@ pub(crate) fn rewrite(
         headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
     }
     let (user, mut groups) = match visitor {
-        Visitor::SiteCredential => (SITE_CREDENTIAL_USER.into(), vec![MASTERS.into()]),
+        Visitor::SiteCredential => account
+            .map_or((SITE_CREDENTIAL_USER.into(), vec![MASTERS.into()]), |account| {
+                (account, Vec::new())
+            }),
         Visitor::Person(user) if grant.as_themselves => {
             (at_site(&user.username), user.groups.iter().map(|group| at_site(group)).collect())
         }

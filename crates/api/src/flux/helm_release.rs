@@ -39,6 +39,8 @@ pub struct HelmReleaseSpec {
     pub storage_namespace: Option<String>,
     /// The cluster to install on; by default the hub.
     pub kube_config: Option<KubeConfigRef>,
+    /// The ServiceAccount to act as, in the namespace of that cluster that is named like this one.
+    pub service_account_name: Option<String>,
     /// HelmReleases that must be Ready first.
     #[serde(default)]
     pub depends_on: Vec<Dependency>,
@@ -59,7 +61,7 @@ pub struct HelmReleaseSpec {
     pub suspend: bool,
 }
 
-fn any_map(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+pub(super) fn any_map(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
 
@@ -120,6 +122,11 @@ pub struct ValuesRef {
     pub name: String,
     /// The key that holds the YAML; values.yaml by default.
     pub values_key: Option<String>,
+    /// Where to put the key's text, as the left side of Helm's --set.
+    pub target_path: Option<String>,
+    /// Puts the text at targetPath as it is, with no reading of commas, lists or types.
+    #[serde(default)]
+    pub literal: bool,
     /// Goes on without the object or key if it is missing.
     #[serde(default)]
     pub optional: bool,
@@ -129,6 +136,14 @@ pub struct ValuesRef {
 pub enum ValuesKind {
     ConfigMap,
     Secret,
+}
+
+impl ValuesKind {
+    pub fn named(self, namespace: &str, name: &str) -> ObjectRef {
+        let kind =
+            if self == Self::Secret { crate::kinds::SECRET } else { crate::kinds::CONFIG_MAP };
+        ObjectRef::new(kind, namespace, name)
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]

@@ -1,5 +1,6 @@
 //! Kustomization.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kube::CustomResource;
@@ -34,6 +35,33 @@ pub struct KustomizationSpec {
     pub target_namespace: Option<String>,
     /// The cluster to apply to; by default the hub.
     pub kube_config: Option<KubeConfigRef>,
+    /// The ServiceAccount to act as, in the namespace of that cluster that is named like this one.
+    pub service_account_name: Option<String>,
+    /// Goes before the name of every object.
+    pub name_prefix: Option<String>,
+    /// Goes after the name of every object.
+    pub name_suffix: Option<String>,
+    /// Folders of kustomize components, relative to path.
+    #[serde(default)]
+    pub components: Vec<String>,
+    /// Strategic merge or JSON 6902 patches.
+    #[serde(default)]
+    pub patches: Vec<Patch>,
+    /// Other names, tags or digests for images.
+    #[serde(default)]
+    pub images: Vec<Image>,
+    /// Labels and annotations for every object.
+    #[serde(default)]
+    pub common_metadata: CommonMetadata,
+    /// Variables to fill into the built manifests.
+    #[serde(default)]
+    pub post_build: PostBuild,
+    /// Deletes and makes anew an object whose change touches a field that cannot be changed.
+    #[serde(default)]
+    pub force: bool,
+    /// What becomes of the applied objects when this one is deleted; by default, what prune says.
+    #[serde(default)]
+    pub deletion_policy: DeletionPolicy,
     /// Kustomizations that must be Ready first.
     #[serde(default)]
     pub depends_on: Vec<Dependency>,
@@ -61,6 +89,70 @@ impl KustomizationSpec {
         let margin = Duration::from_secs(30);
         self.timeout.map_or(self.interval.0.saturating_sub(margin).max(margin), |given| given.0)
     }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DeletionPolicy {
+    #[default]
+    MirrorPrune,
+    Delete,
+    WaitForTermination,
+    Orphan,
+}
+
+/// A patch, as in a kustomization.yaml.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Patch {
+    /// The patch itself.
+    pub patch: String,
+    /// The objects that it is for, as kustomize selects them.
+    #[serde(default)]
+    #[schemars(schema_with = "super::helm_release::any_map")]
+    pub target: Option<serde_json::Map<String, serde_json::Value>>,
+}
+
+/// A change to an image, as in a kustomization.yaml.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Image {
+    /// The image's name, with no tag.
+    pub name: String,
+    /// Its new name.
+    pub new_name: Option<String>,
+    /// Its new tag.
+    pub new_tag: Option<String>,
+    /// Its digest, in place of a tag.
+    pub digest: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct CommonMetadata {
+    /// Labels.
+    pub labels: BTreeMap<String, String>,
+    /// Annotations.
+    pub annotations: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PostBuild {
+    /// Variables, which win over those of substituteFrom.
+    pub substitute: BTreeMap<String, String>,
+    /// ConfigMaps and Secrets whose keys are variables; a later one wins.
+    pub substitute_from: Vec<VariablesRef>,
+}
+
+/// A ConfigMap or Secret of the same namespace.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct VariablesRef {
+    /// The object's kind.
+    pub kind: super::ValuesKind,
+    /// The object's name.
+    pub name: String,
+    /// Goes on without it if it is missing.
+    #[serde(default)]
+    pub optional: bool,
 }
 
 /// An object to wait for.

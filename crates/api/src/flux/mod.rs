@@ -143,6 +143,33 @@ pub struct KubeConfigRef {
     pub secret_ref: Option<SecretKeyRef>,
 }
 
+/// Which cluster a Flux object delivers to, and as whom: two fields of its spec.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Access {
+    pub kube_config: Option<KubeConfigRef>,
+    pub service_account_name: Option<String>,
+}
+
+impl Access {
+    pub fn of(object: &crate::Object) -> Self {
+        // One that does not decode must not be taken for the hub itself.
+        let named =
+            |field| KubeConfigRef::deserialize(field).unwrap_or(KubeConfigRef { secret_ref: None });
+        let account = object.text("/spec/serviceAccountName").filter(|name| !name.is_empty());
+        Self {
+            kube_config: object.at("/spec/kubeConfig").map(named),
+            service_account_name: account.map(String::from),
+        }
+    }
+
+    /// By the kubeconfig in a Secret.
+    pub fn through(secret: String) -> Self {
+        let secret_ref = Some(SecretKeyRef { name: secret, key: None });
+        Self { kube_config: Some(KubeConfigRef { secret_ref }), service_account_name: None }
+    }
+}
+
 /// One key of a Secret.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct SecretKeyRef {

@@ -1,6 +1,6 @@
 //! Server-side apply and pruning, under the labels, annotations and field manager that Flux uses.
 
-use farside_api::flux::{KUSTOMIZATION_NAME, KUSTOMIZATION_NAMESPACE, Reason};
+use farside_api::flux::{KUSTOMIZATION_NAME, KUSTOMIZATION_NAMESPACE, KustomizationSpec, Reason};
 use farside_api::{Kind, Object, ObjectRef, kinds};
 use farside_cluster::{Cluster, ClusterError};
 use farside_manifest::merge_values;
@@ -37,7 +37,7 @@ fn rank(manifest: &Value) -> u8 {
 }
 
 /// Whether an object's label or annotation `kustomize.toolkit.fluxcd.io/<key>` is `value`.
-fn asks(metadata: &Value, key: &str, value: &str) -> bool {
+pub(super) fn asks(metadata: &Value, key: &str, value: &str) -> bool {
     let key = format!("kustomize.toolkit.fluxcd.io/{key}");
     ["labels", "annotations"]
         .iter()
@@ -65,11 +65,34 @@ fn failure(name: &ObjectRef, error: &ClusterError) -> Halt {
 pub(super) struct Applier<'a> {
     cluster: &'a Cluster,
     owner: ObjectRef,
+    spec: &'a KustomizationSpec,
 }
 
 impl<'a> Applier<'a> {
-    pub fn new(cluster: &'a Cluster, owner: &Object) -> Self {
-        Self { cluster, owner: owner.reference() }
+    pub fn new(cluster: &'a Cluster, owner: &Object, spec: &'a KustomizationSpec) -> Self {
+        Self { cluster, owner: owner.reference(), spec }
+    }
+
+    /// Whether a refusal is to be got past by making the object anew. Flux does so for any invalid
+    /// object, which would lose a good one to a typing error.
+    fn replaces(&self, manifest: &Value, error: &ClusterError) -> bool {
+        let signs = [
+            "immutable",
+            "Forbidden: updates to",
+            "cannot change",
+            "may not change",
+            "may not be changed",
+        ];
+        let is_fixed = matches!(error, ClusterError::Refused { code: 400 | 403 | 422, message } if signs.iter().any(|sign| message.contains(sign)));
+        is_fixed && (self.spec.force || asks(&manifest["metadata"], "force", "enabled"))
+    }
+
+    async fn replace(&self, name: &ObjectRef, manifest: &Value) -> Result<Object, ClusterError> {
+        self.cluster.delete(name).await?;
+        while self.cluster.get(name).await?.is_some() {
+            tokio::time::sleep(std::time::Duration::from_millis(250)).await;
+        }
+        self.cluster.apply(MANAGER, manifest).await
     }
 
     /// Labels each manifest as ours, and makes its namespace fit its kind.
@@ -84,7 +107,13 @@ impl<'a> Applier<'a> {
                 return Err(Halt::Failed(Reason::ReconciliationFailed, message));
             }
             let labels = json!({KUSTOMIZATION_NAME: self.owner.name, KUSTOMIZATION_NAMESPACE: self.owner.namespace});
-            merge_values(manifest, json!({"metadata": {"labels": labels}}));
+            let mut common = json!(self.spec.common_metadata);
+            merge_values(&mut common, json!({"labels": labels}));
+            common
+                .as_object_mut()
+                .into_iter()
+                .for_each(|parts| parts.retain(|_, part| *part != json!({})));
+            merge_values(manifest, json!({"metadata": common}));
             if let (false, Some(metadata)) = (is_namespaced, manifest["metadata"].as_object_mut()) {
                 metadata.remove("namespace");
             }
@@ -96,7 +125,9 @@ impl<'a> Applier<'a> {
     pub async fn rehearse(&self, manifests: &[Value]) -> Result<(), Halt> {
         let rehearse = async |manifest: &Value| match self.cluster.rehearse(MANAGER, manifest).await
         {
-            Err(error @ ClusterError::Refused { code: 400 | 422 | 500, .. }) => {
+            Err(error @ ClusterError::Refused { code: 400 | 422 | 500, .. })
+                if !self.replaces(manifest, &error) =>
+            {
                 let name = ObjectRef::of_manifest(manifest);
                 let is_skipped = self.skips(&name, manifest).await.unwrap_or(false);
                 if is_skipped { Ok(()) } else { Err(failure(&name, &error)) }
@@ -160,7 +191,12 @@ impl<'a> Applier<'a> {
             if self.skips(&name, manifest).await? {
                 return Ok(false);
             }
-            let live = self.cluster.apply(MANAGER, manifest).await?;
+            let live = match self.cluster.apply(MANAGER, manifest).await {
+                Err(error) if self.replaces(manifest, &error) => {
+                    self.replace(&name, manifest).await?
+                }
+                applied => applied?,
+            };
             if !asks(&json!(live.metadata), "ssa", "merge")
                 && let Some(managers) = claim_kubectls_fields(json!(live.metadata.managed_fields))
             {

@@ -2,9 +2,11 @@
 
 use farside_api::flux::{KustomizationSpec, Reason, given};
 use farside_manifest::{Tree, clean_path, objects_in};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::apply::asks;
 use super::confine::confine;
+use super::substitute::Variables;
 use crate::Engine;
 use crate::halt::Halt;
 use crate::source::Available;
@@ -17,6 +19,7 @@ pub(super) async fn build(
     engine: &Engine,
     source: &Available,
     spec: &KustomizationSpec,
+    variables: &Variables,
 ) -> Result<Vec<Value>, Halt> {
     let unusable = |why| Halt::Failed(Reason::ArtifactFailed, why);
     let archive = source.read(&engine.store).map_err(unusable)?;
@@ -34,9 +37,9 @@ pub(super) async fn build(
     let run = async {
         let folder = engine.tools.folder()?;
         let (root, start) = (folder.path().join(ROOT), path.clone());
-        let namespace = given(&spec.target_namespace).map(String::from);
+        let (additions, variables) = (additions(spec), variables.clone());
         let needs = off_thread(move || {
-            let confined = confine(&tree, &start, namespace.as_deref())?;
+            let confined = confine(&tree, &start, &additions)?;
             confined.files.write_to(&root).map_err(disk_error)?;
             Ok(confined.needs)
         });
@@ -49,10 +52,47 @@ pub(super) async fn build(
         let output =
             engine.tools.run(Tool::Kustomize, folder.path(), &arguments, spec.timeout()).await;
         let output = output.map_err(|complaint| complaint.replace(&format!("{ROOT}/"), ""))?;
-        let objects = off_thread(move || {
-            objects_in("the output of kustomize", &output).map_err(|e| e.to_string())
-        });
-        Ok(objects.await?.into_iter().map(|document| document.value).collect())
+        off_thread(move || manifests_in(&String::from_utf8_lossy(&output), &variables)).await
     };
     run.await.map_err(|why| Halt::Failed(Reason::BuildFailed, why))
+}
+
+/// What the spec adds to the kustomization at its path.
+fn additions(spec: &KustomizationSpec) -> Value {
+    let mut additions = json!({
+        "namespace": given(&spec.target_namespace),
+        "namePrefix": given(&spec.name_prefix),
+        "nameSuffix": given(&spec.name_suffix),
+        "components": (!spec.components.is_empty()).then_some(&spec.components),
+        "patches": (!spec.patches.is_empty()).then_some(&spec.patches),
+        "images": (!spec.images.is_empty()).then_some(&spec.images),
+    });
+    farside_cluster::drop_nulls(&mut additions);
+    additions
+}
+
+/// Variables are filled into each object's text, so that `replicas: ${count}` becomes a number.
+fn manifests_in(output: &str, variables: &Variables) -> Result<Vec<Value>, String> {
+    let read = |origin: &str, text: &str| {
+        let documents = objects_in(origin, text.as_bytes()).map_err(|error| error.to_string())?;
+        Ok::<Vec<_>, String>(documents.into_iter().map(|document| document.value).collect())
+    };
+    let mut manifests = Vec::new();
+    for text in output.split_inclusive("\n---\n") {
+        let built = read("the output of kustomize", text)?;
+        match built.first().filter(|built| {
+            !variables.is_empty() && !asks(&built["metadata"], "substitute", "disabled")
+        }) {
+            None => manifests.extend(built),
+            Some(built) => {
+                let name =
+                    format!("spec.postBuild, in {}", farside_api::ObjectRef::of_manifest(built));
+                manifests.extend(read(
+                    &name,
+                    &variables.expand(text).map_err(|why| format!("{name}: {why}"))?,
+                )?);
+            }
+        }
+    }
+    Ok(manifests)
 }

@@ -59,24 +59,24 @@ pub(super) struct Confined {
     pub needs: Option<Restrictor>,
 }
 
-pub(super) fn confine(
-    source: &Tree,
-    folder: &str,
-    namespace: Option<&str>,
-) -> Result<Confined, String> {
+/// `additions` go into the kustomization of `folder`: a list is added to, and anything else is set.
+pub(super) fn confine(source: &Tree, folder: &str, additions: &Value) -> Result<Confined, String> {
     let mut walk =
         Walk { source, files: Tree::default(), visited: BTreeSet::new(), has_plugins: false };
     let (path, mut kustomization) = match kustomization_in(source, folder) {
         Some(path) => (path.clone(), walk.parse(&path)?),
         None => match generate(source, folder) {
-            resources if resources.is_empty() => {
+            resources if resources.is_empty() && additions["components"].is_null() => {
                 return Ok(Confined { files: walk.files, needs: None });
             }
             resources => (join(folder, NAMES[0]), json!({"resources": resources})),
         },
     };
-    if let Some(namespace) = namespace {
-        kustomization["namespace"] = namespace.into();
+    for (field, added) in additions.as_object().into_iter().flatten() {
+        match (&mut kustomization[field], added) {
+            (Value::Array(own), Value::Array(added)) => own.extend(added.iter().cloned()),
+            (own, added) => *own = added.clone(),
+        }
     }
     walk.visited.insert(folder.into());
     walk.admit(folder, &path, &kustomization, 0)?;
@@ -267,7 +267,7 @@ mod tests {
         if let Some(kustomization) = kustomization {
             source.insert("app/kustomization.yaml", kustomization.to_string()).unwrap();
         }
-        confine(&source, "app", Some("edge"))
+        confine(&source, "app", &json!({"namespace": "edge"}))
     }
 
     #[test]

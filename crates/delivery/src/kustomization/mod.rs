@@ -3,18 +3,21 @@
 mod apply;
 mod build;
 mod confine;
+mod substitute;
 
 use std::time::Duration;
 
 use farside_api::flux::{
-    HEALTHY, Inventory, KustomizationSpec, KustomizationStatus, Reason, SourceRef, given,
+    DeletionPolicy, HEALTHY, Inventory, KustomizationSpec, KustomizationStatus, Reason, SourceRef,
+    given,
 };
 use farside_api::{GoDuration, Kind, Object, ObjectRef, READY, RECONCILING, Truth, kinds};
-use farside_cluster::Live;
+use farside_cluster::{Live, Objects};
 use serde::Deserialize;
 use serde_json::Value;
 
 use self::apply::Applier;
+use self::substitute::Variables;
 use crate::dependencies;
 use crate::driver::{Delivery, Outcome};
 use crate::halt::Halt;
@@ -47,17 +50,21 @@ impl Delivery for Kustomization {
         let name = pass.source_name("spec.sourceRef", &spec.source_ref, &kinds::GIT_REPOSITORY)?;
         let source = Available::of(pass, &name, Reason::ArtifactFailed).await?;
         let revision = source.artifact.revision.as_str();
-        let begins = pass.begins((revision, &source.artifact.digest));
+        let variables = Variables::of(pass, &spec.post_build).await?;
+        let begins = pass.begins((revision, &source.artifact.digest, variables.digest()));
         if begins {
             self.wait = None;
             dependencies::check(pass, |dependency| lags(dependency, &name, revision)).await?;
         } else if self.wait.is_none() {
             return Ok(Outcome::Idle);
         }
-        let site = pass.target(spec.kube_config.as_ref(), Reason::ReconciliationFailed).await?;
+        let site = pass.target(Reason::ReconciliationFailed).await?;
         let wait = match &mut self.wait {
             Some(wait) => wait,
-            idle => idle.insert(start_round(pass, spec, &source, &site).await?),
+            idle => {
+                let round = start_round(pass, spec, &source, &variables, &site).await;
+                idle.insert(round.map_err(|halt| halt.redacted(&variables.secrets))?)
+            }
         };
 
         match wait.look(&site, Reason::HealthCheckFailed).await? {
@@ -70,6 +77,7 @@ impl Delivery for Kustomization {
                 Ok(Outcome::Waiting(wait.deadline))
             }
             Progress::Failed(cause) => {
+                let cause = variables.secrets.redact(&cause);
                 pass.set(HEALTHY, Truth::False, Reason::HealthCheckFailed, &cause);
                 Err(Halt::Failed(Reason::HealthCheckFailed, cause))
             }
@@ -95,12 +103,43 @@ impl Delivery for Kustomization {
     }
 
     async fn withdraw(pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
-        if spec.prune {
-            let site = pass.target(spec.kube_config.as_ref(), Reason::ReconciliationFailed).await?;
-            if !pass.begins("withdraw") {
-                return Ok(Outcome::Idle);
+        let policy = spec.deletion_policy;
+        if policy == DeletionPolicy::Orphan
+            || (policy == DeletionPolicy::MirrorPrune && !spec.prune)
+        {
+            return Ok(Outcome::Done);
+        }
+        let site = pass.target(Reason::ReconciliationFailed).await?;
+        if pass.begins("withdraw") {
+            Applier::new(site.cluster(), &pass.object, spec).prune(inventory(&pass.status)).await?;
+        } else if pass.schedule.due.is_some() {
+            return Ok(Outcome::Idle);
+        }
+        let deleted =
+            pass.object.metadata.deletion_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+        let waited =
+            Duration::try_from(jiff::Timestamp::now().duration_since(deleted)).unwrap_or_default();
+        // As in Flux, it lets go at the timeout.
+        if let Some(left) = spec
+            .timeout()
+            .checked_sub(waited)
+            .filter(|_| policy == DeletionPolicy::WaitForTermination)
+        {
+            for name in inventory(&pass.status) {
+                let live = site
+                    .get(&name)
+                    .await
+                    .map_err(|error| Halt::at_target(Reason::PruneFailed, &name, &error))?;
+                let live = if live.is_some() {
+                    site.cluster().get(&name).await.unwrap_or_default()
+                } else {
+                    None
+                };
+                if live.is_some_and(|live| live.is_deleting()) {
+                    pass.progress(&format!("waiting for {name} to go"));
+                    return Ok(Outcome::Waiting(tokio::time::Instant::now() + left));
+                }
             }
-            Applier::new(site.cluster(), &pass.object).prune(inventory(&pass.status)).await?;
         }
         Ok(Outcome::Done)
     }
@@ -123,6 +162,7 @@ async fn start_round(
     pass: &mut Pass<'_>,
     spec: &KustomizationSpec,
     source: &Available,
+    variables: &Variables,
     site: &Live<'_>,
 ) -> Result<Wait, Halt> {
     let revision = &source.artifact.revision;
@@ -138,7 +178,7 @@ async fn start_round(
         pass.save().await?;
     }
 
-    let manifests = build::build(pass.engine, source, spec).await?;
+    let manifests = build::build(pass.engine, source, spec, variables).await?;
     let applied =
         tokio::time::timeout(spec.timeout(), apply_all(pass, spec, site, manifests, is_new)).await;
     let applied = applied.map_err(|_| {
@@ -160,7 +200,8 @@ async fn apply_all(
     manifests: Vec<Value>,
     is_new: bool,
 ) -> Result<Vec<ObjectRef>, Halt> {
-    let (applier, earlier) = (Applier::new(site.cluster(), &pass.object), inventory(&pass.status));
+    let (applier, earlier) =
+        (Applier::new(site.cluster(), &pass.object, spec), inventory(&pass.status));
     let (mut wanted, mut applied) = (Vec::new(), Vec::new());
     for stage in apply::stages(manifests) {
         let stage = applier.prepare(stage).await?;

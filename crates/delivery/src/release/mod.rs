@@ -61,7 +61,7 @@ impl Delivery for HelmRelease {
         } else if self.awaited.is_none() {
             return Ok(Outcome::Idle);
         }
-        let site = pass.target(spec.kube_config.as_ref(), Reason::RESTClientError).await?;
+        let site = pass.target(Reason::RESTClientError).await?;
         let helm =
             Helm { tools: &pass.engine.tools, cluster: site.cluster(), address: &address, spec };
         let mut is_forced = false;
@@ -85,7 +85,11 @@ impl Delivery for HelmRelease {
         let target = pass
             .engine
             .clusters
-            .target(pass.observer, pass.object.namespace(), spec.kube_config.as_ref())
+            .target(
+                pass.observer,
+                pass.object.namespace(),
+                &farside_api::flux::Access::of(&pass.object),
+            )
             .await;
         let cluster = match target {
             // As in Flux: with the way to its cluster gone, the release is abandoned.

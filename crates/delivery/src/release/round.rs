@@ -271,7 +271,8 @@ impl Round<'_, '_> {
 
     fn note_failure(&mut self, cause: &str) -> (Reason, String) {
         let terms = terms(self.action());
-        let message = format!("{} {}: {}", terms.doing, self.chart, self.values.redact(cause));
+        let message =
+            format!("{} {}: {}", terms.doing, self.chart, self.values.secrets.redact(cause));
         self.pass.set(RELEASED, Truth::False, terms.failed, &message);
         (terms.failed, message)
     }
@@ -339,9 +340,11 @@ impl Round<'_, '_> {
     ) -> Result<(), Halt> {
         let (truth, reason, message) = match &outcome {
             Ok(()) => (Truth::True, succeeded, format!("the failed revision was undone by {what}")),
-            Err(why) => {
-                (Truth::False, failed, format!("{what} failed too: {}", self.values.redact(why)))
-            }
+            Err(why) => (
+                Truth::False,
+                failed,
+                format!("{what} failed too: {}", self.values.secrets.redact(why)),
+            ),
         };
         self.pass.set(REMEDIATED, truth, reason, &message);
         outcome.map_err(|_| Halt::Failed(failed, message))

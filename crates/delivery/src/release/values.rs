@@ -1,30 +1,26 @@
-//! A release's values, and keeping the secret ones out of messages.
+//! A release's values.
 
-use farside_api::flux::{HelmReleaseSpec, Reason, ValuesKind, given};
-use farside_api::{ObjectRef, kinds, sha256_hex};
+use farside_api::flux::{HelmReleaseSpec, Reason, ValuesKind, ValuesRef, given};
+use farside_api::sha256_hex;
 use farside_cluster::data_of;
-use farside_manifest::{merge_values, parse_document};
+use farside_manifest::{SetMode, merge_values, parse_document, set_values};
 use serde_json::{Value, json};
 
 use super::Pass;
 use crate::halt::Halt;
-
-/// Hiding shorter texts, such as `1` or `on`, would garble every message.
-const SHORTEST_SECRET: usize = 4;
+use crate::secrets::Secrets;
 
 pub(super) struct Values {
     pub merged: Value,
-    secrets: Vec<String>,
+    pub secrets: Secrets,
 }
 
 impl Values {
     pub async fn of(pass: &Pass<'_>, spec: &HelmReleaseSpec) -> Result<Self, Halt> {
-        let mut values = Self { merged: json!({}), secrets: Vec::new() };
+        let mut values = Self { merged: json!({}), secrets: Secrets::default() };
         for from in &spec.values_from {
-            let kind =
-                if from.kind == ValuesKind::Secret { kinds::SECRET } else { kinds::CONFIG_MAP };
             let (name, key) = (
-                ObjectRef::new(kind, pass.object.namespace(), &from.name),
+                from.kind.named(pass.object.namespace(), &from.name),
                 given(&from.values_key).unwrap_or("values.yaml"),
             );
             let fault = |why: String| {
@@ -38,40 +34,46 @@ impl Values {
                 }
                 None => return Err(fault("does not exist; create it, or mark it optional".into())),
             };
-            match parse_document(&text).map_err(|error| fault(format!("under {key}: {error}")))? {
-                Value::Null => {}
-                layer @ Value::Object(_) => {
-                    if from.kind == ValuesKind::Secret {
-                        scalars(&layer, &mut values.secrets);
-                    }
-                    merge_values(&mut values.merged, layer);
-                }
-                _ => return Err(fault(format!("must hold a map of values under {key}"))),
+            let layer = lay(&mut values.merged, from, &text)
+                .map_err(|why| fault(format!("under {key}: {why}")))?;
+            if from.kind == ValuesKind::Secret {
+                values.secrets.note(&layer);
             }
         }
         merge_values(&mut values.merged, spec.values.clone().into());
-        values.secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
-        values.secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         Ok(values)
     }
 
     pub fn digest(&self) -> String {
         format!("sha256:{}", sha256_hex(self.merged.to_string().as_bytes()))
     }
-
-    /// Helm and the API server quote the values that they find fault with.
-    pub fn redact(&self, message: &str) -> String {
-        self.secrets.iter().fold(message.into(), |message, secret| message.replace(secret, "***"))
-    }
 }
 
-/// Line by line, as a message may wrap or escape a text of several.
-fn scalars(value: &Value, into: &mut Vec<String>) {
-    match value {
-        Value::String(text) => into.extend(text.lines().map(|line| line.trim().into())),
-        Value::Number(number) => into.push(number.to_string()),
-        Value::Array(items) => items.iter().for_each(|item| scalars(item, into)),
-        Value::Object(fields) => fields.values().for_each(|field| scalars(field, into)),
-        Value::Null | Value::Bool(_) => {}
+/// Lays one entry's text over `values`, and gives what it added.
+fn lay(values: &mut Value, from: &ValuesRef, text: &[u8]) -> Result<Value, String> {
+    let Some(path) = given(&from.target_path) else {
+        return match parse_document(text).map_err(|error| error.to_string())? {
+            _ if from.literal => Err("literal needs a targetPath".into()),
+            Value::Null => Ok(Value::Null),
+            layer @ Value::Object(_) => {
+                merge_values(values, layer.clone());
+                Ok(layer)
+            }
+            _ => Err("it must hold a map of values, unless targetPath says where it goes".into()),
+        };
+    };
+    let text = String::from_utf8_lossy(text);
+    let is_quoted =
+        ['"', '\''].iter().any(|quote| text.starts_with(*quote) && text.ends_with(*quote));
+    let (text, mode) = match () {
+        () if from.literal => (&*text, SetMode::Literal),
+        () if is_quoted => (text.trim_matches(['"', '\'']), SetMode::Text),
+        () => (&*text, SetMode::Typed),
+    };
+    let mut alone = json!({});
+    for values in [values, &mut alone] {
+        set_values(values, &format!("{path}={text}"), mode)
+            .map_err(|error| format!("{error}, or set literal"))?;
     }
+    Ok(alone)
 }

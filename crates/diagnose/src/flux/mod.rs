@@ -37,6 +37,40 @@ pub struct Verdict {
     pub namespaces: BTreeSet<String>,
     /// Flux is making a pass with nothing new to apply, so its conditions are no news.
     pub is_routine: bool,
+    /// Its workloads, unless its site cannot be seen.
+    pub footprints: Option<Vec<Footprint>>,
+    pub source: Option<ObjectRef>,
+}
+
+/// Enough to find a workload and its pods again once its Flux object is gone.
+#[derive(Debug, Clone, PartialEq, serde::Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Footprint {
+    pub access: farside_api::flux::Access,
+    api_version: String,
+    kind: String,
+    namespace: String,
+    name: String,
+    pub pods: Option<farside_api::LabelSelector>,
+}
+
+impl Footprint {
+    fn of(workload: &Object, access: &farside_api::flux::Access) -> Self {
+        Self {
+            access: access.clone(),
+            api_version: workload.api_version.clone(),
+            kind: workload.kind.clone(),
+            namespace: workload.namespace().into(),
+            name: workload.name().into(),
+            pods: workload
+                .at("/spec/selector")
+                .and_then(|selector| Deserialize::deserialize(selector).ok()),
+        }
+    }
+
+    pub fn workload(&self) -> ObjectRef {
+        ObjectRef::new(Kind::new(&self.api_version, &self.kind), &self.namespace, &self.name)
+    }
 }
 
 pub fn is_flux_member(kind: &Kind) -> bool {
@@ -91,6 +125,9 @@ fn follow<'a>(
             kubeconfig: object.text("/spec/kubeConfig/secretRef/name").map(String::from),
             namespaces: observe::namespaces(object),
             is_routine: ruling.is_routine,
+            source: snapshot.source.map(|source| source.reference()),
+            footprints: matches!(snapshot.site, observe::Site::Seen(_))
+                .then_some(snapshot.footprints),
         })
     })
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use farside_api::flux::{
-    HealthCheck, HelmReleaseSpec, Inventory, KUSTOMIZATION_NAME, KUSTOMIZATION_NAMESPACE,
-    KubeConfigRef, ReleaseAddress, SourceRef,
+    Access, HealthCheck, HelmReleaseSpec, Inventory, KUSTOMIZATION_NAME, KUSTOMIZATION_NAMESPACE,
+    ReleaseAddress, SourceRef,
 };
 use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::health::Status;
@@ -14,6 +14,7 @@ use farside_cluster::{AccessError, ClusterError, Objects};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
+use super::Footprint;
 use crate::workload::{Rollout, WORKLOADS, is_workload, rollout};
 use crate::{Finding, State, examine};
 
@@ -21,6 +22,7 @@ pub(super) struct Snapshot<'a> {
     pub object: &'a Object,
     pub source: Option<Arc<Object>>,
     pub site: Site,
+    pub footprints: Vec<Footprint>,
 }
 
 pub(super) enum Site {
@@ -65,10 +67,12 @@ pub(super) async fn snapshot<'a>(
     }
     let is_unready = |source: &&Arc<Object>| !source.conditions().is_true(farside_api::READY);
     let source = sources.iter().find(is_unready).or(sources.first()).cloned();
-    let kube_config = field::<KubeConfigRef>(object, "/spec/kubeConfig");
+    let (mut access, mut delivered) = (Access::of(object), Vec::new());
+    // One set of watches serves a site, whatever accounts its functions are delivered as.
+    access.service_account_name.take_if(|_| access.kube_config.is_some());
     let visit = async {
-        let site = hub.target(object.namespace(), kube_config.as_ref()).await?;
-        Ok(workloads(&site, object, now).await?)
+        let site = hub.target(object.namespace(), &access).await?;
+        Ok(workloads(&site, object, now, &mut delivered).await?)
     };
     let site = visit.await.unwrap_or_else(|error| match error {
         AccessError::Cluster(ClusterError::Unreachable { .. }) => {
@@ -76,18 +80,27 @@ pub(super) async fn snapshot<'a>(
         }
         _ => Site::Closed(error.to_string()),
     });
-    Ok(Snapshot { object, source, site })
+    let footprints = delivered.iter().map(|workload| Footprint::of(workload, &access)).collect();
+    Ok(Snapshot { object, source, site, footprints })
 }
 
 async fn workloads<O: Objects>(
     site: &O,
     object: &Object,
     now: Timestamp,
+    delivered: &mut Vec<Arc<Object>>,
 ) -> Result<Site, ClusterError> {
-    let mut names = delivered_by(site, object).await?;
-    if !O::COMPLETE {
+    // Helm's records are Secrets. Someone who may not read those goes by the marks on workloads.
+    let (mut names, by_marks) = match delivered_by(site, object).await {
+        Err(ClusterError::Refused { code: 403, .. }) if site.witness().is_some() => {
+            (BTreeSet::new(), true)
+        }
+        names => (names?, !O::COMPLETE),
+    };
+    if by_marks {
+        let namespace = if O::COMPLETE { address(object).namespace } else { String::new() };
         for kind in &WORKLOADS {
-            let found = site.list(kind, "", "").await?;
+            let found = site.list(kind, &namespace, "").await?;
             names.extend(found.iter().filter(|w| is_marked(w, object)).map(|w| w.reference()));
         }
     }
@@ -103,6 +116,12 @@ async fn workloads<O: Objects>(
             continue;
         };
         any_seen = true;
+        // A health check may name what someone else delivers.
+        if is_workload(&name.kind)
+            && (!object.type_of().is(&kinds::KUSTOMIZATION) || is_marked(&workload, object))
+        {
+            delivered.push(workload.clone());
+        }
         let finding = examine(site, &workload, now).await;
         if finding.state != State::Health(Status::Current) {
             troubles.push(Trouble { finding, rollout: rollout(&workload) });

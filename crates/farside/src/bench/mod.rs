@@ -3,6 +3,7 @@
 mod agent;
 mod dependencies;
 mod proxy;
+mod status;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -28,6 +29,8 @@ enum Benchmark {
     Agent,
     /// The throughput of a large read through the proxy, as a share of a direct one's
     Proxy,
+    /// How soon a change at a site reaches its NFDeployment, at the 99th percentile
+    Status,
 }
 
 #[derive(Serialize)]
@@ -54,6 +57,7 @@ pub async fn run(args: Args) -> Result<()> {
     for benchmark in args.name.map_or(Benchmark::value_variants().to_vec(), |one| vec![one]) {
         let place = |sites| Place { folder: None, sites, nodes: 1, stays: false };
         measured.push(match benchmark {
+            Benchmark::Status => with_sandbox(place(1), &mut stop, status::run).await?,
             Benchmark::Agent => with_sandbox(place(1), &mut stop, agent::run).await?,
             Benchmark::Proxy => with_sandbox(place(0), &mut stop, proxy::run).await?,
             Benchmark::Dependencies => with_sandbox(place(0), &mut stop, dependencies::run).await?,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use farside_api::flux::{KubeConfigRef, SecretKeyRef};
+use farside_api::flux::Access;
 use farside_api::nephio::{NfState, kubeconfig_secret_name};
 use farside_api::{Object, kinds};
 use farside_cluster::lease::hub_state;
@@ -89,8 +89,7 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
 /// The state of a WorkloadCluster that is no Site of ours, and so has no status.
 async fn probe(clusters: &Clusters, observer: &Observer, site: &Object) -> (String, String) {
     let name = kubeconfig_secret_name(site.text("/spec/clusterName").unwrap_or(site.name()));
-    let access = KubeConfigRef { secret_ref: Some(SecretKeyRef { name, key: None }) };
-    match clusters.target(observer, site.namespace(), Some(&access)).await {
+    match clusters.target(observer, site.namespace(), &Access::through(name)).await {
         Ok(_) => ("Reachable".into(), String::new()),
         Err(error) => ("Unknown".into(), error.to_string()),
     }

@@ -1,11 +1,14 @@
-//! `farside why`. It judges anew, with the caller's own rights, so it needs no running hub.
+//! `farside why`. It judges anew, with the caller's own rights.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use anyhow::{Context, Result};
+use farside_api::site::SiteSecret;
 use farside_api::{Kind, ObjectRef, kinds};
-use farside_cluster::{Clusters, Live, Observer, Trust};
+use farside_cluster::{Cluster, Clusters, Live, Observer};
 use farside_diagnose::{Finding, examine, is_flux_member, is_flux_source, judge, source_finding};
+use farside_link::HubInfo;
 use jiff::Timestamp;
 
 use crate::connection::Connection;
@@ -64,8 +67,9 @@ pub async fn run(Args { object: mut name, output }: Args, connection: &Connectio
     let object = hub.cluster.get(&name).await?;
     let object =
         object.with_context(|| format!("{name} does not exist; check the name, and -n"))?;
-    let (clusters, observer) = (Clusters::new(hub.cluster, Trust::Everyone), Observer::default());
-    let (live, now) = (Live::hub(&clusters, &observer), Timestamp::now());
+    let own_ways = own_ways(&hub.cluster, &name.namespace).await.unwrap_or_default();
+    let (clusters, observer) = (Clusters::for_person(hub.cluster, own_ways), Observer::default());
+    let (live, now) = (Live::hub(&clusters, &observer).with_events_and_logs(), Timestamp::now());
     let finding = if is_flux_member(&name.kind) {
         judge(&live, &object, None, now).await?.finding
     } else if is_flux_source(&name.kind) {
@@ -82,6 +86,17 @@ pub async fn run(Args { object: mut name, output }: Args, connection: &Connectio
         draw(&finding, "", "", &mut text);
         text
     })
+}
+
+/// The caller's way through the proxy to each Site. Any other cluster is reached by its Secret, if
+/// the caller may read that.
+async fn own_ways(hub: &Cluster, namespace: &str) -> Result<HashMap<ObjectRef, kube::Config>> {
+    let (info, mut ways) = (HubInfo::read(hub).await?, HashMap::new());
+    for site in hub.list(&kinds::SITE, namespace, "").await? {
+        let site = site.reference();
+        ways.insert(SiteSecret::Kubeconfig.of(&site), info.config(hub, Some(&site))?);
+    }
+    Ok(ways)
 }
 
 /// `lead` starts the finding's own line, and `margin` every line below it.

@@ -51,9 +51,8 @@ pub async fn deliver(case: &Case, spec: Value) -> [ObjectRef; 3] {
 }
 
 pub async fn withdraw(case: &Case, names: &[ObjectRef]) {
-    for name in names {
-        case.delete(name).await;
-    }
+    // A function stays until its parts have gone.
+    futures::future::join_all(names.iter().map(|name| case.delete(name))).await;
 }
 
 #[tokio::test]

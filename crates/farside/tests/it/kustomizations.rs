@@ -186,3 +186,89 @@ async fn the_real_flux_reads_and_drives_the_engine() {
     succeeded(case.flux("reconcile helmrelease flux-cli --force").await);
     case.says(&release, "UpgradeSucceeded", ".v2").await;
 }
+
+#[tokio::test]
+async fn the_spec_shapes_what_is_built() {
+    let case = Case::new("shaped").await;
+    let component = json!({"apiVersion": "kustomize.config.k8s.io/v1alpha1", "kind": "Component", "resources": ["extra.yaml"]});
+    let verbatim = json!({"metadata": {"annotations": {"kustomize.toolkit.fluxcd.io/substitute": "disabled"}}, "data": {"key": "${a.b}"}});
+    case.commit(&[
+        ("app/web.yaml", deployment("web", unpullable())),
+        ("app/script.yaml", object(&kinds::CONFIG_MAP, "script", verbatim).to_string()),
+        ("parts/kustomization.yaml", component.to_string()),
+        ("parts/extra.yaml", config_map("extra", "${region:=none}-${pin}")),
+    ])
+    .await;
+    let pin = |pin: &str| {
+        object(&kinds::SECRET, "shaped", json!({"stringData": {"pin": pin, "count": "9"}}))
+    };
+    let spec = json!({
+        "path": "app", "components": ["../parts"], "namePrefix": "x-", "commonMetadata": {"labels": {"owner": "core"}},
+        "images": [{"name": "localhost/never-pushed", "newTag": "2"}],
+        "patches": [{"target": {"kind": "Deployment"}, "patch": "- {op: add, path: /spec/replicas, value: '${count}'}"}],
+        "postBuild": {"substitute": {"count": "0"}, "substituteFrom": [{"kind": "Secret", "name": "shaped"}]},
+    });
+    let name = case.apply(kustomization(case.name, spec)).await;
+    case.says(&name, "BuildFailed", "Secret/default/shaped does not exist").await;
+    for value in ["right-horse", "other-horse"] {
+        case.apply(pin(value)).await;
+        let expected = json!({"key": format!("none-{value}")});
+        until(&case.site, &case.at_site(kinds::CONFIG_MAP, "x-extra"), |found| {
+            found.is_some_and(|found| found.body["data"] == expected)
+        })
+        .await;
+    }
+    case.says(&name, APPLIED, "").await;
+    let web = case.site.get(&case.at_site(kinds::DEPLOYMENT, "x-web")).await.unwrap().unwrap();
+    assert_eq!((web.integer("/spec/replicas"), web.label("owner")), (Some(0), Some("core")));
+    assert_eq!(
+        web.text("/spec/template/spec/containers/0/image"),
+        Some("localhost/never-pushed:2")
+    );
+
+    case.change(&name, json!({"patches": [{"target": {"kind": "Deployment"}, "patch": "- {op: add, path: /spec/strategy, value: {type: '${pin}'}}"}]})).await;
+    assert!(
+        !case.says(&name, "ReconciliationFailed", "***").await.body["status"]
+            .to_string()
+            .contains("horse")
+    );
+    case.change(&name, json!({"components": ["../../.."]})).await;
+    case.says(&name, "BuildFailed", "outside the source").await;
+}
+
+#[tokio::test]
+async fn force_and_the_deletion_policy_decide_what_is_deleted() {
+    let case = Case::new("forced").await;
+    let fixed = |value: &str| {
+        [(
+            "a.yaml",
+            object(&kinds::CONFIG_MAP, "a", json!({"immutable": true, "data": {"key": value}}))
+                .to_string(),
+        )]
+    };
+    let map = case.at_site(kinds::CONFIG_MAP, "a");
+    case.commit(&fixed("1")).await;
+    let name = case.apply(kustomization(case.name, json!({"deletionPolicy": "Orphan"}))).await;
+    case.says(&name, APPLIED, "").await;
+    case.commit(&fixed("2")).await;
+    case.says(&name, "ReconciliationFailed", "immutable").await;
+    case.change(&name, json!({"force": true})).await;
+    case.says(&name, APPLIED, "").await;
+    case.delete(&name).await;
+    assert_eq!(case.site.get(&map).await.unwrap().unwrap().text("/data/key"), Some("2"));
+
+    case.apply(kustomization(
+        case.name,
+        json!({"deletionPolicy": "WaitForTermination", "prune": false}),
+    ))
+    .await;
+    case.says(&name, APPLIED, "").await;
+    case.site
+        .merge(&map, &json!({"metadata": {"finalizers": ["example.org/hold"]}}))
+        .await
+        .unwrap();
+    case.hub.delete(&name).await.unwrap();
+    case.says(&name, "Progressing", "waiting for ConfigMap/forced/a to go").await;
+    case.site.merge(&map, &json!({"metadata": {"finalizers": null}})).await.unwrap();
+    until(&case.hub, &name, |found| found.is_none()).await;
+}

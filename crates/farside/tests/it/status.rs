@@ -1,7 +1,7 @@
 use farside_api::kinds;
 use serde_json::{Value, json};
 
-use crate::lab::{Case, succeeded};
+use crate::lab::{Case, eventually, failed, succeeded};
 use crate::manifests::*;
 
 #[tokio::test]
@@ -73,4 +73,79 @@ async fn status_gives_the_topology_and_follows_live_health() {
     case.says(&name, "NotReady", "configmap \"gate\" not found").await;
     case.open_gate().await;
     case.says(&name, "Ready", "").await;
+}
+
+#[tokio::test]
+async fn a_deleted_function_stays_until_its_pods_are_gone() {
+    let case = Case::new("ending").await;
+    let held = json!({"spec": {"template": {"metadata": {"finalizers": ["example.org/hold"]}}}});
+    case.commit(&[(
+        "a.yaml",
+        merged(serde_json::from_str(&deployment("web", json!({}))).unwrap(), held).to_string(),
+    )])
+    .await;
+    let (part, name) = (
+        case.apply(kustomization(case.name, json!({"wait": true}))).await,
+        case.apply(function(case.name)).await,
+    );
+    assert!(case.farside("nf wait ending").contains("is Ready"));
+    assert!(case.farside("nf show ending").contains("Kustomization/ending   Ready=True"));
+    // The stored status still says Ready for a moment, and must not be believed.
+    case.change(&part, json!({"path": "nowhere"})).await;
+    assert!(failed(case.run("hub", "farside nf wait ending")).contains("is Failed"));
+
+    case.hub.delete(&name).await.unwrap();
+    case.says(
+        &name,
+        "Terminating",
+        "nobody is deleting Kustomization/default/ending; delete them, or let",
+    )
+    .await;
+    assert!(case.site_has(kinds::DEPLOYMENT, "web").await);
+    case.delete(&part).await;
+    case.says(&name, "Terminating", "to go: Pod/ending/web-").await;
+    assert!(
+        failed(case.run("hub", "farside nf wait ending --for deleted --timeout 1s"))
+            .contains("after 1s")
+    );
+    for pod in case.site.list(&kinds::POD, case.name, "").await.unwrap() {
+        case.site
+            .merge(&pod.reference(), &json!({"metadata": {"finalizers": null}}))
+            .await
+            .unwrap();
+    }
+    assert!(case.farside("nf wait ending --for deleted").contains("is gone"));
+}
+
+#[tokio::test]
+async fn why_gives_events_and_logs_with_the_callers_own_rights() {
+    let case = Case::new("testimony").await;
+    let probe = json!({"exec": {"command": ["false"]}, "periodSeconds": 1});
+    let container = json!({"command": ["sh", "-c", "echo no route to the AMF; sleep 9999"], "readinessProbe": probe});
+    case.publish("1.0.0", &[("templates/a.yaml", deployment("web", container))]).await;
+    case.apply(release(case.name, json!({}))).await;
+    case.apply(function(case.name)).await;
+
+    let hub = |line: &str| succeeded(case.run("hub", &format!("kubectl {line}")));
+    hub("create serviceaccount night-shift");
+    hub(
+        "create role night-shift --verb get,list,watch --resource nfdeployments,helmreleases,kustomizations,helmrepositories,workloadclusters",
+    );
+    hub("create rolebinding night-shift --role night-shift --serviceaccount default:night-shift");
+    let admin: Value =
+        serde_json::from_slice(&std::fs::read(case.layout.kubeconfig("hub")).unwrap()).unwrap();
+    let users = json!({"users": [{"name": "hub", "user": {"token": hub("create token night-shift").trim()}}]});
+    std::fs::write(case.layout.kubeconfig("night-shift"), merged(admin, users).to_string())
+        .unwrap();
+    let tells = |who| {
+        let why = succeeded(case.run(who, "farside why nf/testimony"));
+        why.contains("event Unhealthy: Readiness probe failed")
+            && why.contains("log main: no route to the AMF")
+    };
+    eventually("why has the event and the log", async || tells("hub")).await;
+    assert!(!tells("night-shift"));
+    hub(
+        "create rolebinding night-shift-reads --clusterrole farside-site-troubleshooter --serviceaccount default:night-shift",
+    );
+    eventually("a troubleshooter sees the same", async || tells("night-shift")).await;
 }

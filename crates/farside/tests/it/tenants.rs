@@ -138,3 +138,32 @@ async fn an_untrusted_namespace_has_only_its_own_rights() {
     .await;
     case.says(&installed, "UpgradeFailed", "forbidden").await;
 }
+
+#[tokio::test]
+async fn a_service_account_narrows_a_sites_credential() {
+    let case = Case::new("narrowed").await;
+    case.commit(&[("a.yaml", config_map("a", "1"))]).await;
+    case.publish("1.0.0", &[("templates/b.yaml", config_map("b", "{{ index .Values.pins 1 }}"))])
+        .await;
+    case.apply(object(&kinds::SECRET, "narrowed", json!({"stringData": {"pin": "001,x"}}))).await;
+    let from = json!([{"kind": "Secret", "name": "narrowed", "valuesKey": "pin", "targetPath": "pins[1]", "literal": true}]);
+    let own = json!({"serviceAccountName": "deployer", "interval": "2s"});
+    let applied = case.apply(kustomization(case.name, own.clone())).await;
+    let installed = case
+        .apply(release(
+            case.name,
+            merged(own, json!({"storageNamespace": "narrowed", "valuesFrom": from})),
+        ))
+        .await;
+    case.says(&applied, "ReconciliationFailed", "system:serviceaccount:default:deployer").await;
+    case.says(&installed, "StateError", "system:serviceaccount:default:deployer").await;
+
+    crate::lab::succeeded(case.run("site-1", "kubectl -n narrowed create rolebinding edit --clusterrole=edit --serviceaccount=default:deployer"));
+    case.says(&applied, "ReconciliationSucceeded", "").await;
+    case.says(&installed, "InstallSucceeded", "").await;
+    let map = case.site.get(&case.at_site(kinds::CONFIG_MAP, "b")).await.unwrap().unwrap();
+    assert_eq!(map.text("/data/key"), Some("001,x"));
+    for name in [applied, installed] {
+        case.delete(&name).await;
+    }
+}

@@ -1,5 +1,7 @@
 //! `farside nf`.
 
+mod wait;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +12,7 @@ use farside_cluster::{Cluster, Files, drop_nulls};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::files::read_objects;
+use crate::commands::files::read_objects;
 use crate::connection::Connection;
 use crate::output::{Output, table};
 
@@ -29,6 +31,22 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
+    /// List the network functions
+    List {
+        /// List those of every namespace
+        #[arg(short = 'A', long)]
+        all_namespaces: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Show one function, with the conditions of its Flux objects
+    Show {
+        name: String,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Wait for a function; exits 0 once it is there, and 1 if it fails or time runs out
+    Wait(wait::Args),
 }
 
 /// An NFDeployment and the status to show for it.
@@ -40,6 +58,14 @@ pub struct Function {
 impl Function {
     fn stored(object: Object) -> Self {
         Self { status: object.status().unwrap_or_default(), object }
+    }
+
+    /// As stored, unless no hub is keeping that true.
+    fn shown(object: Object, hub: HubState) -> Self {
+        match farside_nf::unattended(&object, hub, Timestamp::now()) {
+            Some(status) => Self::with(object, status),
+            None => Self::stored(object),
+        }
     }
 
     fn with(mut object: Object, status: NfDeploymentStatus) -> Self {
@@ -58,7 +84,16 @@ impl Function {
 }
 
 pub async fn run(command: Command, connection: &Connection) -> Result<()> {
-    let Command::Status { name, files, all_namespaces, output } = command;
+    let (name, files, all_namespaces, output) = match command {
+        Command::Status { name, files, all_namespaces, output } => {
+            (name, files, all_namespaces, output)
+        }
+        Command::List { all_namespaces, output } => (None, Vec::new(), all_namespaces, output),
+        Command::Show { name, output } => {
+            return show(&connection.open().await?, &name, &output).await;
+        }
+        Command::Wait(args) => return wait::run(&connection.open().await?, args).await,
+    };
     let mut functions = if files.is_empty() {
         let hub = connection.open().await?;
         let state = hub_state(&hub.cluster, Timestamp::now()).await?;
@@ -74,11 +109,39 @@ pub async fn run(command: Command, connection: &Connection) -> Result<()> {
     output.print(&objects, || function_table(&functions))
 }
 
+async fn show(hub: &crate::connection::Hub, name: &str, output: &Output) -> Result<()> {
+    let name = farside_api::ObjectRef::new(kinds::NF_DEPLOYMENT, &hub.namespace, name);
+    let object = hub
+        .cluster
+        .get(&name)
+        .await?
+        .with_context(|| format!("{name} does not exist; check the name, and -n"))?;
+    let function = Function::shown(object, hub_state(&hub.cluster, Timestamp::now()).await?);
+    output.print(&function.object, || {
+        let conditions = function
+            .status
+            .git_ops_specific_status
+            .iter()
+            .flatten()
+            .flat_map(|status| &status.flux_conditions);
+        let rows = conditions.map(|c| {
+            [
+                format!("{}/{}", c.kind, c.name),
+                format!("{}={:?}", c.type_, c.status),
+                c.reason.clone(),
+                c.message.clone(),
+            ]
+        });
+        format!(
+            "{}\n\n{}",
+            function_table(std::slice::from_ref(&function)),
+            table(["OBJECT", "CONDITION", "REASON", "MESSAGE"], rows)
+        )
+    })
+}
+
 pub async fn on_hub(hub: &Cluster, namespace: &str, state: HubState) -> Result<Vec<Function>> {
-    let read = |object: Object| match farside_nf::unattended(&object, state, Timestamp::now()) {
-        Some(status) => Function::with(object, status),
-        None => Function::stored(object),
-    };
+    let read = |object| Function::shown(object, state);
     let listed = hub.list(&kinds::NF_DEPLOYMENT, namespace, "").await;
     Ok(listed.context("cannot list NFDeployments")?.into_iter().map(read).collect())
 }

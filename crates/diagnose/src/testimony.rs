@@ -1,0 +1,53 @@
+//! Events and last log lines. They differ at every look, so only a person's own `why` asks for them.
+
+use farside_api::{Kind, Object};
+use farside_cluster::Cluster;
+use jiff::Timestamp;
+
+const EVENTS_SHOWN: usize = 2;
+const LOG_LINES: usize = 5;
+
+/// The latest warnings about an object, and the end of the log of each of its ailing containers.
+pub(crate) async fn of(cluster: &Cluster, object: &Object) -> Vec<String> {
+    let mut lines = Vec::new();
+    match cluster
+        .list_where(
+            &Kind::new("v1", "Event"),
+            object.namespace(),
+            &format!("involvedObject.uid={},type=Warning", object.uid()),
+        )
+        .await
+    {
+        Ok(mut events) => {
+            let time = |event: &Object| {
+                event
+                    .text("/lastTimestamp")
+                    .or(event.text("/eventTime"))
+                    .and_then(|time| time.parse::<Timestamp>().ok())
+            };
+            events.sort_by_key(time);
+            let said = |event: &Object| {
+                format!(
+                    "event {}: {}",
+                    event.text("/reason").unwrap_or_default(),
+                    event.text("/message").unwrap_or_default()
+                )
+            };
+            lines.extend(events[events.len().saturating_sub(EVENTS_SHOWN)..].iter().map(said));
+        }
+        Err(error) => lines.push(format!("cannot read its events: {error}")),
+    }
+    let containers = ["/status/initContainerStatuses", "/status/containerStatuses"]
+        .into_iter()
+        .flat_map(|pointer| object.items(pointer));
+    for container in containers.filter(|container| container["ready"] != true) {
+        let has_run = container["state"]["waiting"].is_null()
+            || container["lastState"]["terminated"].is_object();
+        let Some(name) = container["name"].as_str().filter(|_| has_run) else { continue };
+        match cluster.log_tail(&object.reference(), name, LOG_LINES).await {
+            Ok(log) => lines.extend(log.lines().map(|line| format!("log {name}: {line}"))),
+            Err(error) => lines.push(format!("cannot read the log of {name}: {error}")),
+        }
+    }
+    lines
+}
