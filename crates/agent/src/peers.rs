@@ -105,11 +105,11 @@ async fn certify(
 }
 
 /// The member that has proved this key, if it has `role`.
-fn member_with<'a>(
-    nodes: &'a [Member],
+fn member_with(
+    nodes: &[Member],
     key: Option<farside_api::site::KeyId>,
     role: Option<Role>,
-) -> Option<&'a Member> {
+) -> Option<&Member> {
     nodes.iter().find(|member| {
         Some(&member.key_id) == key.as_ref()
             && !member.removed

@@ -79,10 +79,10 @@ fn follow(supervisor: &mut Supervisor, running: &mut Services, wanted: Services)
     }
     running.retain(|name, service| wanted.get(name) == Some(service));
     for (name, service) in wanted {
-        if !running.contains_key(&name) {
+        if let std::collections::btree_map::Entry::Vacant(slot) = running.entry(name.clone()) {
             tracing::info!(service = name, "starting");
             match supervisor.keep(&name, service.command()) {
-                Ok(()) => drop(running.insert(name, service)),
+                Ok(()) => _ = slot.insert(service),
                 Err(error) => tracing::error!(service = name, "{error:#}"),
             }
         }

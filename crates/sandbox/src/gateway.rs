@@ -57,7 +57,7 @@ pub(crate) fn run(layout: &Layout, site: u16, cgroup: &str) -> Result<()> {
         for node in nodes() {
             let (off, numbers) = (layout.off_switch(node), [site, node.node].map(|number| number.to_string()));
             let _ = std::fs::remove_file(&off);
-            let cgroup = format!("{cgroup}-{}", node.node);
+            let cgroup = format!("{cgroup}_{}", node.node);
             let launcher = role::command(&std::env::current_exe()?, "launcher", &[&layout.root(), &numbers[0], &numbers[1], &cgroup]);
             supervisor.keep_while(&node.name(), launcher, move || !off.exists())?;
         }

@@ -56,7 +56,13 @@ impl Folder {
 
     fn read(&self) -> Result<Object> {
         let read = || {
-            let release = Object::from_value(parse_document(&std::fs::read(self.file())?)?)?;
+            let document = parse_document(&std::fs::read(self.file())?)?;
+            ensure!(document.is_object(), "it holds no Release; run `farside release build`");
+            let release = Object::from_value(document)?;
+            ensure!(
+                release.name().split('.').all(farside_api::is_label),
+                "metadata.name is missing, or is not a valid name"
+            );
             ensure!(
                 release.type_of() == kinds::RELEASE,
                 "it is not a Release of {}",

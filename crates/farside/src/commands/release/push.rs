@@ -59,7 +59,10 @@ async fn upload(store: &Cluster, file: &File, path: &Path, bar: &ProgressBar) ->
     let held =
         store.client().request(Request::get(format!("/blobs/{}", file.digest)).body(Vec::new())?);
     let mut offset = match store.send_slowly(held).await? {
-        Held::Whole => return Ok(bar.inc(file.size)),
+        Held::Whole => {
+            bar.inc(file.size);
+            return Ok(());
+        }
         Held::Bytes(held) => {
             if held < file.size {
                 held
