@@ -179,3 +179,17 @@ async fn the_engine_gives_way_to_flux() {
     case.says(&function, "Ready", "").await;
     withdraw(&case, &[function, applied]).await;
 }
+
+#[tokio::test]
+async fn a_wait_for_health_holds_no_helm() {
+    let case = Case::alone("no-helm").await;
+    case.publish("1.0.0", &[("templates/web.yaml", deployment("web", gated()))]).await;
+    let name = case.apply(release(case.name, json!({}))).await;
+    case.says(&name, "Progressing", "waiting for Deployment/no-helm/web").await;
+    let hub = std::fs::read_to_string(case.layout.logs("hub").join("farside.pid")).unwrap();
+    let processes = std::fs::read_dir("/proc").unwrap().flatten();
+    let mut states =
+        processes.filter_map(|entry| std::fs::read_to_string(entry.path().join("status")).ok());
+    assert_eq!(states.find(|state| state.contains(&format!("\nPPid:\t{hub}\n"))), None);
+    case.delete(&name).await;
+}

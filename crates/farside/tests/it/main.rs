@@ -15,6 +15,7 @@ mod offline;
 mod proxy;
 mod releases;
 mod sandboxes;
+mod settings;
 mod sources;
 mod status;
 mod tenants;

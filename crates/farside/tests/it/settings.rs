@@ -1,0 +1,47 @@
+//! Flags and variables that change what the hub and the downloads do.
+
+use farside_api::kinds;
+use serde_json::{Value, json};
+
+use crate::lab::{Case, FARSIDE, failed, logged};
+use crate::manifests::*;
+
+/// The site's cluster stands in for another hub's.
+#[tokio::test]
+async fn a_flag_overrides_the_guess_about_flux() {
+    let case = Case::new("engine-flag").await;
+    let engine_is = async |choice: &str| {
+        let listens = "--sites-listen 127.0.0.1:0 --proxy-listen 127.0.0.1:0";
+        let line = format!("farside hub --engine {choice} --state-dir engine-flag-state {listens}");
+        let mut hub = case.start("site-1", &line, &case.file(choice));
+        let log = logged(&case.file(choice), "the engine is o").await;
+        hub.kill().await.unwrap();
+        assert!(log.contains(&format!("the engine is {choice}")), "{log}");
+    };
+    engine_is("off").await;
+    let flux: Value = serde_json::from_str(&deployment("helm-controller", json!({}))).unwrap();
+    let metadata = json!({"namespace": case.name, "labels": {"app.kubernetes.io/part-of": "flux"}});
+    let flux = merged(flux, json!({"metadata": metadata, "spec": {"replicas": 0}}));
+    case.site.apply("test", &flux).await.unwrap();
+    assert!(case.site_has(kinds::DEPLOYMENT, "helm-controller").await);
+    engine_is("on").await;
+}
+
+/// The sandbox's origin has no packages, so its 404 shows that a request got through.
+#[tokio::test]
+async fn downloads_honour_the_proxy_and_ca_variables() {
+    let case = Case::new("downloads").await;
+    let (secure, authority) = case.origin.secure_url("debian").unwrap();
+    std::fs::write(case.file("ca.crt"), authority).unwrap();
+    for (mirror, variable, value) in [
+        (secure.as_str(), "SSL_CERT_FILE", case.file("ca.crt").display().to_string()),
+        ("http://127.0.0.1:1/debian", "HTTP_PROXY", case.origin.url("")),
+    ] {
+        let mut fetch = std::process::Command::new(FARSIDE);
+        fetch.arg("programs").env_clear().env("FARSIDE_CACHE", case.file("cache"));
+        fetch.env("FARSIDE_DEBIAN_MIRROR", mirror);
+        assert!(failed(fetch.output().unwrap()).contains("cannot fetch"));
+        let error = failed(fetch.env(variable, value).output().unwrap());
+        assert!(error.contains("the mirror has neither"), "{variable}: {error}");
+    }
+}
