@@ -83,22 +83,37 @@ pub fn nephio_crds() -> Vec<Value> {
         // Kept, so that a misspelt part is reported and not pruned to a selector of everything.
         selector["x-kubernetes-preserve-unknown-fields"] = json!(true);
     }
-    let mut crds = vec![deployment, generate::<nephio::WorkloadCluster>()];
-    for schema in crds.iter_mut().filter_map(|crd| crd.pointer_mut(SCHEMA)) {
+    let mut older = generate::<nephio::v1alpha1::NfDeployment>();
+    let (mut config, mut cluster) =
+        (generate::<nephio::NfConfig>(), generate::<nephio::WorkloadCluster>());
+    for crd in [&mut deployment, &mut older, &mut config, &mut cluster] {
         // Nephio's kinds need no spec.
-        schema.as_object_mut().map(|schema| schema.remove("required"));
+        crd.pointer_mut(SCHEMA)
+            .and_then(Value::as_object_mut)
+            .map(|schema| schema.remove("required"));
     }
-    crds
+    let [newer, mut older] =
+        [&mut deployment, &mut older].map(|crd| crd["spec"]["versions"][0].take());
+    older["storage"] = false.into();
+    deployment["spec"]["versions"] = json!([newer, older]);
+    // Whoever serves the webhook puts its own address and CA here.
+    let service = json!({"namespace": "farside-system", "name": "farside-operator", "path": "/convert", "port": 443});
+    deployment["spec"]["conversion"] = json!({
+        "strategy": "Webhook",
+        "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": {"service": service}},
+    });
+    vec![deployment, config, cluster]
 }
 
 pub fn flux_crds() -> Vec<Value> {
-    let mut crds = vec![
-        generate::<flux::GitRepository>(),
-        generate::<flux::HelmRepository>(),
-        generate::<flux::Kustomization>(),
-        generate::<flux::HelmRelease>(),
+    let mut crds = [
+        (generate::<flux::GitRepository>(), &["v1beta2", "v1beta1"][..]),
+        (generate::<flux::HelmRepository>(), &["v1beta2", "v1beta1"]),
+        (generate::<flux::OciRepository>(), &["v1beta2"]),
+        (generate::<flux::Kustomization>(), &["v1beta2", "v1beta1"]),
+        (generate::<flux::HelmRelease>(), &["v2beta2", "v2beta1"]),
     ];
-    for crd in &mut crds {
+    for (crd, older) in &mut crds {
         crd["spec"]["versions"][0]["additionalPrinterColumns"] = json!([
             {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
             {"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"},
@@ -113,8 +128,16 @@ pub fn flux_crds() -> Vec<Value> {
         });
         // Without this, kstatus would call an object that nobody has looked at Current.
         schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+        // Older versions differ only by fields that one schema can hold, so nothing is converted.
+        let newest = crd["spec"]["versions"][0].take();
+        let copies = older.iter().map(|name| {
+            let mut version = newest.clone();
+            (version["name"], version["storage"]) = (json!(name), json!(false));
+            version
+        });
+        crd["spec"]["versions"] = [newest.clone()].into_iter().chain(copies).collect();
     }
-    crds
+    crds.map(|(crd, _)| crd).into()
 }
 
 fn generate<K: CustomResourceExt>() -> Value {

@@ -27,6 +27,11 @@ impl Kind {
         self.api_version.split_once('/').map_or(&self.api_version, |(_, version)| version)
     }
 
+    /// Whether a CRD or an extension defines it, and not Kubernetes itself.
+    pub fn is_custom(&self) -> bool {
+        self.group().contains('.') && !self.group().ends_with(".k8s.io")
+    }
+
     /// The same kind, in any version.
     pub fn is(&self, other: &Kind) -> bool {
         self.name == other.name && self.group() == other.group()
@@ -47,6 +52,7 @@ pub const CRD: Kind = Kind::known("apiextensions.k8s.io/v1", "CustomResourceDefi
 
 pub const GIT_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "GitRepository");
 pub const HELM_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "HelmRepository");
+pub const OCI_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "OCIRepository");
 pub const HELM_CHART: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "HelmChart");
 pub const KUSTOMIZATION: Kind = Kind::known("kustomize.toolkit.fluxcd.io/v1", "Kustomization");
 pub const HELM_RELEASE: Kind = Kind::known("helm.toolkit.fluxcd.io/v2", "HelmRelease");
@@ -56,4 +62,7 @@ pub const REGISTRATION: Kind = Kind::known("farside.dev/v1alpha1", "Registration
 pub const RELEASE: Kind = Kind::known("farside.dev/v1alpha1", "Release");
 
 pub const NF_DEPLOYMENT: Kind = Kind::known("workload.nephio.org/v1alpha2", "NFDeployment");
+pub const NF_DEPLOYMENT_V1ALPHA1: Kind =
+    Kind::known("workload.nephio.org/v1alpha1", "NFDeployment");
+pub const NF_CONFIG: Kind = Kind::known("workload.nephio.org/v1alpha1", "NFConfig");
 pub const WORKLOAD_CLUSTER: Kind = Kind::known("infra.nephio.org/v1alpha1", "WorkloadCluster");

@@ -310,8 +310,8 @@ mod tests {
         let bad = with(json!({"interval": "soon"})).spec::<HelmReleaseSpec>().unwrap_err();
         assert!(bad.to_string().starts_with("spec.interval: "), "{bad}");
 
-        let object = with(json!({"install": {"crds": "Skip"}, "kubeConfig": {"extra": 1}}));
+        let object = with(json!({"install": {"cdrs": "Skip"}, "kubeConfig": {"extra": 1}}));
         let (_, unknown) = object.spec_and_unknown_fields::<HelmReleaseSpec>().unwrap();
-        assert_eq!(unknown, ["spec.install.crds", "spec.kubeConfig.extra"]);
+        assert_eq!(unknown, ["spec.install.cdrs", "spec.kubeConfig.extra"]);
     }
 }

@@ -39,11 +39,33 @@ enum Operator {
     DoesNotExist,
 }
 
+/// As kubectl's `-l` takes it: `a=1,b!=2,c,!d,e in (x,y)`.
+impl std::str::FromStr for LabelSelector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut depth = 0;
+        let parts = text.split(|c| {
+            depth += i32::from(c == '(') - i32::from(c == ')');
+            c == ',' && depth == 0
+        });
+        let tests: Option<_> =
+            parts.filter(|_| !text.trim().is_empty()).map(Requirement::parse).collect();
+        let tests =
+            tests.ok_or_else(|| format!("{text:?} is not a selector; write it like a=1,b!=2"))?;
+        Ok(Self { match_expressions: Some(tests), ..Self::default() })
+    }
+}
+
 impl LabelSelector {
     pub fn matches(&self, object: &Object) -> bool {
-        let equal = |(key, value): (&String, &String)| object.label(key) == Some(value);
-        self.match_labels.iter().flatten().all(equal)
-            && self.match_expressions.iter().flatten().all(|test| test.holds(object))
+        self.matches_by(|key| object.label(key))
+    }
+
+    /// `label` gives the value of a key.
+    pub fn matches_by<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.match_labels.iter().flatten().all(|(key, value)| label(key) == Some(value))
+            && self.match_expressions.iter().flatten().all(|test| test.holds(label(&test.key)))
     }
 
     /// A part that is neither `matchLabels` nor `matchExpressions`.
@@ -53,8 +75,26 @@ impl LabelSelector {
 }
 
 impl Requirement {
-    fn holds(&self, object: &Object) -> bool {
-        let label = object.label(&self.key);
+    fn parse(text: &str) -> Option<Self> {
+        use Operator::*;
+        let signs = [(" notin ", NotIn), (" in ", In), ("!=", NotIn), ("==", In), ("=", In)];
+        let compared =
+            signs.iter().find_map(|(sign, op)| Some((text.split_once(sign)?, sign, *op)));
+        let (key, operator, values) = match (compared, text.trim().strip_prefix('!')) {
+            (Some(((key, list), sign, operator)), _) if sign.starts_with(' ') => {
+                (key, operator, list.trim().strip_prefix('(')?.strip_suffix(')')?)
+            }
+            (Some(((key, value), _, operator)), _) => (key, operator, value),
+            (None, Some(key)) => (key, DoesNotExist, ""),
+            (None, None) => (text, Exists, ""),
+        };
+        let is_key = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
+        let key = Some(key.trim()).filter(|key| !key.is_empty() && key.chars().all(is_key))?;
+        let values = Some(values.split(',').map(|value| value.trim().into()).collect());
+        Some(Self { key: key.into(), operator, values })
+    }
+
+    fn holds(&self, label: Option<&str>) -> bool {
         let listed = self.values.iter().flatten().any(|value| Some(value.as_str()) == label);
         match self.operator {
             Operator::In => listed,
@@ -86,6 +126,18 @@ mod tests {
         ] {
             let parsed: LabelSelector = serde_json::from_value(selector.clone()).unwrap();
             assert_eq!(parsed.matches(&object), expected, "{selector}");
+        }
+        for (text, expected) in [
+            ("", Some(true)),
+            ("nf=upf, !site", Some(true)),
+            ("nf in (amf, upf),nf", Some(true)),
+            ("nf!=upf", Some(false)),
+            ("nf notin (upf)", Some(false)),
+            ("nf in upf", None),
+            ("a>1", None),
+        ] {
+            let parsed = text.parse::<LabelSelector>().ok();
+            assert_eq!(parsed.map(|parsed| parsed.matches(&object)), expected, "{text}");
         }
     }
 }

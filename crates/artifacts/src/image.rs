@@ -1,6 +1,7 @@
 //! Container images, assembled with no container engine and no registry.
 
 use std::io;
+use std::path::Path;
 
 use farside_api::sha256_hex;
 use serde_json::{Value, json};
@@ -28,10 +29,14 @@ pub fn busybox_image(name: &str, busybox: &[u8]) -> io::Result<Vec<u8>> {
     image(name, &layer.into_inner()?, json!({"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]}))
 }
 
-/// An OCI archive of this very program, with the libraries that it has loaded.
-pub fn own_image(name: &str) -> io::Result<Vec<u8>> {
+/// An OCI archive of a farside binary, with the libraries that this one has loaded, and `files` at
+/// their paths.
+pub fn farside_image(name: &str, farside: &Path, files: &[(String, &Path)]) -> io::Result<Vec<u8>> {
     let mut layer = Builder::new(Vec::new());
-    add_file(&mut layer, "bin/farside", &std::fs::read(std::env::current_exe()?)?)?;
+    add_file(&mut layer, "bin/farside", &std::fs::read(farside)?)?;
+    for (path, file) in files {
+        add_file(&mut layer, path, &std::fs::read(file)?)?;
+    }
     let maps = std::fs::read_to_string("/proc/self/maps")?;
     let libraries: std::collections::BTreeSet<_> =
         maps.lines().filter_map(|line| Some(&line[line.find('/')?..])).collect();

@@ -8,7 +8,7 @@ mod signature;
 mod store;
 
 pub use blobs::{Blobs, Incoming, digest_of};
-pub use image::{busybox_image, own_image};
+pub use image::{busybox_image, farside_image};
 pub use process::tied_command;
 pub use programs::{Program, Programs, RUNTIME_PREFIX, Supply, find_on_path};
 pub use signature::{PublicKey, ReleaseKey};

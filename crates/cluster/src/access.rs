@@ -40,6 +40,8 @@ pub enum AccessError {
     Unusable(ObjectRef, String),
     #[error("spec.kubeConfig has no secretRef, and no other form is supported")]
     NoSecretRef,
+    #[error("it delivers from a site to a further cluster, which the hub does not follow")]
+    BeyondSite,
     #[error(transparent)]
     Cluster(#[from] ClusterError),
 }
@@ -172,6 +174,7 @@ impl Clusters {
         let connect = || {
             let site = Cluster::connect(format!("the cluster of {name}"), config)?;
             Reachability::start_probing(&site);
+            *site.narrow_kinds.lock() = Some(BTreeSet::new());
             Ok(site)
         };
         self.share(identity, connect).map_err(|error| unusable(error.to_string()))

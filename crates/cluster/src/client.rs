@@ -1,7 +1,7 @@
 //! One cluster, seen with one identity: requests for objects of any kind.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use farside_api::{Kind, Object, ObjectRef};
@@ -21,9 +21,13 @@ pub struct Cluster {
     name: String,
     config: Config,
     client: Client,
+    bulk_client: OnceLock<Option<Client>>,
     resources: Mutex<HashMap<String, Vec<APIResource>>>,
     informers: Mutex<HashMap<Scope, Weak<Informer>>>,
     pub(crate) reachability: Reachability,
+    /// Set for a site, where one watch of a kind serves every namespace. It holds the kinds that
+    /// the credential may not watch so widely.
+    pub(crate) narrow_kinds: Mutex<Option<BTreeSet<Kind>>>,
 }
 
 impl Cluster {
@@ -43,9 +47,11 @@ impl Cluster {
             name: name.into(),
             config,
             client,
+            bulk_client: OnceLock::new(),
             resources: Mutex::default(),
             informers: Mutex::default(),
             reachability: Reachability::default(),
+            narrow_kinds: Mutex::default(),
         }))
     }
 
@@ -55,6 +61,14 @@ impl Cluster {
 
     pub fn client(&self) -> &Client {
         &self.client
+    }
+
+    /// The same, at more memory for each connection and less work for each byte.
+    pub fn bulk_client(&self) -> &Client {
+        self.bulk_client
+            .get_or_init(|| crate::bulk::client(&self.config))
+            .as_ref()
+            .unwrap_or(&self.client)
     }
 
     pub fn config(&self) -> &Config {
@@ -241,6 +255,30 @@ impl Cluster {
         self.send(api.patch(&object.name, &PatchParams::default(), &Patch::Merge(patch))).await
     }
 
+    /// The same, of the status subresource.
+    pub async fn merge_status(
+        &self,
+        object: &ObjectRef,
+        patch: &Value,
+    ) -> Result<(), ClusterError> {
+        let (api, patch) = (self.api_for(object).await?, Patch::Merge(patch));
+        self.send(api.patch_status(&object.name, &PatchParams::default(), &patch)).await.map(drop)
+    }
+
+    /// A JSON patch, made as `manager`.
+    pub async fn patch(
+        &self,
+        manager: &str,
+        object: &ObjectRef,
+        operations: Value,
+    ) -> Result<(), ClusterError> {
+        let operations =
+            serde_json::from_value(operations).map_err(|e| ClusterError::Invalid(e.to_string()))?;
+        let params = PatchParams { field_manager: Some(manager.into()), ..Default::default() };
+        let api = self.api_for(object).await?;
+        self.send(api.patch(&object.name, &params, &Patch::<()>::Json(operations))).await.map(drop)
+    }
+
     /// Deletes in the background. An object that is already gone is no error.
     pub async fn delete(&self, object: &ObjectRef) -> Result<(), ClusterError> {
         let params = DeleteParams::background();
@@ -256,8 +294,11 @@ impl Cluster {
     pub(crate) fn informer(self: &Arc<Self>, scope: Scope) -> Arc<Informer> {
         let mut informers = self.informers.lock();
         let everywhere = Scope { namespace: String::new(), ..scope.clone() };
+        let is_narrow =
+            self.narrow_kinds.lock().as_ref().is_some_and(|kinds| kinds.contains(&scope.kind));
+        let running = |scope| informers.get(scope)?.upgrade();
         if let Some(running) =
-            [&everywhere, &scope].iter().find_map(|s| informers.get(s)?.upgrade())
+            running(&everywhere).filter(|_| !is_narrow).or_else(|| running(&scope))
         {
             return running;
         }

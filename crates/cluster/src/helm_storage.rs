@@ -18,8 +18,8 @@ const MAX_RECORD_BYTES: u64 = 64 << 20;
 /// One revision of a release.
 pub struct Release {
     record: Value,
-    secret: ObjectRef,
-    resource_version: Option<String>,
+    /// The Secret that it lies in, and that one's version, unless it came from a database.
+    secret: Option<(ObjectRef, Option<String>)>,
 }
 
 /// The revision that a Secret records for the release `name`, if it does.
@@ -39,14 +39,24 @@ impl Release {
         let Some((_, secret)) = revisions.max_by_key(|(revision, _)| *revision) else {
             return Ok(None);
         };
-        let record = decode(secret).ok_or_else(|| {
-            let name = secret.reference();
-            ClusterError::Invalid(format!(
-                "Helm's record {name} does not decode; restore or delete it"
-            ))
-        })?;
-        let resource_version = secret.metadata.resource_version.clone();
-        Ok(Some(Self { record, secret: secret.reference(), resource_version }))
+        let release =
+            data_of(secret, "release").and_then(|body| Self::decode(&body)).ok_or_else(|| {
+                let name = secret.reference();
+                ClusterError::Invalid(format!(
+                    "Helm's record {name} does not decode; restore or delete it"
+                ))
+            })?;
+        let secret = Some((secret.reference(), secret.metadata.resource_version.clone()));
+        Ok(Some(Self { secret, ..release }))
+    }
+
+    /// A record as every storage holds it: gzipped JSON in base64.
+    pub fn decode(body: &[u8]) -> Option<Self> {
+        let (packed, mut json) = (BASE64_STANDARD.decode(body).ok()?, Vec::new());
+        GzDecoder::new(packed.as_slice()).take(MAX_RECORD_BYTES).read_to_end(&mut json).ok()?;
+        let record =
+            serde_json::from_slice(&json).ok().filter(|record: &Value| record["info"].is_object());
+        Some(Self { record: record?, secret: None })
     }
 
     fn text(&self, pointer: &str) -> &str {
@@ -89,9 +99,13 @@ impl Release {
         }
     }
 
-    /// The objects of the release. Those that name no namespace get the release's.
+    /// The release's manifests. Those that name no namespace get the release's.
+    pub fn manifests(&self) -> Result<Vec<Value>, ClusterError> {
+        self.manifests_in(self.text("/manifest"))
+    }
+
     pub fn objects(&self) -> Result<Vec<ObjectRef>, ClusterError> {
-        self.objects_in(self.text("/manifest"))
+        Ok(self.manifests()?.iter().map(ObjectRef::of_manifest).collect())
     }
 
     /// The hooks that have started and not succeeded.
@@ -100,57 +114,58 @@ impl Release {
         for hook in self.record["hooks"].as_array().into_iter().flatten() {
             if matches!(hook["last_run"]["phase"].as_str(), Some("Running" | "Failed" | "Unknown"))
             {
-                objects.extend(self.objects_in(hook["manifest"].as_str().unwrap_or_default())?);
+                let manifests = self.manifests_in(hook["manifest"].as_str().unwrap_or_default())?;
+                objects.extend(manifests.iter().map(ObjectRef::of_manifest));
             }
         }
         Ok(objects)
     }
 
-    fn objects_in(&self, manifest: &str) -> Result<Vec<ObjectRef>, ClusterError> {
+    fn manifests_in(&self, manifest: &str) -> Result<Vec<Value>, ClusterError> {
         let documents = farside_manifest::parse_rendered(manifest.as_bytes()).map_err(|error| {
-            ClusterError::Invalid(format!("the manifest in Helm's record {}: {error}", self.secret))
+            ClusterError::Invalid(format!(
+                "the manifest in Helm's record of {}: {error}",
+                self.text("/name")
+            ))
         })?;
         let opened = documents.iter().flat_map(|document| match document["items"].as_array() {
             Some(items) => items.as_slice(),
             None => std::slice::from_ref(document),
         });
-        let place = |mut object: ObjectRef| {
-            if object.namespace.is_empty() {
-                object.namespace = self.text("/namespace").into();
+        let place = |manifest: &Value| {
+            let (name, mut manifest) = (ObjectRef::of_manifest(manifest), manifest.clone());
+            if name.namespace.is_empty() && !name.name.is_empty() {
+                manifest["metadata"]["namespace"] = self.text("/namespace").into();
             }
-            object
+            (!name.name.is_empty()).then_some(manifest)
         };
-        Ok(opened.map(ObjectRef::of_manifest).filter(|o| !o.name.is_empty()).map(place).collect())
+        Ok(opened.filter_map(place).collect())
     }
 
-    /// Records that this revision failed, as Helm does when its own wait fails.
+    /// Notes that this revision failed, as Helm does when its own wait fails, and gives the record.
+    pub fn encode_as_failed(&mut self, why: &str) -> std::io::Result<String> {
+        self.record["info"]["status"] = "failed".into();
+        self.record["info"]["description"] = why.into();
+        let mut packed = GzEncoder::new(Vec::new(), Compression::best());
+        packed.write_all(self.record.to_string().as_bytes())?;
+        Ok(BASE64_STANDARD.encode(packed.finish()?))
+    }
+
+    /// The same, stored in the Secret that it came from.
     pub async fn mark_failed(
         &mut self,
         cluster: &crate::Cluster,
         why: &str,
     ) -> Result<(), ClusterError> {
-        self.record["info"]["status"] = "failed".into();
-        self.record["info"]["description"] = why.into();
-        let encoded = encode(&self.record).map_err(|e| ClusterError::Invalid(e.to_string()))?;
+        let body = self.encode_as_failed(why).map_err(|e| ClusterError::Invalid(e.to_string()))?;
+        let Some((secret, version)) = &mut self.secret else {
+            return Err(ClusterError::Invalid("the record is in no Secret".into()));
+        };
         let patch = json!({
-            "metadata": {"resourceVersion": self.resource_version, "labels": {"status": "failed"}},
-            "data": {"release": encoded},
+            "metadata": {"resourceVersion": version, "labels": {"status": "failed"}},
+            "data": {"release": BASE64_STANDARD.encode(body)},
         });
-        self.resource_version =
-            cluster.merge(&self.secret, &patch).await?.metadata.resource_version;
+        *version = cluster.merge(secret, &patch).await?.metadata.resource_version;
         Ok(())
     }
-}
-
-fn decode(secret: &Object) -> Option<Value> {
-    let packed = BASE64_STANDARD.decode(data_of(secret, "release")?).ok()?;
-    let mut json = Vec::new();
-    GzDecoder::new(packed.as_slice()).take(MAX_RECORD_BYTES).read_to_end(&mut json).ok()?;
-    serde_json::from_slice(&json).ok().filter(|record: &Value| record["info"].is_object())
-}
-
-fn encode(record: &Value) -> std::io::Result<String> {
-    let mut packed = GzEncoder::new(Vec::new(), Compression::best());
-    packed.write_all(record.to_string().as_bytes())?;
-    Ok(BASE64_STANDARD.encode(BASE64_STANDARD.encode(packed.finish()?)))
 }

@@ -1,4 +1,4 @@
-//! The hub's Lease: one hub acts at a time, and readers can tell when none does.
+//! Leases: one hub, and one operator, acts at a time, and readers can tell when no hub does.
 
 use std::time::Duration;
 
@@ -16,8 +16,27 @@ pub const DURATION: Duration = Duration::from_secs(30);
 const RENEW_DEADLINE: Duration = Duration::from_secs(22);
 const RENEW_EVERY: Duration = Duration::from_secs(7);
 
-fn name() -> ObjectRef {
-    ObjectRef::new(Kind::new("coordination.k8s.io/v1", "Lease"), NAMESPACE, "farside-hub")
+/// A role that one process holds at a time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Seat {
+    Hub,
+    Operator,
+}
+
+impl Seat {
+    fn lease(self) -> ObjectRef {
+        ObjectRef::new(
+            Kind::new("coordination.k8s.io/v1", "Lease"),
+            NAMESPACE,
+            &format!("farside-{self}"),
+        )
+    }
+}
+
+impl std::fmt::Display for Seat {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if *self == Self::Hub { "hub" } else { "operator" })
+    }
 }
 
 /// Whether a hub is keeping status true.
@@ -36,13 +55,13 @@ impl std::fmt::Display for HubState {
             Self::Running => f.write_str("running"),
             Self::StoppedSince(time) => write!(f, "stopped since {time:.0}"),
             Self::NeverRan => f.write_str("never started"),
-            Self::Hidden => write!(f, "not checked, as you may not read {}", name()),
+            Self::Hidden => write!(f, "not checked, as you may not read {}", Seat::Hub.lease()),
         }
     }
 }
 
 pub async fn hub_state(cluster: &Cluster, now: Timestamp) -> Result<HubState, ClusterError> {
-    match cluster.get(&name()).await {
+    match cluster.get(&Seat::Hub.lease()).await {
         Err(ClusterError::Refused { code: 403, .. }) => Ok(HubState::Hidden),
         found => Ok(found?.map_or(HubState::NeverRan, |lease| judge(&lease, now))),
     }
@@ -74,7 +93,11 @@ pub struct Leadership<'a> {
 impl<'a> Leadership<'a> {
     /// Waits for the Lease. The caller must know that no other live process has its `identity`,
     /// for a Lease in that name is taken at once.
-    pub async fn acquire(cluster: &'a Cluster, identity: &'a str) -> Result<Self, ClusterError> {
+    pub async fn acquire(
+        cluster: &'a Cluster,
+        seat: Seat,
+        identity: &'a str,
+    ) -> Result<Self, ClusterError> {
         if cluster.get(&ObjectRef::new(kinds::NAMESPACE, "", NAMESPACE)).await?.is_none() {
             let namespace =
                 json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}});
@@ -83,7 +106,7 @@ impl<'a> Leadership<'a> {
         // Expiry is timed on our own clock, from when the Lease was last seen to change.
         let mut seen = (None, Instant::now());
         loop {
-            let name = name();
+            let name = seat.lease();
             let lease = match cluster.get(&name).await? {
                 Some(lease) => lease,
                 None => {
@@ -119,7 +142,7 @@ impl<'a> Leadership<'a> {
                 "renewTime": format!("{:.6}", Timestamp::now()),
             },
         });
-        self.lease = self.cluster.merge(&name(), &patch).await?;
+        self.lease = self.cluster.merge(&self.lease.reference(), &patch).await?;
         Ok(())
     }
 
@@ -141,7 +164,7 @@ impl<'a> Leadership<'a> {
         while self.write(self.identity.into()).await.is_err() {
             sleep(Duration::from_secs(1)).await;
             // A write that timed out may have gone through.
-            match self.cluster.get(&name()).await {
+            match self.cluster.get(&self.lease.reference()).await {
                 Ok(Some(lease)) if holder(&lease) == Some(self.identity) => self.lease = lease,
                 Ok(_) => return Err(ClusterError::Invalid("it was taken or deleted".into())),
                 Err(_) => {}

@@ -5,6 +5,7 @@
 //! changes. So waiting is just returning, and nobody declares what to watch.
 
 mod access;
+mod bulk;
 mod client;
 mod controller;
 mod crds;
@@ -22,7 +23,7 @@ mod subject;
 pub use access::{AccessError, Clusters, Trust, data_of};
 pub use client::Cluster;
 pub use controller::{Backoff, Next, Reconciler, run_controller};
-pub use crds::ensure_crds;
+pub use crds::{ensure_crds, is_current_crd, update_crd};
 pub use error::{ClusterError, SITE_UNREACHABLE, root_cause};
 pub use kubeconfig::{from_tenant, single_context};
 pub use objects::{Files, Live, Objects};

@@ -56,6 +56,10 @@ impl<'a> Live<'a> {
         Self { is_witness: true, ..self }
     }
 
+    fn is_hub(&self) -> bool {
+        Arc::ptr_eq(&self.cluster, self.clusters.hub())
+    }
+
     /// For writes, and for reads that must not lag.
     pub fn cluster(&self) -> &Arc<Cluster> {
         &self.cluster
@@ -79,12 +83,16 @@ impl Objects for Live<'_> {
     }
 
     async fn target(&self, namespace: &str, access: &Access) -> Result<Self, AccessError> {
-        let cluster = self.clusters.target(self.observer, namespace, access).await?;
+        let cluster = match &access.kube_config {
+            _ if self.is_hub() => self.clusters.target(self.observer, namespace, access).await?,
+            None => self.cluster.clone(),
+            Some(_) => return Err(AccessError::BeyondSite),
+        };
         Ok(Self { cluster, ..*self })
     }
 
     fn may_refer(&self, from: &ObjectRef, to: &ObjectRef) -> bool {
-        self.clusters.trust().may_refer(from, to)
+        !self.is_hub() || self.clusters.trust().may_refer(from, to)
     }
 
     fn witness(&self) -> Option<&Cluster> {

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use farside_api::{Kind, Object, ObjectRef};
+use farside_api::{Kind, Object, ObjectRef, kinds};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -116,12 +116,23 @@ impl Observer {
         self.reach(cluster).await?;
         // If discovery fails, so does the watch, which then tells when the trouble is over.
         let namespace = if cluster.is_namespaced(kind).await == Ok(false) { "" } else { namespace };
-        let informer =
-            cluster.informer(Scope { kind: kind.clone(), namespace: namespace.into(), labels });
-        self.hold(&informer);
-        match informer.read(namespace, name, &self.waker).await {
-            Err(error) if error.is_not_found() => Ok(Vec::new()),
-            result => result,
+        let mut is_wide =
+            cluster.narrow_kinds.lock().as_ref().is_some_and(|narrow| !narrow.contains(kind));
+        // Secrets and ConfigMaps are too many, and too seldom read, to hold them all.
+        is_wide &= !labels.is_empty() || ![kinds::SECRET, kinds::CONFIG_MAP].contains(kind);
+        loop {
+            let watched = if is_wide { "" } else { namespace };
+            let informer =
+                cluster.informer(Scope { kind: kind.clone(), namespace: watched.into(), labels });
+            self.hold(&informer);
+            match informer.read(namespace, name, &self.waker).await {
+                Err(ClusterError::Refused { code: 403, .. }) if is_wide => {
+                    cluster.narrow_kinds.lock().get_or_insert_default().insert(kind.clone());
+                    is_wide = false;
+                }
+                Err(error) if error.is_not_found() => return Ok(Vec::new()),
+                result => return result,
+            }
         }
     }
 }

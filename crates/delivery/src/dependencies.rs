@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use farside_api::flux::{Dependency, Reason};
+use farside_api::flux::{Dependency, Reason, given};
 use farside_api::{Object, ObjectRef, READY};
+use farside_expression::Expression;
 use serde::Deserialize;
+use serde_json::json;
 
 use crate::driver::Status;
 use crate::halt::Halt;
@@ -12,12 +14,12 @@ use crate::pass::Pass;
 
 type Graph = BTreeMap<ObjectRef, Vec<ObjectRef>>;
 
+fn listed(object: &Object) -> impl Iterator<Item = Dependency> {
+    object.items("/spec/dependsOn").iter().filter_map(|item| Dependency::deserialize(item).ok())
+}
+
 fn dependencies_of(object: &Object) -> Vec<ObjectRef> {
-    let listed = object
-        .items("/spec/dependsOn")
-        .iter()
-        .filter_map(|item| Dependency::deserialize(item).ok());
-    listed.map(|dependency| dependency.of(&object.reference())).collect()
+    listed(object).map(|dependency| dependency.of(&object.reference())).collect()
 }
 
 /// Halts unless every dependency is Ready. `lags` may find fault with one that is.
@@ -44,9 +46,21 @@ pub(crate) async fn check<S: Status>(
         let message = format!("dependsOn forms a cycle: {}; remove one link", names.join(" -> "));
         return Err(Halt::Stalled(Reason::DependencyCycle, message));
     }
-    for name in direct {
+    for dependency in listed(&pass.object) {
+        let name = dependency.of(&own);
+        let test = given(&dependency.ready_expr).map(Expression::compile).transpose();
+        let test = test.map_err(|why| {
+            Halt::Stalled(Reason::InvalidCELExpression, format!("the readyExpr for {name}: {why}"))
+        })?;
         let fault = match pass.referred(&name).await? {
             None => Some("does not exist".into()),
+            Some(found) if let Some(test) = test => {
+                match test.holds(&json!({"self": pass.object, "dep": found})) {
+                    Ok(true) => None,
+                    Ok(false) => Some("does not meet its readyExpr".into()),
+                    Err(why) => Some(format!("does not meet its readyExpr: {why}")),
+                }
+            }
             Some(found) if !is_ready(&found) => Some("is not Ready".into()),
             Some(found) => lags(&found),
         };

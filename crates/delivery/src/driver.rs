@@ -168,7 +168,7 @@ impl<D: Delivery> Driver<D> {
             Err(Halt::Failed(reason, message)) => {
                 pass.set(READY, Truth::False, reason, &message);
                 pass.reconciling(Reason::ProgressingWithRetry, "it will be tried again");
-                if pass.schedule.due.is_none() {
+                if pass.schedule.due.is_none_or(|due| due <= Instant::now()) {
                     let is_passing = reason == Reason::ClusterUnreachable || object.is_deleting();
                     let set = retry_interval.filter(|_| !is_passing);
                     let ceiling = if interval.is_zero() { Duration::MAX } else { interval };

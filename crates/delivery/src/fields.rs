@@ -10,15 +10,15 @@ use crate::halt::Halt;
 /// Values that Flux's own CRDs and CLI fill in, and that ask for what the engine does anyway.
 const DEFAULTS: &[(&str, &str)] = &[
     ("spec.provider", "generic"),
-    ("spec.type", "default"),
-    ("spec.chart.spec.reconcileStrategy", "ChartVersion"),
-    ("spec.driftDetection.mode", "disabled"),
-    ("spec.install.crds", "Create"),
-    ("spec.upgrade.crds", "Skip"),
+    ("spec.gitImplementation", "go-git"),
+    ("spec.gitImplementation", "libgit2"),
+    ("spec.validation", "none"),
+    ("spec.validation", "client"),
+    ("spec.validation", "server"),
+    ("spec.waitStrategy.name", "poller"),
+    ("spec.postRenderStrategy", "combined"),
+    ("spec.upgrade.chartNameChangeStrategy", "InPlaceUpdate"),
 ];
-
-/// Switches that are on unless set, so that `false` asks for something.
-const ON_BY_DEFAULT: &[&str] = &["spec.persistentClient", "spec.install.serverSideApply"];
 
 /// Ignoring one of these could delete what was meant to stay. No other holds a deletion up.
 const BEAR_ON_DELETION: &[&str] = &["spec.uninstall", "spec.kubeConfig"];
@@ -50,7 +50,10 @@ pub(crate) fn supported_spec<T: DeserializeOwned>(object: &Object) -> Result<T, 
 fn is_idle(path: &str, value: &Value) -> bool {
     match value {
         Value::Null => true,
-        Value::Bool(on) => *on == ON_BY_DEFAULT.contains(&path),
+        // Even an empty one asks for a signature to be checked.
+        _ if path.ends_with(".verify") => false,
+        // Each run of helm has one client of its own, which meets either wish.
+        Value::Bool(on) => !on || path == "spec.persistentClient",
         Value::String(text) => text.is_empty() || DEFAULTS.contains(&(path, text)),
         Value::Array(items) => items.is_empty(),
         Value::Object(fields) => {
@@ -71,13 +74,13 @@ mod tests {
     fn a_field_is_refused_by_name_unless_it_asks_for_nothing() {
         for (spec, refusal) in [
             (
-                json!({"postRenderers": [], "test": {"enable": false}, "install": {"crds": "Create"}}),
+                json!({"upgrade": {"preserveValues": false}, "waitStrategy": {"name": "poller"}}),
                 None,
             ),
             (json!({"values": {"anything": 1}}), None),
-            (json!({"test": {"enable": true}}), Some("spec.test")),
-            (json!({"install": {"crds": "Skip"}}), Some("spec.install.crds")),
-            (json!({"install": {"serverSideApply": false}}), Some("spec.install.serverSideApply")),
+            (json!({"upgrade": {"preserveValues": true}}), Some("spec.upgrade.preserveValues")),
+            (json!({"waitStrategy": {"name": "legacy"}}), Some("spec.waitStrategy")),
+            (json!({"verify": {}}), Some("spec.verify")),
             (
                 json!({"valuesFrom": [{"kind": "Secret", "name": "a", "valueKey": "b"}]}),
                 Some("spec.valuesFrom.0.valueKey"),

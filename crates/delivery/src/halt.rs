@@ -43,6 +43,14 @@ impl Halt {
         }
     }
 
+    /// The same trouble, told as part of something larger.
+    pub fn reworded(self, tell: impl FnOnce(String) -> Self) -> Self {
+        match self {
+            Self::Blocked(_, why) | Self::Failed(_, why) | Self::Stalled(_, why) => tell(why),
+            hub @ Self::Hub(_) => hub,
+        }
+    }
+
     pub fn no_access(reason: Reason, error: &AccessError) -> Self {
         let is_down = matches!(error, AccessError::Cluster(ClusterError::Unreachable { .. }));
         Self::Blocked(if is_down { Reason::ClusterUnreachable } else { reason }, error.to_string())

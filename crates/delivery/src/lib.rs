@@ -22,6 +22,7 @@ use farside_api::kinds;
 use farside_artifacts::Store;
 use farside_cluster::{Cluster, ClusterError, Clusters, Observer};
 
+pub use release::post_render;
 pub use tool::Tools;
 
 struct Engine {
@@ -37,6 +38,7 @@ pub async fn run(clusters: Arc<Clusters>, store: Store, tools: Tools) {
     tokio::join!(
         driver::run::<source::GitRepository>(&engine),
         driver::run::<source::HelmRepository>(&engine),
+        driver::run::<source::OciRepository>(&engine),
         driver::run::<kustomization::Kustomization>(&engine),
         driver::run::<release::HelmRelease>(&engine),
     );

@@ -6,6 +6,7 @@ use std::time::Duration;
 use farside_api::flux::{Access, REQUESTED_AT, Reason, SourceRef};
 use farside_api::{Condition, Kind, Object, ObjectRef, READY, RECONCILING, STALLED, Truth};
 use farside_cluster::{ClusterError, Live, Objects, Observer, Subject};
+use farside_diagnose::HealthRules;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
@@ -131,21 +132,29 @@ impl<'a, S: Status> Pass<'a, S> {
         Ok(self.observer.get(self.engine.clusters.hub(), name).await?)
     }
 
-    /// The name of the source at `field`, which must be of `kind`.
+    /// The name of the source at `field`, which must be of one of `kinds`.
     pub fn source_name(
         &self,
         field: &str,
         source: &SourceRef,
-        kind: &Kind,
+        kinds: &[Kind],
     ) -> Result<ObjectRef, Halt> {
         let name = source.seen_from(self.object.namespace());
-        if name.kind.is(kind) {
+        if kinds.contains(&name.kind) {
             return Ok(name);
         }
         let (found, group) = (&name.kind.name, name.kind.group());
-        let message =
-            format!("{field} names a {found} of {group}; only a {} is supported there", kind.name);
+        let supported: Vec<_> = kinds.iter().map(|kind| &*kind.name).collect();
+        let message = format!(
+            "{field} names a {found} of {group}; only {} is supported there",
+            supported.join(" or ")
+        );
         Err(Halt::Stalled(Reason::UnsupportedField, message))
+    }
+
+    pub fn health_rules(&self) -> Result<HealthRules, Halt> {
+        HealthRules::of(&self.object)
+            .map_err(|why| Halt::Stalled(Reason::InvalidCELExpression, why))
     }
 
     /// The cluster to deliver to. `reason` is for a kubeconfig that cannot be used.

@@ -19,7 +19,7 @@ const MAX_WAITING_ON_HOOKS: usize = 32;
 /// The programs that the engine runs, and its turns at them.
 pub struct Tools {
     helm: PathBuf,
-    kustomize: PathBuf,
+    pub(crate) kustomize: PathBuf,
     scratch: PathBuf,
     working: Semaphore,
     waiting_on_hooks: Semaphore,
@@ -63,6 +63,7 @@ impl Tools {
         tool: Tool,
         folder: &Path,
         arguments: &[String],
+        settings: &[(&str, String)],
         timeout: Duration,
     ) -> Result<Vec<u8>, String> {
         let (name, program, turns) = match tool {
@@ -73,6 +74,9 @@ impl Tools {
         let _turn = turns.acquire().await;
         let mut command = tokio::process::Command::from(tied_command(program));
         command.args(arguments).current_dir(folder).env("HOME", folder).env("TMPDIR", folder);
+        command.envs(settings.iter().map(|(name, value)| (name, value)));
+        // In an image, this program needs it to run as helm's post-renderer.
+        command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let run = async {
             let mut child = command.spawn()?;
@@ -120,7 +124,7 @@ async fn drain(pipe: Option<impl AsyncRead + Unpin>) -> std::io::Result<Vec<u8>>
 }
 
 /// The error among a tool's warnings, on one line.
-fn complaint(errors: &str) -> Option<String> {
+pub(crate) fn complaint(errors: &str) -> Option<String> {
     if errors.contains("out of memory") || errors.contains("cannot allocate memory") {
         return Some(
             "rendering needs more than 2 GiB of memory; look for an endless loop or alias".into(),

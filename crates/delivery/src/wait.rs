@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use farside_api::flux::Reason;
 use farside_api::{GoDuration, Object, ObjectRef, kinds};
-use farside_cluster::health::{Status, delivered};
+use farside_cluster::health::Status;
 use farside_cluster::{ClusterError, Live, Objects};
-use farside_diagnose::examine;
+use farside_diagnose::{HealthRules, examine, health};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::Instant;
@@ -18,6 +18,7 @@ const NAMES_SHOWN: usize = 3;
 pub(crate) struct Wait {
     /// What was not healthy at first. The rest needs no watch.
     pending: Vec<Pending>,
+    rules: HealthRules,
     timeout: Duration,
     pub deadline: Instant,
 }
@@ -46,6 +47,7 @@ impl Wait {
     pub async fn begin(
         site: &Live<'_>,
         names: Vec<ObjectRef>,
+        rules: HealthRules,
         timeout: Duration,
         reason: Reason,
     ) -> Result<Self, Halt> {
@@ -53,7 +55,11 @@ impl Wait {
         let (mut fetched, mut pending) = (stream::iter(names).map(fetch).buffered(8), Vec::new());
         while let Some((found, name)) = fetched.next().await {
             let found = found.map_err(unreadable(reason, &name))?;
-            if found.as_ref().is_none_or(|found| !delivered(found, Timestamp::now()).is_current()) {
+            let is_healthy = match &found {
+                Some(found) => health(site, found, &rules, Timestamp::now()).await.is_current(),
+                None => false,
+            };
+            if !is_healthy {
                 let generation = found.as_ref().map_or(0, Object::generation);
                 let has_ttl =
                     found.is_some_and(|found| found.at("/spec/ttlSecondsAfterFinished").is_some());
@@ -64,7 +70,7 @@ impl Wait {
                 });
             }
         }
-        Ok(Self { pending, timeout, deadline: Instant::now() + timeout })
+        Ok(Self { pending, rules, timeout, deadline: Instant::now() + timeout })
     }
 
     pub async fn look(&self, site: &Live<'_>, reason: Reason) -> Result<Progress, Halt> {
@@ -82,10 +88,12 @@ impl Wait {
             match found {
                 None if *may_vanish => {}
                 None => unhealthy.push((name, None)),
-                Some(found) => match delivered(&found, now).status {
+                Some(found) => match health(site, &found, &self.rules, now).await.status {
                     Status::Current => {}
                     Status::Failed => {
-                        return Ok(Progress::Failed(examine(site, &found, now).await.summary()));
+                        return Ok(Progress::Failed(
+                            examine(site, &found, &self.rules, now).await.summary(),
+                        ));
                     }
                     _ => unhealthy.push((name, Some(found))),
                 },
@@ -106,7 +114,7 @@ impl Wait {
         let mut causes = Vec::new();
         for (name, found) in shown {
             causes.push(match found {
-                Some(found) => examine(site, found, now).await.summary(),
+                Some(found) => examine(site, found, &self.rules, now).await.summary(),
                 None => format!("{name} does not exist"),
             });
         }

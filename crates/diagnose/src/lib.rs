@@ -3,14 +3,18 @@
 //! Everything here reads through [`farside_cluster::Objects`], so one judgement serves the hub's
 //! controllers, `farside why`, and files.
 
+mod expressions;
 mod finding;
 mod flux;
+mod local;
 mod pod;
 mod testimony;
 mod workload;
 
+pub use expressions::HealthRules;
 pub use finding::{Finding, State};
 pub use flux::{
     Earlier, Footprint, Verdict, is_flux_member, is_flux_source, judge, source_finding,
 };
-pub use workload::{examine, is_workload};
+pub use local::{BY_REPORT, BY_WORKLOADS, LocalFunction};
+pub use workload::{examine, health, is_workload};

@@ -1,10 +1,14 @@
 //! Finding the hub, as kubectl would.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use farside_cluster::{Cluster, root_cause};
+use farside_api::kinds;
+use farside_api::site::SiteSecret;
+use farside_cluster::{Cluster, Clusters, root_cause};
+use farside_link::HubInfo;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 
@@ -25,6 +29,25 @@ pub struct Connection {
 pub struct Hub {
     pub cluster: Arc<Cluster>,
     pub namespace: String,
+}
+
+impl Hub {
+    /// Reaches each Site of a namespace through the proxy, as the caller. Any other cluster is
+    /// reached by its Secret, if the caller may read that.
+    pub async fn own_clusters(&self, namespace: &str) -> Clusters {
+        let ways = async {
+            let (info, mut ways) = (HubInfo::read(&self.cluster).await?, HashMap::new());
+            for site in self.cluster.list(&kinds::SITE, namespace, "").await? {
+                let site = site.reference();
+                ways.insert(
+                    SiteSecret::Kubeconfig.of(&site),
+                    info.config(&self.cluster, Some(&site))?,
+                );
+            }
+            anyhow::Ok(ways)
+        };
+        Clusters::for_person(self.cluster.clone(), ways.await.unwrap_or_default())
+    }
 }
 
 impl Connection {

@@ -13,7 +13,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    crds, health, hub, image, nf, node, programs, release, sandbox, site, status, why,
+    crds, health, hub, image, install, nf, node, operator, programs, release, sandbox, site,
+    status, why,
 };
 
 /// Runs network functions on a fleet of edge Kubernetes sites.
@@ -50,6 +51,12 @@ enum Command {
     Health(health::Args),
     /// Run the hub's controllers against a cluster
     Hub(hub::Args),
+    /// Run a site's own controllers: the engine, conversion, and local NFDeployments
+    Operator(operator::Args),
+    /// Install the CRDs on a cluster
+    Install(install::Args),
+    #[command(hide = true)]
+    PostRender,
     /// Make this machine a node: set up its network, and keep its programs running
     Node(node::NodeArgs),
     /// Hold a node's or an attached cluster's tunnel; `farside node` starts it
@@ -93,10 +100,17 @@ fn main() -> ExitCode {
     }
 }
 
+/// glibc gives freed memory back to the kernel at once, so a stream of buffers costs a page fault
+/// for every 4 KiB. Once a block of some size has been freed, it keeps twice that much at hand.
+fn keep_freed_memory(bytes: usize) {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(bytes)));
+}
+
 /// What runs on a node keeps to one thread, as its memory is the network functions'.
 fn runtime_for(command: &Command) -> Result<tokio::runtime::Runtime> {
     let is_on_node =
         matches!(command, Command::Node(_) | Command::Agent(_) | Command::Balance { .. });
+    keep_freed_memory(if is_on_node { 1 << 19 } else { 1 << 23 });
     let mut builder = if is_on_node {
         tokio::runtime::Builder::new_current_thread()
     } else {
@@ -114,6 +128,9 @@ async fn run(command: Command, connection: &connection::Connection) -> Result<()
         Command::Nf(command) => nf::run(command, connection).await,
         Command::Health(args) => health::run(&args),
         Command::Hub(args) => hub::run(args, connection).await,
+        Command::Operator(args) => operator::run(args, connection).await,
+        Command::Install(args) => install::run(args, connection).await,
+        Command::PostRender => Ok(farside_delivery::post_render()?),
         Command::Site(command) => site::run(command, connection).await,
         Command::Release(command) => release::run(command, connection).await,
         Command::Node(args) => node::run_node(args).await,

@@ -1,8 +1,8 @@
 //! What a hub sets up for itself: its authority, its public facts, and the roles that it ships.
 
-use anyhow::{Context, Result};
-use farside_api::{Kind, ObjectRef, kinds};
-use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_of};
+use anyhow::Result;
+use farside_api::{Kind, ObjectRef};
+use farside_cluster::{Cluster, SYSTEM_NAMESPACE};
 use farside_link::{HubAuthority, HubInfo};
 use serde_json::{Value, json};
 
@@ -10,19 +10,7 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// The hub's CA, made on first use. Every node pins it, so it is never replaced.
 pub async fn authority(hub: &Cluster) -> Result<HubAuthority> {
-    let name = ObjectRef::new(kinds::SECRET, SYSTEM_NAMESPACE, "farside-hub-ca");
-    let secret = match hub.get(&name).await? {
-        Some(secret) => secret,
-        None => {
-            let (key, certificate) = HubAuthority::generate()?;
-            let data = json!({"type": "kubernetes.io/tls", "stringData": {"tls.key": key, "tls.crt": certificate}});
-            hub.create(&farside_api::Object::from_value(name.manifest(data))?).await?
-        }
-    };
-    let text =
-        |key| String::from_utf8_lossy(&data_of(&secret, key).unwrap_or_default()).into_owned();
-    HubAuthority::from_pem(&text("tls.key"), &text("tls.crt"))
-        .with_context(|| format!("{name} is damaged; restore it"))
+    HubAuthority::kept_in(hub, "farside-hub-ca").await
 }
 
 pub async fn publish(hub: &Cluster, info: &HubInfo) -> Result<()> {

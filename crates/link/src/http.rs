@@ -14,6 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use crate::gather::GATHERED_BYTES;
 use crate::protocol::{MAX_MESSAGE_BYTES, Reason, Refusal};
 
 /// The API server itself takes 3 MiB.
@@ -38,8 +39,10 @@ pub async fn send(stream: impl Stream, mut request: Request<Body>) -> Result<Res
     request
         .headers_mut()
         .insert(header::HOST, header::HeaderValue::from_static(crate::tls::HUB_NAME));
+    // A tunnel's stream clears all of hyper's buffer before each read, so that is kept small.
+    let mut client = hyper::client::conn::http1::Builder::new();
     let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        client.max_buf_size(GATHERED_BYTES).handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender
         .send_request(request)
@@ -112,7 +115,7 @@ pub async fn to_cluster(cluster: &Cluster, request: Request<Body>) -> Result<Res
     {
         head.headers.remove(name);
     }
-    let response = cluster.client().send(Request::from_parts(head, body.into())).await;
+    let response = cluster.bulk_client().send(Request::from_parts(head, body.into())).await;
     Ok(response.map_err(|error| anyhow!(root_cause(&error)))?.map(Body::new))
 }
 

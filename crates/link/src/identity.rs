@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farside_api::sha256_hex;
 use farside_api::site::KeyId;
+use farside_api::{Object, ObjectRef, kinds, sha256_hex};
+use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_of};
 use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
 };
+use serde_json::json;
 use tokio_rustls::rustls::RootCertStore;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
@@ -88,6 +90,23 @@ impl HubAuthority {
     pub fn from_pem(key: &str, certificate: &str) -> Result<Self> {
         let issuer = Issuer::from_ca_cert_pem(certificate, NodeKey::from_pem(key)?.0)?;
         Ok(Self { issuer, certificate: certificate.into(), serving_key: KeyPair::generate()? })
+    }
+
+    /// The authority in a Secret of our own namespace, made on first use.
+    pub async fn kept_in(cluster: &Cluster, secret: &str) -> Result<Self> {
+        let name = ObjectRef::new(kinds::SECRET, SYSTEM_NAMESPACE, secret);
+        let secret = match cluster.get(&name).await? {
+            Some(secret) => secret,
+            None => {
+                let (key, certificate) = Self::generate()?;
+                let data = json!({"type": "kubernetes.io/tls", "stringData": {"tls.key": key, "tls.crt": certificate}});
+                cluster.create(&Object::from_value(name.manifest(data))?).await?
+            }
+        };
+        let text =
+            |key| String::from_utf8_lossy(&data_of(&secret, key).unwrap_or_default()).into_owned();
+        Self::from_pem(&text("tls.key"), &text("tls.crt"))
+            .with_context(|| format!("{name} is damaged; restore it"))
     }
 
     pub fn certificate(&self) -> &str {

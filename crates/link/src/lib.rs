@@ -6,6 +6,7 @@
 
 pub mod blobs;
 mod dial;
+mod gather;
 pub mod http;
 mod hub_info;
 mod identity;

@@ -25,8 +25,8 @@ use tokio_rustls::rustls::server::danger::{ClientCertVerified, ClientCertVerifie
 use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert};
 use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio_rustls::rustls::{
-    ClientConfig, DigitallySignedStruct, DistinguishedName, Error, RootCertStore, ServerConfig,
-    SignatureScheme,
+    CipherSuite, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, RootCertStore,
+    ServerConfig, SignatureScheme,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
@@ -41,7 +41,12 @@ const READ_BYTES: usize = 64 << 10;
 const MAX_HANDSHAKES: usize = 1024;
 
 pub(crate) fn provider() -> Arc<CryptoProvider> {
-    Arc::new(crypto::aws_lc_rs::default_provider())
+    let mut provider = crypto::aws_lc_rs::default_provider();
+    // As Kubernetes itself prefers. It takes a quarter less processor time than AES-256.
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    Arc::new(provider)
 }
 
 /// What is known of a connection, as an extension of each request on it.
@@ -203,6 +208,11 @@ impl Server {
         Self::new(Arc::new(ByName(authority)))
     }
 
+    /// For a client that checks the host name or address that it dials.
+    pub fn named(authority: &HubAuthority, host: &str) -> Result<Self> {
+        Self::new(Arc::new(SingleCertAndKey::from(authority.serving(host)?)))
+    }
+
     pub fn node(key: &NodeKey) -> Result<Self> {
         Self::new(Arc::new(SingleCertAndKey::from(key.proof(None)?)))
     }
@@ -213,7 +223,7 @@ impl Server {
         let mut config = config
             .with_client_cert_verifier(Arc::new(Verifier(())))
             .with_cert_resolver(certificates);
-        config.send_tls13_tickets = 0;
+        (config.send_tls13_tickets, config.ignore_client_order) = (0, true);
         Ok(Self(Arc::new(config).into()))
     }
 

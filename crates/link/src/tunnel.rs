@@ -18,6 +18,7 @@ use tokio::time::Instant;
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use tokio_util::io::InspectReader;
 
+use crate::gather::{GATHERED_BYTES, Gather};
 use crate::http::{self, Stream};
 
 /// A node speaks at least this often, and the hub answers.
@@ -65,7 +66,7 @@ impl Tunnel {
         });
 
         let mut config = yamux::Config::default();
-        config.set_max_num_streams(MAX_STREAMS).set_split_send_size(64 << 10);
+        config.set_max_num_streams(MAX_STREAMS).set_split_send_size(GATHERED_BYTES);
         config.set_max_connection_receive_window(Some(
             MAX_STREAMS * yamux::DEFAULT_CREDIT as usize + SHARED_WINDOW_BYTES,
         ));
@@ -91,7 +92,8 @@ impl Tunnel {
                 match std::task::ready!(connection.poll_next_inbound(context)) {
                     Some(Ok(_)) if side == Side::Hub && served.len() >= MAX_ASKED_OF_HUB => {}
                     Some(Ok(stream)) => {
-                        drop(served.spawn(http::serve(stream.compat(), routes.clone(), SILENCE)))
+                        let stream = Gather::new(stream.compat());
+                        served.spawn(http::serve(stream, routes.clone(), SILENCE));
                     }
                     ended => return Poll::Ready(ended.and_then(Result::err)),
                 }

@@ -56,6 +56,10 @@ impl Tree {
         Ok(())
     }
 
+    pub fn retain(&mut self, keeps: impl Fn(&str) -> bool) {
+        self.files.retain(|path, _| keeps(path));
+    }
+
     pub fn get(&self, path: &str) -> Option<&[u8]> {
         self.files.get(path).map(Vec::as_slice)
     }

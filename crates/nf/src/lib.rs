@@ -1,7 +1,11 @@
-//! NFDeployment status: one verdict on the Flux objects that deliver a network function.
+//! NFDeployment: one verdict on the Flux objects that deliver a network function, its two
+//! versions, and a local controller for sites.
 
 mod assess;
 mod controller;
+pub mod conversion;
+mod locals;
+mod provider;
 mod report;
 mod termination;
 #[cfg(test)]
@@ -9,4 +13,5 @@ mod tests;
 
 pub use assess::{Assessment, assess};
 pub use controller::run;
+pub use provider::provide;
 pub use report::unattended;

@@ -12,6 +12,7 @@ use jiff::Timestamp;
 
 use crate::Assessment;
 use crate::assess::Member;
+use crate::locals::locals;
 
 pub(crate) enum Survey {
     /// The function's own spec is at fault.
@@ -19,6 +20,8 @@ pub(crate) enum Survey {
     Found {
         members: Vec<Member>,
         missing: Vec<Finding>,
+        /// Sites that should hold Flux objects, and cannot be seen.
+        hidden: Vec<Finding>,
     },
 }
 
@@ -26,6 +29,13 @@ impl Survey {
     pub fn members(&self) -> &[Member] {
         match self {
             Self::Found { members, .. } => members,
+            Self::Invalid(_) => &[],
+        }
+    }
+
+    pub fn hidden(&self) -> &[Finding] {
+        match self {
+            Self::Found { hidden, .. } => hidden,
             Self::Invalid(_) => &[],
         }
     }
@@ -39,14 +49,13 @@ pub(crate) fn report(
     earlier: &NfDeploymentStatus,
     now: Timestamp,
 ) -> Assessment {
-    let (members, missing) = match survey {
-        Survey::Found { members, missing } => (members.as_slice(), missing.as_slice()),
-        Survey::Invalid(_) => Default::default(),
-    };
-    let mut causes: Vec<_> =
-        (members.iter().map(|member| (member.verdict.state, &member.verdict.finding)))
-            .chain(missing.iter().map(|finding| (NfState::Unknown, finding)))
-            .collect();
+    let (members, hidden) = (survey.members(), survey.hidden());
+    let missing = if let Survey::Found { missing, .. } = survey { missing.as_slice() } else { &[] };
+    let locals = locals(survey, earlier, now);
+    let mut causes: Vec<_> = (locals.verdicts.iter().map(|(state, finding)| (*state, finding)))
+        .chain(members.iter().map(|member| (member.verdict.state, &member.verdict.finding)))
+        .chain(hidden.iter().chain(missing).map(|finding| (NfState::Unknown, finding)))
+        .collect();
     // Among equals, the one that leads to a cause goes first.
     causes.sort_by_key(|(state, finding)| (Reverse(*state), finding.causes.is_empty()));
     let names = || {
@@ -55,7 +64,8 @@ pub(crate) fn report(
             .map(|member| member.object.reference().to_string())
             .reduce(|all, name| format!("{all}, {name}"))
     };
-    let all_deleting = members.iter().all(|member| member.object.is_deleting());
+    let all_deleting =
+        hidden.is_empty() && members.iter().all(|member| member.object.is_deleting());
 
     let (state, own) = match (survey, causes.first(), names()) {
         _ if function.is_deleting() => {
@@ -79,16 +89,26 @@ pub(crate) fn report(
     finding.causes = causes.into_iter().map(|(_, cause)| cause.clone()).collect();
     let message = own.or_else(|| finding.causes.first().map(Finding::summary)).unwrap_or_default();
 
-    let copied: Vec<_> =
-        members.iter().flat_map(|member| flux_conditions(member, earlier)).collect();
+    let mut copied = Vec::new();
+    for (place, member) in members.iter().enumerate() {
+        // Objects of one name at several sites are told apart by their order.
+        let namesakes = members[..place].iter().filter(|other| {
+            other.object.kind == member.object.kind && other.object.name() == member.object.name()
+        });
+        copied.extend(flux_conditions(member, namesakes.count(), earlier));
+    }
     let mut status = NfDeploymentStatus {
         observed_generation: function.generation(),
-        deployed_cluster: joined(members.iter().filter_map(|member| member.cluster.clone())),
-        deployed_namespace: joined(
-            members.iter().flat_map(|member| member.verdict.namespaces.clone()),
+        deployed_cluster: joined(
+            (members.iter().filter_map(|member| member.cluster.clone()))
+                .chain(hidden.iter().map(|site| site.object.name.clone())),
         ),
+        deployed_namespace: match hidden {
+            [] => joined(members.iter().flat_map(|member| member.verdict.namespaces.clone())),
+            _ => earlier.deployed_namespace.clone(),
+        },
         nfo_nf_deployment_status: Some(state),
-        local_nf_deployment_status: None,
+        local_nf_deployment_status: Some(locals.conditions).filter(|copies| !copies.is_empty()),
         git_ops_specific_status: (!members.is_empty())
             .then(|| vec![GitOpsStatus { flux_conditions: copied }]),
         conditions: earlier.conditions.clone(),
@@ -96,7 +116,8 @@ pub(crate) fn report(
     set_conditions(&mut status, state, &message, now);
     // Ready has been Unknown since the last fact, which tells the reader its age.
     if let Some(since) = status.conditions.get(READY).and_then(|ready| ready.last_transition_time)
-        && members.iter().any(|member| member.verdict.state == NfState::Unknown)
+        && (!hidden.is_empty()
+            || members.iter().any(|member| member.verdict.state == NfState::Unknown))
         && state == NfState::Unknown
     {
         set_conditions(
@@ -111,12 +132,12 @@ pub(crate) fn report(
     Assessment {
         status,
         finding,
-        sources: members.iter().filter_map(|member| member.verdict.source.clone()).collect(),
+        awaits_source: members.iter().any(|member| member.verdict.awaits_source),
         footprints: members
             .iter()
             .flat_map(|member| member.verdict.footprints.iter().flatten().cloned())
             .collect(),
-        sees_all: !members.is_empty() && members.iter().all(in_view),
+        sees_all: !members.is_empty() && hidden.is_empty() && members.iter().all(in_view),
         is_gone: function.is_deleting() && remains.is_none(),
     }
 }
@@ -144,11 +165,24 @@ fn joined(names: impl Iterator<Item = String>) -> Option<String> {
 }
 
 /// A routine pass keeps what was copied before, or every interval would cost two writes.
-fn flux_conditions(member: &Member, earlier: &NfDeploymentStatus) -> Vec<FluxCondition> {
+fn flux_conditions(
+    member: &Member,
+    namesakes_before: usize,
+    earlier: &NfDeploymentStatus,
+) -> Vec<FluxCondition> {
     let object = &member.object;
     let before = earlier.git_ops_specific_status.iter().flatten().flat_map(|s| &s.flux_conditions);
-    let before: Vec<_> =
-        before.filter(|c| c.kind == object.kind && c.name == object.name()).collect();
+    let (mut types, mut place) = (BTreeSet::new(), 0);
+    let is_its = |c: &&FluxCondition| {
+        if !types.insert(c.type_.clone()) {
+            (types, place) = ([c.type_.clone()].into(), place + 1);
+        }
+        place == namesakes_before
+    };
+    let before: Vec<_> = before
+        .filter(|c| c.kind == object.kind && c.name == object.name())
+        .filter(is_its)
+        .collect();
     if member.verdict.is_routine && !before.is_empty() {
         return before.into_iter().cloned().collect();
     }
@@ -176,7 +210,12 @@ fn flux_conditions(member: &Member, earlier: &NfDeploymentStatus) -> Vec<FluxCon
     object.conditions().iter().map(copy).collect()
 }
 
-fn set_conditions(status: &mut NfDeploymentStatus, state: NfState, message: &str, now: Timestamp) {
+pub(crate) fn set_conditions(
+    status: &mut NfDeploymentStatus,
+    state: NfState,
+    message: &str,
+    now: Timestamp,
+) {
     let (ready, beside) = match state {
         NfState::Ready => (Truth::True, None),
         NfState::Unknown => (Truth::Unknown, None),

@@ -5,6 +5,8 @@ use farside_api::{Object, kinds};
 use farside_cluster::Objects;
 use farside_diagnose::Footprint;
 
+use crate::report::Survey;
+
 pub(crate) const FINALIZER: &str = "farside.dev/workloads";
 /// The workloads that are awaited, which outlive the Flux objects that named them.
 pub(crate) const AWAITED: &str = "farside.dev/awaited";
@@ -30,8 +32,9 @@ fn listed(names: &[String]) -> String {
 pub(crate) async fn remains(
     hub: &impl Objects,
     function: &Object,
-    members: &[&Object],
+    survey: &Survey,
 ) -> Option<String> {
+    let members: Vec<_> = survey.members().iter().map(|member| &member.object).collect();
     let way_out = format!(
         "or let the function go with `kubectl -n {} patch nfdeployment {} --type merge -p '{{\"metadata\":{{\"finalizers\":null}}}}'`",
         function.namespace(),
@@ -44,6 +47,14 @@ pub(crate) async fn remains(
             .map(|member| member.reference().to_string())
             .collect::<Vec<_>>()
     };
+    let unseen = |why: &dyn std::fmt::Display| {
+        Some(format!(
+            "cannot tell what remains: {why}. If the site is gone for good, delete its Site and Flux objects, {way_out}"
+        ))
+    };
+    if let Some(site) = survey.hidden().first() {
+        return unseen(&site.message);
+    }
     let (mut untouched, mut going) = (names(false), names(true));
     for footprint in awaited(function) {
         let look = async {
@@ -56,11 +67,7 @@ pub(crate) async fn remains(
             Ok::<_, farside_cluster::AccessError>((workload, pods.collect::<Vec<_>>()))
         };
         match look.await {
-            Err(error) => {
-                return Some(format!(
-                    "cannot tell what remains: {error}. If the site is gone for good, delete its Site and Flux objects, {way_out}"
-                ));
-            }
+            Err(error) => return unseen(&error),
             // While its Flux object is there, that is the one to name.
             Ok(_) if !members.is_empty() => {}
             Ok((Some(workload), _)) => {

@@ -50,7 +50,7 @@ pub(crate) async fn build_release(layout: &Layout, plan: &Plan) -> Result<()> {
         ObjectRef::new(kinds::CONFIG_MAP, RELEASE, "note").manifest(note).to_string(),
     )?;
     let contents = format!(
-        "--image {BUSYBOX_IMAGE}=release/busybox.tar --manifests 2=release/second.json --manifests 1=release/first.json"
+        "--trusted-namespace default --image {BUSYBOX_IMAGE}=release/busybox.tar --manifests 2=release/second.json --manifests 1=release/first.json"
     );
     for line in [
         "release keygen release/signing.key".into(),

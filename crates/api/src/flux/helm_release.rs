@@ -6,7 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{CommonStatus, Dependency, KubeConfigRef, SourceRef, given, or};
+use super::{
+    CommonMetadata, CommonStatus, Dependency, DriftDetection, HealthExpression, Install, Inventory,
+    KubeConfigRef, PostRenderer, Rollback, SourceRef, Test, Uninstall, Upgrade, any_map, given, or,
+};
 use crate::{GoDuration, ObjectRef, sha256_hex};
 
 /// Which chart to install, with what values, and what to do when it fails.
@@ -24,6 +27,8 @@ use crate::{GoDuration, ObjectRef, sha256_hex};
 pub struct HelmReleaseSpec {
     /// The chart to install.
     pub chart: Option<ChartTemplate>,
+    /// An OCIRepository that is the chart, in place of chart.
+    pub chart_ref: Option<SourceRef>,
     /// Values, laid over those of valuesFrom.
     #[serde(default)]
     #[schemars(schema_with = "any_map")]
@@ -56,14 +61,34 @@ pub struct HelmReleaseSpec {
     /// How to upgrade.
     #[serde(default)]
     pub upgrade: Upgrade,
+    /// How to roll back.
+    #[serde(default)]
+    pub rollback: Rollback,
+    /// How to uninstall.
+    #[serde(default)]
+    pub uninstall: Uninstall,
+    /// Whether to run the chart's tests.
+    #[serde(default)]
+    pub test: Test,
+    /// Whether to compare the cluster with the release.
+    #[serde(default)]
+    pub drift_detection: DriftDetection,
+    /// Changes to what the chart renders, made in this order.
+    #[serde(default)]
+    pub post_renderers: Vec<PostRenderer>,
+    /// Labels and annotations for every object.
+    #[serde(default)]
+    pub common_metadata: CommonMetadata,
+    /// How to judge kinds that do not follow kstatus.
+    #[serde(default)]
+    pub health_check_exprs: Vec<HealthExpression>,
     /// Stops all action on the release.
     #[serde(default)]
     pub suspend: bool,
 }
 
-pub(super) fn any_map(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
-}
+/// Names a Secret that leads to a PostgreSQL database, where Helm then keeps the release's records.
+pub const SQL_STORAGE: &str = "farside.dev/helm-sql-storage";
 
 /// Where a release lives on its cluster.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -102,14 +127,30 @@ pub struct ChartTemplate {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ChartSpec {
-    /// The chart's name.
+    /// The chart's name; in a GitRepository, its path.
     pub chart: String,
     /// A version or a range; by default the newest that is no pre-release.
     pub version: Option<String>,
-    /// The HelmRepository that holds the chart.
+    /// The HelmRepository or GitRepository that holds the chart.
     pub source_ref: SourceRef,
     /// The longest time between two looks at the source. A changed index is seen at once.
     pub interval: Option<GoDuration>,
+    /// What makes a chart in Git new: its version (the default), or any commit.
+    #[serde(default)]
+    pub reconcile_strategy: ReconcileStrategy,
+    /// Files that take the place of values.yaml, a later one winning; in Git, from its root.
+    #[serde(default)]
+    pub values_files: Vec<String>,
+    /// Goes on without those of valuesFiles that are missing.
+    #[serde(default)]
+    pub ignore_missing_values_files: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ReconcileStrategy {
+    #[default]
+    ChartVersion,
+    Revision,
 }
 
 /// Values held in a ConfigMap or Secret of the same namespace.
@@ -144,62 +185,6 @@ impl ValuesKind {
             if self == Self::Secret { crate::kinds::SECRET } else { crate::kinds::CONFIG_MAP };
         ObjectRef::new(kind, namespace, name)
     }
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Install {
-    /// Creates the target namespace if it is missing.
-    pub create_namespace: bool,
-    /// Takes the place of spec.timeout for an install.
-    pub timeout: Option<GoDuration>,
-    /// Calls the install done without waiting for health.
-    pub disable_wait: bool,
-    /// Skips the chart's values.schema.json.
-    pub disable_schema_validation: bool,
-    /// What to do when an install fails: uninstall, then try again.
-    pub remediation: InstallRemediation,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct InstallRemediation {
-    /// How many more tries to make; 0 by default, negative for no limit.
-    pub retries: i64,
-    /// Uninstalls after the last try too.
-    pub remediate_last_failure: Option<bool>,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Upgrade {
-    /// Takes the place of spec.timeout for an upgrade.
-    pub timeout: Option<GoDuration>,
-    /// Calls the upgrade done without waiting for health.
-    pub disable_wait: bool,
-    /// Skips the chart's values.schema.json.
-    pub disable_schema_validation: bool,
-    /// What to do when an upgrade fails: undo it, then try again.
-    pub remediation: UpgradeRemediation,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct UpgradeRemediation {
-    /// How many more tries to make; 0 by default, negative for no limit.
-    pub retries: i64,
-    /// Undoes the last try too; true by default when retries is above 0.
-    pub remediate_last_failure: Option<bool>,
-    /// How to undo a failed upgrade; rollback by default.
-    pub strategy: Remedy,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Remedy {
-    #[default]
-    Rollback,
-    Uninstall,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -237,6 +222,10 @@ pub struct HelmReleaseStatus {
     pub last_handled_force_at: Option<String>,
     /// The last value of the resetAt annotation that was acted on.
     pub last_handled_reset_at: Option<String>,
+    /// The digest of the postRenderers and commonMetadata that the newest revision went through.
+    pub observed_post_renderers_digest: Option<String>,
+    /// The release's objects, listed where Helm's records are not at the site.
+    pub inventory: Option<Inventory>,
 }
 
 impl HelmReleaseStatus {

@@ -7,7 +7,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CommonStatus, Dependency, KubeConfigRef, SourceRef, or};
+use super::{
+    CommonStatus, Dependency, HealthExpression, Image, Json6902Patch, KubeConfigRef, LocalRef,
+    Patch, SourceRef, or,
+};
 use crate::{GoDuration, Kind, ObjectRef};
 
 /// The labels that mark an applied object with its Kustomization.
@@ -27,7 +30,7 @@ pub const KUSTOMIZATION_NAMESPACE: &str = "kustomize.toolkit.fluxcd.io/namespace
 )]
 #[serde(rename_all = "camelCase")]
 pub struct KustomizationSpec {
-    /// The GitRepository that holds the manifests.
+    /// The GitRepository or OCIRepository that holds the manifests.
     pub source_ref: SourceRef,
     /// The folder in the source, with or without a kustomization.yaml; by default its root.
     pub path: Option<String>,
@@ -44,6 +47,18 @@ pub struct KustomizationSpec {
     /// Folders of kustomize components, relative to path.
     #[serde(default)]
     pub components: Vec<String>,
+    /// Goes on without those of components that are missing.
+    #[serde(default)]
+    pub ignore_missing_components: bool,
+    /// The older form of strategic merge patches.
+    #[serde(default)]
+    #[schemars(schema_with = "super::any_maps")]
+    pub patches_strategic_merge: Vec<serde_json::Value>,
+    /// The older form of JSON 6902 patches.
+    #[serde(default)]
+    pub patches_json6902: Vec<Json6902Patch>,
+    /// How to decrypt what SOPS encrypted.
+    pub decryption: Option<Decryption>,
     /// Strategic merge or JSON 6902 patches.
     #[serde(default)]
     pub patches: Vec<Patch>,
@@ -73,6 +88,9 @@ pub struct KustomizationSpec {
     /// Objects that must be healthy.
     #[serde(default)]
     pub health_checks: Vec<HealthCheck>,
+    /// How to judge kinds that do not follow kstatus.
+    #[serde(default)]
+    pub health_check_exprs: Vec<HealthExpression>,
     /// How often to apply again, which puts drift right.
     pub interval: GoDuration,
     /// How soon to try again after a failure; by default the interval.
@@ -100,29 +118,19 @@ pub enum DeletionPolicy {
     Orphan,
 }
 
-/// A patch, as in a kustomization.yaml.
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Patch {
-    /// The patch itself.
-    pub patch: String,
-    /// The objects that it is for, as kustomize selects them.
-    #[serde(default)]
-    #[schemars(schema_with = "super::helm_release::any_map")]
-    pub target: Option<serde_json::Map<String, serde_json::Value>>,
-}
-
-/// A change to an image, as in a kustomization.yaml.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Image {
-    /// The image's name, with no tag.
-    pub name: String,
-    /// Its new name.
-    pub new_name: Option<String>,
-    /// Its new tag.
-    pub new_tag: Option<String>,
-    /// Its digest, in place of a tag.
-    pub digest: Option<String>,
+pub struct Decryption {
+    /// Only `sops`.
+    pub provider: DecryptionProvider,
+    /// A Secret whose keys that end in `.agekey` hold age identities.
+    pub secret_ref: Option<LocalRef>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum DecryptionProvider {
+    Sops,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -141,6 +149,15 @@ pub struct PostBuild {
     pub substitute: BTreeMap<String, String>,
     /// ConfigMaps and Secrets whose keys are variables; a later one wins.
     pub substitute_from: Vec<VariablesRef>,
+    /// Always fills in defaults even where there is no variable; WithVariables by default.
+    pub substitute_strategy: SubstituteStrategy,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum SubstituteStrategy {
+    #[default]
+    WithVariables,
+    Always,
 }
 
 /// A ConfigMap or Secret of the same namespace.

@@ -1,14 +1,18 @@
 //! Flux's kinds, with the fields that the embedded engine implements.
 
+mod actions;
 mod helm_release;
 mod kustomization;
+mod patch;
 mod source;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use actions::*;
 pub use helm_release::*;
 pub use kustomization::*;
+pub use patch::*;
 pub use source::*;
 
 use crate::{Conditions, Kind, ObjectRef};
@@ -20,6 +24,8 @@ pub const REQUESTED_AT: &str = "reconcile.fluxcd.io/requestedAt";
 pub const HEALTHY: &str = "Healthy";
 pub const RELEASED: &str = "Released";
 pub const REMEDIATED: &str = "Remediated";
+pub const TEST_SUCCESS: &str = "TestSuccess";
+pub const DRIFTED: &str = "Drifted";
 
 /// The reasons of Flux's conditions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -29,6 +35,7 @@ pub enum Reason {
     AuthenticationFailed,
     BuildFailed,
     DependencyNotReady,
+    DriftDetected,
     Failed,
     GitOperationFailed,
     HealthCheckCanceled,
@@ -36,7 +43,10 @@ pub enum Reason {
     IndexationFailed,
     InstallFailed,
     InstallSucceeded,
+    InvalidCELExpression,
     MissingRollbackTarget,
+    NoDriftDetected,
+    OCIArtifactPullFailed,
     PendingRelease,
     Progressing,
     ProgressingWithRetry,
@@ -51,6 +61,8 @@ pub enum Reason {
     StateError,
     StorageOperationFailed,
     Succeeded,
+    TestFailed,
+    TestSucceeded,
     UninstallFailed,
     UninstallSucceeded,
     UpgradeFailed,
@@ -99,11 +111,38 @@ pub struct LocalRef {
 
 /// Another object of the same kind.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Dependency {
     /// The object's name.
     pub name: String,
     /// The object's namespace, if it is another. Only a trusted namespace may name one.
     pub namespace: Option<String>,
+    /// CEL over `self` and `dep`, in place of the test that it is Ready.
+    pub ready_expr: Option<String>,
+}
+
+/// How to judge a kind, in CEL over the object's top-level fields.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HealthExpression {
+    /// The kind's apiVersion, of which only the group counts.
+    pub api_version: String,
+    /// The kind; by default every kind of the group.
+    pub kind: Option<String>,
+    /// True once the object is healthy.
+    pub current: String,
+    /// True while it is on its way. It is asked first.
+    pub in_progress: Option<String>,
+    /// True if it has failed. It is asked second.
+    pub failed: Option<String>,
+}
+
+pub(crate) fn any_map(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
+pub(crate) fn any_maps(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "array", "items": any_map(generator)})
 }
 
 impl Dependency {

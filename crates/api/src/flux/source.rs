@@ -1,4 +1,4 @@
-//! GitRepository and HelmRepository.
+//! GitRepository, HelmRepository and OCIRepository.
 
 use jiff::Timestamp;
 use kube::CustomResource;
@@ -21,13 +21,19 @@ use crate::GoDuration;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct GitRepositorySpec {
-    /// The repository's HTTP or HTTPS address.
+    /// The repository's HTTP, HTTPS or SSH address.
     pub url: String,
     /// What to fetch; by default the branch `master`.
     #[serde(default, rename = "ref")]
     pub reference: GitRef,
     /// A Secret with `username` and `password`, or `bearerToken`; and `ca.crt` for a private CA.
+    /// For SSH, one with `identity` and `known_hosts`.
     pub secret_ref: Option<LocalRef>,
+    /// With `github`, the Secret describes a GitHub App; `generic` by default.
+    #[serde(default)]
+    pub provider: GitProvider,
+    /// Files to leave out, written as a .gitignore is.
+    pub ignore: Option<String>,
     /// How often to look for a new commit.
     pub interval: GoDuration,
     /// How long a fetch may take; 60s by default.
@@ -37,7 +43,17 @@ pub struct GitRepositorySpec {
     pub suspend: bool,
 }
 
-/// Of those given, the last in this list counts: branch, tag, semver, commit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum GitProvider {
+    #[default]
+    Generic,
+    Github,
+    Aws,
+    Azure,
+}
+
+/// Of those given, the last in this list counts: branch, tag, semver, name, commit.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct GitRef {
     /// A branch.
@@ -46,6 +62,8 @@ pub struct GitRef {
     pub tag: Option<String>,
     /// A version range; the highest tag in it is fetched.
     pub semver: Option<String>,
+    /// A reference's full name, such as `refs/pull/7/head`.
+    pub name: Option<String>,
     /// A commit's full SHA-1.
     pub commit: Option<String>,
 }
@@ -64,8 +82,16 @@ pub struct GitRef {
 )]
 #[serde(rename_all = "camelCase")]
 pub struct HelmRepositorySpec {
-    /// The HTTP or HTTPS address of the folder that holds index.yaml.
+    /// The HTTP or HTTPS address of the folder that holds index.yaml, or an `oci://` address.
     pub url: String,
+    /// `oci` for charts in a registry.
+    #[serde(default, rename = "type")]
+    pub type_: HelmRepositoryType,
+    /// Reaches a registry by plain HTTP.
+    #[serde(default)]
+    pub insecure: bool,
+    /// A Secret with `ca.crt` for a private CA; and `tls.crt` and `tls.key` for a client's own.
+    pub cert_secret_ref: Option<LocalRef>,
     /// A Secret with `username` and `password`, or `bearerToken`; and `ca.crt` for a private CA.
     pub secret_ref: Option<LocalRef>,
     /// Sends the credentials also to other hosts that the index names.
@@ -78,6 +104,86 @@ pub struct HelmRepositorySpec {
     /// Stops fetching.
     #[serde(default)]
     pub suspend: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum HelmRepositoryType {
+    #[default]
+    Default,
+    Oci,
+}
+
+/// Where to fetch, and how often.
+#[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "source.toolkit.fluxcd.io",
+    version = "v1",
+    kind = "OCIRepository",
+    root = "OciRepository",
+    plural = "ocirepositories",
+    doc = "Manifests or a chart in a registry.",
+    shortname = "ocirepo",
+    namespaced,
+    status = "SourceStatus"
+)]
+#[serde(rename_all = "camelCase")]
+pub struct OciRepositorySpec {
+    /// The repository, as `oci://HOST/PATH`, with no tag.
+    pub url: String,
+    /// What to fetch; by default the tag `latest`.
+    #[serde(default, rename = "ref")]
+    pub reference: OciRef,
+    /// The layer to take; by default the first.
+    #[serde(default)]
+    pub layer_selector: LayerSelector,
+    /// A Secret with `.dockerconfigjson`, or with `username` and `password`.
+    pub secret_ref: Option<LocalRef>,
+    /// A Secret with `ca.crt` for a private CA; and `tls.crt` and `tls.key` for a client's own.
+    pub cert_secret_ref: Option<LocalRef>,
+    /// Reaches the registry by plain HTTP.
+    #[serde(default)]
+    pub insecure: bool,
+    /// Files to leave out, written as a .gitignore is.
+    pub ignore: Option<String>,
+    /// How often to look for a new digest.
+    pub interval: GoDuration,
+    /// How long a fetch may take; 60s by default.
+    pub timeout: Option<GoDuration>,
+    /// Stops fetching.
+    #[serde(default)]
+    pub suspend: bool,
+}
+
+/// Of those given, the last in this list counts: tag, semver, digest.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct OciRef {
+    /// A tag.
+    pub tag: Option<String>,
+    /// A version range; the highest tag in it is fetched.
+    pub semver: Option<String>,
+    /// A regular expression that such a tag must match.
+    pub semver_filter: Option<String>,
+    /// A manifest's digest.
+    pub digest: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LayerSelector {
+    /// The first layer of this type is taken.
+    pub media_type: Option<String>,
+    /// `extract`, the default, leaves out ignored files; `copy` keeps the layer as it is.
+    pub operation: LayerOperation,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum LayerOperation {
+    #[default]
+    Extract,
+    Copy,
 }
 
 /// The observed state of a source.

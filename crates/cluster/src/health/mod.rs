@@ -32,7 +32,7 @@ pub struct Health {
 }
 
 impl Health {
-    fn new(status: Status, reason: &str, message: impl Into<String>) -> Self {
+    pub fn new(status: Status, reason: &str, message: impl Into<String>) -> Self {
         Self { status, reason: reason.into(), message: message.into() }
     }
 

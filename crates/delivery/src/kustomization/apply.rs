@@ -154,21 +154,8 @@ impl<'a> Applier<'a> {
             );
         }
         for crd in manifests.iter().filter(|m| ObjectRef::of_manifest(m).kind.is(&kinds::CRD)) {
-            let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-            for version in crd["spec"]["versions"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter(|v| v["served"] == true)
-            {
-                let api_version =
-                    format!("{}/{}", text(&crd["spec"]["group"]), text(&version["name"]));
-                let served = self
-                    .cluster
-                    .await_kind(&Kind::new(api_version, text(&crd["spec"]["names"]["kind"])))
-                    .await;
-                served.map_err(|error| failure(&ObjectRef::of_manifest(crd), &error))?;
-            }
+            let served = self.cluster.await_crd(crd).await;
+            served.map_err(|error| failure(&ObjectRef::of_manifest(crd), &error))?;
         }
         Ok(applied)
     }

@@ -1,11 +1,12 @@
 //! Runs kustomize on the files that `confine` lets through.
 
-use farside_api::flux::{KustomizationSpec, Reason, given};
-use farside_manifest::{Tree, clean_path, objects_in};
+use farside_api::flux::{KustomizationSpec, Reason, all_patches, given};
+use farside_manifest::{Tree, clean_path, objects_in, to_yaml};
 use serde_json::{Value, json};
 
 use super::apply::asks;
 use super::confine::confine;
+use super::sops::Decryptor;
 use super::substitute::Variables;
 use crate::Engine;
 use crate::halt::Halt;
@@ -15,11 +16,24 @@ use crate::tool::{Tool, disk_error, off_thread};
 /// Keeps the source apart from the tool's home.
 const ROOT: &str = "source";
 
+/// What goes into the manifests from the hub's ConfigMaps and Secrets.
+#[derive(Clone)]
+pub(super) struct Fillings {
+    pub variables: Variables,
+    pub decryptor: Decryptor,
+}
+
+impl Fillings {
+    pub fn redact(&self, halt: Halt) -> Halt {
+        halt.redacted(&self.variables.secrets).redacted(&self.decryptor.revealed.lock())
+    }
+}
+
 pub(super) async fn build(
     engine: &Engine,
     source: &Available,
     spec: &KustomizationSpec,
-    variables: &Variables,
+    fillings: &Fillings,
 ) -> Result<Vec<Value>, Halt> {
     let unusable = |why| Halt::Failed(Reason::ArtifactFailed, why);
     let archive = source.read(&engine.store).map_err(unusable)?;
@@ -37,9 +51,15 @@ pub(super) async fn build(
     let run = async {
         let folder = engine.tools.folder()?;
         let (root, start) = (folder.path().join(ROOT), path.clone());
-        let (additions, variables) = (additions(spec), variables.clone());
+        let (additions, decryptor) = (additions(spec, &tree, &path), fillings.decryptor.clone());
         let needs = off_thread(move || {
-            let confined = confine(&tree, &start, &additions)?;
+            let mut confined = confine(&tree, &start, &additions)?;
+            for input in &confined.inputs {
+                let plain = decryptor.open_file(input, tree.get(input).unwrap_or_default());
+                if let Some(plain) = plain.map_err(|why| format!("{input}: {why}"))? {
+                    confined.files.insert(input, plain).map_err(|e| e.to_string())?;
+                }
+            }
             confined.files.write_to(&root).map_err(disk_error)?;
             Ok(confined.needs)
         });
@@ -50,21 +70,30 @@ pub(super) async fn build(
             format!("./{ROOT}/{path}"),
         ];
         let output =
-            engine.tools.run(Tool::Kustomize, folder.path(), &arguments, spec.timeout()).await;
+            engine.tools.run(Tool::Kustomize, folder.path(), &arguments, &[], spec.timeout()).await;
         let output = output.map_err(|complaint| complaint.replace(&format!("{ROOT}/"), ""))?;
-        off_thread(move || manifests_in(&String::from_utf8_lossy(&output), &variables)).await
+        let fillings = fillings.clone();
+        off_thread(move || manifests_in(&String::from_utf8_lossy(&output), &fillings)).await
     };
     run.await.map_err(|why| Halt::Failed(Reason::BuildFailed, why))
 }
 
 /// What the spec adds to the kustomization at its path.
-fn additions(spec: &KustomizationSpec) -> Value {
+fn additions(spec: &KustomizationSpec, source: &Tree, path: &str) -> Value {
+    let is_missing =
+        |folder: &str| clean_path(path, folder).is_some_and(|folder| !source.is_folder(&folder));
+    let components: Vec<_> = spec
+        .components
+        .iter()
+        .filter(|folder| !(spec.ignore_missing_components && is_missing(folder)))
+        .collect();
+    let patches = all_patches(&spec.patches, &spec.patches_strategic_merge, &spec.patches_json6902);
     let mut additions = json!({
         "namespace": given(&spec.target_namespace),
         "namePrefix": given(&spec.name_prefix),
         "nameSuffix": given(&spec.name_suffix),
-        "components": (!spec.components.is_empty()).then_some(&spec.components),
-        "patches": (!spec.patches.is_empty()).then_some(&spec.patches),
+        "components": (!components.is_empty()).then_some(&components),
+        "patches": (!patches.is_empty()).then_some(&patches),
         "images": (!spec.images.is_empty()).then_some(&spec.images),
     });
     farside_cluster::drop_nulls(&mut additions);
@@ -72,14 +101,24 @@ fn additions(spec: &KustomizationSpec) -> Value {
 }
 
 /// Variables are filled into each object's text, so that `replicas: ${count}` becomes a number.
-fn manifests_in(output: &str, variables: &Variables) -> Result<Vec<Value>, String> {
+fn manifests_in(
+    output: &str,
+    Fillings { variables, decryptor }: &Fillings,
+) -> Result<Vec<Value>, String> {
     let read = |origin: &str, text: &str| {
         let documents = objects_in(origin, text.as_bytes()).map_err(|error| error.to_string())?;
         Ok::<Vec<_>, String>(documents.into_iter().map(|document| document.value).collect())
     };
     let mut manifests = Vec::new();
     for text in output.split_inclusive("\n---\n") {
-        let built = read("the output of kustomize", text)?;
+        let (mut built, mut text) = (read("the output of kustomize", text)?, text.to_owned());
+        if let [only] = &mut built[..]
+            && !asks(&only["metadata"], "decrypt", "disabled")
+            && let name = farside_api::ObjectRef::of_manifest(only)
+            && decryptor.open_manifest(only).map_err(|why| format!("{name}: {why}"))?
+        {
+            text = to_yaml(only).map_err(|error| error.to_string())?;
+        }
         match built.first().filter(|built| {
             !variables.is_empty() && !asks(&built["metadata"], "substitute", "disabled")
         }) {
@@ -89,7 +128,7 @@ fn manifests_in(output: &str, variables: &Variables) -> Result<Vec<Value>, Strin
                     format!("spec.postBuild, in {}", farside_api::ObjectRef::of_manifest(built));
                 manifests.extend(read(
                     &name,
-                    &variables.expand(text).map_err(|why| format!("{name}: {why}"))?,
+                    &variables.expand(&text).map_err(|why| format!("{name}: {why}"))?,
                 )?);
             }
         }

@@ -57,17 +57,24 @@ pub(super) struct Confined {
     pub files: Tree,
     /// `None` if there is nothing to build.
     pub needs: Option<Restrictor>,
+    /// The files that kustomize reads for their content, which must be decrypted before it runs.
+    pub inputs: BTreeSet<String>,
 }
 
 /// `additions` go into the kustomization of `folder`: a list is added to, and anything else is set.
 pub(super) fn confine(source: &Tree, folder: &str, additions: &Value) -> Result<Confined, String> {
-    let mut walk =
-        Walk { source, files: Tree::default(), visited: BTreeSet::new(), has_plugins: false };
+    let mut walk = Walk {
+        source,
+        files: Tree::default(),
+        visited: BTreeSet::new(),
+        inputs: BTreeSet::new(),
+        has_plugins: false,
+    };
     let (path, mut kustomization) = match kustomization_in(source, folder) {
         Some(path) => (path.clone(), walk.parse(&path)?),
         None => match generate(source, folder) {
             resources if resources.is_empty() && additions["components"].is_null() => {
-                return Ok(Confined { files: walk.files, needs: None });
+                return Ok(Confined { files: walk.files, needs: None, inputs: walk.inputs });
             }
             resources => (join(folder, NAMES[0]), json!({"resources": resources})),
         },
@@ -81,14 +88,22 @@ pub(super) fn confine(source: &Tree, folder: &str, additions: &Value) -> Result<
     walk.visited.insert(folder.into());
     walk.admit(folder, &path, &kustomization, 0)?;
     if !walk.has_plugins {
-        return Ok(Confined { files: walk.files, needs: Some(Restrictor::LoadRestrictionsNone) });
+        return Ok(Confined {
+            files: walk.files,
+            needs: Some(Restrictor::LoadRestrictionsNone),
+            inputs: walk.inputs,
+        });
     }
     for (path, content) in source.under("") {
         if walk.files.get(path).is_none() && !NAMES.contains(&file_name(path)) {
             walk.files.insert(path, content).map_err(|e| e.to_string())?;
         }
     }
-    Ok(Confined { files: walk.files, needs: Some(Restrictor::LoadRestrictionsRootOnly) })
+    Ok(Confined {
+        files: walk.files,
+        needs: Some(Restrictor::LoadRestrictionsRootOnly),
+        inputs: walk.inputs,
+    })
 }
 
 fn join(folder: &str, name: &str) -> String {
@@ -125,6 +140,7 @@ struct Walk<'a> {
     source: &'a Tree,
     files: Tree,
     visited: BTreeSet<String>,
+    inputs: BTreeSet<String>,
     has_plugins: bool,
 }
 
@@ -226,6 +242,9 @@ impl Walk<'_> {
                 objects_in(&path, content).map_err(|e| e.to_string())?;
             } else if is_yaml(&path) && !field.ends_with("Generator") {
                 parse_rendered(content).map_err(|e| format!("{path}: {e}"))?;
+            }
+            if matches!(field, "secretGenerator" | "patches") {
+                self.inputs.insert(path.clone());
             }
             return self.files.insert(&path, content).map_err(|e| e.to_string());
         }

@@ -3,6 +3,7 @@
 mod apply;
 mod build;
 mod confine;
+mod sops;
 mod substitute;
 
 use std::time::Duration;
@@ -17,6 +18,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use self::apply::Applier;
+use self::build::Fillings;
+use self::sops::Decryptor;
 use self::substitute::Variables;
 use crate::dependencies;
 use crate::driver::{Delivery, Outcome};
@@ -47,11 +50,23 @@ impl Delivery for Kustomization {
     }
 
     async fn deliver(&mut self, pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
-        let name = pass.source_name("spec.sourceRef", &spec.source_ref, &kinds::GIT_REPOSITORY)?;
+        pass.health_rules()?;
+        let name = pass.source_name(
+            "spec.sourceRef",
+            &spec.source_ref,
+            &[kinds::GIT_REPOSITORY, kinds::OCI_REPOSITORY],
+        )?;
         let source = Available::of(pass, &name, Reason::ArtifactFailed).await?;
         let revision = source.artifact.revision.as_str();
         let variables = Variables::of(pass, &spec.post_build).await?;
-        let begins = pass.begins((revision, &source.artifact.digest, variables.digest()));
+        let decryptor = Decryptor::of(pass, spec.decryption.as_ref()).await?;
+        let begins = pass.begins((
+            revision,
+            &source.artifact.digest,
+            variables.digest(),
+            &decryptor.secret_version,
+        ));
+        let fillings = Fillings { variables, decryptor };
         if begins {
             self.wait = None;
             dependencies::check(pass, |dependency| lags(dependency, &name, revision)).await?;
@@ -62,8 +77,8 @@ impl Delivery for Kustomization {
         let wait = match &mut self.wait {
             Some(wait) => wait,
             idle => {
-                let round = start_round(pass, spec, &source, &variables, &site).await;
-                idle.insert(round.map_err(|halt| halt.redacted(&variables.secrets))?)
+                let round = start_round(pass, spec, &source, &fillings, &site).await;
+                idle.insert(round.map_err(|halt| fillings.redact(halt))?)
             }
         };
 
@@ -77,7 +92,7 @@ impl Delivery for Kustomization {
                 Ok(Outcome::Waiting(wait.deadline))
             }
             Progress::Failed(cause) => {
-                let cause = variables.secrets.redact(&cause);
+                let cause = fillings.variables.secrets.redact(&cause);
                 pass.set(HEALTHY, Truth::False, Reason::HealthCheckFailed, &cause);
                 Err(Halt::Failed(Reason::HealthCheckFailed, cause))
             }
@@ -162,7 +177,7 @@ async fn start_round(
     pass: &mut Pass<'_>,
     spec: &KustomizationSpec,
     source: &Available,
-    variables: &Variables,
+    fillings: &Fillings,
     site: &Live<'_>,
 ) -> Result<Wait, Halt> {
     let revision = &source.artifact.revision;
@@ -178,7 +193,7 @@ async fn start_round(
         pass.save().await?;
     }
 
-    let manifests = build::build(pass.engine, source, spec, variables).await?;
+    let manifests = build::build(pass.engine, source, spec, fillings).await?;
     let applied =
         tokio::time::timeout(spec.timeout(), apply_all(pass, spec, site, manifests, is_new)).await;
     let applied = applied.map_err(|_| {
@@ -189,7 +204,8 @@ async fn start_round(
     let namespace = given(&spec.target_namespace).unwrap_or(pass.object.namespace());
     let checked = spec.health_checks.iter().map(|check| check.seen_from(namespace));
     let awaited = if spec.wait { applied } else { checked.collect() };
-    Wait::begin(site, awaited, spec.timeout(), Reason::HealthCheckFailed).await
+    Wait::begin(site, awaited, pass.health_rules()?, spec.timeout(), Reason::HealthCheckFailed)
+        .await
 }
 
 /// Gives the objects that were applied.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use farside_api::flux::{PostBuild, Reason, ValuesKind};
+use farside_api::flux::{PostBuild, Reason, SubstituteStrategy, ValuesKind};
 use farside_cluster::data_of;
 
 use super::Pass;
@@ -17,6 +17,7 @@ const MAX_MATCHED_CHARS: usize = 2048;
 #[derive(Default, Clone)]
 pub(super) struct Variables {
     values: BTreeMap<String, String>,
+    strategy: SubstituteStrategy,
     pub secrets: Secrets,
 }
 
@@ -28,7 +29,7 @@ impl Variables {
     pub async fn of(pass: &Pass<'_>, spec: &PostBuild) -> Result<Self, Halt> {
         let fault =
             |why: String| Halt::Blocked(Reason::BuildFailed, format!("spec.postBuild: {why}"));
-        let mut variables = Self::default();
+        let mut variables = Self { strategy: spec.substitute_strategy, ..Self::default() };
         for from in &spec.substitute_from {
             let name = from.kind.named(pass.object.namespace(), &from.name);
             let found = match pass.referred(&name).await? {
@@ -64,7 +65,7 @@ impl Variables {
 
     /// As in Flux, nothing is substituted then, not even a default.
     pub fn is_empty(&self) -> bool {
-        self.values.is_empty()
+        self.values.is_empty() && self.strategy == SubstituteStrategy::WithVariables
     }
 
     pub fn digest(&self) -> String {
@@ -208,7 +209,7 @@ mod tests {
     fn expand(text: &str) -> Result<String, String> {
         let values = [("host", "upf.edge.example"), ("again", "${host}")]
             .map(|(name, value)| (name.into(), value.into()));
-        Variables { values: values.into(), secrets: Secrets::default() }.expand(text)
+        Variables { values: values.into(), ..Variables::default() }.expand(text)
     }
 
     #[test]

@@ -3,26 +3,35 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use farside_api::flux::{HelmReleaseSpec, Reason, ReleaseAction, ReleaseAddress};
-use farside_api::{GoDuration, kinds};
-use farside_cluster::Cluster;
+use farside_api::flux::{
+    CrdPolicy, HelmReleaseSpec, Reason, ReleaseAction, ReleaseAddress, ServerSide,
+};
+use farside_api::{GoDuration, ObjectRef, kinds};
 use farside_cluster::helm_storage::{RECENT_RECORDS, Release};
+use farside_cluster::{Cluster, ClusterError};
 use serde_json::{Value, json};
 
 use super::chart::Package;
+use super::post_render;
+use super::settings::{Settings, timeout};
+use super::sql::{AUTHORITY_FILE, Database};
 use super::storage_relay::StorageRelay;
 use crate::halt::Halt;
+use crate::secrets::Secrets;
 use crate::tool::{Tool, Tools, disk_error};
 
 /// helm's own timeout is for each hook and each wait; ours is a net under all of them.
 const TIMEOUTS_PER_RUN: u32 = 4;
 const MARGIN: Duration = Duration::from_secs(60);
 
+#[derive(Clone, Copy)]
 pub(super) struct Helm<'a> {
     pub tools: &'a Tools,
     pub cluster: &'a Arc<Cluster>,
     pub address: &'a ReleaseAddress,
     pub spec: &'a HelmReleaseSpec,
+    /// Where the records are, if not in Secrets at the site.
+    pub database: Option<&'a Database>,
 }
 
 /// An install or an upgrade.
@@ -34,50 +43,122 @@ pub(super) struct Change<'a> {
     pub over: Option<&'a Release>,
 }
 
-/// What the spec says about one kind of action.
-pub(super) struct Settings {
-    pub timeout: Duration,
-    pub waits: bool,
-    pub checks_schema: bool,
+/// One run of helm.
+struct Run<'a> {
+    tool: Tool,
+    verb: &'a str,
+    flags: Vec<String>,
+    files: Vec<(&'a str, Vec<u8>)>,
+    post_renderers: Vec<Value>,
+    timeout: Duration,
 }
 
-impl Settings {
-    /// With no action, those of a rollback or an uninstall.
-    pub fn of(spec: &HelmReleaseSpec, action: Option<ReleaseAction>) -> Self {
-        let (install, upgrade) = (&spec.install, &spec.upgrade);
-        let (timeout, no_wait, no_schema) = match action {
-            Some(ReleaseAction::Install) => {
-                (install.timeout, install.disable_wait, install.disable_schema_validation)
-            }
-            Some(ReleaseAction::Upgrade) => {
-                (upgrade.timeout, upgrade.disable_wait, upgrade.disable_schema_validation)
-            }
-            None => (None, true, true),
-        };
-        let timeout =
-            timeout.or(spec.timeout).map_or(Duration::from_secs(300), |timeout| timeout.0);
-        Self { timeout, waits: !no_wait, checks_schema: !no_schema }
+impl<'a> Run<'a> {
+    fn new(tool: Tool, verb: &'a str, timeout: Duration) -> Self {
+        Self {
+            tool,
+            verb,
+            flags: Vec::new(),
+            files: Vec::new(),
+            post_renderers: Vec::new(),
+            timeout,
+        }
     }
+
+    fn with(self, flag: impl ToString) -> Self {
+        self.with_if(true, flag)
+    }
+
+    fn with_if(mut self, is_on: bool, flag: impl ToString) -> Self {
+        self.flags.extend(is_on.then(|| flag.to_string()));
+        self
+    }
+
+    fn with_chart(mut self, archive: &[u8], values: &Value) -> Self {
+        self.files =
+            vec![("chart.tgz", archive.into()), ("values.json", values.to_string().into())];
+        self.with("./chart.tgz").with("--values=values.json")
+    }
+
+    /// As in Flux, conflicts on the server are always forced, and `force` matters only off it.
+    fn applying(self, choice: ServerSide, over: Option<&Release>, force: bool) -> Self {
+        let on_server = choice == ServerSide::Enabled
+            || (choice == ServerSide::Auto && over.is_some_and(Release::is_server_side));
+        self.with(format!("--server-side={on_server}"))
+            .with_if(on_server, "--force-conflicts")
+            .with_if(force && !on_server, "--force-replace")
+    }
+
+    fn waiting(self, waits: bool, for_jobs: bool) -> Self {
+        self.with_if(waits, "--wait=watcher").with_if(waits && for_jobs, "--wait-for-jobs")
+    }
+}
+
+pub(super) fn storage_error(error: ClusterError) -> Halt {
+    Halt::at_target(Reason::StateError, "cannot use Helm's records", &error)
 }
 
 impl Helm<'_> {
     /// The newest revision, read from the server: a watch may not have seen what helm just did.
     pub async fn latest(&self) -> Result<Option<Release>, Halt> {
+        if let Some(database) = self.database {
+            return database.latest(self.address).await;
+        }
         let ReleaseAddress { name, storage_namespace, .. } = self.address;
         let records = self
             .cluster
             .list(&kinds::SECRET, storage_namespace, &format!("{RECENT_RECORDS},name={name}"))
             .await;
-        let latest = records.and_then(|records| Release::latest(&records, name));
-        latest.map_err(|error| {
-            Halt::at_target(Reason::StateError, "cannot read Helm's records", &error)
-        })
+        records.and_then(|records| Release::latest(&records, name)).map_err(storage_error)
+    }
+
+    pub async fn mark_failed(&self, release: &mut Release, why: &str) -> Result<(), Halt> {
+        match self.database {
+            Some(database) => database.mark_failed(release, why).await,
+            None => release.mark_failed(self.cluster, why).await.map_err(storage_error),
+        }
+    }
+
+    /// helm has no policy for CRDs, so they are applied here. It still says which the chart has,
+    /// as that depends on the subcharts that the values turn on.
+    pub async fn apply_crds(&self, change: &Change<'_>) -> Result<(), String> {
+        let Settings { crds: policy, timeout, .. } = Settings::of(self.spec, change.action);
+        let Some(archive) =
+            change.package.without_templates.as_ref().filter(|_| policy != CrdPolicy::Skip)
+        else {
+            return Ok(());
+        };
+        let run = Run::new(Tool::Helm, "template", timeout).with_chart(archive, change.values);
+        let output = self
+            .run(
+                run.with("--include-crds")
+                    .with("--dry-run=server")
+                    .with("--skip-schema-validation")
+                    .with("--take-ownership"),
+            )
+            .await?;
+        let manifests = farside_manifest::parse_rendered(&output)
+            .map_err(|error| format!("its CRDs: {error}"))?;
+        for manifest in manifests.iter().filter(|manifest| manifest["kind"].is_string()) {
+            let name = ObjectRef::of_manifest(manifest);
+            let apply = async {
+                if policy == CrdPolicy::CreateReplace || self.cluster.get(&name).await?.is_none() {
+                    let mut manifest = manifest.clone();
+                    manifest.as_object_mut().map(|fields| fields.remove("status"));
+                    self.cluster.apply("helm", &manifest).await?;
+                }
+                self.cluster.await_crd(manifest).await
+            };
+            apply.await.map_err(|error| format!("cannot apply {name}: {error}"))?;
+        }
+        Ok(())
     }
 
     /// Renders the change, and tells whether it has hooks that run once it is healthy.
     pub async fn rehearse(&self, change: &Change<'_>) -> Result<bool, String> {
-        let output =
-            self.change(change, Tool::Helm, &["--dry-run=server", "--output=json"]).await?;
+        let output = self
+            .run(self.change(change, Tool::Helm).with("--dry-run=server").with("--output=json"))
+            .await?;
         let release: Value =
             serde_json::from_slice(&output).map_err(|_| "helm's output is not JSON")?;
         let event =
@@ -91,35 +172,29 @@ impl Helm<'_> {
     /// helm itself waits for health only where hooks must follow it.
     pub async fn apply(&self, change: &Change<'_>, has_post_hooks: bool) -> Result<(), String> {
         let tool = if change.package.mentions.hooks { Tool::HelmWithHooks } else { Tool::Helm };
-        let waits = has_post_hooks && Settings::of(self.spec, Some(change.action)).waits;
-        self.change(change, tool, if waits { &["--wait=watcher", "--wait-for-jobs"] } else { &[] })
-            .await
-            .map(drop)
+        let settings = Settings::of(self.spec, change.action);
+        let waits = has_post_hooks && settings.runs_hooks && settings.waits;
+        self.run(self.change(change, tool).waiting(waits, settings.waits_for_jobs)).await.map(drop)
     }
 
-    async fn change(
-        &self,
-        change: &Change<'_>,
-        tool: Tool,
-        extra: &[&str],
-    ) -> Result<Vec<u8>, String> {
-        let settings = Settings::of(self.spec, Some(change.action));
-        let mut flags: Vec<String> = extra.iter().map(|flag| (*flag).into()).collect();
-        let mut flag = |flag: &str, is_on: bool| flags.extend(is_on.then(|| flag.into()));
+    fn change(&self, change: &Change<'_>, tool: Tool) -> Run<'static> {
+        let (settings, upgrade) = (Settings::of(self.spec, change.action), &self.spec.upgrade);
         let is_install = change.action == ReleaseAction::Install;
-        flag("--values=values.json", true);
-        flag("--skip-schema-validation", !settings.checks_schema);
-        flag("--force-conflicts", is_install || change.over.is_some_and(Release::is_server_side));
-        flag("--create-namespace", is_install && self.spec.install.create_namespace);
-        flag("--replace", is_install && change.over.is_some());
-        // Without this, an upgrade to no values keeps the old ones.
-        flag("--reset-values", !is_install);
-        flag(&self.history_limit(), !is_install);
-        let values = change.values.to_string();
-        let files =
-            [("chart.tgz", change.package.archive.as_slice()), ("values.json", values.as_bytes())];
-        let verb = if is_install { "install" } else { "upgrade" };
-        self.run(tool, [verb, "./chart.tgz"], flags, &files, settings.timeout).await
+        let run = Run::new(tool, if is_install { "install" } else { "upgrade" }, settings.timeout);
+        Run { post_renderers: post_render::steps(self.spec), ..run }
+            .with_chart(&change.package.archive, change.values)
+            .applying(settings.server_side, change.over, !is_install && upgrade.force)
+            .with("--skip-crds")
+            .with_if(!settings.runs_hooks, "--no-hooks")
+            .with_if(!settings.checks_schema, "--skip-schema-validation")
+            .with_if(!settings.checks_open_api, "--disable-openapi-validation")
+            .with_if(settings.takes_ownership, "--take-ownership")
+            .with_if(is_install && self.spec.install.create_namespace, "--create-namespace")
+            .with_if(is_install && change.over.is_some(), "--replace")
+            // Without this, an upgrade to no values keeps the old ones.
+            .with_if(!is_install, "--reset-values")
+            .with_if(!is_install && upgrade.cleanup_on_fail, "--cleanup-on-fail")
+            .with_if(!is_install, self.history_limit())
     }
 
     fn history_limit(&self) -> String {
@@ -127,65 +202,89 @@ impl Helm<'_> {
     }
 
     pub async fn rollback(&self, revision: i64, over: Option<&Release>) -> Result<(), String> {
-        let mut flags = vec![self.history_limit()];
-        if over.is_some_and(Release::is_server_side) {
-            flags.extend(["--server-side=true".into(), "--force-conflicts".into()]);
-        }
-        let timeout = Settings::of(self.spec, None).timeout;
-        self.run(Tool::HelmWithHooks, ["rollback", &revision.to_string()], flags, &[], timeout)
-            .await
-            .map(drop)
+        let own = &self.spec.rollback;
+        let run = Run::new(Tool::HelmWithHooks, "rollback", timeout(self.spec, own.timeout))
+            .with(revision)
+            .with(self.history_limit())
+            .applying(own.server_side_apply, over, own.force)
+            .waiting(!own.disable_wait, !own.disable_wait_for_jobs)
+            .with_if(own.disable_hooks, "--no-hooks")
+            .with_if(own.cleanup_on_fail, "--cleanup-on-fail");
+        self.run(run).await.map(drop)
     }
 
     pub async fn uninstall(&self) -> Result<(), String> {
-        let timeout = Settings::of(self.spec, None).timeout;
-        self.run(Tool::HelmWithHooks, ["uninstall", "--ignore-not-found"], Vec::new(), &[], timeout)
-            .await
-            .map(drop)
+        let own = &self.spec.uninstall;
+        let run = Run::new(Tool::HelmWithHooks, "uninstall", timeout(self.spec, own.timeout))
+            .with("--ignore-not-found")
+            .with(format!("--cascade={:?}", own.deletion_propagation).to_lowercase())
+            .waiting(!own.disable_wait, false)
+            .with_if(own.disable_hooks, "--no-hooks")
+            .with_if(own.keep_history, "--keep-history");
+        self.run(run).await.map(drop)
     }
 
-    async fn run(
-        &self,
-        tool: Tool,
-        [verb, operand]: [&str; 2],
-        flags: Vec<String>,
-        files: &[(&str, &[u8])],
-        timeout: Duration,
-    ) -> Result<Vec<u8>, String> {
+    pub async fn test(&self) -> Result<(), String> {
+        let mut run =
+            Run::new(Tool::HelmWithHooks, "test", timeout(self.spec, self.spec.test.timeout));
+        for filter in &self.spec.test.filters {
+            run = run.with(format!(
+                "--filter={}name={}",
+                if filter.exclude { "!" } else { "" },
+                filter.name
+            ));
+        }
+        self.run(run).await.map(drop)
+    }
+
+    async fn run(&self, mut run: Run<'_>) -> Result<Vec<u8>, String> {
         let (folder, mut kubeconfig) = (self.tools.folder()?, self.cluster.kubeconfig());
-        let mut relay = None;
-        if self.address.storage_namespace != self.address.namespace {
+        let (mut relay, mut hidden, mut settings) = (None, Secrets::default(), Vec::new());
+        if let Some(database) = self.database {
+            settings.extend(database.helm_settings());
+            hidden.note(&database.password.as_str().into());
+            run.files.extend(database.authority.clone().map(|text| (AUTHORITY_FILE, text.into())));
+        } else if self.address.storage_namespace != self.address.namespace {
             let started = StorageRelay::start(self.cluster.clone(), self.address.clone()).await;
             let url =
                 &relay.insert(started.map_err(|e| format!("cannot listen on loopback: {e}"))?).url;
             kubeconfig["clusters"][0]["cluster"] = json!({"server": url});
             kubeconfig["users"][0]["user"] = json!({});
         }
-        for (name, content) in
-            files.iter().chain([&("kubeconfig", kubeconfig.to_string().as_bytes())])
-        {
+        run.files.push(("kubeconfig", kubeconfig.to_string().into()));
+        for (name, content) in &run.files {
             std::fs::write(folder.path().join(name), content).map_err(disk_error)?;
         }
-        let mut arguments = vec![
-            verb.into(),
-            self.address.name.clone(),
-            operand.into(),
-            "--kubeconfig=kubeconfig".into(),
-        ];
+        if !run.post_renderers.is_empty() {
+            post_render::install(folder.path(), &self.tools.kustomize, &run.post_renderers)
+                .map_err(disk_error)?;
+            run = run.with(format!("--post-renderer={}", post_render::PLUGIN));
+        }
+        let mut arguments =
+            vec![run.verb.into(), self.address.name.clone(), "--kubeconfig=kubeconfig".into()];
         arguments.extend([
             format!("--namespace={}", self.address.namespace),
-            format!("--timeout={}", GoDuration(timeout)),
+            format!("--timeout={}", GoDuration(run.timeout)),
         ]);
-        arguments.extend(flags);
+        arguments.extend(run.flags);
         let outcome = self
             .tools
-            .run(tool, folder.path(), &arguments, timeout * TIMEOUTS_PER_RUN + MARGIN)
+            .run(
+                run.tool,
+                folder.path(),
+                &arguments,
+                &settings,
+                run.timeout * TIMEOUTS_PER_RUN + MARGIN,
+            )
             .await;
         outcome.map_err(|complaint| {
+            let complaint = post_render::complaint(folder.path()).unwrap_or(complaint);
             let complaint = complaint
                 .trim_start_matches("INSTALLATION FAILED: ")
                 .trim_start_matches("UPGRADE FAILED: ");
-            relay.map_or_else(|| complaint.into(), |relay| complaint.replace(&relay.url, ""))
+            hidden.redact(
+                &relay.map_or_else(|| complaint.into(), |relay| complaint.replace(&relay.url, "")),
+            )
         })
     }
 }

@@ -1,33 +1,42 @@
 //! HelmRelease: gathers what is wanted, and runs a round when that changes or the interval is up.
 
 mod chart;
+mod drift;
 mod helm;
 mod history;
 mod plan;
+mod post_render;
 mod round;
+mod settings;
+mod sql;
 mod storage_relay;
 mod values;
 
 use std::time::Duration;
 
-use farside_api::flux::{HelmReleaseSpec, HelmReleaseStatus, REQUESTED_AT, Reason, ReleaseAddress};
+use farside_api::flux::{
+    HelmReleaseSpec, HelmReleaseStatus, REQUESTED_AT, Reason, ReleaseAddress, ReleaseState, given,
+};
 use farside_api::{Kind, kinds};
 use farside_cluster::AccessError;
 
-use self::chart::Choice;
+use self::chart::{Choice, Known};
+use self::drift::Detector;
 use self::helm::Helm;
+pub use self::post_render::post_render;
 use self::round::{Awaited, Round};
+use self::settings::retry_pause;
+use self::sql::Database;
 use self::values::Values;
 use crate::dependencies;
 use crate::driver::{Delivery, Outcome};
 use crate::halt::Halt;
-use crate::source::Listing;
 
 type Pass<'a> = crate::pass::Pass<'a, HelmReleaseStatus>;
 
 #[derive(Default)]
 pub(crate) struct HelmRelease {
-    listing: Option<((i64, String), Listing)>,
+    chart: Option<Known>,
     awaited: Option<Awaited>,
 }
 
@@ -38,23 +47,39 @@ impl Delivery for HelmRelease {
     const HAS_FINALIZER: bool = true;
 
     fn interval(spec: &Self::Spec) -> Duration {
-        spec.interval.map_or(Duration::from_secs(600), |interval| interval.0)
+        let own = spec.interval.map_or(Duration::from_secs(600), |interval| interval.0);
+        let of_chart = spec
+            .chart
+            .as_ref()
+            .and_then(|chart| chart.spec.interval)
+            .filter(|interval| !interval.0.is_zero());
+        of_chart.map_or(own, |interval| interval.0.min(own))
+    }
+
+    fn retry_interval(spec: &Self::Spec) -> Option<Duration> {
+        [spec.install.strategy, spec.upgrade.strategy].into_iter().filter_map(retry_pause).min()
     }
 
     async fn deliver(&mut self, pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
         let address = spec.address(&pass.object.reference());
         check_names(&address)?;
-        let no_chart = || {
-            Halt::Stalled(
-                Reason::InvalidSpec,
-                "spec.chart is missing; name a chart and its HelmRepository".into(),
-            )
-        };
-        let chart =
-            Choice::of(pass, &spec.chart.as_ref().ok_or_else(no_chart)?.spec, &mut self.listing)
-                .await?;
+        pass.health_rules()?;
+        let invalid = |why| Halt::Stalled(Reason::InvalidSpec, why);
+        let drift = Detector::of(&spec.drift_detection)
+            .map_err(|why| invalid(format!("spec.driftDetection.ignore: {why}")))?;
+        let database = Database::of(pass).await?;
+        if database.is_some()
+            && given(&spec.storage_namespace).is_some_and(|named| named != address.namespace)
+        {
+            return Err(invalid("in a database, records lie under the release's own namespace; remove spec.storageNamespace".into()));
+        }
+        let chart = Choice::of(pass, spec, Self::interval(spec), &mut self.chart).await?;
         let values = Values::of(pass, spec).await?;
-        let begins = pass.begins((&chart.listing.version, values.digest()));
+        let begins = pass.begins((
+            &chart.version,
+            values.digest(),
+            database.as_ref().map(|database| &database.secret_version),
+        ));
         if begins {
             self.awaited = None;
             dependencies::check(pass, |_| None).await?;
@@ -62,8 +87,13 @@ impl Delivery for HelmRelease {
             return Ok(Outcome::Idle);
         }
         let site = pass.target(Reason::RESTClientError).await?;
-        let helm =
-            Helm { tools: &pass.engine.tools, cluster: site.cluster(), address: &address, spec };
+        let helm = Helm {
+            tools: &pass.engine.tools,
+            cluster: site.cluster(),
+            address: &address,
+            spec,
+            database: database.as_ref(),
+        };
         let mut is_forced = false;
         if begins {
             if let Some(old) = pass.status.address().filter(|old| *old != address) {
@@ -72,7 +102,8 @@ impl Delivery for HelmRelease {
             is_forced = note_attempt(pass, &chart, &values);
             pass.status.storage_namespace = Some(address.storage_namespace.clone());
         }
-        let round = Round { pass, helm, site: &site, chart: &chart, values: &values, is_forced };
+        let round =
+            Round { pass, helm, site: &site, chart: &chart, values: &values, drift, is_forced };
         round.run(&mut self.awaited).await
     }
 
@@ -96,12 +127,19 @@ impl Delivery for HelmRelease {
             Err(AccessError::NoSecret(_)) => return Ok(Outcome::Done),
             target => target.map_err(|error| Halt::no_access(Reason::RESTClientError, &error))?,
         };
+        let database = Database::of(pass).await?;
         if !pass.begins("withdraw") {
             return Ok(Outcome::Idle);
         }
         uninstall(
             pass,
-            &Helm { tools: &pass.engine.tools, cluster: &cluster, address: &address, spec },
+            &Helm {
+                tools: &pass.engine.tools,
+                cluster: &cluster,
+                address: &address,
+                spec,
+                database: database.as_ref(),
+            },
         )
         .await?;
         Ok(Outcome::Done)
@@ -110,7 +148,8 @@ impl Delivery for HelmRelease {
 
 async fn uninstall(pass: &mut Pass<'_>, helm: &Helm<'_>) -> Result<(), Halt> {
     let name = &helm.address.name;
-    if helm.latest().await?.is_some() {
+    let is_kept = |state| state == ReleaseState::Uninstalled && helm.spec.uninstall.keep_history;
+    if helm.latest().await?.is_some_and(|latest| !is_kept(latest.state())) {
         let failed =
             |why| Halt::Failed(Reason::UninstallFailed, format!("cannot uninstall {name}: {why}"));
         helm.uninstall().await.map_err(failed)?;
@@ -150,8 +189,7 @@ fn note_attempt(pass: &mut Pass<'_>, chart: &Choice, values: &Values) -> bool {
         is_new
     };
     let is_reset = is_asked("reconcile.fluxcd.io/resetAt", &mut status.last_handled_reset_at);
-    let attempt =
-        (Some(object.generation()), Some(chart.listing.version.clone()), Some(values.digest()));
+    let attempt = (Some(object.generation()), Some(chart.version.clone()), Some(values.digest()));
     let earlier = (
         status.last_attempted_generation,
         status.last_attempted_revision.take(),

@@ -2,6 +2,8 @@
 
 use farside_api::flux::{HelmReleaseSpec, Reason, ReleaseAction, ReleaseState, Remedy};
 
+use super::settings::retry_pause;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Step {
     Act(ReleaseAction),
@@ -39,10 +41,12 @@ pub(super) struct Facts {
 
 pub(super) fn plan(spec: &HelmReleaseSpec, facts: &Facts) -> Step {
     let (install, upgrade) = (&spec.install.remediation, &spec.upgrade.remediation);
+    let [installs_again, upgrades_again] = [spec.install.strategy, spec.upgrade.strategy]
+        .map(|strategy| retry_pause(strategy).is_some());
     let spent = |failures, retries| retries >= 0 && failures > retries;
     let is_spent = !facts.is_forced
-        && (spent(facts.install_failures, install.retries)
-            || spent(facts.upgrade_failures, upgrade.retries));
+        && ((spent(facts.install_failures, install.retries) && !installs_again)
+            || (spent(facts.upgrade_failures, upgrade.retries) && !upgrades_again));
     let attempt =
         |action| if is_spent { Step::GiveUp(Reason::RetriesExceeded) } else { Step::Act(action) };
     let Some(latest) = facts.latest else { return attempt(ReleaseAction::Install) };
@@ -58,7 +62,12 @@ pub(super) fn plan(spec: &HelmReleaseSpec, facts: &Facts) -> Step {
         ReleaseState::Deployed if latest.is_confirmed => Step::Rest,
         ReleaseState::Deployed => Step::AwaitHealth,
         ReleaseState::Failed | ReleaseState::Superseded | ReleaseState::Unknown => {
-            if facts.is_forced || facts.install_failures + facts.upgrade_failures == 0 {
+            let only_retries =
+                if facts.upgrade_failures > 0 { upgrades_again } else { installs_again };
+            if facts.is_forced
+                || only_retries
+                || facts.install_failures + facts.upgrade_failures == 0
+            {
                 // An install that was cut off is made again, so that its hooks run.
                 let never_worked =
                     latest.is_wanted && facts.good_revision.is_none() && !facts.was_upgrading;
@@ -131,6 +140,16 @@ mod tests {
         ] {
             assert_eq!(plan(&spec(retries), &facts), expected, "{retries} retries, {facts:?}");
         }
+    }
+
+    #[test]
+    fn retry_on_failure_never_undoes_or_gives_up() {
+        let action = json!({"strategy": {"name": "RetryOnFailure"}});
+        let spec = serde_json::from_value(json!({"install": action, "upgrade": action})).unwrap();
+        let failed = stored(Failed, true, false);
+        assert_eq!(plan(&spec, &Facts { install_failures: 9, ..failed }), Step::Act(Install));
+        let upgraded = Facts { good_revision: Some(1), upgrade_failures: 9, ..failed };
+        assert_eq!(plan(&spec, &upgraded), Step::Act(Upgrade));
     }
 
     proptest! {

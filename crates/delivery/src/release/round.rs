@@ -1,17 +1,23 @@
 //! One round of a release: read Helm's storage, take the planned step, and look again.
 
-use farside_api::flux::{RELEASED, REMEDIATED, Reason, ReleaseAction, ReleaseState, Snapshot};
-use farside_api::{Condition, READY, Truth};
+use farside_api::flux::{
+    DRIFTED, DriftMode, Inventory, RELEASED, REMEDIATED, Reason, ReleaseAction, ReleaseState,
+    Snapshot, TEST_SUCCESS,
+};
+use farside_api::{Condition, READY, Truth, kinds};
 use farside_cluster::helm_storage::Release;
-use farside_cluster::{ClusterError, Live, Objects};
+use farside_cluster::{Live, Objects};
+use farside_diagnose::{HealthRules, examine, is_workload};
 use farside_manifest::same_values;
 use jiff::Timestamp;
 
 use super::chart::Choice;
-use super::helm::{Change, Helm, Settings};
+use super::drift::Detector;
+use super::helm::{Change, Helm, storage_error};
 use super::plan::{Facts, Latest, Step, plan};
+use super::settings::Settings;
 use super::values::Values;
-use super::{Pass, history};
+use super::{Pass, history, post_render};
 use crate::driver::Outcome;
 use crate::halt::Halt;
 use crate::wait::{Progress, Wait};
@@ -31,7 +37,15 @@ pub(super) struct Round<'a, 'p> {
     pub site: &'a Live<'a>,
     pub chart: &'a Choice,
     pub values: &'a Values,
+    pub drift: Detector<'a>,
     pub is_forced: bool,
+}
+
+enum Tested {
+    Passed,
+    Failed(String),
+    /// By the object's deletion.
+    CutShort,
 }
 
 /// The words and reasons of an action.
@@ -63,10 +77,6 @@ fn terms(action: ReleaseAction) -> Terms {
     }
 }
 
-fn storage_error(error: ClusterError) -> Halt {
-    Halt::at_target(Reason::StateError, "cannot use Helm's records", &error)
-}
-
 impl Round<'_, '_> {
     pub async fn run(mut self, awaited: &mut Option<Awaited>) -> Result<Outcome, Halt> {
         // One attempt a round, so that retries are spaced and two owners of a release cannot spin.
@@ -82,15 +92,27 @@ impl Round<'_, '_> {
                         ));
                         return Ok(Outcome::Waiting(wait.deadline));
                     }
-                    Progress::Healthy => self.confirm(snapshot.clone()),
-                    Progress::Failed(cause) => self.condemn(snapshot.clone(), &cause).await?,
+                    Progress::Healthy => match self.test().await? {
+                        Tested::Passed => self.confirm(snapshot.clone()),
+                        Tested::Failed(cause) => {
+                            self.condemn(snapshot.clone(), Some(Reason::TestFailed), &cause).await?
+                        }
+                        Tested::CutShort => return Ok(Outcome::Idle),
+                    },
+                    Progress::Failed(cause) => self.condemn(snapshot.clone(), None, &cause).await?,
                 }
                 *awaited = None;
             }
             let latest = self.helm.latest().await?;
             self.adopt(latest.as_ref());
+            let listed = latest
+                .as_ref()
+                .filter(|_| self.helm.database.is_some())
+                .and_then(|latest| latest.objects().ok());
+            self.pass.status.inventory = listed.map(|objects| Inventory::of(&objects));
             match (plan(self.helm.spec, &self.facts(latest.as_ref())), latest) {
-                (Step::Rest, _) => {
+                (Step::Rest, latest) => {
+                    self.check_drift(latest).await?;
                     self.rest();
                     return Ok(Outcome::Done);
                 }
@@ -109,10 +131,7 @@ impl Round<'_, '_> {
                     *awaited = Some(self.begin_wait(&latest).await?)
                 }
                 (Step::Unlock, Some(mut latest)) => {
-                    latest
-                        .mark_failed(self.helm.cluster, "Left pending by a helm that died")
-                        .await
-                        .map_err(storage_error)?;
+                    self.helm.mark_failed(&mut latest, "Left pending by a helm that died").await?;
                 }
                 (Step::Rollback(revision), latest) => self.roll_back(revision, latest).await?,
                 (Step::Uninstall, _) => self.uninstall().await?,
@@ -155,10 +174,13 @@ impl Round<'_, '_> {
             let latest = Latest {
                 state: snapshot.status,
                 is_wanted: (&snapshot.chart_name, &snapshot.chart_version)
-                    == (&self.chart.name, &self.chart.listing.version)
-                    && same_values(&release.values(), &self.values.merged),
+                    == (&self.chart.name, &self.chart.version)
+                    && same_values(&release.values(), &self.values.merged)
+                    && status.observed_post_renderers_digest == self.renderers_digest(),
                 is_confirmed: status.history.first().is_some_and(is_recorded)
-                    && status.common.conditions.is_true(RELEASED),
+                    && status.common.conditions.is_true(RELEASED)
+                    && (!self.helm.spec.test.enable
+                        || status.common.conditions.get(TEST_SUCCESS).is_some()),
             };
             (latest, history::good_before(&status.history, snapshot.version))
         };
@@ -173,6 +195,68 @@ impl Round<'_, '_> {
         }
     }
 
+    /// Absent for a release that has never had a post-renderer.
+    fn renderers_digest(&self) -> Option<String> {
+        let steps = post_render::steps(self.helm.spec);
+        (!steps.is_empty() || self.pass.status.observed_post_renderers_digest.is_some())
+            .then(|| post_render::digest(&steps))
+    }
+
+    async fn test(&mut self) -> Result<Tested, Halt> {
+        if !self.helm.spec.test.enable {
+            return Ok(Tested::Passed);
+        }
+        self.pass.progress(&format!("testing {}", self.chart));
+        self.pass.save().await?;
+        let outcome = tokio::select! {
+            outcome = self.helm.test() => outcome,
+            () = self.pass.subject.deleted() => return Ok(Tested::CutShort),
+        };
+        let Err(why) = outcome else {
+            self.pass.set(
+                TEST_SUCCESS,
+                Truth::True,
+                Reason::TestSucceeded,
+                format!("the tests of {} passed", self.chart),
+            );
+            return Ok(Tested::Passed);
+        };
+        let cause = format!("its tests failed: {}", self.values.secrets.redact(&why));
+        self.pass.set(TEST_SUCCESS, Truth::False, Reason::TestFailed, &cause);
+        Ok(if Settings::of(self.helm.spec, self.action()).ignores_tests {
+            Tested::Passed
+        } else {
+            Tested::Failed(cause)
+        })
+    }
+
+    async fn check_drift(&mut self, latest: Option<Release>) -> Result<(), Halt> {
+        let mode = self.helm.spec.drift_detection.mode;
+        let Some(latest) = latest.filter(|_| mode != DriftMode::Disabled) else {
+            self.pass.clear(DRIFTED);
+            return Ok(());
+        };
+        // A release that runs has not failed because this could not be done.
+        let (truth, reason, message) = match self.drift.run(self.helm.cluster, &latest).await {
+            Ok(found) if found.is_empty() => (
+                Truth::False,
+                Reason::NoDriftDetected,
+                "the cluster is as the release has it".into(),
+            ),
+            Ok(found) if mode == DriftMode::Warn => {
+                (Truth::True, Reason::DriftDetected, found.join("; "))
+            }
+            Ok(found) => {
+                (Truth::True, Reason::DriftDetected, format!("put right: {}", found.join("; ")))
+            }
+            Err(error) => {
+                (Truth::Unknown, Reason::StateError, self.values.secrets.redact(&error.to_string()))
+            }
+        };
+        self.pass.set(DRIFTED, truth, reason, message);
+        Ok(())
+    }
+
     /// What Ready says after a failure: the remedy if there was one, else the failure itself.
     fn failure(&self) -> Option<Condition> {
         let released = self.pass.condition(RELEASED).filter(|released| !released.is_true());
@@ -182,7 +266,11 @@ impl Round<'_, '_> {
     fn rest(&mut self) {
         if let Some(released) = self.pass.status.common.conditions.get(RELEASED).cloned() {
             self.pass.set(RELEASED, Truth::True, &released.reason, &released.message);
-            self.pass.succeed(&released.reason, &released.message);
+            let is_tested = self.helm.spec.test.enable
+                && self.pass.status.common.conditions.is_true(TEST_SUCCESS);
+            let reason =
+                if is_tested { Reason::TestSucceeded.to_string() } else { released.reason };
+            self.pass.succeed(reason, &released.message);
         }
     }
 
@@ -206,12 +294,13 @@ impl Round<'_, '_> {
         let (terms, values) = (terms(action), &self.values.merged);
         let mut package = self
             .chart
-            .fetch(self.pass, Settings::of(self.helm.spec, Some(action)).checks_schema)
+            .fetch(self.pass, self.helm.spec, Settings::of(self.helm.spec, action).checks_schema)
             .await?;
         package.mentions.note(&values.to_string());
         let change = Change { action, package: &package, values, over: over.as_ref() };
         self.pass.status.last_attempted_release_action = Some(action);
 
+        self.helm.apply_crds(&change).await.map_err(|why| self.refused(&why))?;
         // A retry is rehearsed too, so that a chart that does not render costs no more writes.
         let rehearses = (package.mentions.hooks && package.mentions.post_hooks)
             || self.pass.status.failures > 0;
@@ -224,13 +313,20 @@ impl Round<'_, '_> {
             version: before.as_ref().map_or(1, |before| before.version + 1),
             status: terms.pending,
             chart_name: self.chart.name.clone(),
-            chart_version: self.chart.listing.version.clone(),
+            chart_version: self.chart.version.clone(),
             config_digest: self.values.digest(),
             ..Snapshot::default()
         };
         let history = self.pass.status.history.clone();
         history::record(&mut self.pass.status.history, pending);
+        // Until helm has made the revision, neither the old digest nor the new one is true of it.
+        let (renderers, earlier_renderers) =
+            (self.renderers_digest(), self.pass.status.observed_post_renderers_digest.clone());
+        if renderers != earlier_renderers {
+            self.pass.status.observed_post_renderers_digest = Some(String::new());
+        }
         self.pass.clear(REMEDIATED);
+        self.pass.clear(TEST_SUCCESS);
         self.pass.progress(&format!("{} {}", terms.doing, self.chart));
         self.pass.save().await?;
 
@@ -238,6 +334,7 @@ impl Round<'_, '_> {
             outcome = self.helm.apply(&change, has_post_hooks) => outcome,
             () = self.pass.subject.deleted() => return Ok(false),
         };
+        self.pass.status.observed_post_renderers_digest = renderers;
         let Err(why) = outcome else { return Ok(true) };
         let made = self
             .helm
@@ -245,22 +342,23 @@ impl Round<'_, '_> {
             .await?
             .filter(|now| Some(now.snapshot().version) != before.as_ref().map(|b| b.version));
         let Some(made) = made else {
-            self.pass.status.history = history;
+            (self.pass.status.history, self.pass.status.observed_post_renderers_digest) =
+                (history, earlier_renderers);
             return Err(self.refused(&why));
         };
         let cause =
             self.cause_in(&made).await.map_or(why.clone(), |cause| format!("{why}; {cause}"));
-        self.condemn(made.snapshot(), &cause).await?;
+        self.condemn(made.snapshot(), None, &cause).await?;
         Ok(true)
     }
 
     /// helm says that a hook or a wait timed out; the pods say why.
     async fn cause_in(&self, release: &Release) -> Option<String> {
         for name in release.unfinished_hooks().ok()?.into_iter().chain(release.objects().ok()?) {
-            if farside_diagnose::is_workload(&name.kind)
+            if is_workload(&name.kind)
                 && let Ok(Some(found)) = self.site.get(&name).await
                 && let finding =
-                    farside_diagnose::examine(self.site, &found, Timestamp::now()).await
+                    examine(self.site, &found, &HealthRules::default(), Timestamp::now()).await
                 && !finding.causes.is_empty()
             {
                 return Some(finding.summary());
@@ -269,30 +367,40 @@ impl Round<'_, '_> {
         None
     }
 
-    fn note_failure(&mut self, cause: &str) -> (Reason, String) {
+    /// With no `reason`, that of the action.
+    fn note_failure(&mut self, reason: Option<Reason>, cause: &str) -> (Reason, String) {
         let terms = terms(self.action());
-        let message =
-            format!("{} {}: {}", terms.doing, self.chart, self.values.secrets.redact(cause));
-        self.pass.set(RELEASED, Truth::False, terms.failed, &message);
-        (terms.failed, message)
+        let (reason, cause) = (reason.unwrap_or(terms.failed), self.values.secrets.redact(cause));
+        let message = format!("{} {}: {cause}", terms.doing, self.chart);
+        self.pass.set(RELEASED, Truth::False, reason, &message);
+        (reason, message)
     }
 
     /// helm stored nothing, so there is nothing to undo, and no retry is used up.
     fn refused(&mut self, cause: &str) -> Halt {
         self.pass.status.failures = self.pass.status.failures.max(1);
-        let (reason, message) = self.note_failure(cause);
+        let (reason, message) = self.note_failure(None, cause);
         Halt::Failed(reason, message)
     }
 
     async fn begin_wait(&mut self, release: &Release) -> Result<Awaited, Halt> {
         let (settings, snapshot) =
-            (Settings::of(self.helm.spec, Some(self.action())), release.snapshot());
-        let objects =
-            if settings.waits { release.objects().map_err(storage_error)? } else { Vec::new() };
+            (Settings::of(self.helm.spec, self.action()), release.snapshot());
+        let mut objects = release.objects().map_err(storage_error)?;
+        objects.retain(|name| {
+            settings.waits && (settings.waits_for_jobs || !name.kind.is(&kinds::JOB))
+        });
         let pending = Snapshot { status: terms(self.action()).pending, ..snapshot.clone() };
         history::record(&mut self.pass.status.history, pending);
         Ok(Awaited {
-            wait: Wait::begin(self.site, objects, settings.timeout, Reason::StateError).await?,
+            wait: Wait::begin(
+                self.site,
+                objects,
+                self.pass.health_rules()?,
+                settings.timeout,
+                Reason::StateError,
+            )
+            .await?,
             snapshot,
         })
     }
@@ -312,13 +420,18 @@ impl Round<'_, '_> {
     }
 
     /// Records in Helm's storage and in ours that a revision failed.
-    async fn condemn(&mut self, snapshot: Snapshot, cause: &str) -> Result<(), Halt> {
-        let (reason, message) = self.note_failure(cause);
+    async fn condemn(
+        &mut self,
+        snapshot: Snapshot,
+        reason: Option<Reason>,
+        cause: &str,
+    ) -> Result<(), Halt> {
+        let (reason, message) = self.note_failure(reason, cause);
         let still_ours = |latest: &Release| {
             latest.snapshot().version == snapshot.version && latest.state() != ReleaseState::Failed
         };
         if let Some(mut latest) = self.helm.latest().await?.filter(still_ours) {
-            latest.mark_failed(self.helm.cluster, &message).await.map_err(storage_error)?;
+            self.helm.mark_failed(&mut latest, &message).await?;
         }
         let action = self.action();
         let status = &mut self.pass.status;
@@ -352,6 +465,8 @@ impl Round<'_, '_> {
 
     async fn roll_back(&mut self, revision: i64, over: Option<Release>) -> Result<(), Halt> {
         let outcome = self.helm.rollback(revision, over.as_ref()).await;
+        // Which post-renderers that revision went through is not known.
+        self.pass.status.observed_post_renderers_digest.iter_mut().for_each(String::clear);
         self.note_remedy(
             outcome,
             [Reason::RollbackSucceeded, Reason::RollbackFailed],

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use farside_api::flux::{HelmRepositorySpec, Reason, SourceStatus};
+use farside_api::flux::{HelmRepositorySpec, HelmRepositoryType, Reason, SourceStatus};
 use farside_api::{Kind, kinds, sha256_hex};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{Fetched, refresh, remote};
+use super::registry::api_url;
+use super::web::parse_url;
+use super::{Fetched, Keys, checked_url, refresh};
 use crate::driver::{Delivery, Outcome};
 use crate::halt::Halt;
 use crate::pass::Pass;
@@ -26,6 +28,13 @@ pub(crate) struct Listing {
     pub sha256: Option<String>,
 }
 
+impl Listing {
+    /// In a registry, a chart's tag is all there is to know.
+    pub fn tagged(version: String) -> Self {
+        Self { version, url: String::new(), sha256: None }
+    }
+}
+
 impl Delivery for HelmRepository {
     type Spec = HelmRepositorySpec;
     type Status = SourceStatus;
@@ -40,7 +49,19 @@ impl Delivery for HelmRepository {
         pass: &mut Pass<'_, SourceStatus>,
         spec: &Self::Spec,
     ) -> Result<Outcome, Halt> {
-        let remote = &remote(pass, &pass.object, &spec.url, spec.secret_ref.as_ref()).await?;
+        let keys = Keys::of(pass, pass.object.namespace(), &spec.secret_ref, &spec.cert_secret_ref)
+            .await?;
+        if spec.type_ == HelmRepositoryType::Oci {
+            let url = api_url(&format!("{}/chart", spec.url.trim_end_matches('/')), spec.insecure);
+            pass.engine.web.remote(checked_url(url)?, &keys)?;
+            pass.status.artifact = None;
+            pass.succeed(
+                Reason::Succeeded,
+                "a registry has no index; its charts are fetched as they are needed",
+            );
+            return Ok(Outcome::Idle);
+        }
+        let remote = &pass.engine.web.remote(checked_url(parse_url(&spec.url))?, &keys)?;
         let fetch = |stored: Option<String>| async move {
             let unusable = |why| {
                 Halt::Failed(
@@ -57,12 +78,12 @@ impl Delivery for HelmRepository {
             let content = off_thread(move || compact(&index)).await.map_err(unusable)?;
             Ok(Fetched { revision, content: Some(content) })
         };
-        refresh(pass, remote, spec.timeout, fetch).await
+        refresh(pass, remote.url.as_str(), &keys, spec.timeout, fetch).await
     }
 }
 
 /// Entries that lack a version or an address are left out, as Helm leaves them.
-fn compact(index: &[u8]) -> Result<Vec<u8>, String> {
+pub(super) fn compact(index: &[u8]) -> Result<Vec<u8>, String> {
     let index = farside_manifest::parse_rendered(index)
         .map_err(|e| e.to_string())?
         .pop()

@@ -1,19 +1,30 @@
 //! Sources: fetch something, keep it in the store, and publish it as the artifact.
 
+mod charts;
 mod git;
+mod ignore;
 mod index;
+mod keys;
+mod oci;
+mod registry;
 mod web;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use farside_api::flux::{Artifact, LocalRef, Reason, SourceStatus};
-use farside_api::{GoDuration, Object, ObjectRef, READY, Truth, kinds};
+use farside_api::flux::{Artifact, Reason, SourceStatus};
+use farside_api::{GoDuration, Object, ObjectRef, READY, Truth};
 use jiff::Timestamp;
+use url::Url;
 
+pub(crate) use charts::Shelf;
 pub(crate) use git::GitRepository;
+pub(crate) use ignore::Patterns;
 pub(crate) use index::{HelmRepository, Listing, listings};
-pub(crate) use web::{Remote, Web};
+use keys::Keys;
+pub(crate) use oci::OciRepository;
+use web::Remote;
+pub(crate) use web::Web;
 
 use crate::driver::{Outcome, Status};
 use crate::halt::Halt;
@@ -30,55 +41,39 @@ struct Fetched {
     content: Option<Vec<u8>>,
 }
 
-/// How to reach a source's URL, with the credentials of its Secret.
-pub(crate) async fn remote<S: Status>(
-    pass: &Pass<'_, S>,
-    source: &Object,
-    url: &str,
-    secret: Option<&LocalRef>,
-) -> Result<Remote, Halt> {
-    let url = web::parse_url(url)
-        .map_err(|why| Halt::Stalled(Reason::URLInvalid, format!("spec.url {why}")))?;
-    let refused = |why| Halt::Blocked(Reason::AuthenticationFailed, why);
-    let secret = match secret
-        .map(|secret| ObjectRef::new(kinds::SECRET, source.namespace(), &secret.name))
-    {
-        Some(name) => {
-            let found = pass.referred(&name).await?;
-            Some(found.ok_or_else(|| {
-                refused(format!("{name} does not exist; create it, or correct spec.secretRef"))
-            })?)
-        }
-        None => None,
-    };
-    pass.engine.web.remote(url, secret.as_deref()).map_err(refused)
+fn checked_url(parsed: Result<Url, &str>) -> Result<Url, Halt> {
+    parsed.map_err(|why| Halt::Stalled(Reason::URLInvalid, format!("spec.url {why}")))
 }
 
 /// One round of a source. `fetch` is told which revision is stored.
 async fn refresh<F: Future<Output = Result<Fetched, Halt>>>(
     pass: &mut Pass<'_, SourceStatus>,
-    remote: &Remote,
+    url: &str,
+    keys: &Keys,
     timeout: Option<GoDuration>,
     fetch: impl FnOnce(Option<String>) -> F,
 ) -> Result<Outcome, Halt> {
-    if !pass.begins(&remote.secret_version) {
+    if !pass.begins(keys.version()) {
         return Ok(Outcome::Idle);
     }
     if pass.condition(READY).is_none() {
-        pass.progress(&format!("fetching {}", remote.url));
+        pass.progress(&format!("fetching {url}"));
         pass.save().await?;
     }
     let (store, owner) = (&pass.engine.store, pass.object.uid().to_owned());
-    let stored =
-        pass.status.artifact.as_ref().filter(|artifact| store.has(&owner, &artifact.digest));
+    // A changed spec may make another artifact of the same revision.
+    let stored = pass
+        .status
+        .artifact
+        .as_ref()
+        .filter(|artifact| pass.is_observed() && store.has(&owner, &artifact.digest));
     let timeout = timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0);
     let fetched =
         tokio::time::timeout(timeout, fetch(stored.map(|artifact| artifact.revision.clone())))
             .await;
     let fetched = fetched.unwrap_or_else(|_| {
         let message = format!(
-            "{} did not deliver in {}; check it, or raise spec.timeout",
-            remote.url,
+            "{url} did not deliver in {}; check it, or raise spec.timeout",
             GoDuration(timeout)
         );
         Err(Halt::Failed(Reason::Failed, message))

@@ -39,7 +39,11 @@ pub struct Verdict {
     pub is_routine: bool,
     /// Its workloads, unless its site cannot be seen.
     pub footprints: Option<Vec<Footprint>>,
-    pub source: Option<ObjectRef>,
+    /// Its source has a change that it has not fetched yet.
+    pub awaits_source: bool,
+    /// The local NFDeployments that it delivers, unless its site cannot be seen. They do not count
+    /// in `state`.
+    pub locals: Option<Vec<crate::LocalFunction>>,
 }
 
 /// Enough to find a workload and its pods again once its Flux object is gone.
@@ -64,6 +68,7 @@ impl Footprint {
             name: workload.name().into(),
             pods: workload
                 .at("/spec/selector")
+                .filter(|_| crate::is_workload(&workload.type_of()))
                 .and_then(|selector| Deserialize::deserialize(selector).ok()),
         }
     }
@@ -119,15 +124,18 @@ fn follow<'a>(
                 finding.causes.extend((verdict.state != NfState::Ready).then_some(verdict.finding));
             }
         }
+        let is_seen = matches!(snapshot.site, observe::Site::Seen(_));
         Ok(Verdict {
             state: ruling.state,
             finding,
             kubeconfig: object.text("/spec/kubeConfig/secretRef/name").map(String::from),
             namespaces: observe::namespaces(object),
             is_routine: ruling.is_routine,
-            source: snapshot.source.map(|source| source.reference()),
-            footprints: matches!(snapshot.site, observe::Site::Seen(_))
-                .then_some(snapshot.footprints),
+            awaits_source: (snapshot.source.as_deref()).is_some_and(|source| {
+                source_finding(source).state == State::Delivery(NfState::Deploying)
+            }),
+            footprints: is_seen.then_some(snapshot.delivered.footprints),
+            locals: is_seen.then_some(snapshot.delivered.locals),
         })
     })
 }
@@ -140,6 +148,8 @@ pub fn source_finding(source: &Object) -> Finding {
         (Some(stalled), _) => (NfState::Stalled, &*stalled.message),
         (_, Some(ready)) if ready.status == Truth::True => (NfState::Ready, &*ready.message),
         (_, Some(ready)) if ready.status == Truth::False => (NfState::Failed, &*ready.message),
+        // A registry of charts is not fetched, so Flux gives it no status.
+        _ if source.text("/spec/type") == Some("oci") => (NfState::Ready, "a registry of charts"),
         _ if source.is_suspended() => (NfState::NotReady, "suspended; clear spec.suspend to fetch"),
         _ => (NfState::Deploying, "not fetched yet"),
     };

@@ -168,7 +168,8 @@ impl Facts<'_> {
 
     /// The workloads that something holds back, as against those that are only starting.
     fn known_causes(&self) -> Vec<Finding> {
-        let findings = self.troubles().iter().map(|trouble| &trouble.finding);
+        let locals = self.snapshot.delivered.locals.iter().map(|local| &local.finding);
+        let findings = self.troubles().iter().map(|trouble| &trouble.finding).chain(locals);
         let known = |f: &&Finding| {
             !f.causes.is_empty() || f.detail.is_some() || f.state == State::Health(Status::Failed)
         };

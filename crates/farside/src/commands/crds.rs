@@ -9,11 +9,17 @@ use crate::output::{Format, Output, print};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Print the API reference page instead
+    #[arg(long, conflicts_with = "format")]
+    markdown: bool,
     #[command(flatten)]
     output: Output,
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if args.markdown {
+        return print(&super::reference::page(&[nephio_crds(), farside_crds()].concat()));
+    }
     let crds = [farside_crds(), nephio_crds(), flux_crds()].concat();
     print(&match args.output.format {
         Some(Format::Json) => serde_json::to_string_pretty(

@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let archive = farside_artifacts::own_image(&args.name)
+    let archive = farside_artifacts::farside_image(&args.name, &std::env::current_exe()?, &[])
         .context("cannot read this program and its libraries")?;
     std::fs::write(&args.save, archive)
         .with_context(|| format!("cannot write {}", args.save.display()))

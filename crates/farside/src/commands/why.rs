@@ -1,26 +1,26 @@
 //! `farside why`. It judges anew, with the caller's own rights.
 
-use std::collections::HashMap;
 use std::fmt::Write;
 
 use anyhow::{Context, Result};
-use farside_api::site::SiteSecret;
 use farside_api::{Kind, ObjectRef, kinds};
-use farside_cluster::{Cluster, Clusters, Live, Observer};
-use farside_diagnose::{Finding, examine, is_flux_member, is_flux_source, judge, source_finding};
-use farside_link::HubInfo;
+use farside_cluster::{Live, Observer};
+use farside_diagnose::{
+    Finding, HealthRules, Verdict, examine, is_flux_member, is_flux_source, judge, source_finding,
+};
 use jiff::Timestamp;
 
 use crate::connection::Connection;
 use crate::output::Output;
 
 /// Each kind, and its short name.
-const KINDS: [(Kind, &str); 10] = [
+const KINDS: [(Kind, &str); 11] = [
     (kinds::NF_DEPLOYMENT, "nf"),
     (kinds::HELM_RELEASE, "hr"),
     (kinds::KUSTOMIZATION, "ks"),
     (kinds::GIT_REPOSITORY, "gitrepo"),
     (kinds::HELM_REPOSITORY, "helmrepo"),
+    (kinds::OCI_REPOSITORY, "ocirepo"),
     (kinds::DEPLOYMENT, "deploy"),
     (kinds::STATEFUL_SET, "sts"),
     (kinds::DAEMON_SET, "ds"),
@@ -62,16 +62,21 @@ fn parse_object(text: &str) -> Result<ObjectRef, String> {
 pub async fn run(Args { object: mut name, output }: Args, connection: &Connection) -> Result<()> {
     let hub = connection.open().await?;
     if name.namespace.is_empty() {
-        name.namespace = hub.namespace;
+        name.namespace = hub.namespace.clone();
     }
     let object = hub.cluster.get(&name).await?;
     let object =
         object.with_context(|| format!("{name} does not exist; check the name, and -n"))?;
-    let own_ways = own_ways(&hub.cluster, &name.namespace).await.unwrap_or_default();
-    let (clusters, observer) = (Clusters::for_person(hub.cluster, own_ways), Observer::default());
+    let (clusters, observer) = (hub.own_clusters(&name.namespace).await, Observer::default());
     let (live, now) = (Live::hub(&clusters, &observer).with_events_and_logs(), Timestamp::now());
     let finding = if is_flux_member(&name.kind) {
-        judge(&live, &object, None, now).await?.finding
+        let Verdict { mut finding, locals, .. } = judge(&live, &object, None, now).await?;
+        for local in locals.into_iter().flatten() {
+            if !finding.causes.contains(&local.finding) {
+                finding.causes.push(local.finding);
+            }
+        }
+        finding
     } else if is_flux_source(&name.kind) {
         source_finding(&object)
     } else if name.kind == kinds::NF_DEPLOYMENT
@@ -79,24 +84,13 @@ pub async fn run(Args { object: mut name, output }: Args, connection: &Connectio
     {
         assessment.finding
     } else {
-        examine(&live, &object, now).await
+        examine(&live, &object, &HealthRules::default(), now).await
     };
     output.print(&finding, || {
         let mut text = String::new();
         draw(&finding, "", "", &mut text);
         text
     })
-}
-
-/// The caller's way through the proxy to each Site. Any other cluster is reached by its Secret, if
-/// the caller may read that.
-async fn own_ways(hub: &Cluster, namespace: &str) -> Result<HashMap<ObjectRef, kube::Config>> {
-    let (info, mut ways) = (HubInfo::read(hub).await?, HashMap::new());
-    for site in hub.list(&kinds::SITE, namespace, "").await? {
-        let site = site.reference();
-        ways.insert(SiteSecret::Kubeconfig.of(&site), info.config(hub, Some(&site))?);
-    }
-    Ok(ways)
 }
 
 /// `lead` starts the finding's own line, and `margin` every line below it.

@@ -1,4 +1,4 @@
-//! Beacon, the tour's network function: a directory from Git, and a gateway from a chart.
+//! Beacon, the tour's network function: a directory and a registrar from Git, and a gateway from a chart.
 
 use anyhow::Result;
 use farside_manifest::Tree;
@@ -34,7 +34,7 @@ fn tree(files: &[(&str, &str)], blanks: &[(&str, &str)]) -> Result<Tree> {
 /// Publishes both parts, and writes the manifests that the tour applies.
 pub(super) fn publish(layout: &Layout) -> Result<()> {
     let origin = Origin::of(layout)?;
-    let directory = files!("": "directory/server.yaml", "directory/subscribers/data.yaml");
+    let directory = files!("": "directory/server.yaml", "directory/registrar.yaml", "directory/subscribers/data.yaml");
     origin.commit("git/beacon", "main", &tree(&directory, &[("image", BUSYBOX_IMAGE)])?)?;
     for (version, image) in GATEWAYS {
         let gateway = files!("gateway/": "Chart.yaml", "values.yaml", "templates/gateway.yaml");

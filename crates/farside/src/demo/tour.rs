@@ -35,6 +35,14 @@ pub(super) async fn fleet(guide: &Guide<'_>) -> Result<()> {
     heading("Fetch a page from its pod, which asks the directory by name")?;
     guide.run(&page("site-1")).await?;
 
+    heading(
+        "One part is a local NFDeployment: the site's operator runs it, and the hub counts its word",
+    )?;
+    guide
+        .run("kubectl --kubeconfig site-1.kubeconfig -n beacon get nfdeployments,deployments")
+        .await?;
+    guide.run("farside nf show beacon-site-1").await?;
+
     heading("Ship a broken version to one site, and ask why it does not come up")?;
     guide.run(&ship("1.1.0")).await?;
     guide.expect("beacon-site-2", Deploying, "cannot pull").await?;

@@ -143,9 +143,9 @@ async fn bad_input_is_named_and_loses_nothing() {
         (json!({"path": "kind"}), "ReconciliationFailed", "no kind ConfigMop in v1"),
         (json!({"path": "invalid"}), "ReconciliationFailed", "Secret/bad-input/s: it is invalid"),
         (json!({"path": "nowhere"}), "ArtifactFailed", "has no folder \"nowhere\""),
-        (json!({"decryption": {"provider": "sops"}}), "UnsupportedField", "spec.decryption"),
+        (json!({"buildMetadata": ["originAnnotations"]}), "UnsupportedField", "spec.buildMetadata"),
         (
-            json!({"decryption": null, "sourceRef": {"kind": "Bucket"}}),
+            json!({"buildMetadata": null, "sourceRef": {"kind": "Bucket"}}),
             "UnsupportedField",
             "names a Bucket",
         ),

@@ -51,6 +51,16 @@ fn start(name: &'static str) -> Layout {
     std::thread::spawn(start).join().unwrap()
 }
 
+pub async fn flux() -> PathBuf {
+    let programs = Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Flux]).await;
+    programs.unwrap().path(Program::Flux).unwrap().into()
+}
+
+/// A port of loopback that nothing listened on a moment ago.
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
 /// What a command printed, if it succeeded.
 pub fn succeeded(output: Output) -> String {
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
@@ -166,6 +176,22 @@ impl Case {
         until(&self.hub, name, |found| found.is_some_and(says)).await
     }
 
+    /// Asks for a pass now, and waits until it has been made.
+    pub async fn reconcile(&self, name: &ObjectRef) -> Object {
+        let request = farside_link::random_hex(4);
+        let annotations = json!({"reconcile.fluxcd.io/requestedAt": request});
+        self.hub.merge(name, &json!({"metadata": {"annotations": annotations}})).await.unwrap();
+        until(&self.hub, name, |found| {
+            found.unwrap().text("/status/lastHandledReconcileAt") == Some(&request)
+        })
+        .await
+    }
+
+    /// An object in this test's namespace at the site.
+    pub async fn fetch(&self, kind: Kind, name: &str) -> Object {
+        self.site.get(&self.at_site(kind, name)).await.unwrap().unwrap()
+    }
+
     pub async fn delete(&self, name: &ObjectRef) {
         self.hub.delete(name).await.unwrap();
         until(&self.hub, name, |found| found.is_none()).await;
@@ -258,13 +284,7 @@ impl Case {
 
     /// Runs the real `flux` against the hub.
     pub async fn flux(&self, arguments: &str) -> Output {
-        let programs =
-            Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Flux]).await.unwrap();
-        self.command(
-            programs.path(Program::Flux).unwrap(),
-            "hub",
-            &format!("{arguments} -n default"),
-        )
+        self.command(&flux().await, "hub", &format!("{arguments} -n default"))
     }
 
     fn command(&self, program: &Path, cluster: &str, arguments: &str) -> Output {

@@ -3,9 +3,13 @@
 // A helper that fails should fail its test.
 #![allow(clippy::unwrap_used)]
 
+mod bare;
+mod conversion;
 mod enrolment;
 mod existing_clusters;
 mod faults;
+mod fields;
+mod helm_options;
 mod high_availability;
 mod kustomizations;
 mod lab;
@@ -15,6 +19,8 @@ mod offline;
 mod proxy;
 mod releases;
 mod sandboxes;
+mod scenarios;
+mod servers;
 mod settings;
 mod sources;
 mod status;

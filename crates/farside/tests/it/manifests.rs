@@ -91,3 +91,12 @@ pub fn job(name: &str, hook: Option<&str>, container: Value) -> String {
     let rest = json!({"metadata": {"annotations": annotations}, "spec": {"backoffLimit": 0, "template": {"spec": spec}}});
     object(&kinds::JOB, name, rest).to_string()
 }
+
+/// The CRD of a namespaced kind that takes any fields.
+pub fn definition(group: &str, kind: &str) -> String {
+    let plural = format!("{}s", kind.to_lowercase());
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+    let spec = json!({"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]});
+    object(&kinds::CRD, &format!("{plural}.{group}"), json!({"spec": spec})).to_string()
+}

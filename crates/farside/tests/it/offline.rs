@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::lab::{FARSIDE, succeeded};
 use crate::manifests::*;
 
-fn farside(line: &str, input: &str) -> Output {
+pub fn farside(line: &str, input: &str) -> Output {
     let mut command = Command::new(FARSIDE);
     command
         .args(line.split(' '))
@@ -23,7 +23,7 @@ fn farside(line: &str, input: &str) -> Output {
     child.wait_with_output().unwrap()
 }
 
-fn data(line: &str, input: &str) -> Value {
+pub fn data(line: &str, input: &str) -> Value {
     serde_json::from_str(&succeeded(farside(line, input))).unwrap()
 }
 
@@ -78,6 +78,48 @@ fn bad_input_exits_1_and_bad_usage_2() {
         assert!(output.status.code() == Some(code) && error.contains(says), "{line}: {error}");
         assert!(output.stdout.is_empty() && !error.contains("horse"));
     }
+}
+
+#[test]
+fn nf_status_counts_a_local_function_of_the_same_name() {
+    let ready = json!([{"type": "Ready", "status": "True", "reason": "ReconciliationSucceeded"}]);
+    let inventory = json!({"entries": [{"id": "default_upf_workload.nephio.org_NFDeployment", "v": "v1alpha1"}]});
+    let delivered = merged(
+        kustomization("upf", json!({})),
+        json!({"status": {"conditions": ready, "inventory": inventory}}),
+    );
+    for (earlier, type_, expected) in [
+        ("Deploying", "Reconciling", "Deploying"),
+        ("Ready", "Reconciling", "Not Ready"),
+        ("Ready", "Stalled", "Failed"),
+        ("Failed", "Ready", "Ready"),
+    ] {
+        let conditions = json!([{"type": type_, "status": "True", "reason": "So"}, {"type": "Peering", "status": "True"}]);
+        let local = object(
+            &kinds::NF_DEPLOYMENT_V1ALPHA1,
+            "upf",
+            json!({"status": {"conditions": conditions}}),
+        );
+        let own = merged(function("upf"), json!({"status": {"nfoNfDeploymentStatus": earlier}}));
+        let status = &data("nf status -f - -o json", &json!([local, own, delivered]).to_string())
+            [1]["status"];
+        let copied: Vec<_> = status["localNfDeploymentStatus"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|copy| &copy["type"])
+            .collect();
+        assert_eq!(json!([status["nfoNfDeploymentStatus"], copied]), json!([expected, [type_]]));
+    }
+}
+
+#[test]
+fn the_api_reference_is_current() {
+    let page = succeeded(farside("crds --markdown", ""));
+    assert!(
+        page == include_str!("../../../../docs/api.md"),
+        "run `farside crds --markdown > docs/api.md`"
+    );
 }
 
 #[test]

@@ -13,12 +13,12 @@ pub fn revisions(case: &Case, namespace: &str) -> Vec<String> {
     history.iter().map(|revision| revision["status"].as_str().unwrap().into()).collect()
 }
 
-fn shows_values() -> (&'static str, String) {
+pub fn shows_values() -> (&'static str, String) {
     let template = "{apiVersion: v1, kind: ConfigMap, metadata: {name: values}, data: {key: {{ toJson .Values | quote }} }}";
     ("templates/values.yaml", template.into())
 }
 
-async fn values_at_site(case: &Case) -> Value {
+pub async fn values_at_site(case: &Case) -> Value {
     let map = case.site.get(&case.at_site(kinds::CONFIG_MAP, "values")).await.unwrap().unwrap();
     serde_json::from_str(map.text("/data/key").unwrap()).unwrap()
 }
@@ -112,8 +112,8 @@ async fn a_release_that_was_there_first_is_never_uninstalled_as_a_remedy() {
     until(&case.hub, &name, |found| found.unwrap().conditions().is_true("Stalled")).await;
     assert!(case.site_has(kinds::DEPLOYMENT, "web").await);
 
-    case.change(&name, json!({"timeout": "1m", "test": {"enable": true}})).await;
-    case.says(&name, "UnsupportedField", "spec.test").await;
+    case.change(&name, json!({"timeout": "1m", "upgrade": {"preserveValues": true}})).await;
+    case.says(&name, "UnsupportedField", "spec.upgrade.preserveValues").await;
     case.delete(&name).await;
     assert!(!case.site_has(kinds::DEPLOYMENT, "web").await);
 }

@@ -1,29 +1,25 @@
 //! Flags and variables that change what the hub and the downloads do.
 
-use farside_api::kinds;
 use serde_json::{Value, json};
+
+use crate::bare::Bare;
 
 use crate::lab::{Case, FARSIDE, failed, logged};
 use crate::manifests::*;
 
-/// The site's cluster stands in for another hub's.
 #[tokio::test]
 async fn a_flag_overrides_the_guess_about_flux() {
-    let case = Case::new("engine-flag").await;
+    let bare = Bare::start("engine-flag").await;
     let engine_is = async |choice: &str| {
-        let listens = "--sites-listen 127.0.0.1:0 --proxy-listen 127.0.0.1:0";
-        let line = format!("farside hub --engine {choice} --state-dir engine-flag-state {listens}");
-        let mut hub = case.start("site-1", &line, &case.file(choice));
-        let log = logged(&case.file(choice), "the engine is o").await;
+        let (mut hub, log) = bare.start_hub(&format!("--engine {choice}"));
+        let log = logged(&log, "the engine is o").await;
         hub.kill().await.unwrap();
         assert!(log.contains(&format!("the engine is {choice}")), "{log}");
     };
     engine_is("off").await;
     let flux: Value = serde_json::from_str(&deployment("helm-controller", json!({}))).unwrap();
-    let metadata = json!({"namespace": case.name, "labels": {"app.kubernetes.io/part-of": "flux"}});
-    let flux = merged(flux, json!({"metadata": metadata, "spec": {"replicas": 0}}));
-    case.site.apply("test", &flux).await.unwrap();
-    assert!(case.site_has(kinds::DEPLOYMENT, "helm-controller").await);
+    let metadata = json!({"namespace": "default", "labels": {"app.kubernetes.io/part-of": "flux"}});
+    bare.cluster.apply("test", &merged(flux, json!({"metadata": metadata}))).await.unwrap();
     engine_is("on").await;
 }
 

@@ -34,7 +34,7 @@ async fn each_kind_of_reference_finds_its_commit() {
     case.change(&source, json!({"ref": {"commit": null, "semver": null, "tag": "v9"}})).await;
     let failed = case.says(&source, "GitOperationFailed", "has no tag v9").await;
     assert_eq!(failed.text("/status/artifact/revision"), Some(&*format!("sha1:{}", commits[0])));
-    case.change(&source, json!({"url": "ssh://git@localhost/a"})).await;
+    case.change(&source, json!({"url": "git@localhost:a"})).await;
     assert!(case.says(&source, "URLInvalid", "http://").await.conditions().is_true("Stalled"));
 }
 

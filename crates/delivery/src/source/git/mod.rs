@@ -1,20 +1,24 @@
 //! GitRepository. Its artifact is the files of one commit, as a .tar.gz.
 
 mod checkout;
+mod github;
 mod protocol;
+mod ssh;
 
 use std::time::Duration;
 
-use farside_api::flux::{GitRef, GitRepositorySpec, Reason, SourceStatus, given};
+use farside_api::flux::{GitProvider, GitRef, GitRepositorySpec, Reason, SourceStatus, given};
 use farside_api::{Kind, kinds};
 use gix_hash::ObjectId;
+use url::Url;
 
 use self::protocol::Advertisement;
-use super::{Fetched, Remote, refresh, remote};
+use super::{Fetched, Keys, Remote, checked_url, ignore, refresh, web};
+use crate::Engine;
 use crate::driver::{Delivery, Outcome};
 use crate::halt::Halt;
 use crate::pass::Pass;
-use crate::tool::{Tools, off_thread};
+use crate::tool::off_thread;
 use crate::version_range::VersionRange;
 
 const FAILED: Reason = Reason::GitOperationFailed;
@@ -26,6 +30,7 @@ enum Wanted<'a> {
     Branch(&'a str),
     Tag(&'a str),
     Range(&'a str, VersionRange),
+    Name(&'a str),
     Commit(ObjectId, Option<&'a str>),
 }
 
@@ -54,35 +59,81 @@ impl Delivery for GitRepository {
     ) -> Result<Outcome, Halt> {
         let wanted =
             Wanted::of(&spec.reference).map_err(|why| Halt::Stalled(Reason::InvalidSpec, why))?;
-        let remote = remote(pass, &pass.object, &spec.url, spec.secret_ref.as_ref()).await?;
-        let tools = &pass.engine.tools;
-        refresh(pass, &remote, spec.timeout, |stored| fetch(tools, &remote, &wanted, stored)).await
+        if matches!(spec.provider, GitProvider::Aws | GitProvider::Azure) {
+            let message = "the embedded engine does not support this spec.provider; use a token or an SSH key, or run Flux";
+            return Err(Halt::Stalled(Reason::UnsupportedField, message.into()));
+        }
+        let is_ssh = spec.url.starts_with("ssh://") && spec.provider == GitProvider::Generic;
+        let url = checked_url(if is_ssh {
+            ssh::parse_url(&spec.url)
+        } else {
+            web::parse_url(&spec.url)
+        })?;
+        let (engine, keys) =
+            (pass.engine, Keys::of(pass, pass.object.namespace(), &spec.secret_ref, &None).await?);
+        let remote = (!is_ssh && spec.provider == GitProvider::Generic)
+            .then(|| engine.web.remote(url.clone(), &keys))
+            .transpose()?;
+        let fetch = async |stored| {
+            let server = match remote {
+                Some(remote) => Server::Web(remote),
+                None if is_ssh => {
+                    Server::Ssh(ssh::Session::open(&engine.tools, &url, &keys).await?)
+                }
+                None => Server::Web(github::remote(&engine.web, url.clone(), &keys).await?),
+            };
+            fetch(engine, server, &url, &wanted, spec.ignore.clone(), stored).await
+        };
+        refresh(pass, url.as_str(), &keys, spec.timeout, fetch).await
     }
 }
 
+enum Server {
+    Web(Remote),
+    Ssh(ssh::Session),
+}
+
 async fn fetch(
-    tools: &Tools,
-    remote: &Remote,
+    engine: &Engine,
+    mut server: Server,
+    url: &Url,
     wanted: &Wanted<'_>,
+    patterns: Option<String>,
     stored: Option<String>,
 ) -> Result<Fetched, Halt> {
-    let failed = |why| Halt::Failed(FAILED, format!("{}: {why}", remote.url));
-    let (refs, landed) =
-        remote.get(remote.at("info/refs?service=git-upload-pack").map_err(failed)?, FAILED).await?;
-    let offered = Advertisement::parse(&refs).map_err(failed)?;
+    let failed = |why| Halt::Failed(FAILED, format!("{url}: {why}"));
+    let (offered, landed) = match &mut server {
+        Server::Web(remote) => {
+            let (refs, landed) = remote
+                .get(remote.at("info/refs?service=git-upload-pack").map_err(failed)?, FAILED)
+                .await?;
+            (Advertisement::over_http(&refs), landed)
+        }
+        Server::Ssh(session) => (
+            Advertisement::parse(&session.read(protocol::is_whole).await.map_err(failed)?),
+            url.clone(),
+        ),
+    };
+    let offered = offered.map_err(failed)?;
     let Choice { revision, commit, wants, needs_history } =
         wanted.choose(&offered).map_err(failed)?;
     if stored.as_ref() == Some(&revision) {
         return Ok(Fetched { revision, content: None });
     }
-    let service = landed.join("../git-upload-pack").map_err(|e| failed(e.to_string()))?;
     let request = offered.request(&wants, needs_history);
-    let answer =
-        remote.post(service, "application/x-git-upload-pack-request", request, FAILED).await?;
-    let folder = tools.folder().map_err(failed)?;
+    let answer = match server {
+        Server::Web(remote) => {
+            let service = landed.join("../git-upload-pack").map_err(|e| failed(e.to_string()))?;
+            remote.post(service, "application/x-git-upload-pack-request", request, FAILED).await?
+        }
+        Server::Ssh(session) => session.ask(request).await.map_err(failed)?,
+    };
+    let folder = engine.tools.folder().map_err(failed)?;
     let archive = off_thread(move || {
-        let files = checkout::files(&protocol::pack_in(&answer)?, commit, folder.path())?;
-        files.pack().map_err(|e| e.to_string())
+        ignore::pack(
+            checkout::files(&protocol::pack_in(&answer)?, commit, folder.path())?,
+            patterns.as_deref(),
+        )
     });
     Ok(Fetched { revision, content: Some(archive.await.map_err(failed)?) })
 }
@@ -96,6 +147,8 @@ impl<'a> Wanted<'a> {
                 id.map_err(|_| "spec.ref.commit must be a full SHA-1, 40 hex digits")?,
                 branch,
             )
+        } else if let Some(name) = given(&reference.name) {
+            Self::Name(name)
         } else if let Some(range) = given(&reference.semver) {
             Self::Range(
                 range,
@@ -110,7 +163,8 @@ impl<'a> Wanted<'a> {
 
     fn choose(&self, offered: &Advertisement) -> Result<Choice, String> {
         let named = |kind: &str, folder: &str, name: &str| {
-            let path = format!("refs/{folder}/{name}");
+            let path =
+                if folder.is_empty() { name.into() } else { format!("refs/{folder}/{name}") };
             let tip = *offered
                 .refs
                 .get(&path)
@@ -127,6 +181,7 @@ impl<'a> Wanted<'a> {
         match self {
             Self::Branch(branch) => named("branch", "heads", branch),
             Self::Tag(tag) => named("tag", "tags", tag),
+            Self::Name(name) => named("reference", "", name),
             Self::Range(text, range) => {
                 let tags = offered.refs.keys().filter_map(|path| path.strip_prefix("refs/tags/"));
                 let tag = range.highest(tags.filter(|tag| !tag.ends_with("^{}")), |tag| tag);

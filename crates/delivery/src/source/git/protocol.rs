@@ -1,4 +1,4 @@
-//! The fetch of Git's smart HTTP protocol, version 0: one list of references, then one pack.
+//! The fetch of Git's protocol, version 0: one list of references, then one pack.
 //!
 //! Git libraries read the machine's configuration and may run its credential helpers, which a
 //! tenant's URL must not reach. The exchange itself is this small.
@@ -31,16 +31,26 @@ fn packets(mut bytes: &[u8]) -> Result<Vec<&[u8]>, String> {
     Ok(packets)
 }
 
+/// Whether a stream has brought a whole list of references, which ends with an empty packet.
+pub(super) fn is_whole(bytes: &[u8]) -> bool {
+    bytes.ends_with(b"0000")
+        && packets(bytes).is_ok_and(|all| all.last().is_some_and(|last| last.is_empty()))
+}
+
 fn refused(words: &[u8]) -> String {
     format!("it refused: {}", String::from_utf8_lossy(words).trim())
 }
 
 impl Advertisement {
+    pub fn over_http(bytes: &[u8]) -> Result<Self, String> {
+        if !bytes.get(4..).is_some_and(|first| first.starts_with(b"# service=git-upload-pack")) {
+            return packets(bytes).and(Err(NOT_GIT.into()));
+        }
+        Self::parse(bytes)
+    }
+
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let packets = packets(bytes)?;
-        if !packets.first().is_some_and(|first| first.starts_with(b"# service=git-upload-pack")) {
-            return Err(NOT_GIT.into());
-        }
         let mut offered = Self { refs: BTreeMap::new(), capabilities: BTreeSet::new() };
         for line in packets.iter().filter_map(|packet| str::from_utf8(packet).ok()) {
             let (line, capabilities) = line.split_once('\0').unwrap_or((line, ""));
@@ -106,7 +116,7 @@ mod tests {
 
     #[test]
     fn a_web_page_or_a_cut_answer_is_named() {
-        assert_eq!(Advertisement::parse(b"<html>").err().unwrap(), NOT_GIT);
+        assert_eq!(Advertisement::over_http(b"<html>").err().unwrap(), NOT_GIT);
         assert_eq!(pack_in(b"0010\x01PA").unwrap_err(), "its answer was cut short");
         assert_eq!(pack_in(b"000aERR no").unwrap_err(), "it refused: no");
     }

@@ -1,5 +1,6 @@
 //! `farside nf`.
 
+mod convert;
 mod wait;
 
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use farside_api::nephio::{NfDeploymentSpec, NfDeploymentStatus};
 use farside_api::{Object, READY, kinds};
 use farside_cluster::lease::{HubState, hub_state};
 use farside_cluster::{Cluster, Files, drop_nulls};
+use farside_nf::conversion::{Version, convert};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -47,6 +49,8 @@ pub enum Command {
     },
     /// Wait for a function; exits 0 once it is there, and 1 if it fails or time runs out
     Wait(wait::Args),
+    /// Convert the NFDeployments in files between v1alpha1 and v1alpha2, losing nothing
+    Convert(convert::Args),
 }
 
 /// An NFDeployment and the status to show for it.
@@ -92,6 +96,7 @@ pub async fn run(command: Command, connection: &Connection) -> Result<()> {
         Command::Show { name, output } => {
             return show(&connection.open().await?, &name, &output).await;
         }
+        Command::Convert(args) => return convert::run(&args),
         Command::Wait(args) => return wait::run(&connection.open().await?, args).await,
     };
     let mut functions = if files.is_empty() {
@@ -132,6 +137,17 @@ async fn show(hub: &crate::connection::Hub, name: &str, output: &Output) -> Resu
                 c.message.clone(),
             ]
         });
+        let rows =
+            rows.chain(function.status.local_nf_deployment_status.iter().flatten().map(|local| {
+                let (name, c) =
+                    (local.name.as_deref().unwrap_or(function.object.name()), &local.condition);
+                [
+                    format!("NFDeployment/{name}"),
+                    format!("{}={:?}", c.type_, c.status),
+                    c.reason.clone(),
+                    c.message.clone(),
+                ]
+            }));
         format!(
             "{}\n\n{}",
             function_table(std::slice::from_ref(&function)),
@@ -167,12 +183,15 @@ async fn in_files(paths: &[PathBuf], namespace: &str) -> Result<Vec<Function>> {
     for (object, document) in
         objects.into_iter().filter(|(object, _)| object.type_of().is(&kinds::NF_DEPLOYMENT))
     {
-        object
-            .spec::<NfDeploymentSpec>()
-            .with_context(|| format!("{}: {}", document.origin, object.reference()))?;
+        let place = format!("{}: {}", document.origin, object.reference());
+        object.spec::<NfDeploymentSpec>().context(place.clone())?;
+        // Its selector may be in an annotation.
+        let newer = convert(document.value, Version::V1alpha2)
+            .map_err(|why| anyhow::anyhow!("{place}: {why}"))?;
+        let newer = Object::from_value(newer)?;
         functions.push(
-            match farside_nf::assess(&files, &placed(&object), Timestamp::now()).await? {
-                Some(assessment) => Function::with(object, assessment.status),
+            match farside_nf::assess(&files, &placed(&newer), Timestamp::now()).await? {
+                Some(assessment) => Function::with(newer, assessment.status),
                 None => Function::stored(object),
             },
         );

@@ -2,9 +2,10 @@
 
 use anyhow::{Result, bail};
 use farside_api::nephio::NfState;
-use farside_api::{GoDuration, Object, ObjectRef, kinds};
+use farside_api::{GoDuration, Object, ObjectRef, READY, kinds};
 use farside_cluster::lease::hub_state;
-use farside_cluster::{Files, Observer};
+use farside_cluster::{Clusters, Files, Live, Observer};
+use farside_nf::{Assessment, assess};
 use jiff::Timestamp;
 
 use super::Function;
@@ -32,7 +33,7 @@ enum Goal {
 pub(super) async fn run(hub: &Hub, args: Args) -> Result<()> {
     let (name, observer) =
         (ObjectRef::new(kinds::NF_DEPLOYMENT, &hub.namespace, &args.name), Observer::default());
-    let mut last = String::new();
+    let (clusters, mut last) = (hub.own_clusters(&hub.namespace).await, String::new());
     let watch = async {
         loop {
             let found = observer.get(&hub.cluster, &name).await?;
@@ -53,13 +54,13 @@ pub(super) async fn run(hub: &Hub, args: Args) -> Result<()> {
                     if goal == Goal::Ready
                         && function.status.observed_generation == object.generation() =>
                 {
-                    match (state, by_flux_alone(hub, &observer, &object).await?) {
-                        (NfState::Ready, Some(NfState::Ready)) => {
+                    match (state, judged_now(&clusters, &observer, &object).await?) {
+                        (NfState::Ready, Some(NfState::Ready | NfState::Unknown)) => {
                             return print(&format!("{name} is Ready"));
                         }
                         (
                             NfState::Failed | NfState::Stalled,
-                            Some(NfState::Failed | NfState::Stalled),
+                            Some(NfState::Failed | NfState::Stalled | NfState::Unknown),
                         ) => bail!("{name} is {said}"),
                         _ => {}
                     }
@@ -79,31 +80,45 @@ pub(super) async fn run(hub: &Hub, args: Args) -> Result<()> {
     }
 }
 
-/// The state by the Flux objects as they are now. The stored one may be from before the change that
-/// the pipeline has just made.
-async fn by_flux_alone(
-    hub: &Hub,
+/// The state as the caller's own rights show it now. The stored one may be from before the change
+/// that the pipeline has just made. Unknown means that they show nothing against it.
+async fn judged_now(
+    clusters: &Clusters,
     observer: &Observer,
     function: &Object,
 ) -> Result<Option<NfState>> {
-    let mut objects = Vec::new();
-    for kind in
-        [kinds::HELM_RELEASE, kinds::KUSTOMIZATION, kinds::GIT_REPOSITORY, kinds::HELM_REPOSITORY]
+    let state = |found: Option<Assessment>| {
+        found.filter(|found| !found.awaits_source)?.status.nfo_nf_deployment_status
+    };
+    let live = assess(&Live::hub(clusters, observer), function, Timestamp::now()).await;
+    if let Ok(seen) = live.map(state)
+        && seen != Some(NfState::Unknown)
     {
-        objects.extend(observer.list(&hub.cluster, &kind, function.namespace(), "").await?);
+        return Ok(seen);
     }
-    let is_behind = |object: &Object| {
-        farside_diagnose::is_flux_source(&object.type_of())
-            && farside_diagnose::source_finding(object).state
-                == farside_diagnose::State::Delivery(NfState::Deploying)
-    };
+    // With no way to the site, the Flux objects on the hub still tell of a change.
+    let mut objects = Vec::new();
+    for kind in [
+        kinds::HELM_RELEASE,
+        kinds::KUSTOMIZATION,
+        kinds::GIT_REPOSITORY,
+        kinds::HELM_REPOSITORY,
+        kinds::OCI_REPOSITORY,
+    ] {
+        objects.extend(
+            observer
+                .list(clusters.hub(), &kind, function.namespace(), "")
+                .await
+                .unwrap_or_default(),
+        );
+    }
     let files: Files = objects.iter().map(|object| (**object).clone()).collect();
-    let Some(assessment) = farside_nf::assess(&files, function, Timestamp::now()).await? else {
-        return Ok(None);
-    };
-    let reads = |source: &Object| assessment.sources.contains(&source.reference());
-    Ok(assessment
-        .status
-        .nfo_nf_deployment_status
-        .filter(|_| !objects.iter().any(|source| reads(source) && is_behind(source))))
+    let blames_local = function
+        .conditions()
+        .get(READY)
+        .is_some_and(|ready| ready.message.starts_with("NFDeployment/"));
+    Ok(match state(assess(&files, function, Timestamp::now()).await?) {
+        Some(NfState::Ready) if blames_local => Some(NfState::Unknown),
+        seen => seen,
+    })
 }

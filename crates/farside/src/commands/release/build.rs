@@ -1,4 +1,4 @@
-//! `farside release build`: the pinned programs, an agent, and the user's images and manifests.
+//! `farside release build`: the pinned programs, an agent, the operator, and the user's images and manifests.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,8 @@ use farside_artifacts::{Program, Programs, Supply, busybox_image};
 use farside_node::{PAUSE_IMAGE, write_private};
 use serde_json::json;
 
-use super::Folder;
+use super::{Folder, operator};
+use crate::commands::controllers::TOOLS;
 use crate::output::print;
 
 #[derive(clap::Args)]
@@ -34,6 +35,12 @@ pub struct Args {
     /// A file of manifests to apply, after those of lower stages; may repeat
     #[arg(long, value_name = "STAGE=FILE", value_parser = pair::<u32>)]
     manifests: Vec<(u32, PathBuf)>,
+    /// Leave out the operator, and Nephio's CRDs
+    #[arg(long)]
+    no_operator: bool,
+    /// A namespace at the site whose Flux objects act with the operator's own rights; may repeat
+    #[arg(long = "trusted-namespace", value_name = "NAMESPACE", conflicts_with = "no_operator")]
+    trusted: Vec<String>,
 }
 
 fn pair<T: std::str::FromStr>(text: &str) -> Result<(T, PathBuf), &'static str> {
@@ -66,7 +73,8 @@ pub(super) async fn run(args: Args) -> Result<()> {
     }
 
     let wanted =
-        [&[Program::Etcd, Program::Busybox][..], &Program::KUBERNETES, &Program::RUNTIME].concat();
+        [&[Program::Etcd, Program::Busybox][..], &Program::KUBERNETES, &Program::RUNTIME, &TOOLS]
+            .concat();
     let programs = Programs::get(&Supply::of_this_machine()?, &wanted).await?;
     let part = |members: &[Program]| {
         let mut files = BTreeMap::new();
@@ -80,8 +88,27 @@ pub(super) async fn run(args: Args) -> Result<()> {
         })
     };
     let pause = busybox_image(PAUSE_IMAGE, &std::fs::read(programs.path(Program::Busybox)?)?)?;
-    let pause = (PAUSE_IMAGE.to_owned(), write_private(args.folder.dir.join("pause.tar"), pause)?);
+    let add_made = |name: &str, content: Vec<u8>| {
+        let file = write_private(args.folder.dir.join("made"), content)?;
+        let added = add(name, &file);
+        std::fs::remove_file(file).map_err(Into::into).and(added)
+    };
     let agent = args.agent.map_or_else(std::env::current_exe, Ok)?;
+    let mut images = vec![add_made(PAUSE_IMAGE, pause)?];
+    if !args.no_operator {
+        images.push(add_made(
+            &operator::image_name(&args.name),
+            operator::image(&args.name, &agent, &programs)?,
+        )?);
+        let file = add_made(
+            "farside-operator.yaml",
+            operator::manifests(&args.name, &args.trusted)?.into(),
+        )?;
+        manifests.insert(0, Manifests { stage: operator::STAGE, file });
+    }
+    for (name, file) in &args.images {
+        images.push(add(name, file)?);
+    }
     let spec = ReleaseSpec {
         agent: Part {
             version: args.agent_version,
@@ -91,15 +118,11 @@ pub(super) async fn run(args: Args) -> Result<()> {
         etcd: part(&[Program::Etcd])?,
         kubernetes: part(&Program::KUBERNETES)?,
         runtime: part(&Program::RUNTIME)?,
-        images: [&pause]
-            .into_iter()
-            .chain(&args.images)
-            .map(|(name, file)| add(name, file))
-            .collect::<Result<_>>()?,
+        images,
         manifests,
         signature: None,
     };
-    std::fs::remove_file(pause.1)?;
+
     args.folder
         .write(&ObjectRef::new(kinds::RELEASE, "", &args.name).manifest(json!({"spec": spec})))?;
     print(&format!(

@@ -1,6 +1,7 @@
 //! `farside release`. A Release is built in a folder: `release.yaml`, and its files in `blobs`.
 
 mod build;
+mod operator;
 mod push;
 
 use std::io::Write;

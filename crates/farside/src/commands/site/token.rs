@@ -59,7 +59,7 @@ pub(super) struct Way {
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = |text: &str| GoDuration::try_from(text.to_owned()))]
     valid_for: GoDuration,
     /// Where this site reaches the hub [default: the hub's --sites-address]
-    #[arg(long, value_name = "HOST:PORT", value_parser = crate::commands::hub::host_and_port)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = crate::commands::controllers::host_and_port)]
     hub_address: Option<String>,
     /// An HTTP proxy to dial through, as http://[USER:PASSWORD@]HOST:PORT
     #[arg(long, value_name = "URL")]

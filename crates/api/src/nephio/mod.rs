@@ -1,4 +1,6 @@
-//! Nephio's kinds: NFDeployment v1alpha2 and WorkloadCluster.
+//! Nephio's kinds: NFDeployment, NFConfig and WorkloadCluster.
+
+pub mod v1alpha1;
 
 use std::fmt;
 
@@ -89,7 +91,7 @@ pub struct NfDeploymentStatus {
     /// The verdict on the whole function.
     pub nfo_nf_deployment_status: Option<NfState>,
     /// The kstatus conditions that the function's own controller reports at the site.
-    pub local_nf_deployment_status: Option<Vec<Condition>>,
+    pub local_nf_deployment_status: Option<Vec<LocalCondition>>,
     /// What the GitOps engine reports.
     pub git_ops_specific_status: Option<Vec<GitOpsStatus>>,
     /// Ready, with Reconciling or Stalled where they apply, as kstatus reads them.
@@ -118,6 +120,28 @@ impl fmt::Display for NfState {
             Self::NotReady => f.write_str("Not Ready"),
             other => write!(f, "{other:?}"),
         }
+    }
+}
+
+/// A kstatus condition of a local NFDeployment. The hub adds where it came from.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LocalCondition {
+    #[serde(flatten)]
+    pub condition: Condition,
+    /// The WorkloadCluster that the local object is on.
+    pub cluster: Option<String>,
+    /// The local object's namespace.
+    pub namespace: Option<String>,
+    /// The local object's name.
+    pub name: Option<String>,
+    /// The local object's generation, if that has been healthy.
+    pub healthy_generation: Option<i64>,
+}
+
+impl From<Condition> for LocalCondition {
+    fn from(condition: Condition) -> Self {
+        Self { condition, cluster: None, namespace: None, name: None, healthy_generation: None }
     }
 }
 
@@ -157,6 +181,25 @@ pub struct FluxCondition {
     pub last_transition_time: Timestamp,
 }
 
+/// The settings of a network function.
+#[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "workload.nephio.org",
+    version = "v1alpha1",
+    kind = "NFConfig",
+    root = "NfConfig",
+    doc = "Settings that an NFDeployment names in parametersRefs.",
+    namespaced,
+    status = "EmptyStatus"
+)]
+#[serde(rename_all = "camelCase")]
+pub struct NfConfigSpec {
+    /// Whole objects of any shape, for the function's provider to read.
+    #[serde(default)]
+    #[schemars(schema_with = "crate::flux::any_maps")]
+    pub config_refs: Vec<serde_json::Value>,
+}
+
 /// A cluster that runs network functions. The Secret `<name>-kubeconfig` gives access to it.
 #[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -165,7 +208,7 @@ pub struct FluxCondition {
     kind = "WorkloadCluster",
     doc = "A cluster that runs network functions.",
     namespaced,
-    status = "WorkloadClusterStatus"
+    status = "EmptyStatus"
 )]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadClusterSpec {
@@ -179,7 +222,10 @@ pub struct WorkloadClusterSpec {
 
 /// Empty, as in Nephio.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
-pub struct WorkloadClusterStatus {}
+pub struct EmptyStatus {}
+
+/// On an NFDeployment: the sites that hold its Flux objects, as `SITE[/NAMESPACE]`, comma-separated.
+pub const ENGINE_SITE: &str = "farside.dev/engine-site";
 
 /// The Secret that holds a site's kubeconfig.
 pub fn kubeconfig_secret_name(cluster: &str) -> String {

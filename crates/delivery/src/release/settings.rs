@@ -1,0 +1,72 @@
+//! What a spec says about each of Helm's actions, in one shape.
+
+use std::time::Duration;
+
+use farside_api::GoDuration;
+use farside_api::flux::{
+    CrdPolicy, HelmReleaseSpec, ReleaseAction, ServerSide, Strategy, StrategyName,
+};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Of an install or an upgrade.
+pub(super) struct Settings {
+    pub timeout: Duration,
+    pub waits: bool,
+    pub waits_for_jobs: bool,
+    pub runs_hooks: bool,
+    pub checks_schema: bool,
+    pub checks_open_api: bool,
+    pub takes_ownership: bool,
+    pub crds: CrdPolicy,
+    pub server_side: ServerSide,
+    pub ignores_tests: bool,
+}
+
+/// The two types share their fields' names, and nothing else.
+macro_rules! settings {
+    ($spec:ident, $action:expr, $crds:expr, $server_side:expr) => {
+        Settings {
+            timeout: timeout($spec, $action.timeout),
+            waits: !$action.disable_wait,
+            waits_for_jobs: !$action.disable_wait_for_jobs,
+            runs_hooks: !$action.disable_hooks,
+            checks_schema: !$action.disable_schema_validation,
+            checks_open_api: !$action.disable_open_api_validation,
+            takes_ownership: !$action.disable_take_ownership,
+            crds: $action.crds.unwrap_or($crds),
+            server_side: $server_side,
+            ignores_tests: $action
+                .remediation
+                .ignore_test_failures
+                .unwrap_or($spec.test.ignore_failures),
+        }
+    };
+}
+
+impl Settings {
+    pub fn of(spec: &HelmReleaseSpec, action: ReleaseAction) -> Self {
+        let (install, upgrade) = (&spec.install, &spec.upgrade);
+        if action == ReleaseAction::Upgrade {
+            return settings!(spec, upgrade, CrdPolicy::Skip, upgrade.server_side_apply);
+        }
+        let crds = if install.skip_crds { CrdPolicy::Skip } else { CrdPolicy::Create };
+        let server_side = if install.server_side_apply == Some(false) {
+            ServerSide::Disabled
+        } else {
+            ServerSide::Enabled
+        };
+        settings!(spec, install, crds, server_side)
+    }
+}
+
+/// An action's own timeout, or else the spec's.
+pub(super) fn timeout(spec: &HelmReleaseSpec, own: Option<GoDuration>) -> Duration {
+    own.or(spec.timeout).map_or(DEFAULT_TIMEOUT, |timeout| timeout.0)
+}
+
+/// The pause between tries, for a strategy that only tries again.
+pub(super) fn retry_pause(strategy: Strategy) -> Option<Duration> {
+    let pause = strategy.retry_interval.map_or(DEFAULT_TIMEOUT, |pause| pause.0);
+    (strategy.name == StrategyName::RetryOnFailure).then_some(pause)
+}

@@ -1,0 +1,153 @@
+//! Helm's records in PostgreSQL, for a release that asks for it.
+
+use farside_api::flux::{Reason, ReleaseAddress, SQL_STORAGE};
+use farside_api::{ObjectRef, kinds};
+use farside_cluster::helm_storage::Release;
+use farside_cluster::{data_of, root_cause};
+use tokio_postgres::config::SslMode;
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::ToSql;
+use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
+
+use super::Pass;
+use crate::halt::Halt;
+
+const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
+pub(super) const AUTHORITY_FILE: &str = "sql-ca.crt";
+
+/// It is built from a Secret's separate keys: a whole connection string could name the hub's files.
+pub(super) struct Database {
+    secret: ObjectRef,
+    pub secret_version: Option<String>,
+    host: String,
+    port: u16,
+    name: String,
+    user: String,
+    pub password: String,
+    /// Absent if the Secret turns TLS off.
+    pub authority: Option<String>,
+}
+
+impl Database {
+    pub async fn of(pass: &Pass<'_>) -> Result<Option<Self>, Halt> {
+        let Some(name) = pass.object.annotation(SQL_STORAGE) else { return Ok(None) };
+        let secret = ObjectRef::new(kinds::SECRET, pass.object.namespace(), name);
+        let fault =
+            |why: &str| Halt::Blocked(Reason::StateError, format!("{SQL_STORAGE}: {secret} {why}"));
+        let found =
+            pass.referred(&secret).await?.ok_or_else(|| fault("does not exist; create it"))?;
+        let text =
+            |key| Some(String::from_utf8_lossy(&data_of(&found, key)?).trim_end().to_owned());
+        let [Some(host), Some(name), Some(user), Some(password)] =
+            ["host", "database", "username", "password"].map(text)
+        else {
+            return Err(fault("needs the keys host, database, username and password"));
+        };
+        if host.is_empty() || !host.chars().all(|c| c.is_ascii_alphanumeric() || "-.:".contains(c))
+        {
+            return Err(fault("has a host that is neither a name nor an address"));
+        }
+        let port = text("port")
+            .map_or(Ok(5432), |port| port.parse())
+            .map_err(|_| fault("has a port that is not a number"))?;
+        let authority = match (text("ca.crt"), text("sslmode").as_deref()) {
+            (None, Some("disable")) => None,
+            (Some(authority), None | Some("verify-full")) => Some(authority),
+            _ => return Err(fault("needs either ca.crt, or sslmode set to disable")),
+        };
+        let secret_version = found.metadata.resource_version.clone();
+        Ok(Some(Self {
+            secret: secret.clone(),
+            secret_version,
+            host,
+            port,
+            name,
+            user,
+            password,
+            authority,
+        }))
+    }
+
+    pub fn helm_settings(&self) -> [(&'static str, String); 2] {
+        let quoted = |text: &str| format!("'{}'", text.replace('\\', r"\\").replace('\'', r"\'"));
+        let tls = match self.authority {
+            Some(_) => format!("verify-full sslrootcert={AUTHORITY_FILE}"),
+            None => "disable".into(),
+        };
+        let [name, user, password] =
+            [&self.name, &self.user, &self.password].map(|text| quoted(text));
+        let line = format!(
+            "host={} port={} dbname={name} user={user} password={password} sslmode={tls}",
+            self.host, self.port
+        );
+        [("HELM_DRIVER", "sql".into()), ("HELM_DRIVER_SQL_CONNECTION_STRING", line)]
+    }
+
+    fn failed(&self, why: impl std::fmt::Display) -> Halt {
+        Halt::Failed(
+            Reason::StateError,
+            format!("cannot use Helm's records in the database of {}: {why}", self.secret),
+        )
+    }
+
+    async fn query(
+        &self,
+        statement: &str,
+        parameters: &[&(dyn ToSql + Sync)],
+    ) -> Result<Vec<tokio_postgres::Row>, Halt> {
+        let mut roots = RootCertStore::empty();
+        let certificates = CertificateDer::pem_slice_iter(
+            self.authority.as_deref().unwrap_or_default().as_bytes(),
+        );
+        roots.add_parsable_certificates(certificates.flatten());
+        let tls = ClientConfig::builder_with_provider(crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions();
+        let tls = tls
+            .map_err(|error| self.failed(error))?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let mut config = tokio_postgres::Config::new();
+        config
+            .host(&self.host)
+            .port(self.port)
+            .dbname(&self.name)
+            .user(&self.user)
+            .password(&self.password);
+        config.ssl_mode(if self.authority.is_some() { SslMode::Require } else { SslMode::Disable });
+        let ask = async {
+            let (client, connection) = config.connect(MakeRustlsConnect::new(tls)).await?;
+            let (rows, _) =
+                tokio::join!(async move { client.query(statement, parameters).await }, connection);
+            rows
+        };
+        match tokio::time::timeout(TIMEOUT, ask).await.map_err(|_| self.failed("no answer"))? {
+            // helm makes its tables when it first runs.
+            Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => Ok(Vec::new()),
+            rows => rows.map_err(|error| self.failed(root_cause(&error))),
+        }
+    }
+
+    pub async fn latest(&self, address: &ReleaseAddress) -> Result<Option<Release>, Halt> {
+        let statement = "SELECT body FROM releases_v1 WHERE owner = 'helm' AND namespace = $1 AND name = $2 ORDER BY version DESC LIMIT 1";
+        let Some(row) = self.query(statement, &[&address.namespace, &address.name]).await?.pop()
+        else {
+            return Ok(None);
+        };
+        let release =
+            row.try_get::<_, &str>(0).ok().and_then(|body| Release::decode(body.as_bytes()));
+        release
+            .map(Some)
+            .ok_or_else(|| self.failed("the newest does not decode; restore or delete it"))
+    }
+
+    pub async fn mark_failed(&self, release: &mut Release, why: &str) -> Result<(), Halt> {
+        let (body, at) = (
+            release.encode_as_failed(why).map_err(|error| self.failed(error))?,
+            release.snapshot(),
+        );
+        let statement = "UPDATE releases_v1 SET body = $1, status = 'failed' WHERE namespace = $2 AND name = $3 AND version = $4::bigint";
+        self.query(statement, &[&body, &at.namespace, &at.name, &at.version]).await.map(drop)
+    }
+}

@@ -1,0 +1,166 @@
+//! Reading an OCI registry. It goes through `web`, so its limits and its care for credentials hold.
+
+use farside_api::flux::Reason;
+use farside_api::{Digest, sha256_hex};
+use reqwest::header::{ACCEPT, LINK, WWW_AUTHENTICATE};
+use reqwest::{Response, StatusCode};
+use serde_json::Value;
+use url::Url;
+
+use super::web::{Remote, body, parse_url, send};
+use crate::halt::Halt;
+
+pub(crate) const CHART_LAYER: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
+const MANIFESTS: &str = "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json";
+const MAX_PAGES: usize = 1000;
+const FAILED: Reason = Reason::OCIArtifactPullFailed;
+
+/// One repository of a registry.
+pub(crate) struct Registry {
+    remote: Remote,
+    pass: Pass,
+}
+
+/// What the registry has asked for.
+enum Pass {
+    None,
+    Credentials,
+    Token(String),
+}
+
+/// Where the API of the repository `oci://HOST/PATH` is.
+pub(crate) fn api_url(url: &str, is_insecure: bool) -> Result<Url, &'static str> {
+    let parts =
+        url.strip_prefix("oci://").and_then(|rest| rest.trim_end_matches('/').split_once('/'));
+    let (host, path) = parts.ok_or("must be written as oci://HOST/PATH")?;
+    let is_name = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    };
+    if !path.split('/').all(is_name) {
+        return Err("must name a repository alone; a tag or digest goes in spec.ref");
+    }
+    parse_url(&format!("{}://{host}/v2/{path}", if is_insecure { "http" } else { "https" }))
+}
+
+/// One parameter of a WWW-Authenticate header.
+fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
+    challenge.split_once(&format!("{name}=\""))?.1.split('"').next()
+}
+
+impl Registry {
+    pub fn new(remote: Remote) -> Self {
+        Self { remote, pass: Pass::None }
+    }
+
+    pub fn failed(&self, why: impl std::fmt::Display) -> Halt {
+        Halt::Failed(FAILED, format!("{}: {why}", self.remote.url))
+    }
+
+    async fn get(&mut self, relative: &str) -> Result<Response, Halt> {
+        let url = self.remote.at(relative).map_err(|why| self.failed(why))?;
+        loop {
+            let request = self.remote.client.get(url.clone()).header(ACCEPT, MANIFESTS);
+            let request = match &self.pass {
+                Pass::None => request,
+                Pass::Credentials => self.remote.signed(request),
+                Pass::Token(token) => request.bearer_auth(token),
+            };
+            let response = send(request, &url, FAILED).await?;
+            if response.status() != StatusCode::UNAUTHORIZED || !matches!(self.pass, Pass::None) {
+                return Ok(response);
+            }
+            let challenge =
+                response.headers().get(WWW_AUTHENTICATE).and_then(|header| header.to_str().ok());
+            self.pass = match challenge
+                .filter(|challenge| challenge.to_lowercase().starts_with("bearer "))
+            {
+                Some(challenge) => Pass::Token(self.token(challenge).await?),
+                None => Pass::Credentials,
+            };
+        }
+    }
+
+    async fn token(&self, challenge: &str) -> Result<String, Halt> {
+        let realm = parameter(challenge, "realm").and_then(|realm| parse_url(realm).ok());
+        let realm =
+            realm.filter(|realm| realm.scheme() == "https" || self.remote.url.scheme() == "http");
+        let mut realm =
+            realm.ok_or_else(|| self.failed("it names no token service that may be used"))?;
+        let scope =
+            format!("repository:{}:pull", self.remote.url.path().trim_start_matches("/v2/"));
+        realm
+            .query_pairs_mut()
+            .append_pair("scope", &scope)
+            .extend_pairs(parameter(challenge, "service").map(|name| ("service", name)));
+        let request = self.remote.signed(self.remote.client.get(realm.clone()));
+        let answer = body(send(request, &realm, FAILED).await?, FAILED).await?;
+        let answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
+        let token = answer["token"].as_str().or(answer["access_token"].as_str());
+        Ok(token.ok_or_else(|| self.failed("its token service gave no token"))?.into())
+    }
+
+    /// Helm writes a version's `+` as `_` in a tag; these have the `+`.
+    pub async fn versions(&mut self) -> Result<Vec<String>, Halt> {
+        let (mut versions, mut query) = (Vec::new(), String::from("n=1000"));
+        for _ in 0..MAX_PAGES {
+            let response = self.get(&format!("tags/list?{query}")).await?;
+            let link = response.headers().get(LINK).and_then(|link| link.to_str().ok());
+            let next =
+                link.and_then(|link| Some(link.split_once('?')?.1.split_once('>')?.0.to_owned()));
+            let page: Value =
+                serde_json::from_slice(&body(response, FAILED).await?).unwrap_or_default();
+            let tags = page["tags"].as_array().into_iter().flatten().filter_map(Value::as_str);
+            versions.extend(tags.map(|tag| tag.replace('_', "+")));
+            match next {
+                Some(next) => query = next,
+                None => return Ok(versions),
+            }
+        }
+        Err(self.failed("its list of tags does not end"))
+    }
+
+    /// The manifest of a tag or a digest, and its digest.
+    pub async fn manifest(&mut self, reference: &str) -> Result<(Value, String), Halt> {
+        let reference = reference.replace('+', "_");
+        if !reference.chars().all(|c| c.is_ascii_alphanumeric() || "._-:".contains(c))
+            || reference.starts_with('.')
+        {
+            return Err(self.failed(format_args!("{reference:?} is neither a tag nor a digest")));
+        }
+        let response = self.get(&format!("manifests/{reference}")).await?;
+        if response.status() == StatusCode::NOT_FOUND {
+            return Err(
+                self.failed(format_args!("it has no {reference}; push that, or name another"))
+            );
+        }
+        let bytes = body(response, FAILED).await?;
+        let digest = format!("sha256:{}", sha256_hex(&bytes));
+        if reference.contains(':') && reference != digest {
+            return Err(self.failed(format_args!("it sent {digest} for {reference}")));
+        }
+        Ok((serde_json::from_slice(&bytes).unwrap_or_default(), digest))
+    }
+
+    /// The first layer of a type, or of any.
+    pub async fn layer(
+        &mut self,
+        manifest: &Value,
+        media_type: Option<&str>,
+    ) -> Result<Vec<u8>, Halt> {
+        let mut layers = manifest["layers"].as_array().into_iter().flatten();
+        let layer =
+            layers.find(|layer| media_type.is_none_or(|wanted| layer["mediaType"] == wanted));
+        let digest =
+            layer.and_then(|layer| Digest::try_from(layer["digest"].as_str()?.to_owned()).ok());
+        let digest = digest.ok_or_else(|| {
+            self.failed(format_args!("it has no layer of {}", media_type.unwrap_or("any type")))
+        })?;
+        let bytes = body(self.get(&format!("blobs/{digest}")).await?, FAILED).await?;
+        if sha256_hex(&bytes) != digest.hex() {
+            return Err(self
+                .failed(format_args!("its layer is not {digest}; it is damaged or was altered")));
+        }
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,151 @@
+//! What `farside hub` and `farside operator` share: a state folder, a Lease, and the engine.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use farside_api::{flux_crds, sha256_hex};
+use farside_artifacts::{Program, Programs, Store, Supply};
+use farside_cluster::lease::{Leadership, Seat};
+use farside_cluster::{Cluster, Clusters, Observer, Trust, ensure_crds};
+use farside_delivery::{Tools, flux_is_deployed};
+use tokio::net::TcpListener;
+
+use crate::signals::Stop;
+
+pub const TOOLS: [Program; 2] = [Program::Helm, Program::Kustomize];
+
+#[derive(clap::Args)]
+pub struct Controllers {
+    /// The folder for fetched sources and stored files [default: ~/.local/state/farside/ROLE]
+    #[arg(long, value_name = "FOLDER")]
+    state_dir: Option<PathBuf>,
+    /// A namespace whose objects act with this program's own rights and may refer to others; may repeat
+    #[arg(long = "trusted-namespace", value_name = "NAMESPACE")]
+    trusted: Vec<String>,
+    /// Whether the embedded engine reconciles Flux's kinds; auto is on unless Flux is deployed
+    #[arg(long, value_enum, default_value_t = Engine::Auto)]
+    pub engine: Engine,
+    /// A folder whose bin holds helm and kustomize [default: fetch them]
+    #[arg(long, value_name = "FOLDER")]
+    programs: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Engine {
+    Auto,
+    On,
+    Off,
+}
+
+pub fn host_and_port(text: &str) -> Result<String, &'static str> {
+    let is_fit = text
+        .parse::<axum::http::uri::Authority>()
+        .is_ok_and(|parsed| parsed.port().is_some() && !text.contains('@'));
+    is_fit.then(|| text.into()).ok_or("write it as HOST:PORT")
+}
+
+/// A listener, and the address that others are told.
+pub async fn listen(
+    what: &str,
+    on: SocketAddr,
+    told: Option<String>,
+) -> Result<(TcpListener, String)> {
+    anyhow::ensure!(
+        told.is_some() || !on.ip().is_unspecified(),
+        "nobody can dial {on}; give --{what}-address too"
+    );
+    let listener = TcpListener::bind(on)
+        .await
+        .with_context(|| format!("cannot listen on {on}; change --{what}-listen"))?;
+    let own = listener.local_addr()?.to_string();
+    Ok((listener, told.unwrap_or(own)))
+}
+
+fn claim(state: &Path) -> Result<(PathBuf, File)> {
+    use std::os::unix::fs::DirBuilderExt;
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(state)?;
+    let lock = File::create(state.join("lock"))?;
+    lock.try_lock().map_err(|_| anyhow!("another process is using it"))?;
+    Ok((state.canonicalize()?, lock))
+}
+
+impl Controllers {
+    /// Runs `serve`, with the state folder, for as long as this process holds the seat's Lease.
+    pub async fn lead(
+        &self,
+        cluster: Arc<Cluster>,
+        seat: Seat,
+        serve: impl AsyncFnOnce(Arc<Clusters>, &Path) -> Result<()>,
+    ) -> Result<()> {
+        let mut stop = Stop::listen()?;
+        let usual = || Some(std::env::home_dir()?.join(format!(".local/state/farside/{seat}")));
+        let state = self
+            .state_dir
+            .clone()
+            .or_else(usual)
+            .context("there is no home folder; give --state-dir")?;
+        let (state, _lock) = claim(&state)
+            .with_context(|| format!("cannot use {}; give another --state-dir", state.display()))?;
+        // The lock proves that an earlier holder of this name is dead, so a restart need not wait.
+        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let identity =
+            format!("{machine}-{}", &sha256_hex(state.as_os_str().as_encoded_bytes())[..12]);
+        let mut leadership = tokio::select! {
+            leadership = Leadership::acquire(&cluster, seat, &identity) => leadership?,
+            () = stop.asked() => return Ok(()),
+        };
+        tracing::info!(identity, "holding the Lease");
+        let clusters = Clusters::new(
+            cluster.clone(),
+            Trust::Namespaces(self.trusted.iter().cloned().collect()),
+        );
+        let outcome = tokio::select! {
+            outcome = serve(clusters, &state) => outcome,
+            lost = leadership.hold() => return Err(anyhow!("lost the Lease: {lost}")),
+            () = stop.asked() => Ok(()),
+        };
+        outcome.and(leadership.release().await.map_err(Into::into))
+    }
+
+    /// Runs the engine whenever it should, following Flux as it comes and goes.
+    pub async fn deliver(&self, clusters: &Arc<Clusters>, state: &Path) -> Result<()> {
+        let observer = Observer::default();
+        let until_wanted_is = async |goal: bool| loop {
+            let wanted = match self.engine {
+                Engine::Auto => flux_is_deployed(&observer, clusters.hub()).await.map(|flux| !flux),
+                fixed => Ok(fixed == Engine::On),
+            };
+            match wanted {
+                Ok(wanted) if wanted == goal => return,
+                Ok(false) => tracing::info!("the engine is off, and leaves Flux's kinds to Flux"),
+                Ok(true) => {}
+                Err(error) => {
+                    tracing::warn!(%error, "cannot tell whether Flux is deployed; --engine decides it")
+                }
+            }
+            observer.changed().await;
+        };
+        loop {
+            until_wanted_is(true).await;
+            ensure_crds(clusters.hub(), flux_crds()).await?;
+            let mut programs = Programs::default();
+            match &self.programs {
+                Some(folder) => programs.add_installed(&std::path::absolute(folder)?, &TOOLS),
+                None => programs = Programs::get(&Supply::of_this_machine()?, &TOOLS).await?,
+            }
+            let tools = Tools::new(
+                programs.path(Program::Helm)?,
+                programs.path(Program::Kustomize)?,
+                state.join("engine-scratch"),
+            )?;
+            tracing::info!("the engine is on");
+            tokio::select! {
+                () = farside_delivery::run(clusters.clone(), Store::open(&state.join("artifacts"))?, tools) => {}
+                () = until_wanted_is(false) => {}
+            }
+        }
+    }
+}

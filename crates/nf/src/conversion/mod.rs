@@ -1,0 +1,210 @@
+//! NFDeployment's two versions. What one has no place for travels in an annotation, so an object
+//! goes there and back unchanged. No I/O.
+
+mod adoption;
+#[cfg(test)]
+mod tests;
+mod webhook;
+
+use farside_api::nephio::{NfDeploymentSpec, NfDeploymentStatus, v1alpha1};
+use farside_api::{Kind, Object, ObjectRef, kinds};
+use farside_cluster::drop_nulls;
+use serde_json::{Map, Value, json};
+
+pub use adoption::{Adoption, adopt, is_settled};
+pub use webhook::{Reach, Webhook};
+
+/// Of the annotation's JSON.
+const FORMAT: u64 = 1;
+/// The API server's limit for all of an object's annotations.
+const MAX_ANNOTATION_BYTES: usize = 256 << 10;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Version {
+    V1alpha1,
+    V1alpha2,
+}
+
+impl Version {
+    pub fn of(api_version: &str) -> Result<Self, String> {
+        let found = [Self::V1alpha1, Self::V1alpha2]
+            .into_iter()
+            .find(|v| v.kind().api_version == api_version);
+        found.ok_or_else(|| {
+            format!("its apiVersion is {api_version:?}; only v1alpha1 and v1alpha2 are known")
+        })
+    }
+
+    fn kind(self) -> Kind {
+        match self {
+            Self::V1alpha1 => kinds::NF_DEPLOYMENT_V1ALPHA1,
+            Self::V1alpha2 => kinds::NF_DEPLOYMENT,
+        }
+    }
+
+    /// The annotation that holds this version's own fields while the object is in the other.
+    fn annotation(self) -> String {
+        format!("conversion.farside.dev/{}", self.kind().version())
+    }
+
+    fn own_fields(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::V1alpha1 => {
+                &[("spec", "capacity"), ("spec", "interfaces"), ("spec", "networkInstances")]
+            }
+            Self::V1alpha2 => &[
+                ("spec", "selector"),
+                ("status", "deployedCluster"),
+                ("status", "deployedNamespace"),
+                ("status", "nfoNfDeploymentStatus"),
+                ("status", "localNfDeploymentStatus"),
+                ("status", "gitOpsSpecificStatus"),
+            ],
+        }
+    }
+
+    /// Fails on a field of the wrong type, and gives those of the spec that this version lacks.
+    fn unknown_fields(self, object: &Value) -> Result<Vec<String>, String> {
+        let read = || {
+            let mut object = object.clone();
+            drop_nulls(&mut object);
+            let object = Object::from_value(object)?;
+            Ok::<_, farside_api::DecodeError>(match self {
+                Self::V1alpha1 => {
+                    object.status::<v1alpha1::NfDeploymentStatus>()?;
+                    object.spec_and_unknown_fields::<v1alpha1::NfDeploymentSpec>()?.1
+                }
+                Self::V1alpha2 => {
+                    object.status::<NfDeploymentStatus>()?;
+                    object.spec_and_unknown_fields::<NfDeploymentSpec>()?.1
+                }
+            })
+        };
+        read().map_err(|error| error.to_string())
+    }
+
+    /// The fields in this version's annotation. One that is damaged is an error.
+    fn kept_in(self, object: &Value) -> Result<Option<Value>, String> {
+        let Some(text) = object["metadata"]["annotations"][self.annotation()].as_str() else {
+            return Ok(None);
+        };
+        let kept = serde_json::from_str::<Value>(text).ok();
+        let kept =
+            kept.filter(|kept| kept["version"] == FORMAT && self.unknown_fields(kept).is_ok());
+        kept.map(Some).ok_or_else(|| {
+            format!("its annotation {} is damaged; mend or remove it", self.annotation())
+        })
+    }
+}
+
+/// Refuses an object that an API server would not store whole.
+pub fn check(object: &Value) -> Result<(), String> {
+    let version = Version::of(object["apiVersion"].as_str().unwrap_or_default())?;
+    let unknown = version.unknown_fields(object)?;
+    if !unknown.is_empty() {
+        return Err(format!(
+            "{} has no {}; check the spelling, or remove it",
+            version.kind().version(),
+            unknown.join(", ")
+        ));
+    }
+    Version::V1alpha1.kept_in(object).and(Version::V1alpha2.kept_in(object)).map(drop)
+}
+
+/// A damaged annotation is left as it is: to fail would make every list of these objects fail.
+pub fn convert(mut object: Value, to: Version) -> Result<Value, String> {
+    let from = Version::of(object["apiVersion"].as_str().unwrap_or_default())?;
+    if from == to {
+        return Ok(object);
+    }
+    let (mut leaving, returning) = (take(&mut object, from), to.kept_in(&object));
+    let mut annotations =
+        object["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
+    for version in [from, to].into_iter().filter(|version| version.kept_in(&object).is_ok()) {
+        annotations.remove(&version.annotation());
+    }
+    if let Ok(Some(returning)) = returning {
+        for (section, field) in to.own_fields().iter().filter(|(s, f)| !returning[s][f].is_null()) {
+            put(&mut object, section, field, returning[section][field].clone());
+        }
+    }
+    if leaving != json!({}) {
+        leaving["version"] = FORMAT.into();
+        let mut fits = |kept: &Value| {
+            annotations.insert(from.annotation(), kept.to_string().into());
+            let size =
+                |(key, text): (&String, &Value)| key.len() + text.as_str().map_or(0, str::len);
+            annotations.iter().map(size).sum::<usize>() <= MAX_ANNOTATION_BYTES
+        };
+        // Copied conditions are all that can be done without, as the hub copies them again.
+        if !fits(&leaving) {
+            if let Some(status) = leaving.get_mut("status").and_then(Value::as_object_mut) {
+                status.retain(|_, field| !field.is_array());
+            }
+            if !fits(&leaving) {
+                return Err("its fields pass the 256 KiB that annotations hold; move them to an NFConfig with `farside nf convert --extract`".into());
+            }
+        }
+    }
+    set_annotations(&mut object, annotations);
+    object["apiVersion"] = json!(to.kind().api_version);
+    Ok(object)
+}
+
+/// Converts to v1alpha2, with the fields that it lacks in an NFConfig that `parametersRefs` names.
+pub fn extract(object: Value) -> Result<(Value, Option<Value>), String> {
+    let mut object = convert(object, Version::V1alpha1)?;
+    let mut removed = take(&mut object, Version::V1alpha1);
+    let (mut object, own) = (convert(object, Version::V1alpha2)?, removed["spec"].take());
+    if own.is_null() {
+        return Ok((object, None));
+    }
+    let function = ObjectRef::of_manifest(&object);
+    let name = ObjectRef::new(
+        kinds::NF_CONFIG,
+        &function.namespace,
+        &format!("{}-parameters", function.name),
+    );
+    let mut refs = object["spec"]["parametersRefs"].as_array().cloned().unwrap_or_default();
+    if refs.iter().any(|named| named["kind"] == "NFConfig" && named["name"] == name.name) {
+        return Err(format!("it names {name} already; rename that"));
+    }
+    refs.push(
+        json!({"apiVersion": name.kind.api_version, "kind": name.kind.name, "name": name.name}),
+    );
+    put(&mut object, "spec", "parametersRefs", refs.into());
+    let held = ObjectRef::new(kinds::NF_DEPLOYMENT_V1ALPHA1, "", &function.name)
+        .manifest(json!({"spec": own}));
+    Ok((object, Some(name.manifest(json!({"spec": {"configRefs": [held]}})))))
+}
+
+/// Takes a version's own fields out of an object. A null is an absent field.
+fn take(object: &mut Value, version: Version) -> Value {
+    let mut taken = json!({});
+    for (section, field) in version.own_fields() {
+        let value =
+            object.get_mut(section).and_then(|section| section.as_object_mut()?.remove(*field));
+        if let Some(value) = value.filter(|value| !value.is_null()) {
+            taken[section][field] = value;
+        }
+    }
+    taken
+}
+
+fn put(object: &mut Value, section: &str, field: &str, value: Value) {
+    if !object[section].is_object() {
+        object[section] = json!({});
+    }
+    object[section][field] = value;
+}
+
+fn set_annotations(object: &mut Value, annotations: Map<String, Value>) {
+    let had_any = object["metadata"]["annotations"].as_object().is_some_and(|old| !old.is_empty());
+    if !annotations.is_empty() {
+        put(object, "metadata", "annotations", annotations.into());
+    } else if let Some(metadata) =
+        object.get_mut("metadata").and_then(Value::as_object_mut).filter(|_| had_any)
+    {
+        metadata.remove("annotations");
+    }
+}

@@ -1,0 +1,129 @@
+//! The conversion webhook, and keeping the CRD pointed at it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Json;
+use axum::extract::DefaultBodyLimit;
+use axum::routing::post;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::{MANAGED_BY, ObjectRef, nephio_crds};
+use farside_cluster::{
+    Backoff, Cluster, ClusterError, Observer, ensure_crds, is_current_crd, update_crd,
+};
+use farside_link::HubAuthority;
+use farside_link::tls::Server;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+use super::adoption::{definition, is_settled, migrate};
+use super::{Version, convert};
+
+/// A review holds a whole list.
+const MAX_REVIEW_BYTES: usize = 256 << 20;
+const IDLE: Duration = Duration::from_secs(120);
+
+/// How the API server reaches the webhook.
+pub enum Reach {
+    /// A host and a port.
+    Address(String),
+    /// The Service that the CRD names as it is printed: the operator's.
+    Service,
+}
+
+pub struct Webhook {
+    cluster: Arc<Cluster>,
+    server: Server,
+    crd: Value,
+}
+
+impl Webhook {
+    /// Installs Nephio's CRDs. The certificate is made anew at each start, under a CA that is kept.
+    pub async fn install(cluster: Arc<Cluster>, reach: &Reach) -> Result<Self> {
+        let (authority, mut crd) =
+            (HubAuthority::kept_in(&cluster, "farside-webhook-ca").await?, definition());
+        let client = &mut crd["spec"]["conversion"]["webhook"]["clientConfig"];
+        client["caBundle"] = BASE64_STANDARD.encode(authority.certificate()).into();
+        let host = match reach {
+            Reach::Address(address) => {
+                (client["url"], client["service"]) =
+                    (format!("https://{address}/convert").into(), Value::Null);
+                address
+                    .rsplit_once(':')
+                    .context("the webhook's address has no port")?
+                    .0
+                    .trim_matches(['[', ']'])
+                    .to_owned()
+            }
+            Reach::Service => {
+                client["url"] = Value::Null;
+                let [name, namespace] = ["name", "namespace"]
+                    .map(|part| client["service"][part].as_str().unwrap_or_default());
+                format!("{name}.{namespace}.svc")
+            }
+        };
+        let mut crds = nephio_crds();
+        crds[0] = crd.clone();
+        ensure_crds(&cluster, crds).await?;
+        Ok(Self { cluster, server: Server::named(&authority, &host)?, crd })
+    }
+
+    /// Serves until dropped.
+    pub async fn serve(self, listener: TcpListener) {
+        let routes =
+            axum::Router::new().route("/convert", post(async |Json(asked)| Json(review(asked))));
+        let routes = routes.layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES));
+        let tend = async {
+            let observer = Observer::default();
+            let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
+            loop {
+                match self.tend(&observer).await {
+                    Ok(()) => observer.changed().await,
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot bring the NFDeployment CRD up to date; retrying");
+                        tokio::time::sleep(backoff.step()).await;
+                    }
+                }
+            }
+        };
+        tokio::join!(self.server.clone().serve(listener, routes, IDLE), tend);
+    }
+
+    /// A CRD that was deleted, or that is someone else's, is left alone.
+    async fn tend(&self, observer: &Observer) -> Result<(), ClusterError> {
+        let found = observer.get(&self.cluster, &ObjectRef::of_manifest(&self.crd)).await?;
+        match found
+            .filter(|found| found.label(MANAGED_BY) == Some("farside") && !found.is_deleting())
+        {
+            Some(found) if !is_current_crd(&found, &self.crd) => {
+                update_crd(&self.cluster, self.crd.clone()).await
+            }
+            Some(found) if !is_settled(&found) => migrate(&self.cluster, &found).await,
+            _ => Ok(()),
+        }
+    }
+}
+
+fn review(asked: Value) -> Value {
+    let request = &asked["request"];
+    let converted = Version::of(request["desiredAPIVersion"].as_str().unwrap_or_default())
+        .and_then(|to| {
+            let one = |object: &Value| {
+                convert(object.clone(), to)
+                    .map_err(|why| format!("{}: {why}", ObjectRef::of_manifest(object)))
+            };
+            request["objects"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(one)
+                .collect::<Result<Vec<_>, _>>()
+        });
+    let mut response = match converted {
+        Ok(objects) => json!({"result": {"status": "Success"}, "convertedObjects": objects}),
+        Err(message) => json!({"result": {"status": "Failure", "message": message}}),
+    };
+    response["uid"] = request["uid"].clone();
+    json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response})
+}
