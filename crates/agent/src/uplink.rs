@@ -199,11 +199,12 @@ async fn carry(agent: &Arc<Agent>, ticket: &Ticket, stream: impl Stream) -> anyh
 async fn sync(agent: &Agent, ticket: &Ticket, tunnel: &Tunnel) -> Result<std::convert::Infallible> {
     let (mut reports, mut orders_hash) =
         (agent.report.subscribe(), agent.orders.borrow().as_ref().map(|known| known.hash.clone()));
+    let mut renewals = 0;
     loop {
         let report = reports.borrow_and_update().clone();
         let request = post(
             &path(&ticket.site_name(), "sync"),
-            &Sync { report, orders_hash: orders_hash.clone(), time: Timestamp::now() },
+            &Sync { report, orders_hash: orders_hash.clone(), renewals, time: Timestamp::now() },
         )?;
         let news: News = tokio::select! {
             news = async { answer(tunnel.send(request).await?).await } => news?,
@@ -211,6 +212,7 @@ async fn sync(agent: &Agent, ticket: &Ticket, tunnel: &Tunnel) -> Result<std::co
         };
         if let Some(certificate) = news.certificate {
             write_private(agent.state.certificate(), certificate)?;
+            renewals += 1;
         }
         if let Some((orders, hash)) = news.orders.zip(news.orders_hash) {
             orders_hash = Some(hash.clone());

@@ -3,7 +3,7 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{flux, nephio, release, site};
+use crate::{app, flux, nephio, release, site};
 
 /// The label, with the value `farside`, on a CRD that Farside installed and so may update.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
@@ -51,23 +51,48 @@ pub fn farside_crds() -> Vec<Value> {
         rule("self == oldSelf", "a Release cannot be changed; push a new one under another name"),
         rule("has(self.signature)", "a Release must be signed; run `farside release sign`"),
     ];
-    let mut crds = vec![
-        generate::<site::Site>(),
-        generate::<site::Registration>(),
-        generate::<release::Release>(),
+    let app_rules = vec![fixed("site", "''")];
+    let package_rules = vec![
+        rule(
+            "self == oldSelf",
+            "an AppPackage cannot be changed; make a new one under another name",
+        ),
+        rule("has(self.url) || has(self.digest)", "give a url or a digest"),
     ];
-    for (crd, rules) in crds.iter_mut().zip([site_rules, registration_rules, release_rules]) {
-        let is_site = crd["spec"]["names"]["kind"] == "Site";
-        let Some(schema) = crd.pointer_mut(SCHEMA) else { continue };
-        schema["properties"]["spec"]["x-kubernetes-validations"] = rules.into();
-        if is_site {
-            schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
-            let message = "a site's name has at most 50 lower-case letters, digits and dashes";
-            schema["x-kubernetes-validations"] =
-                json!([rule("self.metadata.name.matches('^[a-z0-9-]{1,50}$')", message)]);
+    let name = |pattern: &str, message| {
+        vec![rule(&format!("self.metadata.name.matches('^{pattern}$')"), message)]
+    };
+    let site_name = name(
+        "[a-z0-9-]{1,50}",
+        "a site's name has at most 50 lower-case letters, digits and dashes",
+    );
+    let short_name = name(".{1,63}", "its name has at most 63 characters");
+    let mut app = generate::<app::App>();
+    if let Some(spec) = app.pointer_mut(&format!("{SCHEMA}/properties/spec")) {
+        spec["required"] = json!(["package"]);
+        for field in ["package", "site"] {
+            spec["properties"][field]["minLength"] = 1.into();
         }
     }
-    crds
+    let kinds = [
+        (generate::<site::Site>(), site_rules, site_name),
+        (generate::<site::Registration>(), registration_rules, Vec::new()),
+        (generate::<release::Release>(), release_rules, Vec::new()),
+        (generate::<app::AppPackage>(), package_rules, short_name.clone()),
+        (app, app_rules, short_name),
+    ];
+    let with_rules = |(mut crd, of_spec, of_name): (Value, Vec<Value>, Vec<Value>)| {
+        if let Some(schema) = crd.pointer_mut(SCHEMA) {
+            schema["properties"]["spec"]["x-kubernetes-validations"] = of_spec.into();
+            // These are the kinds that people write, and wait on by kstatus.
+            if !of_name.is_empty() {
+                schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+                schema["x-kubernetes-validations"] = of_name.into();
+            }
+        }
+        crd
+    };
+    kinds.map(with_rules).into()
 }
 
 pub fn nephio_crds() -> Vec<Value> {
@@ -174,7 +199,7 @@ mod tests {
 
     #[test]
     fn every_field_has_a_description() {
-        for mut crd in nephio_crds().into_iter().chain(flux_crds()) {
+        for mut crd in [nephio_crds(), flux_crds(), farside_crds()].concat() {
             let name = crd["metadata"]["name"].clone();
             each_schema(crd.pointer_mut(SCHEMA).unwrap(), &|schema| {
                 for (field, property) in

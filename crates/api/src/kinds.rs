@@ -59,6 +59,8 @@ pub const HELM_RELEASE: Kind = Kind::known("helm.toolkit.fluxcd.io/v2", "HelmRel
 
 pub const SITE: Kind = Kind::known("farside.dev/v1alpha1", "Site");
 pub const REGISTRATION: Kind = Kind::known("farside.dev/v1alpha1", "Registration");
+pub const APP: Kind = Kind::known("farside.dev/v1alpha1", "App");
+pub const APP_PACKAGE: Kind = Kind::known("farside.dev/v1alpha1", "AppPackage");
 pub const RELEASE: Kind = Kind::known("farside.dev/v1alpha1", "Release");
 
 pub const NF_DEPLOYMENT: Kind = Kind::known("workload.nephio.org/v1alpha2", "NFDeployment");

@@ -1,5 +1,6 @@
 //! Resource types, conditions and CRD generation. No I/O.
 
+pub mod app;
 mod condition;
 mod crds;
 mod duration;

@@ -99,6 +99,10 @@ impl ReleaseSpec {
 pub struct Digest(String);
 
 impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(format!("sha256:{}", crate::sha256_hex(bytes)))
+    }
+
     pub fn from_hash(hash: impl AsRef<[u8]>) -> Self {
         Self(format!("sha256:{}", hex::encode(hash)))
     }

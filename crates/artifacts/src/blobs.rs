@@ -1,5 +1,5 @@
-//! The files of Releases, as `v1/sha256/<hex>` under one folder. A blob that is in place is whole
-//! and was checked; one that is arriving is `<hex>.partial`, and can be resumed.
+//! Releases' files or packages, as `v1/sha256/<hex>` under one folder. A blob that is in place is
+//! whole and was checked; one that is arriving is `<hex>.partial`, and can be resumed.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -54,6 +54,32 @@ impl Blobs {
             copy.persist(self.path(&digest))?;
         }
         Ok((digest, size))
+    }
+
+    pub fn put(&self, digest: &Digest, content: &[u8]) -> io::Result<()> {
+        let mut blob = self.receive(digest)?;
+        blob.start_over()?;
+        blob.write(content)?;
+        blob.finish()
+    }
+
+    /// Removes each blob, whole or not, that `keeps` does not, given its digest and age.
+    pub fn retain(&self, keeps: impl Fn(&Digest, std::time::Duration) -> bool) {
+        for entry in fs::read_dir(&self.0).into_iter().flatten().flatten() {
+            let (path, age) = (
+                entry.path(),
+                entry.metadata().and_then(|about| about.modified()).map(|time| time.elapsed()),
+            );
+            let digest = Digest::try_from(format!(
+                "sha256:{}",
+                path.file_stem().unwrap_or_default().display()
+            ));
+            if let (Ok(digest), Ok(age)) = (digest, age)
+                && !keeps(&digest, age.unwrap_or_default())
+            {
+                let _ = fs::remove_file(path);
+            }
+        }
     }
 
     /// Goes on from where an earlier try stopped.

@@ -50,6 +50,21 @@ impl Release {
         Ok(Some(Self { secret, ..release }))
     }
 
+    /// The newest revision, from the server: a watch may not have seen what helm just did.
+    pub async fn read(
+        cluster: &crate::Cluster,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<Self>, ClusterError> {
+        let labels = format!("{RECENT_RECORDS},name={name}");
+        Self::latest(&cluster.list(&farside_api::kinds::SECRET, namespace, &labels).await?, name)
+    }
+
+    /// A record as helm prints it.
+    pub fn of_record(record: Value) -> Self {
+        Self { record, secret: None }
+    }
+
     /// A record as every storage holds it: gzipped JSON in base64.
     pub fn decode(body: &[u8]) -> Option<Self> {
         let (packed, mut json) = (BASE64_STANDARD.decode(body).ok()?, Vec::new());

@@ -36,7 +36,7 @@ impl Halt {
         }
     }
 
-    pub fn redacted(self, secrets: &crate::secrets::Secrets) -> Self {
+    pub fn redacted(self, secrets: &farside_manifest::Secrets) -> Self {
         match self {
             Self::Failed(reason, message) => Self::Failed(reason, secrets.redact(&message)),
             other => other,

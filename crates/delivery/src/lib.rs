@@ -10,10 +10,8 @@ mod halt;
 mod kustomization;
 mod pass;
 mod release;
-mod secrets;
 mod source;
 mod tool;
-mod version_range;
 mod wait;
 
 use std::sync::Arc;
@@ -22,7 +20,7 @@ use farside_api::kinds;
 use farside_artifacts::Store;
 use farside_cluster::{Cluster, ClusterError, Clusters, Observer};
 
-pub use release::post_render;
+pub use release::{post_render, preview};
 pub use tool::Tools;
 
 struct Engine {

@@ -12,6 +12,7 @@ use serde::{Serialize, Serializer};
 pub enum State {
     Delivery(NfState),
     Health(Status),
+    App(farside_api::app::AppState),
 }
 
 impl fmt::Display for State {
@@ -19,6 +20,7 @@ impl fmt::Display for State {
         match self {
             Self::Delivery(state) => state.fmt(f),
             Self::Health(status) => status.fmt(f),
+            Self::App(state) => state.fmt(f),
         }
     }
 }

@@ -14,7 +14,8 @@ mod workload;
 pub use expressions::HealthRules;
 pub use finding::{Finding, State};
 pub use flux::{
-    Earlier, Footprint, Verdict, is_flux_member, is_flux_source, judge, source_finding,
+    Attempt, Earlier, Footprint, Verdict, attempt, is_flux_member, is_flux_source, judge,
+    source_finding,
 };
 pub use local::{BY_REPORT, BY_WORKLOADS, LocalFunction};
 pub use workload::{examine, health, is_workload};

@@ -13,7 +13,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    crds, health, hub, image, install, nf, node, operator, programs, release, sandbox, site,
+    app, crds, health, hub, image, install, nf, node, operator, programs, release, sandbox, site,
     status, why,
 };
 
@@ -44,6 +44,10 @@ enum Command {
     /// Build, sign and push what nodes run
     #[command(subcommand)]
     Release(release::Command),
+    /// Work with StarlingX applications
+    App(app::Args),
+    /// The same, with StarlingX's own commands; a link called `system` runs them too
+    System(app::system::Args),
     /// Work with network functions
     #[command(subcommand)]
     Nf(nf::Command),
@@ -76,7 +80,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, connection } = Cli::parse();
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    if arguments.first().is_some_and(|own| std::path::Path::new(own).ends_with("system")) {
+        arguments.insert(0, "farside".into());
+        arguments[1] = "system".into();
+    }
+    let Cli { command, connection } = Cli::parse_from(arguments);
     let outcome = match command {
         Command::Sandbox(sandbox::Command::Process(role)) => {
             output::start_log();
@@ -125,6 +134,8 @@ async fn run(command: Command, connection: &connection::Connection) -> Result<()
         Command::Sandbox(command) => sandbox::run(command).await,
         Command::Status(args) => status::run(args, connection).await,
         Command::Why(args) => why::run(args, connection).await,
+        Command::App(args) => app::run(args, connection).await,
+        Command::System(args) => app::system::run(args, connection).await,
         Command::Nf(command) => nf::run(command, connection).await,
         Command::Health(args) => health::run(&args),
         Command::Hub(args) => hub::run(args, connection).await,

@@ -130,8 +130,8 @@ impl HubAuthority {
     }
 
     /// The CA goes along, as a node has only its hash.
-    pub(crate) fn serving(&self, name: &str) -> Result<Arc<CertifiedKey>> {
-        let mut params = params("farside-hub", vec![name.into()])?;
+    pub(crate) fn serving(&self, names: Vec<String>) -> Result<Arc<CertifiedKey>> {
+        let mut params = params("farside-hub", names)?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
         let own = params.signed_by(&self.serving_key, &self.issuer)?;

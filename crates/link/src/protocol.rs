@@ -76,6 +76,9 @@ pub struct Sync {
     pub report: Report,
     /// The hash of the orders that the node last got.
     pub orders_hash: Option<String>,
+    /// How many certificates it has got through this tunnel. One that is lost is sent again.
+    #[serde(default)]
+    pub renewals: u32,
     /// The node's clock.
     #[schemars(with = "String")]
     pub time: Timestamp,

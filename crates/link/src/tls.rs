@@ -187,7 +187,8 @@ pub async fn connect(
 #[derive(Clone)]
 pub struct Server(TlsAcceptor);
 
-struct ByName(Arc<HubAuthority>);
+/// With the host that clients dial, if some check that and no name of ours.
+struct ByName(Arc<HubAuthority>, Option<String>);
 
 impl std::fmt::Debug for ByName {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -199,18 +200,25 @@ impl ResolvesServerCert for ByName {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let is_ours =
             |name: &&str| name.strip_suffix(DOMAIN).is_some_and(|rest| rest.ends_with('.'));
-        self.0.serving(hello.server_name().filter(is_ours).unwrap_or(HUB_NAME)).ok()
+        let name = hello.server_name().filter(is_ours).unwrap_or(HUB_NAME);
+        self.0.serving([name.into()].into_iter().chain(self.1.clone()).collect()).ok()
     }
 }
 
 impl Server {
     pub fn hub(authority: Arc<HubAuthority>) -> Result<Self> {
-        Self::new(Arc::new(ByName(authority)))
+        Self::new(Arc::new(ByName(authority, None)))
+    }
+
+    /// The same, and good also for the host in `address`, as Flux asks of a chart repository.
+    pub fn hub_at(authority: Arc<HubAuthority>, address: &str) -> Result<Self> {
+        let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+        Self::new(Arc::new(ByName(authority, Some(host.trim_matches(['[', ']']).into()))))
     }
 
     /// For a client that checks the host name or address that it dials.
     pub fn named(authority: &HubAuthority, host: &str) -> Result<Self> {
-        Self::new(Arc::new(SingleCertAndKey::from(authority.serving(host)?)))
+        Self::new(Arc::new(SingleCertAndKey::from(authority.serving(vec![host.into()])?)))
     }
 
     pub fn node(key: &NodeKey) -> Result<Self> {

@@ -60,6 +60,12 @@ pub fn set_values(values: &mut Value, assignments: &str, mode: SetMode) -> Resul
     Ok(())
 }
 
+/// `path` is written as the left side of `--set`.
+pub fn set_value(values: &mut Value, path: &str, value: Value) -> Result<(), SetError> {
+    *place(values, &mut format!("{path}=").chars().peekable())? = value;
+    Ok(())
+}
+
 /// Reads a path and its `=`, making whatever lies along it.
 fn place<'a>(mut at: &'a mut Value, input: &mut Input) -> Result<&'a mut Value, SetError> {
     let mut stop = Some('.');

@@ -10,6 +10,10 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 
 const MAX_BYTES: usize = 256 << 20;
 const MAX_FILES: usize = 100_000;
+const MAX_LINKS_FOLLOWED: usize = 8;
+
+/// Each link, and where it leads unless that is outside.
+type Links = BTreeMap<String, Option<String>>;
 
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 pub struct Tree {
@@ -25,6 +29,10 @@ pub enum TreeError {
     TooLarge,
     #[error("not a readable .tar.gz archive: {0}")]
     Unreadable(#[from] io::Error),
+    #[error("the link {0:?} does not lead to a file in the archive; put a copy in its place")]
+    Link(String),
+    #[error("cannot read {0:?}: {1}")]
+    File(String, io::Error),
 }
 
 /// `path` as seen from the folder `base`, with no `.` or `..`; `None` if it leaves the root.
@@ -80,25 +88,118 @@ impl Tree {
         self.under(path).next().is_some()
     }
 
+    pub fn size(&self) -> usize {
+        self.bytes
+    }
+
+    /// The files of one folder, with that as their root.
+    pub fn within(&self, folder: &str) -> Self {
+        let inner = |(path, content): (&str, &[u8])| {
+            (path[folder.len()..].trim_start_matches('/').to_owned(), content.to_vec())
+        };
+        let files: BTreeMap<_, _> = self.under(folder).map(inner).collect();
+        Self { bytes: files.iter().map(|(path, content)| path.len() + content.len()).sum(), files }
+    }
+
+    /// Copies another tree into `folder`.
+    pub fn graft(&mut self, folder: &str, other: &Self) -> Result<(), TreeError> {
+        other
+            .under("")
+            .try_for_each(|(path, content)| self.insert(&format!("./{folder}/{path}"), content))
+    }
+
     /// Reads a `.tar.gz`, leaving out links and devices.
     pub fn unpack(archive: &[u8]) -> Result<Self, TreeError> {
-        let mut tree = Self::default();
+        Ok(Self::files_and_links(archive)?.0)
+    }
+
+    /// The same, but a link becomes a copy of what it leads to, which must be in the archive.
+    pub fn unpack_whole(archive: &[u8]) -> Result<Self, TreeError> {
+        let (tree, links) = Self::files_and_links(archive)?;
+        tree.with_copies(links)
+    }
+
+    /// Reads a folder as `unpack_whole` would its archive, less any `.git`.
+    pub fn read_folder(root: &Path) -> Result<Self, TreeError> {
+        let (mut tree, mut links, mut folders) =
+            (Self::default(), Links::new(), vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            let unreadable = |path: &str, error| {
+                TreeError::File(if path.is_empty() { "." } else { path }.into(), error)
+            };
+            for entry in
+                std::fs::read_dir(root.join(&folder)).map_err(|e| unreadable(&folder, e))?
+            {
+                let entry = entry.map_err(|e| unreadable(&folder, e))?;
+                let path = format!("{folder}{}", entry.file_name().to_string_lossy());
+                let about = entry.metadata().map_err(|e| unreadable(&path, e))?;
+                if about.is_symlink() {
+                    let target = entry.path().read_link().map_err(|e| unreadable(&path, e))?;
+                    links.insert(path, clean_path(&folder, &target.to_string_lossy()));
+                } else if about.is_dir() && entry.file_name() != ".git" {
+                    folders.push(path + "/");
+                } else if about.len() > MAX_BYTES as u64 {
+                    return Err(TreeError::TooLarge);
+                } else if about.is_file() {
+                    tree.insert(
+                        &path,
+                        std::fs::read(entry.path()).map_err(|e| unreadable(&path, e))?,
+                    )?;
+                }
+            }
+        }
+        tree.with_copies(links)
+    }
+
+    fn with_copies(mut self, links: Links) -> Result<Self, TreeError> {
+        for (path, target) in &links {
+            let chain =
+                std::iter::successors(target.as_ref(), |target| links.get(*target)?.as_ref());
+            match chain.take(MAX_LINKS_FOLLOWED).last() {
+                Some(file) if let Some(content) = self.get(file) => {
+                    self.insert(path, content.to_vec())?
+                }
+                Some(folder) if self.is_folder(folder) => self.graft(path, &self.within(folder))?,
+                _ => return Err(TreeError::Link(path.clone())),
+            }
+        }
+        Ok(self)
+    }
+
+    fn files_and_links(archive: &[u8]) -> Result<(Self, Links), TreeError> {
+        let (mut tree, mut links) = (Self::default(), Links::new());
         // The outer limit also covers what the tar reader buffers by itself, such as long names.
         let mut archive = tar::Archive::new(GzDecoder::new(archive).take(2 * MAX_BYTES as u64));
         for entry in archive.entries()? {
             let mut entry = entry?;
-            if !entry.header().entry_type().is_file() {
+            let (kind, path) = (
+                entry.header().entry_type(),
+                String::from_utf8_lossy(&entry.path_bytes()).into_owned(),
+            );
+            let clean = clean_path("", &path).ok_or_else(|| TreeError::Escapes(path.clone()))?;
+            if let Some(target) =
+                entry.link_name_bytes().filter(|_| kind.is_symlink() || kind.is_hard_link())
+            {
+                let folder = clean
+                    .rsplit_once('/')
+                    .filter(|_| kind.is_symlink())
+                    .map_or("", |(folder, _)| folder);
+                links.insert(clean.clone(), clean_path(folder, &String::from_utf8_lossy(&target)));
+            }
+            if links.len() > MAX_FILES {
+                return Err(TreeError::TooLarge);
+            }
+            if !kind.is_file() {
                 continue;
             }
             if entry.size() > MAX_BYTES.saturating_sub(tree.bytes) as u64 {
                 return Err(TreeError::TooLarge);
             }
-            let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             let mut content = Vec::new();
             entry.read_to_end(&mut content)?;
             tree.insert(&path, content)?;
         }
-        Ok(tree)
+        Ok((tree, links))
     }
 
     /// A `.tar.gz` whose bytes depend on the files alone.

@@ -1,6 +1,7 @@
 //! YAML as Kubernetes tools read it, with a ceiling on what aliases may expand to.
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
@@ -41,7 +42,22 @@ pub fn parse_rendered(bytes: &[u8]) -> Result<Vec<Value>, YamlError> {
     parse(bytes, DuplicateKeyPolicy::LastWins)
 }
 
+/// The first document that is not empty. A `String` in `T` gets a scalar as it is written, so a
+/// version such as 1.10 stays whole.
+pub fn parse_as<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>, YamlError> {
+    Ok(decode::<Option<T>>(bytes, DuplicateKeyPolicy::LastWins)?.into_iter().flatten().next())
+}
+
 fn parse(bytes: &[u8], duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Value>, YamlError> {
+    let mut documents: Vec<Value> = decode(bytes, duplicate_keys)?;
+    documents.retain(|document| !document.is_null());
+    Ok(documents)
+}
+
+fn decode<T: DeserializeOwned>(
+    bytes: &[u8],
+    duplicate_keys: DuplicateKeyPolicy,
+) -> Result<Vec<T>, YamlError> {
     let text = std::str::from_utf8(bytes).map_err(|e| YamlError::Encoding(e.valid_up_to()))?;
     let text = text.trim_start_matches('\u{feff}');
     // A text without aliases cannot outgrow its own length, so limits that scale with the
@@ -60,10 +76,7 @@ fn parse(bytes: &[u8], duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Value>,
             enforce_alias_anchor_ratio: false,
         },
     };
-    let mut documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|e| explain(&e))?;
-    documents.retain(|document| !document.is_null());
-    Ok(documents)
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|e| explain(&e))
 }
 
 /// The only document of a text; null if it is empty.

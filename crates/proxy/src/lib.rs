@@ -23,9 +23,9 @@ use farside_api::Object;
 use farside_api::site::{Mode, SiteSpec};
 use farside_artifacts::Blobs;
 use farside_cluster::{ClusterError, Clusters, Observer};
+use farside_link::Switchboard;
 use farside_link::http::{relay, site_unreachable, status, to_cluster};
 use farside_link::tls::{Caller, Server};
-use farside_link::{HubAuthority, Switchboard};
 use tokio::net::TcpListener;
 
 use crate::access::Reviews;
@@ -34,10 +34,17 @@ use crate::audit::Audit;
 /// Longer than clients keep an idle connection, so that they are the ones to close it.
 const IDLE: Duration = Duration::from_secs(120);
 
+/// Where the hub keeps what people upload.
+pub struct Stores {
+    pub releases: Blobs,
+    /// It holds one store for each namespace.
+    pub packages: std::path::PathBuf,
+}
+
 struct Proxy {
     clusters: Arc<Clusters>,
     switchboard: Arc<Switchboard>,
-    blobs: Blobs,
+    stores: Stores,
     reviews: Reviews,
     /// Counts bad tokens, as each costs the hub's cluster a review.
     guesses: farside_link::Limiter,
@@ -71,18 +78,19 @@ impl axum::response::IntoResponse for Denial {
     }
 }
 
-/// Serves until dropped.
+/// Serves until dropped. `others` are routes that check their callers for themselves.
 pub async fn run(
     listener: TcpListener,
+    server: Server,
     clusters: Arc<Clusters>,
     switchboard: Arc<Switchboard>,
-    authority: Arc<HubAuthority>,
-    blobs: Blobs,
-) -> anyhow::Result<()> {
+    stores: Stores,
+    others: Router,
+) {
     let proxy = Arc::new(Proxy {
         clusters,
         switchboard,
-        blobs,
+        stores,
         reviews: Reviews::default(),
         guesses: Default::default(),
         roles: Default::default(),
@@ -91,9 +99,11 @@ pub async fn run(
     let routes = Router::new()
         .route("/blobs/{digest}", get(upload::check))
         .route("/blobs/{digest}/{size}/{offset}", put(upload::receive))
+        .route("/packages/{namespace}/{digest}", get(upload::check))
+        .route("/packages/{namespace}/{digest}/{size}/{offset}", put(upload::receive))
+        .route("/packages/{namespace}/{digest}/archive", get(upload::send))
         .fallback(handle);
-    Server::hub(authority)?.serve(listener, routes.with_state(proxy), IDLE).await;
-    Ok(())
+    server.serve(listener, routes.with_state(proxy).merge(others), IDLE).await;
 }
 
 async fn handle(

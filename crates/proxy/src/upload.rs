@@ -1,4 +1,5 @@
-//! `farside release push`: whoever may create Releases may add their files to the store.
+//! The hub's stores. Whoever may create Releases may add their files, and whoever may create or
+//! read a namespace's AppPackages may add or read their archives.
 
 use std::sync::Arc;
 
@@ -7,27 +8,53 @@ use axum::body::Body;
 use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use farside_api::Digest;
-use farside_artifacts::digest_of;
+use farside_api::{Digest, is_label};
+use farside_artifacts::{Blobs, digest_of};
 use farside_cluster::Observer;
 use farside_link::blobs::Held;
 use farside_link::http::status;
 use farside_link::tls::Caller;
+use serde::Deserialize;
 use serde_json::json;
 
 use crate::access::Visitor;
 use crate::{Denial, Proxy};
 
-const MAX_BLOB_BYTES: u64 = 16 << 30;
+const MAX_RELEASE_FILE_MIB: u64 = 16 << 10;
+const MAX_PACKAGE_MIB: u64 = 256;
 
-async fn admit(proxy: &Proxy, caller: &Caller, request: &HeaderMap) -> Result<String, Denial> {
-    match proxy.identify(&Observer::default(), caller, request, None).await? {
-        Visitor::Person(user)
-            if proxy.may(&user, json!({"resource": "releases", "verb": "create"})).await? =>
-        {
-            Ok(user.username)
+/// The parts of a request's path.
+#[derive(Deserialize)]
+pub(crate) struct Place {
+    /// Absent for a Release's file.
+    namespace: Option<String>,
+    digest: Digest,
+    #[serde(default)]
+    size: u64,
+    #[serde(default)]
+    offset: u64,
+}
+
+/// The caller's name, and the store that they may use.
+async fn admit(
+    proxy: &Proxy,
+    caller: &Caller,
+    request: &HeaderMap,
+    place: &Place,
+    verb: &str,
+) -> Result<(String, Blobs), Denial> {
+    let (resource, blobs) = match &place.namespace {
+        None => ("Releases", proxy.stores.releases.clone()),
+        Some(namespace) if is_label(namespace) => {
+            ("AppPackages", Blobs::at(&proxy.stores.packages.join(namespace)))
         }
-        other => Err(Denial::Forbidden(format!("{} may not create Releases", other.name()))),
+        Some(_) => return Err(Denial::NotFound("that is not a namespace's name".into())),
+    };
+    let right =
+        json!({"resource": resource.to_lowercase(), "verb": verb, "namespace": place.namespace});
+    match proxy.identify(&Observer::default(), caller, request, None).await? {
+        Visitor::Person(user) if proxy.may(&user, right).await? => Ok((user.username, blobs)),
+        other => Err(Denial::Forbidden(format!("{} may not {verb} {resource}", other.name()))),
     }
 }
 
@@ -43,14 +70,14 @@ fn failure(error: std::io::Error) -> Response {
 pub(crate) async fn check(
     State(proxy): State<Arc<Proxy>>,
     Extension(caller): Extension<Arc<Caller>>,
-    Path(digest): Path<Digest>,
+    Path(place): Path<Place>,
     request: HeaderMap,
 ) -> Result<Response, Denial> {
-    admit(&proxy, &caller, &request).await?;
-    let file = proxy.blobs.path(&digest);
+    let (_, blobs) = admit(&proxy, &caller, &request, &place, "create").await?;
+    let file = blobs.path(&place.digest);
     let held = match tokio::task::spawn_blocking(move || digest_of(&file)).await {
-        Ok(Ok((found, _))) if found == digest => Ok(Held::Whole),
-        _ => proxy.blobs.receive(&digest).map(|blob| Held::Bytes(blob.received())),
+        Ok(Ok((found, _))) if found == place.digest => Ok(Held::Whole),
+        _ => blobs.receive(&place.digest).map(|blob| Held::Bytes(blob.received())),
     };
     Ok(held.map_or_else(failure, |held| Json(held).into_response()))
 }
@@ -59,24 +86,37 @@ pub(crate) async fn check(
 pub(crate) async fn receive(
     State(proxy): State<Arc<Proxy>>,
     Extension(caller): Extension<Arc<Caller>>,
-    Path((digest, size, offset)): Path<(Digest, u64, u64)>,
+    Path(place): Path<Place>,
     request: HeaderMap,
     body: Body,
 ) -> Result<Response, Denial> {
-    let user = admit(&proxy, &caller, &request).await?;
+    let (user, blobs) = admit(&proxy, &caller, &request, &place, "create").await?;
+    let Place { namespace, digest, size, offset } = place;
+    let most = if namespace.is_some() { MAX_PACKAGE_MIB } else { MAX_RELEASE_FILE_MIB };
     let store = async {
-        let mut blob = proxy.blobs.receive(&digest)?;
+        let mut blob = blobs.receive(&digest)?;
         if offset == 0 {
             blob.start_over()?;
         }
-        if blob.received() != offset || size > MAX_BLOB_BYTES {
-            return Err(std::io::Error::other(
-                "a piece is out of order, or the file is over 16 GiB",
-            ));
+        if blob.received() != offset || size > most << 20 {
+            return Err(std::io::Error::other(format!(
+                "a piece is out of order, or the file is over {most} MiB"
+            )));
         }
         farside_link::blobs::write(blob, body, size, false).await
     };
     let outcome = store.await;
-    tracing::info!(user, from = %caller.address, %digest, offset, stored = outcome.is_ok(), "audit");
+    tracing::info!(user, from = %caller.address, namespace, %digest, offset, stored = outcome.is_ok(), "audit");
     Ok(outcome.map_or_else(failure, |()| StatusCode::NO_CONTENT.into_response()))
+}
+
+pub(crate) async fn send(
+    State(proxy): State<Arc<Proxy>>,
+    Extension(caller): Extension<Arc<Caller>>,
+    Path(place): Path<Place>,
+    request: HeaderMap,
+) -> Result<Response, Denial> {
+    let (_, blobs) = admit(&proxy, &caller, &request, &place, "get").await?;
+    farside_link::blobs::answer(&blobs.path(&place.digest), &request)
+        .map_err(|_| Denial::NotFound("the hub's store lacks the archive; upload it again".into()))
 }

@@ -20,6 +20,11 @@ use crate::{Conditions, Kind, ObjectRef};
 pub const FINALIZER: &str = "finalizers.fluxcd.io";
 /// A new value asks for a pass now.
 pub const REQUESTED_AT: &str = "reconcile.fluxcd.io/requestedAt";
+/// Each counts when it equals the last: one upgrades whatever has changed, one forgets failures.
+pub const FORCE_AT: &str = "reconcile.fluxcd.io/forceAt";
+pub const RESET_AT: &str = "reconcile.fluxcd.io/resetAt";
+/// `true` on a Secret of values: messages hide only those of them that look like secrets.
+pub const MOSTLY_PUBLIC: &str = "farside.dev/mostly-public";
 
 pub const HEALTHY: &str = "Healthy";
 pub const RELEASED: &str = "Released";

@@ -33,6 +33,8 @@ type Pass<'a> = crate::pass::Pass<'a, KustomizationStatus>;
 pub(crate) struct Kustomization {
     /// It outlives its deadline, so that a late recovery is seen at once.
     wait: Option<Wait>,
+    /// What the round's build decrypted.
+    revealed: farside_manifest::Secrets,
 }
 
 impl Delivery for Kustomization {
@@ -78,6 +80,7 @@ impl Delivery for Kustomization {
             Some(wait) => wait,
             idle => {
                 let round = start_round(pass, spec, &source, &fillings, &site).await;
+                self.revealed = fillings.decryptor.revealed.lock().clone();
                 idle.insert(round.map_err(|halt| fillings.redact(halt))?)
             }
         };
@@ -92,7 +95,7 @@ impl Delivery for Kustomization {
                 Ok(Outcome::Waiting(wait.deadline))
             }
             Progress::Failed(cause) => {
-                let cause = fillings.variables.secrets.redact(&cause);
+                let cause = self.revealed.redact(&fillings.variables.secrets.redact(&cause));
                 pass.set(HEALTHY, Truth::False, Reason::HealthCheckFailed, &cause);
                 Err(Halt::Failed(Reason::HealthCheckFailed, cause))
             }

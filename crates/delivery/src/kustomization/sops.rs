@@ -19,9 +19,11 @@ use serde_json::Value;
 
 use super::Pass;
 use crate::halt::Halt;
-use crate::secrets::Secrets;
+use farside_manifest::Secrets;
 
 const SEALED: &str = "ENC[AES256_GCM,";
+const ARMOUR: [&str; 2] =
+    ["-----BEGIN AGE ENCRYPTED FILE-----", "-----END AGE ENCRYPTED FILE-----"];
 type Cipher = aes_gcm::AesGcm<Aes256, U32>;
 
 #[derive(Clone, Default)]
@@ -213,10 +215,11 @@ impl Decryptor {
 
     /// A dotenv or an INI file.
     fn open_lines(&self, text: &str) -> Result<String, String> {
-        let pairs = text.lines().filter_map(|line| line.split_once('='));
-        let cipher = self.cipher(
-            pairs.filter(|(key, _)| key.trim().ends_with("map_enc")).map(|(_, copy)| copy.trim()),
-        )?;
+        // Each copy of the key is armoured, on one line or between triple quotes.
+        let copies = text.match_indices(ARMOUR[0]).filter_map(|(start, _)| {
+            Some(&text[start..start + text[start..].find(ARMOUR[1])? + ARMOUR[1].len()])
+        });
+        let cipher = self.cipher(copies)?;
         let is_ini = text.lines().any(|line| line.trim() == "[sops]");
         let (mut section, mut plain) =
             (if is_ini { "DEFAULT:".to_owned() } else { String::new() }, String::new());

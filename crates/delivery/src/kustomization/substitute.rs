@@ -7,7 +7,7 @@ use farside_cluster::data_of;
 
 use super::Pass;
 use crate::halt::Halt;
-use crate::secrets::Secrets;
+use farside_manifest::Secrets;
 
 const MAX_NESTING: usize = 16;
 const MAX_OUTPUT_BYTES: usize = 64 << 20;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use farside_api::flux::{
     CrdPolicy, HelmReleaseSpec, Reason, ReleaseAction, ReleaseAddress, ServerSide,
 };
-use farside_api::{GoDuration, ObjectRef, kinds};
-use farside_cluster::helm_storage::{RECENT_RECORDS, Release};
+use farside_api::{GoDuration, ObjectRef};
+use farside_cluster::helm_storage::Release;
 use farside_cluster::{Cluster, ClusterError};
 use serde_json::{Value, json};
 
@@ -17,8 +17,8 @@ use super::settings::{Settings, timeout};
 use super::sql::{AUTHORITY_FILE, Database};
 use super::storage_relay::StorageRelay;
 use crate::halt::Halt;
-use crate::secrets::Secrets;
 use crate::tool::{Tool, Tools, disk_error};
+use farside_manifest::Secrets;
 
 /// helm's own timeout is for each hook and each wait; ours is a net under all of them.
 const TIMEOUTS_PER_RUN: u32 = 4;
@@ -99,17 +99,12 @@ pub(super) fn storage_error(error: ClusterError) -> Halt {
 }
 
 impl Helm<'_> {
-    /// The newest revision, read from the server: a watch may not have seen what helm just did.
     pub async fn latest(&self) -> Result<Option<Release>, Halt> {
         if let Some(database) = self.database {
             return database.latest(self.address).await;
         }
         let ReleaseAddress { name, storage_namespace, .. } = self.address;
-        let records = self
-            .cluster
-            .list(&kinds::SECRET, storage_namespace, &format!("{RECENT_RECORDS},name={name}"))
-            .await;
-        records.and_then(|records| Release::latest(&records, name)).map_err(storage_error)
+        Release::read(self.cluster, storage_namespace, name).await.map_err(storage_error)
     }
 
     pub async fn mark_failed(&self, release: &mut Release, why: &str) -> Result<(), Halt> {
@@ -154,13 +149,17 @@ impl Helm<'_> {
         Ok(())
     }
 
-    /// Renders the change, and tells whether it has hooks that run once it is healthy.
-    pub async fn rehearse(&self, change: &Change<'_>) -> Result<bool, String> {
+    /// The record that the change would store.
+    pub async fn render(&self, change: &Change<'_>) -> Result<Value, String> {
         let output = self
             .run(self.change(change, Tool::Helm).with("--dry-run=server").with("--output=json"))
             .await?;
-        let release: Value =
-            serde_json::from_slice(&output).map_err(|_| "helm's output is not JSON")?;
+        serde_json::from_slice(&output).map_err(|_| "helm's output is not JSON".into())
+    }
+
+    /// Renders the change, and tells whether it has hooks that run once it is healthy.
+    pub async fn rehearse(&self, change: &Change<'_>) -> Result<bool, String> {
+        let release = self.render(change).await?;
         let event =
             if change.action == ReleaseAction::Install { "post-install" } else { "post-upgrade" };
         let hooks = release["hooks"].as_array().into_iter().flatten();

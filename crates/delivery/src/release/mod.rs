@@ -6,6 +6,7 @@ mod helm;
 mod history;
 mod plan;
 mod post_render;
+mod preview;
 mod round;
 mod settings;
 mod sql;
@@ -15,7 +16,8 @@ mod values;
 use std::time::Duration;
 
 use farside_api::flux::{
-    HelmReleaseSpec, HelmReleaseStatus, REQUESTED_AT, Reason, ReleaseAddress, ReleaseState, given,
+    FORCE_AT, HelmReleaseSpec, HelmReleaseStatus, REQUESTED_AT, RESET_AT, Reason, ReleaseAddress,
+    ReleaseState, given,
 };
 use farside_api::{Kind, kinds};
 use farside_cluster::AccessError;
@@ -24,6 +26,7 @@ use self::chart::{Choice, Known};
 use self::drift::Detector;
 use self::helm::Helm;
 pub use self::post_render::post_render;
+pub use self::preview::preview;
 use self::round::{Awaited, Round};
 use self::settings::retry_pause;
 use self::sql::Database;
@@ -82,6 +85,9 @@ impl Delivery for HelmRelease {
         ));
         if begins {
             self.awaited = None;
+            if database.is_some() {
+                sql::check_alone(pass, &address).await?;
+            }
             dependencies::check(pass, |_| None).await?;
         } else if self.awaited.is_none() {
             return Ok(Outcome::Idle);
@@ -188,7 +194,7 @@ fn note_attempt(pass: &mut Pass<'_>, chart: &Choice, values: &Values) -> bool {
         *handled = asked.or(handled.take());
         is_new
     };
-    let is_reset = is_asked("reconcile.fluxcd.io/resetAt", &mut status.last_handled_reset_at);
+    let is_reset = is_asked(RESET_AT, &mut status.last_handled_reset_at);
     let attempt = (Some(object.generation()), Some(chart.version.clone()), Some(values.digest()));
     let earlier = (
         status.last_attempted_generation,
@@ -203,5 +209,5 @@ fn note_attempt(pass: &mut Pass<'_>, chart: &Choice, values: &Values) -> bool {
         status.last_attempted_revision,
         status.last_attempted_config_digest,
     ) = attempt;
-    is_asked("reconcile.fluxcd.io/forceAt", &mut status.last_handled_force_at)
+    is_asked(FORCE_AT, &mut status.last_handled_force_at)
 }

@@ -16,6 +16,7 @@ use super::drift::Detector;
 use super::helm::{Change, Helm, storage_error};
 use super::plan::{Facts, Latest, Step, plan};
 use super::settings::Settings;
+use super::sql::check_storage;
 use super::values::Values;
 use super::{Pass, history, post_render};
 use crate::driver::Outcome;
@@ -104,6 +105,7 @@ impl Round<'_, '_> {
                 *awaited = None;
             }
             let latest = self.helm.latest().await?;
+            check_storage(&self.pass.status, self.helm.database, latest.as_ref())?;
             self.adopt(latest.as_ref());
             let listed = latest
                 .as_ref()

@@ -1,6 +1,9 @@
 //! Helm's records in PostgreSQL, for a release that asks for it.
 
-use farside_api::flux::{Reason, ReleaseAddress, SQL_STORAGE};
+use farside_api::Object;
+use farside_api::flux::{
+    HelmReleaseSpec, HelmReleaseStatus, Reason, ReleaseAddress, ReleaseState, SQL_STORAGE,
+};
 use farside_api::{ObjectRef, kinds};
 use farside_cluster::helm_storage::Release;
 use farside_cluster::{data_of, root_cause};
@@ -28,6 +31,49 @@ pub(super) struct Database {
     pub password: String,
     /// Absent if the Secret turns TLS off.
     pub authority: Option<String>,
+}
+
+/// Records are not moved between storages, and an install over a running release could end in
+/// its uninstall. A status has an inventory just when its records were in a database.
+pub(super) fn check_storage(
+    status: &HelmReleaseStatus,
+    database: Option<&Database>,
+    latest: Option<&Release>,
+) -> Result<(), Halt> {
+    let has_run = status.history.iter().any(|past| past.status == ReleaseState::Deployed);
+    if has_run && latest.is_none() && database.is_some() != status.inventory.is_some() {
+        let message = format!(
+            "{SQL_STORAGE} cannot be added to or taken from a release that is installed; undo that"
+        );
+        return Err(Halt::Stalled(Reason::InvalidSpec, message));
+    }
+    Ok(())
+}
+
+/// A database tells releases apart by name alone, so two sites' would be taken for one.
+pub(super) async fn check_alone(pass: &Pass<'_>, address: &ReleaseAddress) -> Result<(), Halt> {
+    let own = &pass.object;
+    let all = pass.engine.clusters.hub().list(&kinds::HELM_RELEASE, own.namespace(), "").await?;
+    let age =
+        |release: &Object| (release.metadata.creation_timestamp.clone(), release.name().to_owned());
+    let is_rival = |other: &&Object| {
+        age(other) < age(own)
+            && other.annotation(SQL_STORAGE) == own.annotation(SQL_STORAGE)
+            && other.spec::<HelmReleaseSpec>().is_ok_and(|spec| {
+                let theirs = spec.address(&other.reference());
+                (&theirs.name, &theirs.namespace) == (&address.name, &address.namespace)
+            })
+    };
+    match all.iter().find(is_rival) {
+        Some(rival) => Err(Halt::failed(
+            Reason::StateError,
+            format!(
+                "{} keeps a release of this name in the same database; give each site its own",
+                rival.reference()
+            ),
+        )),
+        None => Ok(()),
+    }
 }
 
 impl Database {

@@ -1,14 +1,14 @@
 //! A release's values.
 
-use farside_api::flux::{HelmReleaseSpec, Reason, ValuesKind, ValuesRef, given};
+use farside_api::flux::{HelmReleaseSpec, MOSTLY_PUBLIC, Reason, ValuesKind, ValuesRef, given};
 use farside_api::sha256_hex;
 use farside_cluster::data_of;
-use farside_manifest::{SetMode, merge_values, parse_document, set_values};
+use farside_manifest::{SetMode, leaves, merge_values, parse_document, set_values};
 use serde_json::{Value, json};
 
 use super::Pass;
 use crate::halt::Halt;
-use crate::secrets::Secrets;
+use farside_manifest::Secrets;
 
 pub(super) struct Values {
     pub merged: Value,
@@ -26,7 +26,12 @@ impl Values {
             let fault = |why: String| {
                 Halt::Blocked(Reason::ValuesError, format!("spec.valuesFrom: {name} {why}"))
             };
-            let text = match pass.referred(&name).await?.map(|found| data_of(&found, key)) {
+            let mut found = pass.referred(&name).await?;
+            // Whoever made both a moment ago must not see a failure because our watch lags.
+            if found.is_none() {
+                found = pass.engine.clusters.hub().get(&name).await?.map(Into::into);
+            }
+            let text = match found.as_ref().map(|found| data_of(found, key)) {
                 Some(Some(text)) => text,
                 _ if from.optional => continue,
                 Some(None) => {
@@ -36,7 +41,12 @@ impl Values {
             };
             let layer = lay(&mut values.merged, from, &text)
                 .map_err(|why| fault(format!("under {key}: {why}")))?;
-            if from.kind == ValuesKind::Secret {
+            if found.is_some_and(|found| found.annotation(MOSTLY_PUBLIC) == Some("true")) {
+                leaves(&layer)
+                    .values()
+                    .filter(|leaf| leaf.is_secret)
+                    .for_each(|leaf| values.secrets.note(leaf.value));
+            } else if from.kind == ValuesKind::Secret {
                 values.secrets.note(&layer);
             }
         }

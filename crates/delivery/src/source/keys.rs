@@ -103,8 +103,15 @@ impl Keys {
 
 fn registry_login(config: &str, host: &str) -> Option<Credentials> {
     let config: Value = serde_json::from_str(config).ok()?;
+    // One large registry is logged in to at `index.`, and served at `registry-1.`.
+    let host = host.trim_start_matches("registry-1.");
     let is_for_host = |address: &str| {
-        address.rsplit("://").next().and_then(|rest| rest.split('/').next()) == Some(host)
+        let named = address.rsplit("://").next().and_then(|rest| rest.split('/').next());
+        named.is_some_and(|named| {
+            ["", "index.", "registry-1."]
+                .iter()
+                .any(|alias| named.strip_prefix(alias) == Some(host))
+        })
     };
     let (_, entry) =
         config["auths"].as_object()?.iter().find(|(address, _)| is_for_host(address))?;

@@ -13,7 +13,7 @@ use crate::driver::{Delivery, Outcome};
 use crate::halt::Halt;
 use crate::pass::Pass;
 use crate::tool::off_thread;
-use crate::version_range::VersionRange;
+use farside_manifest::VersionRange;
 
 #[derive(Default)]
 pub(crate) struct OciRepository;

@@ -1,6 +1,7 @@
 //! The one module that knows Flux's conditions. `observe` gathers a snapshot of a HelmRelease or
 //! a Kustomization, `rules` judges it, and this file follows dependencies.
 
+mod attempt;
 mod observe;
 mod rules;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use futures::future::BoxFuture;
 use jiff::Timestamp;
 use serde::Deserialize;
 
+pub use self::attempt::{Attempt, attempt};
 use crate::{Finding, State};
 
 const MAX_DEPENDENCIES_FOLLOWED: usize = 64;

@@ -1,6 +1,7 @@
 //! `farside bench`. `docs/benchmarks.md` gives each method.
 
 mod agent;
+mod apps;
 mod dependencies;
 mod proxy;
 mod status;
@@ -17,6 +18,9 @@ use crate::signals::Stop;
 pub struct Args {
     /// The benchmark to run [default: all]
     name: Option<Benchmark>,
+    /// The package that `apps` plans [default: a made-up one of OpenStack's size]
+    #[arg(long, value_name = "TARBALL_OR_FOLDER")]
+    package: Option<std::path::PathBuf>,
     #[command(flatten)]
     output: Output,
 }
@@ -31,6 +35,8 @@ enum Benchmark {
     Proxy,
     /// How soon a change at a site reaches its NFDeployment, at the 99th percentile
     Status,
+    /// How long a large application takes to plan, and a chain of charts to apply against a script
+    Apps,
 }
 
 #[derive(Serialize)]
@@ -56,12 +62,17 @@ pub async fn run(args: Args) -> Result<()> {
     let (mut stop, mut measured) = (Stop::listen()?, Vec::new());
     for benchmark in args.name.map_or(Benchmark::value_variants().to_vec(), |one| vec![one]) {
         let place = |sites| Place { folder: None, sites, nodes: 1, stays: false };
-        measured.push(match benchmark {
+        let measurement = match benchmark {
+            Benchmark::Apps => {
+                measured.push(apps::plan(args.package.as_deref()).await?);
+                with_sandbox(place(1), &mut stop, apps::apply).await?
+            }
             Benchmark::Status => with_sandbox(place(1), &mut stop, status::run).await?,
             Benchmark::Agent => with_sandbox(place(1), &mut stop, agent::run).await?,
             Benchmark::Proxy => with_sandbox(place(0), &mut stop, proxy::run).await?,
             Benchmark::Dependencies => with_sandbox(place(0), &mut stop, dependencies::run).await?,
-        });
+        };
+        measured.push(measurement);
     }
     let row = |m: &Measurement| {
         let outcome = if m.met { "met" } else { "missed" };

@@ -7,12 +7,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use farside_api::{GoDuration, farside_crds};
+use farside_apps::Library;
 use farside_artifacts::Blobs;
 use farside_cluster::lease::Seat;
 use farside_cluster::{Clusters, ensure_crds};
 use farside_fleet::Fleet;
+use farside_link::tls::Server;
 use farside_link::{HubInfo, Switchboard};
 use farside_nf::conversion::{Reach, Webhook};
+use farside_proxy::Stores;
 use tokio::net::TcpListener;
 
 use super::controllers::{Controllers, host_and_port, listen};
@@ -92,12 +95,16 @@ impl Args {
         farside_fleet::publish(hub, &info).await?;
         let (switchboard, blobs) =
             (Arc::new(Switchboard::default()), Blobs::at(&state.join("releases")));
+        let stores = Stores { releases: blobs.clone(), packages: state.join("packages") };
+        let library = Library::new(clusters.clone(), stores.packages.clone(), info.clone());
+        let server = Server::hub_at(authority.clone(), &info.proxy_address)?;
         let proxy = farside_proxy::run(
             for_people,
+            server,
             clusters.clone(),
             switchboard.clone(),
-            authority.clone(),
-            blobs.clone(),
+            stores,
+            library.routes(),
         );
         let certificate_lifetime = self.node_certificate_lifetime;
         let fleet = Fleet {
@@ -110,7 +117,8 @@ impl Args {
         };
         tokio::select! {
             outcome = fleet.run(for_nodes) => outcome,
-            outcome = proxy => outcome,
+            () = proxy => Ok(()),
+            () = farside_apps::run(library) => Ok(()),
             () = webhook.serve(for_api_server) => Ok(()),
             () = farside_nf::run(clusters.clone()) => Ok(()),
             outcome = self.controllers.deliver(&clusters, state) => outcome,

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod app;
 mod controllers;
 pub mod crds;
 mod files;
@@ -16,4 +17,5 @@ pub mod release;
 pub mod sandbox;
 pub mod site;
 pub mod status;
+mod store;
 pub mod why;

@@ -14,7 +14,8 @@ use crate::connection::Connection;
 use crate::output::Output;
 
 /// Each kind, and its short name.
-const KINDS: [(Kind, &str); 11] = [
+const KINDS: [(Kind, &str); 12] = [
+    (kinds::APP, "app"),
     (kinds::NF_DEPLOYMENT, "nf"),
     (kinds::HELM_RELEASE, "hr"),
     (kinds::KUSTOMIZATION, "ks"),
@@ -77,6 +78,8 @@ pub async fn run(Args { object: mut name, output }: Args, connection: &Connectio
             }
         }
         finding
+    } else if name.kind == kinds::APP {
+        farside_apps::explain(&live, &object).await?
     } else if is_flux_source(&name.kind) {
         source_finding(&object)
     } else if name.kind == kinds::NF_DEPLOYMENT

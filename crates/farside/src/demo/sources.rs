@@ -1,4 +1,5 @@
 //! Beacon, the tour's network function: a directory and a registrar from Git, and a gateway from a chart.
+//! Beside it, Pager is a StarlingX application.
 
 use anyhow::Result;
 use farside_manifest::Tree;
@@ -46,6 +47,8 @@ pub(super) fn publish(layout: &Layout) -> Result<()> {
 
     let urls = [("git", &*origin.url("git/beacon")), ("charts", &*origin.url("charts/beacon"))];
     let mut manifests = tree(&files!("": "sources.yaml", "hub-alone.yaml"), &urls)?;
+    let pager = files!("": "pager/metadata.yaml", "pager/manifest.yaml", "pager/charts/pager/Chart.yaml", "pager/charts/pager/values.yaml", "pager/charts/pager/templates/pager.yaml");
+    manifests.graft("", &tree(&pager, &[("image", BUSYBOX_IMAGE)])?)?;
     for site in ["site-1", "site-2"] {
         manifests.insert(
             &format!("{site}.yaml"),

@@ -52,7 +52,21 @@ pub(super) async fn fleet(guide: &Guide<'_>) -> Result<()> {
     guide.run(&ship("1.1.1")).await?;
     guide.run("kubectl wait nfdeployment/beacon-site-2 --for=condition=Ready --timeout=2m").await?;
     guide.run(&page("site-2")).await?;
-    guide.run("farside nf status").await
+    guide.run("farside nf status").await?;
+
+    heading("Install a StarlingX application, packaged for Armada, with an override")?;
+    guide.run("farside app upload beacon/pager --site site-1").await?;
+    guide.run("farside app override set pager pager --set message=mayday").await?;
+    guide.run("farside app apply pager --wait").await?;
+    let pods = "kubectl --kubeconfig site-1.kubeconfig -n pager get pods";
+    guide.run(pods).await?;
+
+    heading("Convert it to Flux form and update it in place: the pod and the override stay")?;
+    guide.run("farside app convert beacon/pager --to-version 2.0-1 --out pager-flux").await?;
+    guide.run("farside app update pager-flux --wait").await?;
+    guide.run(pods).await?;
+    guide.run("farside app override show pager pager").await?;
+    guide.run("farside app history pager").await
 }
 
 pub(super) async fn hub_alone(guide: &Guide<'_>) -> Result<()> {

@@ -135,7 +135,7 @@ async fn a_failed_test_fails_its_revision_unless_told_otherwise() {
 
 #[tokio::test]
 async fn drift_is_reported_or_put_right() {
-    let case = Case::new("drift").await;
+    let case = Case::new("helm-drift").await;
     let map = object(&kinds::CONFIG_MAP, "a", json!({"data": {"key": "chart", "free": "chart"}}))
         .to_string();
     case.publish("1.0.0", &[("templates/a.yaml", map), ("templates/b.yaml", config_map("b", "1"))])
@@ -155,7 +155,10 @@ async fn drift_is_reported_or_put_right() {
         .unwrap();
     case.site.delete(&case.at_site(kinds::CONFIG_MAP, "b")).await.unwrap();
     let said = case.reconcile(&name).await.conditions().get("Drifted").unwrap().message.clone();
-    assert_eq!(said, "ConfigMap/drift/a differs at /data/key; ConfigMap/drift/b was deleted");
+    assert_eq!(
+        said,
+        "ConfigMap/helm-drift/a differs at /data/key; ConfigMap/helm-drift/b was deleted"
+    );
     assert_eq!(case.fetch(kinds::CONFIG_MAP, "a").await.body["data"], meddled);
 
     case.change(&name, json!({"driftDetection": {"mode": "enabled"}})).await;

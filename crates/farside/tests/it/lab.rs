@@ -140,6 +140,10 @@ impl Case {
         name: &'static str,
         _turn: Option<tokio::sync::MutexGuard<'static, ()>>,
     ) -> Self {
+        static NAMES: std::sync::Mutex<Vec<(&Path, &str)>> = std::sync::Mutex::new(Vec::new());
+        let is_taken = NAMES.lock().unwrap().contains(&(layout.root(), name));
+        assert!(!is_taken, "two tests are called {name}, and would share their objects");
+        NAMES.lock().unwrap().push((layout.root(), name));
         let (hub, site) =
             (layout.connect("hub").await.unwrap(), layout.connect("site-1").await.unwrap());
         site.apply("test", &manifests::object(&kinds::NAMESPACE, name, json!({}))).await.unwrap();

@@ -3,6 +3,7 @@
 // A helper that fails should fail its test.
 #![allow(clippy::unwrap_used)]
 
+mod apps;
 mod bare;
 mod conversion;
 mod enrolment;

@@ -210,14 +210,18 @@ async fn git_is_fetched_over_ssh_from_a_known_host_alone() {
         git.parent().unwrap().display()
     );
     std::fs::write(folder.join("sshd_config"), settings).unwrap();
-    let _server =
-        serve(command(&folder, &format!("sshd -D -e -f {at}/sshd_config")), &folder, port).await;
+    // It sees a passwd file of its own, and itself as the one user in that.
+    std::fs::write(folder.join("passwd"), format!("git:x:1000:1000::{at}:/bin/sh\n")).unwrap();
+    let script = r#"mount --bind passwd /etc/passwd && exec unshare --user --map-user=1000 --map-group=1000 "$0" -D -e -f "$PWD/sshd_config""#;
+    let mut sshd = Command::new("unshare");
+    sshd.args(["--user", "--map-root-user", "--mount", "sh", "-c", script])
+        .arg(program("sshd"))
+        .current_dir(&folder);
+    let _server = serve(sshd, &folder, port).await;
 
-    let user = succeeded(Command::new("id").arg("-un").output().unwrap());
     let url = |repository: &str| {
         format!(
-            "ssh://{}@127.0.0.1:{port}{}/origin/git/{repository}",
-            user.trim(),
+            "ssh://git@127.0.0.1:{port}{}/origin/git/{repository}",
             case.layout.root().display()
         )
     };
@@ -438,6 +442,16 @@ async fn helm_keeps_its_records_in_postgresql() {
         )
         .await
         .unwrap();
+
+    let storage = |secret: Option<&str>| json!({"metadata": {"annotations": {"farside.dev/helm-sql-storage": secret}}});
+    let twin = case
+        .apply(named("sql-twin", merged(release(case.name, json!({})), storage(Some("sql")))))
+        .await;
+    case.says(&twin, "StateError", "in the same database").await;
+    case.delete(&twin).await;
+    case.hub.merge(&name, &storage(None)).await.unwrap();
+    case.says(&name, "InvalidSpec", "a release that is installed").await;
+    case.hub.merge(&name, &storage(Some("sql"))).await.unwrap();
 
     case.publish("2.0.0", &[("templates/a.yaml", deployment("web", unpullable()))]).await;
     case.says(&name, "RollbackSucceeded", "").await;

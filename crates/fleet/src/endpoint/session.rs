@@ -18,7 +18,7 @@ use farside_link::http::{Stream, message};
 use farside_link::protocol::{News, Orders, Reason, Refusal, Report, Sync, TUNNEL, path};
 use farside_link::{HEARTBEAT, Line, Lines, Side, Tunnel};
 use jiff::Timestamp;
-use parking_lot::Mutex;
+
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::Instant;
@@ -37,7 +37,8 @@ struct Session {
     visitor: Visitor,
     lines: Arc<Lines>,
     serial: u64,
-    renew_at: Mutex<Timestamp>,
+    /// When the first renewal through this tunnel is due.
+    renew_at: Timestamp,
     /// The time by which its reports so far are paid for.
     paid: tokio::sync::Mutex<Instant>,
     may_serve: AtomicBool,
@@ -59,7 +60,7 @@ pub(super) async fn open(visitor: Visitor, request: Request) -> Result<Response,
         paid: Instant::now().into(),
         may_serve: AtomicBool::new(false),
         serial: SERIALS.fetch_add(1, Ordering::Relaxed),
-        renew_at: Mutex::new(valid.start + valid.end.duration_since(valid.start) / 2),
+        renew_at: (valid.start + valid.end.duration_since(valid.start) / 2).max(Timestamp::now()),
         visitor,
     });
     tokio::spawn(async move {
@@ -181,7 +182,8 @@ impl Session {
 }
 
 async fn sync(State(session): State<Arc<Session>>, body: Body) -> Result<Json<News>, Refusal> {
-    let (Sync { report, orders_hash, time }, now) = (message(body).await?, Timestamp::now());
+    let (Sync { report, orders_hash, renewals, time }, now) =
+        (message(body).await?, Timestamp::now());
     let (offset, report) = (time.duration_since(now).as_secs(), session.vet(report).await);
     session.on_own_line(|line| {
         let has_drifted = (offset - line.clock_offset_seconds).abs() > CLOCK_TOLERANCE_SECONDS;
@@ -191,9 +193,9 @@ async fn sync(State(session): State<Arc<Session>>, body: Body) -> Result<Json<Ne
         }
         line.report.replace(report.clone()) != Some(report) || has_drifted
     });
-    if *session.renew_at.lock() <= now {
+    let later = (session.visitor.fleet.certificate_lifetime / 2).saturating_mul(renewals);
+    if session.renew_at.checked_add(later).is_ok_and(|due| due <= now) {
         let certificate = Some(session.visitor.certificate()?);
-        *session.renew_at.lock() = now + session.visitor.fleet.certificate_lifetime / 2;
         return Ok(Json(News { certificate, ..News::default() }));
     }
     let (observer, deadline) = (Observer::default(), Instant::now() + HEARTBEAT);

@@ -17,6 +17,7 @@ pub use webhook::{Reach, Webhook};
 /// Of the annotation's JSON.
 const FORMAT: u64 = 1;
 /// The API server's limit for all of an object's annotations.
+const PARTIAL: &str = "conversion.farside.dev/partial";
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -149,6 +150,23 @@ pub fn convert(mut object: Value, to: Version) -> Result<Value, String> {
     set_annotations(&mut object, annotations);
     object["apiVersion"] = json!(to.kind().api_version);
     Ok(object)
+}
+
+/// As `convert`, for an API server, where one object that failed would fail every list. So one that
+/// v1alpha1 cannot hold is shown there in part, and that part is never stored.
+fn serve(object: &Value, to: Version) -> Result<Value, String> {
+    match convert(object.clone(), to) {
+        Err(_) if to == Version::V1alpha1 => {
+            let mut part = object.clone();
+            take(&mut part, Version::V1alpha2);
+            set_annotations(&mut part, [(PARTIAL.into(), "true".into())].into_iter().collect());
+            convert(part, to)
+        }
+        _ if to == Version::V1alpha2 && !object["metadata"]["annotations"][PARTIAL].is_null() => {
+            Err("v1alpha1 shows only a part of it, as its annotations are full; change it as v1alpha2".into())
+        }
+        converted => converted,
+    }
 }
 
 /// Converts to v1alpha2, with the fields that it lacks in an NFConfig that `parametersRefs` names.

@@ -84,6 +84,18 @@ fn a_damaged_annotation_is_named_and_kept_but_never_believed() {
 }
 
 #[test]
+fn a_full_object_is_listed_in_part_and_that_part_is_never_stored() {
+    let annotations = json!({"a": "x".repeat(MAX_ANNOTATION_BYTES - 1)});
+    let full = object(
+        V1alpha2,
+        json!({"metadata": {"annotations": annotations}, "spec": {"provider": "p", "selector": {}}}),
+    );
+    let part = serve(&full, V1alpha1).unwrap();
+    assert_eq!(part["spec"], json!({"provider": "p"}));
+    assert!(serve(&part, V1alpha2).unwrap_err().contains("change it as v1alpha2"));
+}
+
+#[test]
 fn too_much_for_an_annotation_is_refused_unless_the_hub_can_write_it_again() {
     let long = "x".repeat(MAX_ANNOTATION_BYTES);
     let older = object(V1alpha1, json!({"spec": {"interfaces": [{"name": long}]}}));

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use super::adoption::{definition, is_settled, migrate};
-use super::{Version, convert};
+use super::{Version, serve};
 
 /// A review holds a whole list.
 const MAX_REVIEW_BYTES: usize = 256 << 20;
@@ -110,7 +110,7 @@ fn review(asked: Value) -> Value {
     let converted = Version::of(request["desiredAPIVersion"].as_str().unwrap_or_default())
         .and_then(|to| {
             let one = |object: &Value| {
-                convert(object.clone(), to)
+                serve(object, to)
                     .map_err(|why| format!("{}: {why}", ObjectRef::of_manifest(object)))
             };
             request["objects"]

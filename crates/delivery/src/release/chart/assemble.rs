@@ -1,5 +1,7 @@
 //! Putting a chart together: from an archive or from Git, with its dependencies and values files.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use farside_api::flux::{ChartSpec, HelmRepositorySpec, Reason};
 use farside_api::kinds;
 use farside_manifest::{Tree, clean_path, merge_values, parse_rendered};
@@ -11,6 +13,8 @@ use super::package::MAX_NESTING;
 use super::{Pass, pick};
 use crate::halt::Halt;
 use crate::source::{Patterns, Shelf};
+
+const MAX_DEPENDENCIES: usize = 200;
 
 /// A chart's files, with Chart.yaml at the root.
 pub(super) struct Folder(Tree);
@@ -130,11 +134,9 @@ impl Folder {
             fields["version"] = version.into();
             self.add("Chart.yaml", fields.to_string())?;
         }
-        let mut package = Self(Tree::default());
-        for (path, content) in self.0.under("") {
-            package.add(&format!("{}/{path}", own.name), content)?;
-        }
-        Ok(package.0)
+        let mut package = Tree::default();
+        package.graft(&own.name, &self.0).map_err(|error| error.to_string())?;
+        Ok(package)
     }
 
     /// What it depends on and does not hold. A lock file has the last word on versions.
@@ -170,6 +172,7 @@ pub(super) fn with_dependencies<'a>(
     files: &'a Tree,
     path: &'a str,
     depth: usize,
+    count: &'a AtomicUsize,
 ) -> BoxFuture<'a, Result<Folder, Halt>> {
     Box::pin(async move {
         let failed = |why: String| Halt::Failed(Reason::ArtifactFailed, why);
@@ -177,6 +180,11 @@ pub(super) fn with_dependencies<'a>(
         for dependency in chart.missing().map_err(failed)? {
             let [name, wanted, url] =
                 ["name", "version", "repository"].map(|field| text(&dependency[field]));
+            if count.fetch_add(1, Ordering::Relaxed) >= MAX_DEPENDENCIES {
+                return Err(failed(format!(
+                    "it has more than {MAX_DEPENDENCIES} dependencies in all"
+                )));
+            }
             let get = async {
                 let Some(relative) = url.strip_prefix("file://") else {
                     let mut shelf = Shelf::of(
@@ -195,7 +203,7 @@ pub(super) fn with_dependencies<'a>(
                 let inner = inner.ok_or_else(|| {
                     failed("its path leaves the source, or leads in a circle".into())
                 })?;
-                with_dependencies(pass, namespace, files, &inner, depth + 1).await
+                with_dependencies(pass, namespace, files, &inner, depth + 1, count).await
             };
             let inner = get.await.map_err(|halt| {
                 halt.reworded(|why| failed(format!("its dependency {name}: {why}")))

@@ -20,7 +20,7 @@ use super::Pass;
 use crate::halt::Halt;
 use crate::source::{Available, Listing, Shelf, listings};
 use crate::tool::{disk_error, off_thread};
-use crate::version_range::VersionRange;
+use farside_manifest::VersionRange;
 
 /// One version of a chart.
 pub(super) struct Choice {
@@ -176,14 +176,23 @@ impl Choice {
             (Source::Git(source), _, Some(chart)) => {
                 let files = files_of(pass, source).await.map_err(failed)?;
                 let path = path_of(chart).map_err(failed)?;
-                let folder =
-                    assemble::with_dependencies(pass, source.source.namespace(), &files, &path, 0)
-                        .await;
+                let folder = assemble::with_dependencies(
+                    pass,
+                    source.source.namespace(),
+                    &files,
+                    &path,
+                    0,
+                    &Default::default(),
+                )
+                .await;
                 (folder.map_err(|halt| halt.reworded(failed))?, Some(files))
             }
             (_, Some(listing), _) => {
-                let archive =
-                    self.download(pass, listing).await.map_err(|halt| halt.reworded(failed))?;
+                let path = chart.map_or(&self.name, |chart| &chart.chart);
+                let archive = self
+                    .download(pass, path, listing)
+                    .await
+                    .map_err(|halt| halt.reworded(failed))?;
                 let (name, version) = (self.name.clone(), listing.version.clone());
                 (
                     off_thread(move || Folder::unpack(&archive)?.checked(&name, &version))
@@ -207,12 +216,17 @@ impl Choice {
             .map_err(failed)
     }
 
-    async fn download(&self, pass: &Pass<'_>, listing: &Listing) -> Result<Vec<u8>, Halt> {
+    async fn download(
+        &self,
+        pass: &Pass<'_>,
+        path: &str,
+        listing: &Listing,
+    ) -> Result<Vec<u8>, Halt> {
         let (store, owner) = (&pass.engine.store, pass.object.uid());
         if let Some(stored) = listing.sha256.as_ref().and_then(|digest| store.get(owner, digest)) {
             return Ok(stored);
         }
-        let archive = self.source.shelf(pass, &self.name).await?.download(listing).await?;
+        let archive = self.source.shelf(pass, path).await?.download(listing).await?;
         store
             .put(owner, &archive)
             .map_err(|e| Halt::Failed(Reason::ArtifactFailed, disk_error(e)))?;
@@ -285,7 +299,8 @@ async fn resolve(
                 Source::Registry(_) => Halt::Failed(reason, why),
                 _ => lacking(why),
             })?;
-            (name.clone(), listing.version.clone(), Some(listing))
+            // In a registry, a chart may lie some folders down.
+            (name.rsplit('/').next().unwrap_or(name).into(), listing.version.clone(), Some(listing))
         }
         (_, None) => return Err(invalid("spec.chart is missing")),
     };

@@ -29,7 +29,7 @@ impl Mentions {
 }
 
 impl Package {
-    pub(super) fn of(files: &Tree, checks_schema: bool) -> Result<Self, String> {
+    pub fn of(files: &Tree, checks_schema: bool) -> Result<Self, String> {
         let mut whole = Vetting { checks_schema, keeps_templates: true, ..Vetting::default() };
         let archive = whole.pack(files, 0)?;
         let without_templates =

@@ -1,24 +1,19 @@
 //! `farside release push`: the files go first, so that a Release never names what the hub lacks.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use axum::http::Request;
 use farside_api::release::File;
 use farside_artifacts::PublicKey;
-use farside_cluster::Cluster;
 use farside_link::HubInfo;
-use farside_link::blobs::Held;
 use futures::future::try_join_all;
-use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Folder;
+use crate::commands::store;
 use crate::connection::Connection;
 use crate::output::print;
 
-const PIECE_BYTES: u64 = 8 << 20;
 const AT_ONCE: usize = 4;
 
 pub(super) async fn run(folder: &Folder, connection: &Connection) -> Result<()> {
@@ -32,17 +27,17 @@ pub(super) async fn run(folder: &Folder, connection: &Connection) -> Result<()> 
         "the hub has another Release called {name}; build this one under a new name"
     );
 
-    let store = HubInfo::read(&hub).await?.proxy(&hub)?;
+    let proxy = HubInfo::read(&hub).await?.proxy(&hub)?;
     let files: Vec<_> = spec
         .files()
         .map(|file| (&file.digest, file))
         .collect::<BTreeMap<_, _>>()
         .into_values()
         .collect();
-    let bar = ProgressBar::new(files.iter().map(|file| file.size).sum());
-    bar.set_style(ProgressStyle::with_template("Pushing {bar:30} {bytes}/{total_bytes}")?);
+    let bar = store::progress_bar(files.iter().map(|file| file.size).sum())?;
     let push = async |file: &File| {
-        let pushed = upload(&store, file, &folder.blobs().path(&file.digest), &bar).await;
+        let open = || open(&folder.blobs().path(&file.digest), file.size);
+        let pushed = store::upload(&proxy, "/blobs", (&file.digest, file.size), open, &bar).await;
         pushed.with_context(|| format!("cannot push {}; pushing again resumes", file.name))
     };
     for some in files.chunks(AT_ONCE) {
@@ -55,41 +50,13 @@ pub(super) async fn run(folder: &Folder, connection: &Connection) -> Result<()> 
     print(&format!("Pushed the Release {name}"))
 }
 
-async fn upload(store: &Cluster, file: &File, path: &Path, bar: &ProgressBar) -> Result<()> {
-    let held =
-        store.client().request(Request::get(format!("/blobs/{}", file.digest)).body(Vec::new())?);
-    let mut offset = match store.send_slowly(held).await? {
-        Held::Whole => {
-            bar.inc(file.size);
-            return Ok(());
-        }
-        Held::Bytes(held) => {
-            if held < file.size {
-                held
-            } else {
-                0
-            }
-        }
-    };
-    bar.inc(offset);
-    let mut source =
+fn open(path: &Path, size: u64) -> Result<std::fs::File> {
+    let source =
         std::fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(
-        source.metadata()?.len() == file.size,
+        source.metadata()?.len() == size,
         "{} has changed; build the Release again",
         path.display()
     );
-    source.seek(SeekFrom::Start(offset))?;
-    loop {
-        let mut piece = Vec::with_capacity(PIECE_BYTES.min(file.size) as usize);
-        let length = (&mut source).take(PIECE_BYTES).read_to_end(&mut piece)? as u64;
-        let request =
-            Request::put(format!("/blobs/{}/{}/{offset}", file.digest, file.size)).body(piece)?;
-        store.send_slowly(store.client().request_text(request)).await?;
-        bar.inc(length);
-        offset += length;
-        if length == 0 || offset >= file.size {
-            return Ok(());
-        }
-    }
+    Ok(source)
 }

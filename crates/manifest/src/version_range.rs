@@ -5,7 +5,7 @@ use semver::{Prerelease, Version};
 
 /// Alternatives, each a list of tests that must all hold.
 #[derive(Debug)]
-pub(crate) struct VersionRange(Vec<Vec<Test>>);
+pub struct VersionRange(Vec<Vec<Test>>);
 
 #[derive(Debug)]
 struct Test {

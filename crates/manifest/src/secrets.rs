@@ -8,7 +8,7 @@ const SHORTEST: usize = 4;
 
 /// Longest first, so that one which holds another is hidden whole.
 #[derive(Default, Clone)]
-pub(crate) struct Secrets(Vec<String>);
+pub struct Secrets(Vec<String>);
 
 impl Secrets {
     /// Line by line, as a message may wrap or escape a text of several.

@@ -1,0 +1,254 @@
+//! App: an application's package on one site.
+
+mod package;
+
+use jiff::Timestamp;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub use package::*;
+
+use crate::Conditions;
+use crate::flux::{Access, Inventory, any_map};
+
+/// Which package to run, where, and with what overrides.
+#[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "farside.dev",
+    version = "v1alpha1",
+    kind = "App",
+    doc = "An application's package on one site.",
+    namespaced,
+    status = "AppStatus",
+    printcolumn = r#"{"name":"Site","type":"string","jsonPath":".spec.site"}"#,
+    printcolumn = r#"{"name":"Version","type":"string","jsonPath":".status.version"}"#,
+    printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.state"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AppSpec {
+    /// The AppPackage, in this namespace. Naming another one updates the application.
+    pub package: String,
+    /// The Site, in this namespace; by default the hub's own cluster.
+    pub site: Option<String>,
+    /// Whether it is to run. If absent, it is applied once its package or a dependent asks for that.
+    pub state: Option<Goal>,
+    /// Values and switches for its charts. A change is applied at once.
+    pub overrides: Vec<Override>,
+    /// A Secret whose key `overrides.yaml` holds more of the same, which win.
+    pub overrides_from: Option<String>,
+    /// A new number applies or removes it again.
+    pub attempt: u32,
+    /// Stops the operation that is under way, and lets no other start.
+    pub abort: bool,
+    /// Removes it though that is forbidden, others need it, or a release cannot be uninstalled.
+    pub force: bool,
+    /// Follows newer AppPackages of the application, where their metadata allows it. The one in
+    /// `package` is then the oldest that it runs.
+    pub auto_update: bool,
+    /// Takes the place of the new package's `maintain_user_overrides` in an update.
+    pub reuse_user_overrides: Option<bool>,
+    /// Takes the place of the new package's `maintain_attributes` in an update.
+    pub reuse_attributes: Option<bool>,
+    /// A revision of this package in the history, whose stored overrides are brought back.
+    pub restore: Option<u32>,
+    /// The level for namespaces that have none; by default the package's.
+    pub pod_security: Option<PodSecurity>,
+    /// A Secret to copy to each namespace as `default-registry-key`; by default the one of that name.
+    pub pull_secret: Option<String>,
+}
+
+impl AppSpec {
+    pub fn access(&self) -> Access {
+        let secret = self.site.as_deref().map(crate::nephio::kubeconfig_secret_name);
+        secret.map(Access::through).unwrap_or_default()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Goal {
+    Uploaded,
+    Applied,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum PodSecurity {
+    Privileged,
+    Baseline,
+    Restricted,
+}
+
+/// What a user says about one chart.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Override {
+    /// The chart's name in the package, or its release's name, which outlasts a change of form.
+    pub chart: String,
+    /// Its namespace, where the name alone is not enough.
+    pub namespace: Option<String>,
+    /// Turns it on or off.
+    pub enabled: Option<bool>,
+    /// Values, laid over the package's.
+    #[serde(default)]
+    #[schemars(schema_with = "any_map")]
+    pub values: Map<String, Value>,
+}
+
+/// The observed state of an application.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AppStatus {
+    /// The generation that this status describes.
+    pub observed_generation: i64,
+    /// Where it stands.
+    pub state: AppState,
+    /// Where the last operation left it.
+    pub settled_state: AppState,
+    /// The application's name.
+    pub application: Option<String>,
+    /// The version that it has. During an update, and after a failed one, that is the old one.
+    pub version: Option<String>,
+    /// That version's AppPackage.
+    pub package: Option<String>,
+    /// The operation that is under way.
+    pub operation: Option<Operation>,
+    /// A digest of the spec that was last acted on.
+    pub handled: Option<String>,
+    /// Why the last operation failed.
+    pub cause: Option<String>,
+    /// The last revision that was applied whole.
+    pub revision: Option<u32>,
+    /// Each release, in the order of applying.
+    pub releases: Vec<ReleaseProgress>,
+    /// The Apps that this one waits to have applied.
+    pub needs: Vec<String>,
+    /// The namespaces at the site that hold a copy of the pull secret.
+    pub pull_secret_namespaces: Vec<String>,
+    /// The package's other objects at the site.
+    pub inventory: Option<Inventory>,
+    /// What is amiss and stops nothing.
+    pub warnings: Vec<String>,
+    /// Recent operations, newest first.
+    pub history: Vec<PastOperation>,
+    /// Ready, with Reconciling or Stalled where they apply.
+    pub conditions: Conditions,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum AppState {
+    #[default]
+    Uploading,
+    Uploaded,
+    UploadFailed,
+    Applying,
+    Applied,
+    ApplyFailed,
+    Updating,
+    Recovering,
+    Removing,
+    RemoveFailed,
+}
+
+impl AppState {
+    /// Whether any of it may be at the site.
+    pub fn is_installed(self) -> bool {
+        !matches!(self, Self::Uploading | Self::Uploaded | Self::UploadFailed)
+    }
+}
+
+/// An operation that has begun.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Operation {
+    /// What it does.
+    pub kind: OperationKind,
+    /// Its number, which is that of the revision that it applies.
+    pub revision: u32,
+    /// The AppPackage that it is about.
+    pub package: String,
+    /// That package's version.
+    pub version: String,
+    /// Why it failed, while the old version is being brought back.
+    pub failure: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OperationKind {
+    Apply,
+    Update,
+    Rollback,
+    Remove,
+}
+
+/// An operation that has ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PastOperation {
+    #[serde(flatten)]
+    pub operation: Operation,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// When it ended.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub finished_at: Timestamp,
+}
+
+impl PastOperation {
+    /// Whether it left its revision running whole.
+    pub fn is_good(&self) -> bool {
+        self.outcome == Outcome::Succeeded && self.operation.kind != OperationKind::Remove
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    Recovered,
+    Superseded,
+}
+
+/// One release of an application.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ReleaseProgress {
+    /// Its chart's name in the package.
+    pub name: String,
+    /// The HelmRelease that delivers it.
+    pub helm_release: String,
+    /// How far it has come.
+    pub state: ReleaseStage,
+    /// What it waits for, or why it failed.
+    pub message: Option<String>,
+    /// When its present wait began.
+    #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    pub since: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ReleaseStage {
+    Pending,
+    Applying,
+    Applied,
+    Failed,
+    Removing,
+}
+
+macro_rules! shown_as_stored {
+    ($($type:ty),*) => {$(
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+shown_as_stored!(AppState, OperationKind, Outcome, ReleaseStage, Form, PodSecurity);

@@ -1,0 +1,274 @@
+//! Bringing a revision's releases about, each once those before it are done.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use farside_api::app::{Operation, ReleaseProgress, ReleaseStage};
+use farside_api::flux::{FORCE_AT, REQUESTED_AT, RESET_AT, ReleaseState};
+use farside_api::nephio::NfState;
+use farside_api::{Object, kinds};
+use farside_cluster::helm_storage::Release as Record;
+use farside_cluster::{Live, Objects};
+use farside_diagnose::{Attempt, attempt, judge};
+use farside_manifest::same_values;
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::{Pass, Progress, hooks, stamp};
+use crate::helm_releases::{CONTENT, WANTED};
+use crate::lifecycle::last_good;
+use crate::package::{Package, Release};
+use crate::revision::Revision;
+use crate::{MANAGER, Wanted, helm_releases};
+
+/// Annotations of a HelmRelease: the phase that last wrote or deleted it, and the operation that
+/// found its release installed already.
+pub(super) const WRITTEN_BY: &str = "farside.dev/operation";
+pub(super) const ADOPTED_BY: &str = "farside.dev/adopted-by";
+
+/// What a phase works towards.
+pub(super) struct Target {
+    pub package: Arc<Package>,
+    pub revision: Revision,
+    pub wanted: Vec<Wanted>,
+}
+
+/// How far one release has come, and what there is to say of it.
+type Stage = (ReleaseStage, Option<String>);
+
+impl Pass<'_> {
+    pub(super) async fn deliver(&mut self, operation: &Operation) -> Result<Progress> {
+        let site = self.site().await?;
+        let target = match self.memory.target.clone() {
+            Some(target) => target,
+            None => {
+                let target = Arc::new(self.target(operation).await?);
+                self.prepare(&site, &target).await?;
+                self.memory.target.insert(target).clone()
+            }
+        };
+        // Following them comes first, so that no change falls between that and the read.
+        for wanted in &target.wanted {
+            self.live.get(&wanted.name).await?;
+        }
+        let (found, doomed): (Vec<_>, Vec<_>) =
+            (self.owned(&kinds::HELM_RELEASE).await?.into_iter()).partition(|found| {
+                target.wanted.iter().any(|wanted| wanted.name.name == found.name())
+            });
+        // What only a failed version had goes first, as it may hold objects that the old one needs.
+        // What only the old one had goes last, so that there is a way back until the end.
+        if operation.failure.is_some()
+            && let Progress::Waiting(what) = self.prune(operation, &doomed).await?
+        {
+            return Ok(Progress::Waiting(what));
+        }
+        match self.walk(operation, &site, &target, &found).await? {
+            Progress::Done => {}
+            unfinished => return Ok(unfinished),
+        }
+        if let Progress::Waiting(what) = self.prune(operation, &doomed).await? {
+            return Ok(Progress::Waiting(what));
+        }
+        self.withdraw(&site, Some(&target)).await?;
+        Ok(Progress::Done)
+    }
+
+    async fn target(&self, operation: &Operation) -> Result<Target> {
+        let number = match operation.failure {
+            Some(_) => {
+                last_good(&self.status.history).context("no earlier revision worked")?.revision
+            }
+            None => operation.revision,
+        };
+        let revision = Revision::read(self.hub(), &self.app.reference(), number).await?;
+        let shelved = self.package(&revision.package).await?;
+        let package = self.library.open(&shelved.object, &shelved.digest).await?;
+        let wanted = helm_releases(&self.app.reference(), &self.spec, &revision, &package)?;
+        Ok(Target { package, revision, wanted })
+    }
+
+    /// As in Armada, a failure starts nothing more, and what is under way finishes first.
+    async fn walk(
+        &mut self,
+        operation: &Operation,
+        site: &Live<'_>,
+        target: &Target,
+        found: &[Object],
+    ) -> Result<Progress> {
+        let earlier = |wanted: &Wanted| {
+            self.status
+                .releases
+                .iter()
+                .find(|known| known.helm_release == wanted.name.name)
+                .cloned()
+        };
+        let fresh = |wanted: &Wanted| ReleaseProgress {
+            name: target.package.releases[wanted.at].name.clone(),
+            helm_release: wanted.name.name.clone(),
+            state: ReleaseStage::Pending,
+            message: None,
+            since: None,
+        };
+        self.status.releases = target
+            .wanted
+            .iter()
+            .map(|wanted| earlier(wanted).unwrap_or_else(|| fresh(wanted)))
+            .collect();
+        for (index, wanted) in target.wanted.iter().enumerate() {
+            let all = &self.status.releases;
+            let is_free = all.iter().all(|other| match other.state {
+                ReleaseStage::Applied => true,
+                // In a recovery, what one release cannot do must not keep the others from going back.
+                ReleaseStage::Failed => {
+                    operation.failure.is_some() && !wanted.after.contains(&other.helm_release)
+                }
+                _ => !wanted.after.contains(&other.helm_release),
+            });
+            if all[index].state != ReleaseStage::Applying
+                && !(all[index].state == ReleaseStage::Pending && is_free)
+            {
+                continue;
+            }
+            let (release, now) = (&target.package.releases[wanted.at], Timestamp::now());
+            let since = all[index].since.unwrap_or(now);
+            let left = release
+                .timeout()
+                .0
+                .saturating_sub(Duration::try_from(now.duration_since(since)).unwrap_or_default());
+            let found = found.iter().find(|found| found.name() == wanted.name.name);
+            let step = self.step(operation, site, wanted, release, found, left.is_zero()).await;
+            let (state, message) = step.with_context(|| release.name.clone())?;
+            let is_waiting = state == ReleaseStage::Applying;
+            if is_waiting && !left.is_zero() {
+                self.due = self.due.into_iter().chain([Instant::now() + left]).min();
+            }
+            let entry = &mut self.status.releases[index];
+            (entry.state, entry.message, entry.since) =
+                (state, message, is_waiting.then_some(since));
+        }
+        let at = |state| self.status.releases.iter().filter(move |release| release.state == state);
+        let words = |release: &ReleaseProgress| {
+            release
+                .message
+                .as_ref()
+                .map_or(release.name.clone(), |message| format!("{}: {message}", release.name))
+        };
+        let [busy, failed] = [ReleaseStage::Applying, ReleaseStage::Failed]
+            .map(|state| at(state).map(words).collect::<Vec<_>>());
+        Ok(match (&busy[..], &failed[..]) {
+            ([], []) => Progress::Done,
+            ([], _) => Progress::Failed(failed.join("; ")),
+            _ => {
+                let (done, all) = (at(ReleaseStage::Applied).count(), target.wanted.len());
+                Progress::Waiting(format!(
+                    "{done} of {all} charts done; applying {}",
+                    busy.join("; ")
+                ))
+            }
+        })
+    }
+
+    async fn step(
+        &mut self,
+        operation: &Operation,
+        site: &Live<'_>,
+        wanted: &Wanted,
+        release: &Release,
+        found: Option<&Object>,
+        is_late: bool,
+    ) -> Result<Stage> {
+        let waiting = |what: String| match is_late {
+            true => {
+                (ReleaseStage::Failed, Some(format!("after {}, still {what}", release.timeout())))
+            }
+            false => (ReleaseStage::Applying, Some(what)),
+        };
+        if found.is_some_and(Object::is_deleting) {
+            return Ok(waiting("waiting for its removal to end".into()));
+        }
+        let is_current = |found: &&Object| {
+            found.annotation(WANTED) == wanted.manifest["metadata"]["annotations"][WANTED].as_str()
+                && (found.annotation(WRITTEN_BY) == Some(&stamp(operation))
+                    || (attempt(found) == Attempt::Succeeded && found.includes(&wanted.manifest)))
+        };
+        let Some(current) = found.filter(is_current) else {
+            let held_up = self.write(operation, site, wanted, release, found).await?;
+            return Ok(held_up.map_or((ReleaseStage::Applying, None), waiting));
+        };
+        let outcome = attempt(current);
+        if outcome == Attempt::Succeeded {
+            return Ok(hooks::unmet_wait(site, release)
+                .await?
+                .map_or((ReleaseStage::Applied, None), waiting));
+        }
+        let verdict = judge(&self.live, current, None, Timestamp::now()).await?;
+        let (cause, has_failed) = (
+            verdict.finding.summary(),
+            matches!(verdict.state, NfState::Failed | NfState::Stalled),
+        );
+        Ok(match outcome {
+            Attempt::Failed => (ReleaseStage::Failed, Some(cause)),
+            _ if current.is_suspended() => {
+                waiting(format!("waiting for {}, which is suspended", wanted.name))
+            }
+            // A fault that is being retried, such as a chart that cannot be fetched.
+            _ if has_failed && is_late && outcome != Attempt::Retrying => {
+                (ReleaseStage::Failed, Some(cause))
+            }
+            _ => (
+                ReleaseStage::Applying,
+                (has_failed || !verdict.finding.causes.is_empty()).then_some(cause),
+            ),
+        })
+    }
+
+    /// Writes the HelmRelease, or says what must go first.
+    async fn write(
+        &mut self,
+        operation: &Operation,
+        site: &Live<'_>,
+        wanted: &Wanted,
+        release: &Release,
+        found: Option<&Object>,
+    ) -> Result<Option<String>> {
+        let storage = release.options["storageNamespace"].as_str().unwrap_or(&release.namespace);
+        let record = Record::read(site.cluster(), storage, &release.release_name).await?;
+        let has_version = record.as_ref().map(Record::snapshot).is_some_and(|own| {
+            (&own.chart_name, &own.chart_version) == (&wanted.chart.name, &wanted.chart.version)
+        });
+        // Helm's controllers go by the version alone, and packages do reuse one for other files.
+        let is_forced = has_version
+            && found.is_some_and(|found| {
+                found.annotation(CONTENT) != Some(&wanted.chart.content)
+                    || (found.annotation(FORCE_AT).is_some()
+                        && attempt(found) != Attempt::Succeeded)
+            });
+        let upgrades = record.as_ref().is_some_and(|record| {
+            is_forced
+                || !has_version
+                || record.state() != ReleaseState::Deployed
+                || !same_values(&record.values(), &wanted.values)
+        });
+        if upgrades && let Some(what) = self.clear_the_way(site, &wanted.name.name, release).await?
+        {
+            return Ok(Some(what));
+        }
+        let (mut manifest, stamp) = (wanted.manifest.clone(), stamp(operation));
+        let annotations = &mut manifest["metadata"]["annotations"];
+        // The same spec is tried afresh, and its old conditions are told from its new ones.
+        for key in
+            [WRITTEN_BY, REQUESTED_AT, RESET_AT].into_iter().chain(is_forced.then_some(FORCE_AT))
+        {
+            annotations[key] = stamp.as_str().into();
+        }
+        if found.is_none() && record.is_some() {
+            annotations[ADOPTED_BY] = operation.revision.to_string().into();
+        }
+        let [static_values, system_values] =
+            wanted.secrets.each_ref().map(|secret| self.hub().apply(MANAGER, secret));
+        tokio::try_join!(static_values, system_values)?;
+        self.hub().apply(MANAGER, &manifest).await?;
+        Ok(None)
+    }
+}

@@ -1,0 +1,147 @@
+//! The HelmReleases and Secrets that a revision becomes.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::app::AppSpec;
+use farside_api::flux::MOSTLY_PUBLIC;
+use farside_api::{ObjectRef, kinds, sha256_hex};
+use farside_manifest::{merge_values, to_yaml};
+use serde_json::{Value, json};
+
+use crate::package::{Chart, Package};
+use crate::revision::Revision;
+use crate::{OWNER, names};
+
+/// Annotations of a HelmRelease: its chart's name in the package, its place in the order, a digest
+/// of its chart's files, and one of all that is wanted of it.
+pub(crate) const NAME: &str = "farside.dev/chart";
+pub(crate) const PLACE: &str = "farside.dev/place";
+pub(crate) const CONTENT: &str = "farside.dev/chart-digest";
+pub(crate) const WANTED: &str = "farside.dev/digest";
+
+/// One enabled release.
+pub struct Wanted {
+    /// Its place in the package's releases.
+    pub at: usize,
+    pub name: ObjectRef,
+    pub manifest: Value,
+    pub chart: Arc<Chart>,
+    /// All that Helm is given.
+    pub values: Value,
+    pub(crate) secrets: [Value; 2],
+    /// The HelmReleases that go first.
+    pub(crate) after: BTreeSet<String>,
+}
+
+/// In the order of applying.
+pub fn helm_releases(
+    app: &ObjectRef,
+    spec: &AppSpec,
+    revision: &Revision,
+    package: &Package,
+) -> Result<Vec<Wanted>> {
+    let [repository, _] =
+        names::repository(&ObjectRef::new(kinds::APP_PACKAGE, &app.namespace, &revision.package));
+    // For each release, what its dependents wait for: itself, or if it is disabled, what it would wait for.
+    let (mut stands_for, mut wanted) = (vec![BTreeSet::new(); package.releases.len()], Vec::new());
+    for at in package.order.iter().copied() {
+        let release = &package.releases[at];
+        let setting = revision.settings.iter().find(|s| {
+            (&s.release_name, &s.namespace) == (&release.release_name, &release.namespace)
+        });
+        let after: BTreeSet<String> =
+            release.depends_on.iter().flat_map(|before| stands_for[*before].clone()).collect();
+        let Some(setting) = setting.filter(|setting| setting.enabled) else {
+            stands_for[at] = after;
+            continue;
+        };
+        let own =
+            names::helm_release(spec.site.as_deref(), &release.namespace, &release.release_name);
+        let name = ObjectRef::new(kinds::HELM_RELEASE, &app.namespace, &own);
+        let chart = release
+            .chart
+            .clone()
+            .with_context(|| format!("the package lacks the chart of {}", release.name))?;
+        // New values get a new Secret, so that the HelmRelease changes all at once.
+        let secret = |layer: &str, values: &Value| {
+            let text = to_yaml(values)?;
+            let name = format!("{own}-{layer}-overrides-{}", &sha256_hex(text.as_bytes())[..10]);
+            anyhow::Ok(ObjectRef::new(kinds::SECRET, &app.namespace, &name).manifest(json!({
+                "metadata": {"labels": {OWNER: app.name}, "annotations": {MOSTLY_PUBLIC: (layer == "static").to_string()}},
+                "data": {"values.yaml": BASE64_STANDARD.encode(text)},
+            })))
+        };
+        let secrets =
+            [secret("static", &release.static_values)?, secret("system", &setting.combined())?];
+        let mut fields = release.options.clone();
+        fields["chart"]["spec"]["sourceRef"] =
+            json!({"kind": repository.kind.name, "name": repository.name});
+        let own_fields = json!({
+            "chart": {"spec": {"chart": chart.name, "version": chart.version}},
+            "interval": release.options["interval"].as_str().unwrap_or("5m"),
+            "releaseName": release.release_name,
+            "targetNamespace": release.namespace,
+            "dependsOn": after.iter().map(|name| json!({"name": name})).collect::<Value>(),
+            "valuesFrom": secrets.iter().map(|secret| json!({"kind": "Secret", "name": secret["metadata"]["name"]})).collect::<Value>(),
+        });
+        merge_values(&mut fields, own_fields);
+        if let Some(secret) = spec.access().kube_config.and_then(|way| way.secret_ref) {
+            fields["kubeConfig"] = json!({"secretRef": {"name": secret.name}});
+        }
+        let annotations =
+            json!({NAME: release.name, PLACE: wanted.len().to_string(), CONTENT: chart.content});
+        let mut manifest = name.manifest(json!({"metadata": {"labels": {OWNER: app.name}, "annotations": annotations}, "spec": fields}));
+        manifest["metadata"]["annotations"][WANTED] =
+            sha256_hex(manifest.to_string().as_bytes())[..16].into();
+        wanted.push(Wanted {
+            at,
+            name,
+            manifest,
+            chart,
+            values: setting.values(release),
+            secrets,
+            after,
+        });
+        stands_for[at] = [own].into();
+    }
+    Ok(wanted)
+}
+
+#[cfg(test)]
+mod tests {
+    use farside_api::app::Override;
+
+    use super::*;
+    use crate::overrides::{Stored, settings};
+
+    #[test]
+    fn order_is_kept_across_a_disabled_chart() {
+        let package = crate::package::tests::armada("").unwrap();
+        let declared =
+            vec![Override { chart: "cache".into(), enabled: Some(false), ..Override::default() }];
+        let settings = settings(&package, None, &declared, &Stored::default()).unwrap();
+        let revision = Revision {
+            package: "p".into(),
+            declared,
+            stored: Stored::default(),
+            settings,
+            pod_security: None,
+        };
+        let wanted = helm_releases(
+            &ObjectRef::new(kinds::APP, "n", "a"),
+            &AppSpec::default(),
+            &revision,
+            &package,
+        )
+        .unwrap();
+        let names: Vec<_> =
+            wanted.iter().map(|wanted| package.releases[wanted.at].name.as_str()).collect();
+        assert_eq!(names, ["db", "web", "api"]);
+        assert!(
+            wanted[1..].iter().all(|later| later.after == [wanted[0].name.name.clone()].into())
+        );
+    }
+}

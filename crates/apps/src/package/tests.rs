@@ -1,0 +1,390 @@
+use proptest::prelude::*;
+use serde_json::json;
+
+use super::*;
+
+fn tree(files: &[(&str, &str)]) -> Tree {
+    let mut tree = Tree::default();
+    files.iter().for_each(|(path, text)| tree.insert(path, *text).unwrap());
+    tree
+}
+
+fn document(kind: &str, name: &str, data: Value) -> String {
+    let document =
+        json!({"schema": format!("armada/{kind}"), "metadata": {"name": name}, "data": data});
+    format!("---\n{}", farside_manifest::to_yaml(&document).unwrap())
+}
+
+fn chart(schema: &str, name: &str, rest: Value) -> String {
+    let source = json!({"type": "tar", "location": "http://172.17.0.1/helm_charts/x/my-5g-app-v1.0.0-rc.1.tgz"});
+    let mut data = json!({"chart_name": name, "release": name, "namespace": "ns", "source": source, "values": {"b": "static", "c": "static"}});
+    farside_manifest::merge_values(&mut data, rest);
+    document(&format!("Chart/{schema}"), name, data)
+}
+
+/// db then cache, and after those web and api side by side.
+fn sample(metadata: &str, web: String) -> Tree {
+    let toolkit = json!({"source": {"location": "http://host/toolkit-0.1.0.tgz"}});
+    let manifest = [
+        chart("v1", "db", json!({})),
+        chart("v1", "cache", json!({})),
+        web,
+        chart("v1", "api", json!({})),
+        chart("v1", "spare", json!({})),
+        chart("v1", "toolkit", toolkit),
+        document("ChartGroup/v1", "db", json!({"sequenced": true, "chart_group": ["db", "cache"]})),
+        document(
+            "ChartGroup/v1",
+            "front",
+            json!({"chart_group": ["web", "api"], "test_charts": false}),
+        ),
+        document(
+            "Manifest/v1",
+            "all",
+            json!({"release_prefix": "p", "chart_groups": ["db", "front"]}),
+        ),
+    ];
+    tree(&[
+        (METADATA, &format!("app_name: sample\napp_version: 1.10\n{metadata}\n")),
+        ("any-name.yaml", &manifest.concat()),
+        ("charts/app/Chart.yaml", "name: my-5g-app\nversion: v1.0.0-rc.1\n"),
+        ("charts/app/values.yaml", "{a: chart, b: chart}\n"),
+        ("charts/other/Chart.yaml", "name: other\nversion: 1.0.0\n"),
+        ("charts/other/requirements.yaml", "dependencies: [{name: toolkit}, {name: old}]\n"),
+        ("charts/other/charts/old/Chart.yaml", "name: old\nversion: 1.0.0\n"),
+        ("charts/toolkit/Chart.yaml", "name: toolkit\nversion: 0.1.0\n"),
+    ])
+}
+
+fn plain() -> Tree {
+    sample("", chart("v1", "web", json!({"wait": {"labels": {"app": "web"}}})))
+}
+
+fn read(files: Tree) -> Result<Package> {
+    Package::whole(&Files::checked(files)?, &Hints::default())
+}
+
+pub(crate) fn armada(metadata: &str) -> Result<Package> {
+    read(sample(metadata, chart("v1", "web", json!({}))))
+}
+
+fn converted(files: Tree) -> Tree {
+    convert(&Files::checked(files).unwrap(), &Hints::default(), None).unwrap().files.0
+}
+
+/// All that decides what is installed.
+fn outline(package: &Package) -> Value {
+    let outline = |r: &Release| {
+        let mut options = r.options.clone();
+        options.as_object_mut().unwrap().remove("chart");
+        json!([
+            r.name,
+            r.release_name,
+            r.namespace,
+            r.chart.as_ref().unwrap().content,
+            r.enabled,
+            r.depends_on,
+            r.static_values,
+            options,
+            r.extras
+        ])
+    };
+    json!([
+        package.contents.version,
+        package.contents.rules,
+        package.releases.iter().map(outline).collect::<Value>()
+    ])
+}
+
+#[test]
+fn groups_give_the_order_and_a_chart_in_none_is_no_release() {
+    let package = armada("disabled_charts: [cache]").unwrap();
+    let found: Vec<_> = package
+        .releases
+        .iter()
+        .map(|r| {
+            (&*r.release_name, &r.depends_on[..], r.enabled, r.options["test"]["enable"] == true)
+        })
+        .collect();
+    assert_eq!(
+        found,
+        [
+            ("p-db", &[][..], true, true),
+            ("p-cache", &[0], false, true),
+            ("p-web", &[1], true, false),
+            ("p-api", &[1], true, false)
+        ]
+    );
+    assert_eq!(package.contents.version, "1.10");
+    assert!(package.contents.warnings.concat().contains("the Chart spare is in no group"));
+}
+
+#[test]
+fn dependencies_take_the_place_of_a_charts_own_subcharts() {
+    let web = json!({"source": {"location": "other-1.0.0.tgz"}, "dependencies": ["toolkit"]});
+    let package = read(sample("", chart("v1", "web", web))).unwrap();
+    let (web, files) =
+        (&package.releases[2], |chart: &Chart| Tree::unpack(&chart.archive).unwrap());
+    let files = files(web.chart.as_ref().unwrap());
+    assert!(files.is_folder("other/charts/toolkit") && !files.is_folder("other/charts/old"));
+    assert_eq!(
+        files.get("other/requirements.yaml").unwrap(),
+        br#"{"dependencies":[{"name":"toolkit"}]}"#
+    );
+    assert_eq!((&web.depends_on[..], package.releases.len()), (&[1][..], 4));
+}
+
+#[test]
+fn waits_and_deletes_follow_each_schemas_defaults() {
+    let labels = json!({"a": 1});
+    for (schema, data, helm_waits, waits, deletes) in [
+        ("v1", json!({}), true, "", ""),
+        ("v1", json!({"wait": {"labels": labels}}), true, "Job Pod!", ""),
+        (
+            "v1",
+            json!({"wait": {"labels": labels, "resources": [], "native": {"enabled": false}}}),
+            false,
+            "",
+            "",
+        ),
+        (
+            "v1",
+            json!({"upgrade": {"pre": {"delete": [{"type": "job", "labels": labels}, {"type": "pod"}]}}}),
+            true,
+            "",
+            "CronJob Job",
+        ),
+        ("v2", json!({}), true, "", ""),
+        (
+            "v2",
+            json!({"wait": {"labels": labels}}),
+            false,
+            "Job DaemonSet StatefulSet Deployment Pod",
+            "",
+        ),
+        (
+            "v2",
+            json!({"wait": {"labels": labels, "resources": {"pod": false, "job": {}}}}),
+            false,
+            "DaemonSet StatefulSet Deployment Job!",
+            "",
+        ),
+        (
+            "v2",
+            json!({"upgrade": {"pre": {"delete": [{"type": "job", "labels": labels}]}}}),
+            true,
+            "",
+            "Job",
+        ),
+    ] {
+        let web = read(sample("", chart(schema, "web", data.clone()))).unwrap().releases.remove(2);
+        let words = |all: &[Selection]| {
+            all.iter()
+                .map(|s| format!("{:?}{}", s.workload, if s.required { "!" } else { "" }))
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        let found = (
+            web.options["install"]["disableWait"] == false,
+            words(&web.extras.wait),
+            words(&web.extras.delete_before_upgrade),
+        );
+        assert_eq!(found, (helm_waits, waits.into(), deletes.into()), "{schema} {data}");
+    }
+}
+
+#[test]
+fn metadata_is_honoured_or_warned_of() {
+    let text = "maintain_user_overrides: yes\nsupported_k8s_version: {maximum: 1.30}\nupgrades: {from_versions: [1.0], auto_update: 'no'}\n\
+                class: critical\nbehavior: {platform_managed_app: yes, forbidden_manual_operations: [delete]}\n\
+                dependent_apps: [{name: a}, [{name: b, action: apply}, {name: c}]]";
+    let Contents { rules, warnings, .. } = armada(text).unwrap().contents;
+    assert!(
+        rules.keeps_overrides
+            && !rules.auto_update
+            && rules.forbids_delete
+            && !rules.forbids_remove
+    );
+    assert_eq!(
+        (rules.maximum_kubernetes.unwrap(), rules.from_versions),
+        ("1.30".into(), vec!["1.0".to_owned()])
+    );
+    assert_eq!(rules.dependencies.iter().map(Vec::len).collect::<Vec<_>>(), [1, 2]);
+    assert_eq!(
+        warnings[..2],
+        [
+            "metadata.yaml: behavior.platform_managed_app is not acted on",
+            "metadata.yaml: class is not acted on"
+        ]
+    );
+}
+
+#[test]
+fn what_tools_do_to_files_changes_nothing() {
+    for original in [Files::checked(plain()).unwrap().built().unwrap().0, converted(plain())] {
+        let mut mangled = tree(&[
+            ("._wrap", "\0"),
+            ("wrap/charts/._x.tgz", "\0"),
+            ("wrap/._any-name.yaml", "armada/Manifest"),
+        ]);
+        for (path, content) in original.under("") {
+            let text = String::from_utf8_lossy(content).replace("  ./", " *./");
+            let content = if path.ends_with(".tgz") {
+                content.into()
+            } else {
+                format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes()
+            };
+            mangled.insert(&format!("wrap/{path}"), content).unwrap();
+        }
+        let expected = outline(&read(original.clone()).unwrap());
+        assert_eq!(outline(&read(mangled).unwrap()), expected);
+
+        let mut padded = Tree::default();
+        for (path, content) in original.under("").filter(|(path, _)| !path.ends_with(".md5")) {
+            let padding: [&[u8]; 2] = if path.ends_with(".yaml") {
+                [b"---\n# none\n---\n", b"\n---\n"]
+            } else {
+                [b"", b""]
+            };
+            padded.insert(path, [padding[0], content, padding[1]].concat()).unwrap();
+        }
+        assert_eq!(outline(&read(padded).unwrap()), expected);
+    }
+}
+
+#[test]
+fn bad_packages_are_refused_by_name() {
+    let (flux, release) = (converted(plain()), "fluxcd-manifests/db/helmrelease.yaml");
+    let (armada, root) = (plain(), "fluxcd-manifests/kustomization.yaml");
+    for (base, path, from, to, words) in [
+        (
+            &flux,
+            "checksum.md5",
+            "./metadata.yaml",
+            "./../x",
+            "checksum.md5: ./../x leaves the package",
+        ),
+        (
+            &flux,
+            "checksum.md5",
+            "./metadata.yaml",
+            "./fluxcd-manifests/kustomization.yaml",
+            "kustomization.yaml does not match its checksum",
+        ),
+        (
+            &flux,
+            METADATA,
+            "sample",
+            "@APP_NAME@",
+            "metadata.yaml: line 1 holds the placeholder @APP_NAME@",
+        ),
+        (&flux, release, "v1.0.0-rc.1", "REPLACE_HELM_CHART_VERSION", "db/helmrelease.yaml: line"),
+        (&flux, release, "v1.0.0-rc.1", "2.0.0", "charts/ lacks my-5g-app 2.0.0, for db"),
+        (
+            &flux,
+            release,
+            "  interval:",
+            "  dependsOn: [{name: web}]\n  interval:",
+            "cycle: db -> web -> cache -> db",
+        ),
+        (
+            &flux,
+            release,
+            "  interval:",
+            "  kubeConfig: {secretRef: {name: x}}\n  interval:",
+            "spec.kubeConfig cannot be used",
+        ),
+        (&flux, release, "name: db-static", "name: other", "makes no Secret/ns/other-overrides"),
+        (&flux, root, "- db", "- ../../db", "../../db leaves the package"),
+        (&flux, root, "- db", "- .", "leads in a circle"),
+        (&flux, root, "resources:", "patches: [{}]\nresources:", "patches is not supported"),
+        (&armada, METADATA, "app_name: sample", "", "has no app_name; add it, or give --app-name"),
+        (
+            &armada,
+            METADATA,
+            "1.10",
+            "1\nfarside: {charts: [{name: db, enabled: '1 +'}]}",
+            "not valid CEL",
+        ),
+        (
+            &armada,
+            "any-name.yaml",
+            "- cache",
+            "- cash",
+            "the ChartGroup db: there is no Chart cash",
+        ),
+        (
+            &armada,
+            "any-name.yaml",
+            "  release: db",
+            "  release: db\n  dependencies: [db]",
+            "forms a cycle through db",
+        ),
+        (
+            &armada,
+            "any-name.yaml",
+            "  release: db",
+            "  release: db\n  wiat: {}",
+            "the Chart db: Armada has no data.wiat",
+        ),
+        (&armada, "any-name.yaml", "  release: db", "  release: api", "ns/p-api appears twice"),
+    ] {
+        let mut files = base.clone();
+        files.retain(|other| !other.ends_with(".md5") || other == path);
+        files
+            .insert(path, String::from_utf8_lossy(base.get(path).unwrap()).replacen(from, to, 1))
+            .unwrap();
+        let refusal =
+            format!("{:#}", read(files).err().unwrap_or_else(|| panic!("{to} was accepted")));
+        assert!(refusal.contains(words), "{refusal}");
+    }
+}
+
+#[test]
+fn a_skeleton_builds() {
+    let package =
+        Package::whole(&skeleton("upf").unwrap().built().unwrap(), &Hints::default()).unwrap();
+    assert!(package.needs_facts() && package.contents.warnings.is_empty());
+}
+
+fn any_values() -> impl Strategy<Value = Value> {
+    let odd = prop::sample::select(vec![
+        "yes",
+        "0644",
+        "1e3",
+        "null",
+        "",
+        " a\n\n b\n",
+        "~",
+        "1_000",
+        "0x1f",
+        "a: b",
+        "<<",
+        "=",
+        "12:30",
+    ]);
+    let leaf = prop_oneof![
+        odd.prop_map(Value::from),
+        "[ -?a-z\n]{0,12}".prop_map(Value::from),
+        any::<i32>().prop_map(Value::from),
+        Just(Value::Null)
+    ];
+    leaf.prop_recursive(3, 12, 3, |inner| {
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
+            prop::collection::btree_map("[a-z0-9.]{1,4}", inner, 0..3).prop_map(|map| json!(map)),
+        ]
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(64))]
+    #[test]
+    fn a_converted_package_installs_the_same(values in any_values(), schema in "v[12]", namespace in "ns|other", timeout in 1..9000) {
+        let web = json!({"values": {"x": values}, "namespace": namespace, "wait": {"timeout": timeout, "labels": {"a": "b"}}});
+        let original = sample("disabled_charts: [api]", chart(&schema, "web", web));
+        let (before, after) = (read(original.clone()).unwrap(), read(converted(original)).unwrap());
+        prop_assert_eq!(&before.releases[2].static_values["x"], &values);
+        prop_assert_eq!((after.contents.format, outline(&after)), (Form::Flux, outline(&before)));
+    }
+}

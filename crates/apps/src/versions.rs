@@ -1,0 +1,73 @@
+//! Applications' versions, such as `1.0-44` and `25.09-1`, which are not semver.
+
+use std::cmp::Ordering;
+
+use farside_api::app::{Need, Rules};
+use regex::{Regex, RegexBuilder};
+
+/// The runs of digits in a version.
+pub(crate) fn numbers(version: &str) -> Vec<u64> {
+    let runs = version.split(|c: char| !c.is_ascii_digit()).filter(|run| !run.is_empty());
+    runs.map(|run| run.parse().unwrap_or(u64::MAX)).collect()
+}
+
+pub fn compare(a: &str, b: &str) -> Ordering {
+    numbers(a).cmp(&numbers(b))
+}
+
+/// It must match a whole version.
+pub(crate) fn pattern(text: &str) -> Option<Regex> {
+    RegexBuilder::new(&format!("^(?:{text})$")).size_limit(1 << 20).build().ok()
+}
+
+pub(crate) fn meets(need: &Need, application: &str, version: &str) -> bool {
+    need.name == application
+        && pattern(&need.version).is_some_and(|pattern| pattern.is_match(version))
+}
+
+pub fn may_follow(rules: &Rules, old: &str) -> bool {
+    rules.from_versions.is_empty() || rules.from_versions.iter().any(|origin| origin == old)
+}
+
+/// A bound counts only as far as it is written, so a maximum of 1.30 admits 1.30.6.
+pub(crate) fn supports(rules: &Rules, kubernetes: &str) -> bool {
+    let against = |bound: &Option<String>| {
+        let (bound, found) = (numbers(bound.as_deref()?), numbers(kubernetes));
+        Some(found.iter().take(bound.len().min(3)).cmp(bound.iter().take(3)))
+    };
+    against(&rules.minimum_kubernetes) != Some(Ordering::Less)
+        && against(&rules.maximum_kubernetes) != Some(Ordering::Greater)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_ordered_by_their_numbers() {
+        let ordered = ["1.0-9", "1.0-44", "1.1-0", "1.10-0", "25.09-1", "25.09-1.1"];
+        assert!(ordered.is_sorted_by(|a, b| compare(a, b) == Ordering::Less));
+    }
+
+    #[test]
+    fn bounds_count_as_far_as_they_are_written() {
+        for (minimum, maximum, found, fits) in [
+            (Some("1.24.4"), None, "v1.24.4", true),
+            (Some("v1.24.4"), None, "v1.24.3+k3s9", false),
+            (None, Some("1.30"), "v1.30.6", true),
+            (None, Some("1.30"), "v1.31.0", false),
+            (Some("1.9"), Some("1.30.2"), "v1.30.2-eks-5", true),
+        ] {
+            let [minimum_kubernetes, maximum_kubernetes] =
+                [minimum, maximum].map(|bound| bound.map(String::from));
+            assert_eq!(
+                supports(
+                    &Rules { minimum_kubernetes, maximum_kubernetes, ..Rules::default() },
+                    found
+                ),
+                fits,
+                "{found}"
+            );
+        }
+    }
+}

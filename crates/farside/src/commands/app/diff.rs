@@ -1,0 +1,205 @@
+//! `farside app diff`. helm renders each chart against the site, with the caller's own rights.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use farside_api::app::AppSpec;
+use farside_api::flux::{HelmReleaseSpec, ReleaseState};
+use farside_api::{Object, kinds};
+use farside_apps::diff::{Action, Differ, FieldChange, ObjectChange};
+use farside_apps::helm_releases;
+use farside_apps::revision::Revision;
+use farside_artifacts::{Program, Programs, Supply};
+use farside_cluster::helm_storage::Release;
+use farside_cluster::{Live, Objects, Observer};
+use farside_delivery::{Tools, preview};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::Identity;
+use super::client::{App, Apps, Source};
+use super::operations::Reuse;
+use crate::commands::controllers::TOOLS;
+use crate::output::Output;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The application's name, or its App's
+    name: String,
+    /// The package to update to [default: the one that it has]
+    package: Option<PathBuf>,
+    #[command(flatten)]
+    identity: Identity,
+    #[command(flatten)]
+    reuse: Reuse,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+pub(super) struct ReleaseChange {
+    release: String,
+    action: Action,
+    /// The chart before and after.
+    chart: [Option<String>; 2],
+    values: Vec<FieldChange>,
+    objects: Vec<ObjectChange>,
+}
+
+impl Args {
+    pub async fn run(self, apps: &Apps) -> Result<()> {
+        let app = apps.find(&self.name).await?;
+        let source = match &self.package {
+            Some(path) => apps.source(path, self.identity.hints()).await?,
+            None => apps.fetch(app.package()).await?,
+        };
+        let changes = apps.diff(&app, &source, self.reuse).await?;
+        self.output.print(&changes, || describe(&changes))
+    }
+}
+
+impl Apps {
+    pub async fn diff(
+        &self,
+        app: &App,
+        source: &Source,
+        reuse: Reuse,
+    ) -> Result<Vec<ReleaseChange>> {
+        let (name, package) = (source.name(), &source.package);
+        ensure!(
+            package.contents.application == app.application(),
+            "that is a package of {}, not of {}",
+            package.contents.application,
+            app.application()
+        );
+        let mut spec = AppSpec { restore: None, ..app.spec.clone() };
+        if name != app.package() {
+            (spec.reuse_user_overrides, spec.reuse_attributes) =
+                (reuse.reuse_user_overrides, reuse.reuse_attributes);
+        }
+        let (clusters, observer) =
+            (self.hub.own_clusters(&self.hub.namespace).await, Observer::default());
+        let live = Live::hub(&clusters, &observer);
+        let site = live.target(&self.hub.namespace, &spec.access()).await?.cluster().clone();
+        let revision = Revision::compose(&live, &app.object, &spec, &name, package).await?;
+        let wanted = helm_releases(&app.object.reference(), &spec, &revision, package)?;
+        let (programs, scratch) =
+            (Programs::get(&Supply::of_this_machine()?, &TOOLS).await?, tempfile::tempdir()?);
+        let tools = Tools::new(
+            programs.path(Program::Helm)?,
+            programs.path(Program::Kustomize)?,
+            scratch.path().join("helm"),
+        )?;
+        let installed = async |release: &Object| {
+            let address = release.spec::<HelmReleaseSpec>()?.address(&release.reference());
+            let record = Release::read(&site, &address.storage_namespace, &address.name).await?;
+            anyhow::Ok((format!("{}/{}", address.namespace, address.name), record))
+        };
+        let mut changes = Vec::new();
+        for wanted in &wanted {
+            let release = Object::from_value(wanted.manifest.clone())?;
+            let (name, before) = installed(&release).await?;
+            let after = preview(
+                &tools,
+                &site,
+                &release,
+                &wanted.chart.archive,
+                &wanted.values,
+                before.as_ref(),
+            )
+            .await;
+            let after = after
+                .map_err(|why| anyhow!(Differ::hiding([&wanted.values]).redact(&why)))
+                .with_context(|| name.clone())?;
+            changes.extend(compare(name, before, Some(after))?);
+        }
+        for own in app
+            .status
+            .releases
+            .iter()
+            .filter(|own| !wanted.iter().any(|wanted| wanted.name.name == own.helm_release))
+        {
+            if let Some(release) =
+                self.cluster().get(&self.name(kinds::HELM_RELEASE, &own.helm_release)).await?
+            {
+                let (name, before) = installed(&release).await?;
+                changes.extend(compare(name, before, None)?);
+            }
+        }
+        Ok(changes)
+    }
+}
+
+fn compare(
+    release: String,
+    before: Option<Release>,
+    after: Option<Release>,
+) -> Result<Option<ReleaseChange>> {
+    let sides = [before.filter(|before| before.state() != ReleaseState::Uninstalled), after];
+    let action = match &sides {
+        [None, None] => return Ok(None),
+        [None, _] => Action::Add,
+        [_, None] => Action::Remove,
+        _ => Action::Change,
+    };
+    let chart = sides.each_ref().map(|side| {
+        side.as_ref()
+            .map(Release::snapshot)
+            .map(|own| format!("{} {}", own.chart_name, own.chart_version))
+    });
+    let values = sides.each_ref().map(|side| side.as_ref().map_or(Value::Null, Release::values));
+    let [old, new] =
+        sides.each_ref().map(|side| side.as_ref().map_or(Ok(Vec::new()), Release::manifests));
+    let (old, new) = (old?, new?);
+    let differ = Differ::hiding(old.iter().chain(&new).chain(&values));
+    let values =
+        if action == Action::Change { differ.fields(&values[0], &values[1]) } else { Vec::new() };
+    let change =
+        ReleaseChange { release, action, values, objects: differ.objects(&old, &new), chart };
+    let is_same =
+        change.chart[0] == change.chart[1] && change.values.is_empty() && change.objects.is_empty();
+    Ok((!is_same).then_some(change))
+}
+
+pub(super) fn describe(changes: &[ReleaseChange]) -> String {
+    let sign = |action| match action {
+        Action::Add => '+',
+        Action::Change => '~',
+        Action::Remove => '-',
+    };
+    let fields = |text: &mut String, fields: &[FieldChange]| {
+        for FieldChange { path, before, after } in fields {
+            for (sign, line) in
+                before.iter().map(|line| ('-', line)).chain(after.iter().map(|line| ('+', line)))
+            {
+                let _ = writeln!(text, "      {sign} {path}: {line}");
+            }
+            if before.is_empty() && after.is_empty() {
+                let _ = writeln!(text, "      ~ {path}: its lines or its secret differ");
+            }
+        }
+    };
+    let mut text =
+        String::from(if changes.is_empty() { "Nothing would change at the site" } else { "" });
+    for change in changes {
+        let mut charts: Vec<_> = change.chart.iter().flatten().map(String::as_str).collect();
+        charts.dedup();
+        let _ = writeln!(
+            text,
+            "{} release {} ({})",
+            sign(change.action),
+            change.release,
+            charts.join(" -> ")
+        );
+        if !change.values.is_empty() {
+            text += "  ~ values\n";
+            fields(&mut text, &change.values);
+        }
+        for object in &change.objects {
+            let _ = writeln!(text, "  {} {}", sign(object.action), object.object);
+            fields(&mut text, &object.fields);
+        }
+    }
+    text
+}

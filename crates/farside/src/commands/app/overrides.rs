@@ -1,0 +1,239 @@
+//! `farside app override`. What it stores takes effect at the next apply or update.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use farside_apps::overrides::{Setting, StoredChart};
+use farside_apps::package::{Package, Release};
+use farside_apps::revision::{Revision, stored_overrides};
+use farside_cluster::{Live, Observer};
+use farside_manifest::{SetMode, merge_values, parse_documents, set_values};
+use serde_json::{Value, json};
+
+use super::client::{App, Apps};
+use crate::output::{Output, print, table};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// List an application's charts, and which are enabled
+    List(super::Shown),
+    /// Show each of a chart's values, and the layer that set it
+    Show {
+        #[command(flatten)]
+        chart: Chart,
+        /// Do not mask passwords and the like
+        #[arg(long)]
+        show_secrets: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Add to the values that are stored for a chart
+    Set {
+        #[command(flatten)]
+        chart: Chart,
+        #[command(flatten)]
+        values: Values,
+        /// Drop those that are stored first
+        #[arg(long)]
+        reset_values: bool,
+    },
+    /// Drop the values that are stored for a chart
+    Delete(Chart),
+    /// Turn a chart on
+    Enable(Chart),
+    /// Turn a chart off
+    Disable(Chart),
+}
+
+#[derive(clap::Args)]
+pub(super) struct Chart {
+    /// The application
+    #[arg(value_name = "APP")]
+    pub app: String,
+    /// The chart, or its release
+    #[arg(value_name = "CHART")]
+    pub chart: String,
+    /// Its namespace at the site, where the name alone is not enough
+    #[arg(value_name = "NAMESPACE")]
+    pub chart_namespace: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Values {
+    /// A YAML file of values; may repeat, and a later one wins
+    #[arg(short = 'f', long = "values", value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Values as Helm takes them, such as a.b=1,c={x,y}; may repeat
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// The same, with every value a string
+    #[arg(long, value_name = "KEY=VALUE")]
+    set_string: Vec<String>,
+}
+
+impl Values {
+    /// The edit that lays these over a chart's stored values, or in their place.
+    pub fn edit(&self, resets: bool) -> Result<impl Fn(&mut StoredChart) -> Result<()>> {
+        let mut layers = Vec::new();
+        for file in &self.files {
+            let mut read = || {
+                let text = if file.as_os_str() == "-" {
+                    std::io::read_to_string(std::io::stdin())?.into()
+                } else {
+                    std::fs::read(file)?
+                };
+                layers.extend(parse_documents(&text)?);
+                ensure!(layers.iter().all(Value::is_object), "it must hold a map of values");
+                Ok(())
+            };
+            read().with_context(|| file.display().to_string())?;
+        }
+        Ok(move |chart: &mut StoredChart| {
+            if resets {
+                chart.values = json!({});
+            }
+            layers.iter().for_each(|layer| merge_values(&mut chart.values, layer.clone()));
+            for (flag, texts, mode) in [
+                ("--set", &self.set, SetMode::Typed),
+                ("--set-string", &self.set_string, SetMode::Text),
+            ] {
+                for (index, text) in texts.iter().enumerate() {
+                    set_values(&mut chart.values, text, mode)
+                        .with_context(|| format!("{flag} number {}", index + 1))?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+pub(super) fn switch(is_on: bool) -> impl Fn(&mut StoredChart) -> Result<()> {
+    move |chart| {
+        chart.enabled = Some(is_on);
+        Ok(())
+    }
+}
+
+pub(super) fn clear(chart: &mut StoredChart) -> Result<()> {
+    chart.values = json!({});
+    Ok(())
+}
+
+/// An App's charts, as the next apply would have them.
+pub(super) struct Charts {
+    package: Package,
+    revision: Revision,
+}
+
+impl Charts {
+    pub fn all(&self) -> impl Iterator<Item = (&Release, &Setting)> {
+        self.package.releases.iter().zip(&self.revision.settings)
+    }
+
+    pub fn one(&self, chart: &Chart) -> Result<(&Release, &Setting)> {
+        let at = self.package.release(&chart.chart, chart.chart_namespace.as_deref())?;
+        Ok((&self.package.releases[at], &self.revision.settings[at]))
+    }
+}
+
+impl Apps {
+    pub async fn charts(&self, name: &str) -> Result<Charts> {
+        let app = self.find(name).await?;
+        let (package, clusters) = (
+            self.fetch(app.package()).await?.package,
+            self.hub.own_clusters(&self.hub.namespace).await,
+        );
+        let (observer, spec) =
+            (Observer::default(), farside_api::app::AppSpec { restore: None, ..app.spec.clone() });
+        let revision = Revision::compose(
+            &Live::hub(&clusters, &observer),
+            &app.object,
+            &spec,
+            app.package(),
+            &package,
+        )
+        .await?;
+        Ok(Charts { package, revision })
+    }
+
+    /// Gives the App, its release, and what is now stored for that.
+    pub async fn edit(
+        &self,
+        chart: &Chart,
+        change: impl Fn(&mut StoredChart) -> Result<()>,
+    ) -> Result<(App, StoredChart)> {
+        let app = self.find(&chart.app).await?;
+        // They would be stored for the version that is on its way out.
+        let is_moving = app
+            .status
+            .operation
+            .as_ref()
+            .is_some_and(|operation| operation.package != app.package());
+        ensure!(!is_moving, "{}; wait for that to end", app.summary());
+        let package = self.fetch(app.package()).await?.package;
+        let release =
+            &package.releases[package.release(&chart.chart, chart.chart_namespace.as_deref())?];
+        loop {
+            let (mut stored, secret) =
+                stored_overrides(self.cluster(), &app.object, &app.spec, app.package(), &package)
+                    .await?;
+            let changed = stored.change(release, &change)?;
+            match stored.save(self.cluster(), &app.object, secret.as_ref()).await {
+                Err(error)
+                    if error
+                        .downcast_ref()
+                        .is_some_and(farside_cluster::ClusterError::is_conflict) => {}
+                saved => return saved.map(|()| (app, changed)),
+            }
+        }
+    }
+}
+
+impl Command {
+    pub async fn run(self, apps: &Apps) -> Result<()> {
+        let (app, _) = match self {
+            Self::List(args) => {
+                let charts = apps.charts(&args.name).await?;
+                let has_values = |setting: &Setting| setting.user != json!({});
+                let data = charts.all().map(|(release, setting)| {
+                    json!({"name": release.name, "namespace": release.namespace, "enabled": setting.enabled, "overridden": has_values(setting)})
+                });
+                let rows = charts.all().map(|(release, setting)| {
+                    [
+                        release.name.clone(),
+                        release.namespace.clone(),
+                        setting.enabled.to_string(),
+                        has_values(setting).to_string(),
+                    ]
+                });
+                return args.output.print(&data.collect::<Value>(), || {
+                    table(["CHART", "NAMESPACE", "ENABLED", "OVERRIDDEN"], rows)
+                });
+            }
+            Self::Show { chart, show_secrets, output } => {
+                let charts = apps.charts(&chart.app).await?;
+                let (release, setting) = charts.one(&chart)?;
+                let origins = setting.origins(release, show_secrets)?;
+                let rows = origins.iter().map(|origin| {
+                    [
+                        format!("{:?}", origin.layer).to_lowercase(),
+                        origin.path.clone(),
+                        origin.value.to_string(),
+                    ]
+                });
+                return output.print(&origins, || table(["LAYER", "PATH", "VALUE"], rows));
+            }
+            Self::Set { chart, values, reset_values } => {
+                let is_idle = values.files.is_empty()
+                    && values.set.is_empty()
+                    && values.set_string.is_empty();
+                ensure!(!is_idle, "give --set, --set-string or --values");
+                apps.edit(&chart, values.edit(reset_values)?).await?
+            }
+            Self::Delete(chart) => apps.edit(&chart, clear).await?,
+            Self::Enable(chart) => apps.edit(&chart, switch(true)).await?,
+            Self::Disable(chart) => apps.edit(&chart, switch(false)).await?,
+        };
+        print(&format!("Stored. `farside app apply {}` puts it into effect", app.object.name()))
+    }
+}

@@ -1,0 +1,312 @@
+//! `farside system`: StarlingX's own commands, with its flags and its columns.
+
+mod tables;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use farside_api::app::{AppState, Contents};
+use farside_manifest::to_yaml;
+use serde_json::{Value, json};
+
+use self::tables::{Layout, grid, record};
+use super::client::{App, Apps, Source};
+use super::operations::{Change, Reuse};
+use super::overrides::{Chart, Values, clear, switch};
+use super::{Place, ShortIdentity, warn};
+use crate::connection::Connection;
+use crate::output::print;
+
+#[derive(clap::Args)]
+#[command(mut_arg("site", |site| site.help("The site [default: the hub's own cluster]")))]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    place: Place,
+    /// Do not wrap long cells, which is how they are always printed
+    #[arg(long = "nowrap", global = true)]
+    _nowrap: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List the applications
+    ApplicationList,
+    /// Show one application
+    ApplicationShow {
+        name: String,
+        /// A property to show; may repeat
+        #[arg(long = "column", value_name = "COLUMN")]
+        columns: Vec<String>,
+        #[arg(long, value_enum, default_value_t = Layout::Table)]
+        format: Layout,
+    },
+    /// Upload a package
+    ApplicationUpload {
+        tarfile: PathBuf,
+        #[command(flatten)]
+        identity: ShortIdentity,
+        /// Only warns: images reach a site in its Release, or from a registry
+        #[arg(short, long)]
+        images: bool,
+    },
+    /// Apply an application
+    ApplicationApply {
+        name: String,
+        /// Refused: the modes belong to OpenStack's plugin
+        #[arg(short, long)]
+        mode: Option<String>,
+        /// Only warns: it is about kubectl, which is not used
+        #[arg(short = 'f', long)]
+        client_side: bool,
+    },
+    /// Update an application to another version
+    ApplicationUpdate {
+        tarfile: PathBuf,
+        #[command(flatten)]
+        identity: ShortIdentity,
+        #[command(flatten)]
+        reuse: Reuse,
+    },
+    /// Uninstall an application
+    ApplicationRemove(Forced),
+    /// Delete an application that is not installed
+    ApplicationDelete(Forced),
+    /// Stop an apply, an update or a removal
+    ApplicationAbort { name: String },
+    /// List an application's charts
+    HelmOverrideList {
+        app: String,
+        /// Show whether each is enabled
+        #[arg(short, long)]
+        long: bool,
+    },
+    /// Show a chart's overrides
+    HelmOverrideShow(Chart),
+    /// Store a chart's user overrides
+    HelmOverrideUpdate {
+        #[command(flatten)]
+        chart: Chart,
+        #[command(flatten)]
+        values: Values,
+        /// Add to those that are stored
+        #[arg(long, conflicts_with = "reset_values")]
+        reuse_values: bool,
+        /// Replace those that are stored, as is the default
+        #[arg(long)]
+        reset_values: bool,
+        /// Apply it, if it declares the trigger on-demand-reapply
+        #[arg(long, conflicts_with = "reapply_all")]
+        reapply: bool,
+        /// Apply every application that declares that trigger
+        #[arg(long)]
+        reapply_all: bool,
+    },
+    /// Drop a chart's user overrides
+    HelmOverrideDelete(Chart),
+    /// Turn a chart on or off
+    HelmChartAttributeModify {
+        #[command(flatten)]
+        chart: Chart,
+        #[arg(long, value_name = "true|false", required = true, action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
+        enabled: bool,
+    },
+}
+
+#[derive(clap::Args)]
+struct Forced {
+    name: String,
+    /// Go on though its metadata forbids that, or something fails
+    #[arg(short, long)]
+    force: bool,
+}
+
+/// As Python prints it.
+fn truth(holds: bool) -> &'static str {
+    if holds { "True" } else { "False" }
+}
+
+fn yaml_or_none(values: &Value) -> Result<String> {
+    Ok(if *values == json!({}) { "None".into() } else { to_yaml(values)? })
+}
+
+async fn properties(apps: &Apps, app: &App) -> Result<Vec<(&'static str, String)>> {
+    let contents = apps.shelved(app.package()).await.ok().map(|package| package.contents);
+    let (name, file) = contents
+        .map(|Contents { manifest_name, manifest_file, .. }| (manifest_name, manifest_file))
+        .unzip();
+    let created = app.object.metadata.creation_timestamp.as_ref().map(|time| time.0);
+    let updated = app.status.history.first().map(|past| past.finished_at);
+    let time =
+        |time: Option<jiff::Timestamp>| time.map(|time| time.strftime("%FT%T+00:00").to_string());
+    let found = [
+        (
+            "active",
+            Some(truth(app.status.state.is_installed() && app.status.revision.is_some()).into()),
+        ),
+        ("app_version", app.status.version.clone()),
+        ("created_at", time(created)),
+        ("manifest_file", file),
+        ("manifest_name", name),
+        ("name", Some(app.application().into())),
+        ("progress", Some(apps.progress().await?(app))),
+        ("status", Some(app.status.state.to_string())),
+        ("updated_at", time(updated)),
+    ];
+    Ok(found.map(|(key, value)| (key, value.unwrap_or_else(|| "None".into()))).into())
+}
+
+pub async fn run(args: Args, connection: &Connection) -> Result<()> {
+    let apps = &Apps { is_strict: true, ..Apps::open(connection, args.place.site).await? };
+    let app = match args.command {
+        Command::ApplicationList => {
+            let mut rows = Vec::new();
+            for app in apps.list().await? {
+                let found: BTreeMap<_, _> = properties(apps, &app).await?.into_iter().collect();
+                rows.push(
+                    ["name", "app_version", "manifest_name", "manifest_file", "status", "progress"]
+                        .map(|key| found[key].clone())
+                        .into(),
+                );
+            }
+            return print(&grid(
+                &["application", "version", "manifest name", "manifest file", "status", "progress"],
+                &rows,
+            ));
+        }
+        Command::ApplicationShow { name, columns, format } => {
+            let mut found = properties(apps, &apps.find(&name).await?).await?;
+            if let Some(unknown) =
+                columns.iter().find(|column| !found.iter().any(|(key, _)| key == column))
+            {
+                bail!(
+                    "there is no column {unknown}; there are {}",
+                    found.iter().map(|(key, _)| *key).collect::<Vec<_>>().join(", ")
+                );
+            }
+            found.retain(|(key, _)| {
+                columns.is_empty() || columns.iter().any(|column| column == key)
+            });
+            return print(&record(&found, format)?);
+        }
+        Command::ApplicationUpload { tarfile, identity, images } => {
+            warn(&Vec::from_iter(images.then(|| {
+                "--images stores nothing; put images in the site's Release, or in a registry".into()
+            })));
+            apps.upload(&Source::read(&tarfile, identity.identity.hints()).await?, false).await?
+        }
+        Command::ApplicationApply { mode: Some(mode), .. } => {
+            bail!(
+                "--mode {mode} belongs to OpenStack's plugin, which is not run; turn charts on and off with helm-chart-attribute-modify"
+            )
+        }
+        Command::ApplicationApply { name, client_side, .. } => {
+            warn(&Vec::from_iter(
+                client_side.then(|| "--client-side changes nothing, as kubectl is not used".into()),
+            ));
+            apps.change(&apps.find(&name).await?, Change::Apply).await?
+        }
+        Command::ApplicationUpdate { tarfile, identity, reuse } => {
+            apps.update(&apps.source(&tarfile, identity.identity.hints()).await?, reuse).await?
+        }
+        Command::ApplicationRemove(Forced { name, force }) => {
+            apps.change(&apps.find(&name).await?, Change::Remove { force }).await?
+        }
+        Command::ApplicationDelete(Forced { name, force }) => {
+            return apps.delete(&name, force).await;
+        }
+        Command::ApplicationAbort { name } => {
+            return print(&apps.change(&apps.find(&name).await?, Change::Abort).await?.summary());
+        }
+        Command::HelmOverrideList { app, long } => return list_charts(apps, &app, long).await,
+        Command::HelmOverrideShow(chart) => {
+            let charts = apps.charts(&chart.app).await?;
+            let (release, setting) = charts.one(&chart)?;
+            let found = [
+                ("attributes", format!("enabled: {}", setting.enabled)),
+                ("combined_overrides", yaml_or_none(&setting.combined())?),
+                ("name", release.name.clone()),
+                ("namespace", release.namespace.clone()),
+                ("system_overrides", yaml_or_none(&setting.system)?),
+                ("user_overrides", yaml_or_none(&setting.user)?),
+            ];
+            return print(&record(&found, Layout::Table)?);
+        }
+        Command::HelmOverrideUpdate {
+            chart, values, reuse_values, reapply, reapply_all, ..
+        } => {
+            let (app, stored) = apps.edit(&chart, values.edit(!reuse_values)?).await?;
+            let found = [
+                ("name", stored.name),
+                ("namespace", stored.namespace),
+                ("user_overrides", yaml_or_none(&stored.values)?),
+            ];
+            print(&record(&found, Layout::Table)?)?;
+            return match (reapply, reapply_all) {
+                (true, _) => apply_on_demand(apps, vec![app]).await,
+                (_, true) => apply_on_demand(apps, apps.list().await?).await,
+                _ => Ok(()),
+            };
+        }
+        Command::HelmOverrideDelete(chart) => {
+            let (_, stored) = apps.edit(&chart, clear).await?;
+            return print(&format!(
+                "Deleted chart overrides {}:{} for application {}",
+                stored.name, stored.namespace, chart.app
+            ));
+        }
+        Command::HelmChartAttributeModify { chart, enabled } => {
+            let (_, stored) = apps.edit(&chart, switch(enabled)).await?;
+            let found = [
+                ("attributes", format!("{{'enabled': {}}}", truth(enabled))),
+                ("name", stored.name),
+                ("namespace", stored.namespace),
+            ];
+            return print(&record(&found, Layout::Table)?);
+        }
+    };
+    print(&record(&properties(apps, &app).await?, Layout::Table)?)?;
+    print(&format!(
+        "'system application-list' and 'system application-show {}' show its progress.",
+        app.application()
+    ))
+}
+
+async fn list_charts(apps: &Apps, app: &str, long: bool) -> Result<()> {
+    let (charts, mut by_name) = (apps.charts(app).await?, BTreeMap::<_, [Vec<String>; 2]>::new());
+    for (release, setting) in charts.all() {
+        let [namespaces, switches] = by_name.entry(release.name.clone()).or_default();
+        namespaces.push(format!("'{}'", release.namespace));
+        switches.push(truth(setting.enabled).into());
+    }
+    let width = if long { 3 } else { 2 };
+    let row = |(name, lists): (String, [Vec<String>; 2])| {
+        [name]
+            .into_iter()
+            .chain(lists.map(|list| format!("[{}]", list.join(", "))))
+            .take(width)
+            .collect()
+    };
+    print(&grid(
+        &["chart name", "overrides namespaces", "chart enabled"][..width],
+        &by_name.into_iter().map(row).collect::<Vec<_>>(),
+    ))
+}
+
+async fn apply_on_demand(apps: &Apps, candidates: Vec<App>) -> Result<()> {
+    for app in candidates {
+        if app.status.state == AppState::Applied
+            && apps.shelved(app.package()).await?.contents.rules.reapplies_on_demand
+        {
+            print(&apps.change(&app, Change::Apply).await?.summary())?;
+        } else {
+            warn(&[format!(
+                "{} is not applied again: it must be applied, and declare the trigger on-demand-reapply",
+                app.application()
+            )]);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,3 @@
+image: ""
+message: all is well
+replicas: 1

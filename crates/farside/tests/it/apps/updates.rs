@@ -1,0 +1,230 @@
+//! Applying, updating and going back, on real pods.
+
+use farside_api::app::AppState::*;
+use farside_api::{ObjectRef, kinds};
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::{holds, mute, values};
+use crate::faults::{renewals, signal_hub};
+use crate::lab::{Case, succeeded, until};
+use crate::manifests::*;
+
+const KEEPS: &str = "maintain_user_overrides: true";
+
+#[tokio::test]
+async fn an_application_moves_from_armada_to_flux_and_back() {
+    let case = Case::new("app-forms").await;
+    let web = json!({"values": {"pod": true}, "wait": {"labels": {"app": "p-web"}}, "test": true});
+    let once = |job: &str| {
+        let delete = json!([{"type": "job", "labels": {"app": "p-once"}}]);
+        json!({"values": {"job": job}, "upgrade": {"pre": {"delete": delete}}})
+    };
+    let first = [("web", web.clone()), ("once", once("true")), ("old", json!({}))];
+    case.apply(object(&kinds::SECRET, "default-registry-key", json!({"stringData": {"a": "b"}})))
+        .await;
+    let upload = format!("app upload {} --site site-1 --wait", case.armada("1.0-1", KEEPS, &first));
+    holds(&case.farside(&upload), &["app-forms 1.0-1 at site-1 is uploaded"]);
+    holds(&case.refusal(&upload), &["already; use `farside app update`"]);
+    holds(
+        &case.refusal("app remove app-forms"),
+        &["it is uploaded, which allows only: apply, delete"],
+    );
+    case.farside(
+        "app override set app-forms web --set word=a=b,list={x,y} --set db.password=right-horse",
+    );
+    case.farside("app apply app-forms --wait");
+    let (pods, job) = (case.pods("web").await, case.fetch(kinds::JOB, "p-once").await);
+    assert_eq!((pods.len(), case.word("web").await.unwrap().as_str()), (1, "a=b"));
+    let namespace =
+        case.site.get(&ObjectRef::new(kinds::NAMESPACE, "", case.name)).await.unwrap().unwrap();
+    assert_eq!(namespace.label("pod-security.kubernetes.io/enforce"), Some("baseline"));
+    assert!(case.site_has(kinds::SECRET, "default-registry-key").await);
+
+    // A Flux version whose Job fails, after it has changed one release and added another.
+    let broken = [
+        ("web", merged(web.clone(), values(json!({"other": "new"})))),
+        ("new", json!({})),
+        ("once", once("false")),
+    ];
+    let complaint =
+        case.refusal(&format!("app update {} --wait", case.fluxed("2.0-1", KEEPS, &broken)));
+    holds(
+        &complaint,
+        &[
+            "new applied",
+            "recovering",
+            "the update to 2.0-1 failed, and 1.0-1 is back",
+            "Job/app-forms/p-once",
+        ],
+    );
+    holds(&case.farside("app show app-forms"), &["armada", "State:       applied"]);
+    assert_eq!(
+        [case.word("web").await, case.word("new").await, case.word("old").await],
+        [Some("a=b".into()), None, Some("chart".into())]
+    );
+    let again = case.fetch(kinds::JOB, "p-once").await;
+    assert!(again.uid() != job.uid() && again.integer("/status/succeeded") == Some(1));
+
+    let good = case.fluxed("2.0-2", KEEPS, &first[..2]);
+    assert_eq!(
+        case.farside(&format!("app diff app-forms {good}")),
+        "- release app-forms/p-old (part 0.1.0)\n  - ConfigMap/app-forms/p-old\n"
+    );
+    case.farside(&format!("app update {good} --wait"));
+    assert_eq!((case.pods("web").await, case.word("old").await), (pods.clone(), None));
+    assert_eq!(case.fetch(kinds::JOB, "p-once").await.uid(), again.uid());
+
+    case.farside("app override set app-forms p-web --set word=later,db.password=other-horse");
+    let [shown, diff] = ["override show app-forms web", "diff app-forms"]
+        .map(|line| case.farside(&format!("app {line}")));
+    let shown = shown.split_whitespace().collect::<Vec<_>>().join(" ");
+    holds(
+        &shown,
+        &[
+            r#"chart other "chart""#,
+            "static pod true",
+            r#"user word "later""#,
+            r#"user list[1] "y""#,
+            r#"db.password "***""#,
+        ],
+    );
+    holds(
+        &diff,
+        &[
+            "~ ConfigMap/app-forms/p-web",
+            r#"- data.key: "a=b""#,
+            r#"+ data.key: "later""#,
+            "+ db.password: ***",
+        ],
+    );
+    assert!(!diff.contains("horse") && case.word("web").await.unwrap() == "a=b");
+    case.farside("app apply app-forms --wait");
+    assert_eq!(case.word("web").await.unwrap(), "later");
+
+    case.farside("app rollback app-forms --to 1 --wait");
+    assert_eq!((case.word("web").await.unwrap().as_str(), case.pods("web").await), ("a=b", pods));
+    holds(
+        &case.farside("app history app-forms"),
+        &["update      2.0-1     recovered", "rollback    1.0-1     succeeded"],
+    );
+
+    let progress =
+        String::from_utf8(case.run("hub", "farside app remove app-forms --wait").stderr).unwrap();
+    let removed: Vec<_> =
+        progress.lines().filter_map(|line| line.trim().strip_suffix(" removing")).collect();
+    assert!(
+        removed.len() > 1
+            && removed
+                .is_sorted_by_key(|part| ["old", "once", "web"].iter().position(|own| own == part)),
+        "{progress}"
+    );
+    assert!(
+        case.word("web").await.is_none()
+            && !case.site_has(kinds::SECRET, "default-registry-key").await
+    );
+    case.farside("app delete app-forms");
+    assert_eq!(
+        case.hub
+            .list(&kinds::SECRET, "default", "farside.dev/app=app-forms.site-1")
+            .await
+            .unwrap()
+            .len(),
+        0
+    );
+    until(&case.hub, &ObjectRef::new(kinds::APP_PACKAGE, "default", "app-forms-2.0-1"), |found| {
+        found.is_none()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_update_outlives_the_hub_and_an_aborted_one_goes_back() {
+    let case = Case::alone("app-faults").await;
+    let (app, pod) = (case.app(), values(json!({"pod": true})));
+    let gated = |gate: &str| values(json!({"pod": true, "gate": gate, "word": gate}));
+    case.farside(&format!(
+        "app upload {} --site site-1",
+        case.armada("1.0-1", "", &[("web", pod), ("next", json!({}))])
+    ));
+    case.farside("app apply app-faults --wait");
+    let pods = case.pods("web").await;
+
+    case.farside(&format!(
+        "app update {}",
+        case.fluxed("2.0-1", "", &[("new", json!({})), ("web", gated("never"))])
+    ));
+    case.says(&app, "Progressing", "never").await;
+    holds(&case.farside("why app/app-faults.site-1"), &["is updating", "Pod/app-faults/p-web-"]);
+    holds(&case.refusal("app apply app-faults"), &["it is updating, which allows only: abort"]);
+    holds(
+        &case.farside("app abort app-faults --wait"),
+        &["is applied", "1.0-1 is back: it was aborted"],
+    );
+    assert_eq!((case.pods("web").await, case.word("new").await), (pods, None));
+
+    let parts = [("web", gated("gate")), ("next", values(json!({"word": "after"})))];
+    case.farside(&format!("app update {}", case.fluxed("3.0-1", "", &parts)));
+    case.says(&app, "Progressing", "gate").await;
+    signal_hub(&case, Signal::KILL);
+    renewals(&case, 2).await;
+    assert_eq!(case.word("next").await.unwrap(), "chart");
+    case.open_gate().await;
+    let status = case.reaches(&app, Applied, "3.0-1").await;
+    assert_eq!(
+        (status.cause, status.history.len(), case.word("next").await.unwrap().as_str()),
+        (None, 3, "after")
+    );
+    case.delete(&app).await;
+    assert_eq!(case.word("web").await, None);
+}
+
+#[tokio::test]
+async fn a_migration_adopts_moves_and_then_refuses_armada() {
+    let case = Case::alone("app-migrate").await;
+    let parts = [("web", values(json!({"pod": true})))];
+    let first = case.armada("1.0-1", "", &parts);
+    case.farside(&format!("app convert {first} -o {first}-flux"));
+    succeeded(case.run("site-1", &format!("helm install p-web {first}-flux/charts/part-0.1.0.tgz -n app-migrate --set pod=true --wait")));
+    let pods = case.pods("web").await;
+    case.farside(&format!("app upload {first} --site site-1"));
+    case.farside("app apply app-migrate --wait");
+    assert_eq!(case.site.list(&kinds::SECRET, case.name, "owner=helm").await.unwrap().len(), 1);
+    case.farside("app override set app-migrate web --set word=mine");
+    let idle = case.package("app-idle", "1.0-1", "", &[("idle", json!({}))]);
+    case.farside(&format!("app upload {idle} --site site-1"));
+
+    let flux = case.fluxed("2.0-1", "", &parts);
+    holds(
+        &case.refusal(&format!("app migrate --site site-1 {flux}")),
+        &["app-idle has no Flux version"],
+    );
+    let migrate = format!("app migrate --site site-1 --convert {flux}");
+    holds(
+        &case.farside(&format!("{migrate} --dry-run")),
+        &["app-migrate: Armada 1.0-1 to Flux 2.0-1", r#"+ data.key: "mine""#],
+    );
+    holds(&case.farside("app show app-migrate"), &["armada"]);
+    case.farside(&format!("{migrate} --complete"));
+    holds(&case.farside("app show app-idle"), &["flux", "uploaded"]);
+    assert_eq!((case.pods("web").await, case.word("web").await.unwrap().as_str()), (pods, "mine"));
+
+    let late = case.package("app-late", "1.0-1", "", &[("late", mute())]);
+    for line in [
+        format!("app upload {late} --site site-1"),
+        "app rollback app-migrate".into(),
+        format!("app update {}", case.armada("3.0-1", "", &parts)),
+    ] {
+        holds(&case.refusal(&line), &["takes no Armada package", "farside app convert"]);
+    }
+    case.reaches(&case.app(), Applied, "2.0-1").await;
+    until(
+        &case.hub,
+        &ObjectRef::new(kinds::APP_PACKAGE, "default", "app-migrate-3.0-1-armada"),
+        |found| found.is_none(),
+    )
+    .await;
+    case.delete(&case.app()).await;
+    case.farside("app delete app-idle");
+    case.delete(&farside_apps::names::migration("default", Some("site-1"))).await;
+}
