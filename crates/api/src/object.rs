@@ -49,6 +49,12 @@ impl ObjectRef {
         Self { kind, namespace: namespace.into(), name: name.into() }
     }
 
+    /// The same object, in any version of its kind.
+    pub fn is(&self, other: &Self) -> bool {
+        self.kind.is(&other.kind)
+            && (&self.namespace, &self.name) == (&other.namespace, &other.name)
+    }
+
     /// A manifest of this object, with the other fields in the map `body`.
     pub fn manifest(&self, mut body: Value) -> Value {
         body["apiVersion"] = json!(self.kind.api_version);

@@ -34,19 +34,30 @@ pub struct FieldChange {
 }
 
 /// Knows what to hide: whatever the Secrets hold, and values whose keys suggest a secret.
-pub struct Differ(Secrets);
+pub struct Differ {
+    secrets: Secrets,
+    paths: BTreeSet<String>,
+}
 
 fn is_secret_data(object: &Value, path: &str) -> bool {
     object["kind"] == "Secret" && (path.starts_with("data") || path.starts_with("stringData"))
 }
 
 impl Differ {
-    pub fn hiding<'a>(documents: impl IntoIterator<Item = &'a Value>) -> Self {
+    /// Every value in `confidential` is hidden, and whatever else has stood in its place.
+    pub fn hiding<'a>(
+        documents: impl IntoIterator<Item = &'a Value>,
+        confidential: &[Value],
+    ) -> Self {
         let mut secrets = Secrets::default();
+        let paths: BTreeSet<_> =
+            confidential.iter().flat_map(|values| leaves(values).into_keys()).collect();
         for document in documents {
             for (path, leaf) in leaves(document) {
                 let text = leaf.value.as_str().map_or_else(|| leaf.value.to_string(), String::from);
-                if !leaf.value.is_boolean() && (leaf.is_secret || is_secret_data(document, &path)) {
+                if !leaf.value.is_boolean()
+                    && (leaf.is_secret || paths.contains(&path) || is_secret_data(document, &path))
+                {
                     let decoded = BASE64_STANDARD
                         .decode(&text)
                         .ok()
@@ -59,11 +70,11 @@ impl Differ {
                 }
             }
         }
-        Self(secrets)
+        Self { secrets, paths }
     }
 
     pub fn redact(&self, message: &str) -> String {
-        self.0.redact(message)
+        self.secrets.redact(message)
     }
 
     pub fn fields(&self, before: &Value, after: &Value) -> Vec<FieldChange> {
@@ -76,7 +87,8 @@ impl Differ {
             {
                 return None;
             }
-            let is_hidden = sides.iter().flatten().any(|leaf| leaf.is_secret)
+            let is_hidden = self.paths.contains(path)
+                || sides.iter().flatten().any(|leaf| leaf.is_secret)
                 || [before, after].iter().any(|object| is_secret_data(object, path));
             let [a, b] = sides.map(|leaf| match leaf.map(|leaf| leaf.value) {
                 None => Vec::new(),
@@ -87,9 +99,7 @@ impl Differ {
             });
             let only = |own: &[String], other: &[String]| {
                 let lines = own.iter().filter(|line| !other.contains(line));
-                lines
-                    .map(|line| if is_hidden { MASK.into() } else { self.0.redact(line) })
-                    .collect()
+                lines.map(|line| if is_hidden { MASK.into() } else { self.redact(line) }).collect()
             };
             let (before, after) = (only(&a, &b), only(&b, &a));
             Some(FieldChange { path: path.clone(), before, after })
@@ -137,7 +147,7 @@ mod tests {
         #[test]
         fn changes_show_and_secrets_do_not(old in "[F-K]{6,12}", new in "[L-R]{6,12}") {
             let (before, after) = (manifests(&old, 80), manifests(&new, 81));
-            let differ = Differ::hiding(before.iter().chain(&after));
+            let differ = Differ::hiding(before.iter().chain(&after), &[]);
             prop_assert_eq!(differ.objects(&before, &before), []);
             let changes = differ.objects(&before, &after);
             prop_assert_eq!(changes.len(), 3);

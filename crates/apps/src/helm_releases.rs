@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::app::AppSpec;
-use farside_api::flux::MOSTLY_PUBLIC;
-use farside_api::{ObjectRef, kinds, sha256_hex};
-use farside_manifest::{merge_values, to_yaml};
+use farside_api::flux::{FORCE_AT, MOSTLY_PUBLIC, ReleaseState};
+use farside_api::{Object, ObjectRef, kinds, sha256_hex};
+use farside_cluster::helm_storage::Release as Record;
+use farside_diagnose::{Attempt, attempt};
+use farside_manifest::{merge_values, same_values, to_yaml};
 use serde_json::{Value, json};
 
 use crate::package::{Chart, Package};
@@ -27,6 +29,8 @@ pub struct Wanted {
     /// Its place in the package's releases.
     pub at: usize,
     pub name: ObjectRef,
+    /// `<namespace>/<name>` at the site.
+    pub release: String,
     pub manifest: Value,
     pub chart: Arc<Chart>,
     /// All that Helm is given.
@@ -34,6 +38,49 @@ pub struct Wanted {
     pub(crate) secrets: [Value; 2],
     /// The HelmReleases that go first.
     pub(crate) after: BTreeSet<String>,
+}
+
+/// In these, `record` is its release at the site, and `found` its HelmRelease on the hub.
+impl Wanted {
+    fn has_version_of(&self, record: &Record) -> bool {
+        let own = record.snapshot();
+        (&own.chart_name, &own.chart_version) == (&self.chart.name, &self.chart.version)
+    }
+
+    /// Helm's controllers go by the version alone, and packages do reuse one for other files.
+    pub(crate) fn must_force(&self, record: &Record, found: Option<&Object>) -> bool {
+        let is_owed = |found: &Object| {
+            found.annotation(CONTENT) != Some(&self.chart.content)
+                || (found.annotation(FORCE_AT).is_some() && attempt(found) != Attempt::Succeeded)
+        };
+        self.has_version_of(record) && found.is_some_and(is_owed)
+    }
+
+    /// Whether Helm would make a new revision.
+    pub fn upgrades(&self, record: &Record, found: Option<&Object>) -> bool {
+        let renders_alike = |found: &Object| {
+            ["postRenderers", "commonMetadata"]
+                .iter()
+                .all(|field| found.body["spec"][field] == self.manifest["spec"][field])
+        };
+        self.must_force(record, found)
+            || !self.has_version_of(record)
+            || record.state() != ReleaseState::Deployed
+            || !same_values(&record.values(), &self.values)
+            || !found.is_none_or(renders_alike)
+    }
+
+    pub(crate) fn refuse_claimed(&self, found: Option<&Object>) -> Result<()> {
+        let Some(owner) = found.map(|found| found.label(OWNER).unwrap_or("someone else")) else {
+            return Ok(());
+        };
+        ensure!(
+            self.manifest["metadata"]["labels"][OWNER] == owner,
+            "the release {} belongs to {owner}; remove that first",
+            self.release
+        );
+        Ok(())
+    }
 }
 
 /// In the order of applying.
@@ -97,6 +144,7 @@ pub fn helm_releases(
         manifest["metadata"]["annotations"][WANTED] =
             sha256_hex(manifest.to_string().as_bytes())[..16].into();
         wanted.push(Wanted {
+            release: format!("{}/{}", release.namespace, release.release_name),
             at,
             name,
             manifest,
@@ -129,6 +177,7 @@ mod tests {
             stored: Stored::default(),
             settings,
             pod_security: None,
+            confidential: Vec::new(),
         };
         let wanted = helm_releases(
             &ObjectRef::new(kinds::APP, "n", "a"),

@@ -30,19 +30,15 @@ pub fn allowed(state: AppState) -> &'static [Verb] {
         ApplyFailed => &[Apply, Rollback, Remove],
         RemoveFailed => &[Remove],
         Applying | Updating | Removing => &[Abort],
-        Recovering => &[],
+        Recovering => &[Remove],
     }
 }
 
 /// Why a verb cannot be used now, and what can.
 pub fn refusal(state: AppState, verb: Verb) -> Option<String> {
     let others: Vec<_> = allowed(state).iter().map(Verb::to_string).collect();
-    (!allowed(state).contains(&verb)).then(|| match others.join(", ") {
-        none if none.is_empty() => {
-            format!("it is {state}, which allows nothing; wait for that to end")
-        }
-        some => format!("it is {state}, which allows only: {some}"),
-    })
+    (!allowed(state).contains(&verb))
+        .then(|| format!("it is {state}, which allows only: {}", others.join(", ")))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -70,6 +66,7 @@ pub(crate) struct Situation {
     pub is_new: bool,
     pub is_installed: bool,
     pub aborts: bool,
+    pub is_forced: bool,
     pub is_deleting: bool,
 }
 
@@ -83,12 +80,14 @@ pub(crate) enum Step {
 }
 
 /// A newer spec takes over from a delivery, so that a fix need not wait for a timeout. A recovery
-/// and a removal run to their end.
+/// and a removal run to their end, unless the App is deleted or removed by force.
 pub(crate) fn next(now: Situation) -> Step {
     let removes = now.is_deleting || now.goal == Goal::Uploaded;
     let aborts = now.aborts && !now.is_deleting;
     match now.running {
-        Some(Phase::Recovering) if !now.is_deleting => Step::Continue,
+        Some(Phase::Recovering) if !(now.is_deleting || (removes && now.is_forced && !aborts)) => {
+            Step::Continue
+        }
         Some(_) if aborts => Step::Abort,
         Some(Phase::Removing) => Step::Continue,
         Some(_) if !now.is_new => Step::Continue,
@@ -145,7 +144,7 @@ mod tests {
     #[test]
     fn each_situation_has_its_step() {
         use {Goal::*, Phase::*, Step::*};
-        // The flags: new, installed, aborts, deleting.
+        // The flags: new, installed, aborts, forced, deleting.
         for (running, goal, flags, step) in [
             (None, Applied, "n", Deliver),
             (None, Applied, "i", Rest),
@@ -160,13 +159,15 @@ mod tests {
             (Some(Delivering), Applied, "na", Abort),
             (Some(Recovering), Uploaded, "nia", Continue),
             (Some(Recovering), Applied, "nid", Remove),
+            (Some(Recovering), Uploaded, "nif", Remove),
             (Some(Removing), Applied, "ni", Continue),
             (Some(Removing), Uploaded, "ia", Abort),
             (Some(Removing), Uploaded, "iad", Continue),
         ] {
-            let [is_new, is_installed, aborts, is_deleting] =
-                ['n', 'i', 'a', 'd'].map(|flag| flags.contains(flag));
-            let now = Situation { running, goal, is_new, is_installed, aborts, is_deleting };
+            let [is_new, is_installed, aborts, is_forced, is_deleting] =
+                ['n', 'i', 'a', 'f', 'd'].map(|flag| flags.contains(flag));
+            let now =
+                Situation { running, goal, is_new, is_installed, aborts, is_forced, is_deleting };
             assert_eq!(next(now), step, "{now:?}");
         }
     }
@@ -178,7 +179,6 @@ mod tests {
             refusal(AppState::Uploaded, Verb::Update).unwrap(),
             "it is uploaded, which allows only: apply, delete"
         );
-        assert!(refusal(AppState::Recovering, Verb::Abort).unwrap().contains("wait"));
     }
 
     proptest! {

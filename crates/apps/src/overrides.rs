@@ -218,7 +218,12 @@ impl Setting {
         values
     }
 
-    pub fn origins(&self, release: &Release, shows_secrets: bool) -> Result<Vec<Origin>> {
+    /// With `confidential`, its values and whatever looks like a secret are masked.
+    pub fn origins(
+        &self,
+        release: &Release,
+        confidential: Option<&[Value]>,
+    ) -> Result<Vec<Origin>> {
         let defaults = release
             .chart
             .as_ref()
@@ -233,12 +238,18 @@ impl Setting {
             (Layer::Static, &release.static_values),
         ];
         let layers = layers.map(|(layer, values)| (layer, leaves(values)));
+        let hidden: Option<Vec<_>> = confidential.map(|all| all.iter().map(leaves).collect());
+        let is_hidden = |path: &str, is_secret| {
+            hidden
+                .as_ref()
+                .is_some_and(|hidden| is_secret || hidden.iter().any(|set| set.contains_key(path)))
+        };
         let origins = leaves(&merged).into_iter().map(|(path, leaf)| Origin {
             layer: layers
                 .iter()
                 .find(|(_, set)| set.contains_key(&path))
                 .map_or(Layer::Chart, |(layer, _)| *layer),
-            value: if leaf.is_secret && !shows_secrets { "***".into() } else { leaf.value.clone() },
+            value: if is_hidden(&path, leaf.is_secret) { "***".into() } else { leaf.value.clone() },
             path,
         });
         Ok(origins.collect())
@@ -275,7 +286,7 @@ mod tests {
             !setting(&[], Stored::default()).enabled
                 && setting(&declared, Stored::default()).enabled
         );
-        let origins = setting(&declared, stored(release)).origins(release, false).unwrap();
+        let origins = setting(&declared, stored(release)).origins(release, Some(&[])).unwrap();
         let found: Vec<_> = origins
             .iter()
             .map(|origin| format!("{}={} {:?}", origin.path, origin.value, origin.layer))

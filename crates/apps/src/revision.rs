@@ -22,6 +22,9 @@ pub struct Revision {
     /// One for each release of the package.
     pub settings: Vec<Setting>,
     pub(crate) pod_security: Option<PodSecurity>,
+    /// The values that came from `spec.overridesFrom`, for a command to mask.
+    #[serde(skip)]
+    pub confidential: Vec<serde_json::Value>,
 }
 
 /// The stored overrides that an operation on the package called `name` would take, and their Secret.
@@ -86,7 +89,11 @@ impl Revision {
         Ok(Self {
             package: name.into(),
             settings: settings(package, facts.as_ref(), &declared, &stored)?,
-            declared: spec.overrides.clone(),
+            confidential: declared
+                .drain(spec.overrides.len()..)
+                .map(|entry| entry.values.into())
+                .collect(),
+            declared,
             stored,
             pod_security: spec.pod_security.or(package.contents.rules.pod_security),
         })

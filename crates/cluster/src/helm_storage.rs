@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use farside_api::flux::{ReleaseState, Snapshot};
+use farside_api::flux::{HelmReleaseSpec, ReleaseState, Snapshot};
 use farside_api::{Object, ObjectRef, sha256_hex};
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use serde::Deserialize;
@@ -58,6 +58,17 @@ impl Release {
     ) -> Result<Option<Self>, ClusterError> {
         let labels = format!("{RECENT_RECORDS},name={name}");
         Self::latest(&cluster.list(&farside_api::kinds::SECRET, namespace, &labels).await?, name)
+    }
+
+    /// The same, of the release that a HelmRelease names.
+    pub async fn of(
+        cluster: &crate::Cluster,
+        release: &Object,
+    ) -> Result<Option<Self>, ClusterError> {
+        let spec: HelmReleaseSpec =
+            release.spec().map_err(|e| ClusterError::Invalid(e.to_string()))?;
+        let address = spec.address(&release.reference());
+        Self::read(cluster, &address.storage_namespace, &address.name).await
     }
 
     /// A record as helm prints it.
@@ -161,6 +172,10 @@ impl Release {
     pub fn encode_as_failed(&mut self, why: &str) -> std::io::Result<String> {
         self.record["info"]["status"] = "failed".into();
         self.record["info"]["description"] = why.into();
+        self.encode()
+    }
+
+    fn encode(&self) -> std::io::Result<String> {
         let mut packed = GzEncoder::new(Vec::new(), Compression::best());
         packed.write_all(self.record.to_string().as_bytes())?;
         Ok(BASE64_STANDARD.encode(packed.finish()?))
@@ -172,12 +187,33 @@ impl Release {
         cluster: &crate::Cluster,
         why: &str,
     ) -> Result<(), ClusterError> {
-        let body = self.encode_as_failed(why).map_err(|e| ClusterError::Invalid(e.to_string()))?;
+        let body = self.encode_as_failed(why);
+        self.store(cluster, body).await
+    }
+
+    /// Takes the objects at these places out of its manifests, so that an uninstall leaves them.
+    pub async fn disown(
+        &mut self,
+        cluster: &crate::Cluster,
+        places: &[usize],
+    ) -> Result<(), ClusterError> {
+        let kept = self.manifests()?.into_iter().enumerate().filter(|(at, _)| !places.contains(at));
+        self.record["manifest"] =
+            kept.map(|(_, manifest)| format!("---\n{manifest}\n")).collect::<String>().into();
+        self.store(cluster, self.encode()).await
+    }
+
+    async fn store(
+        &mut self,
+        cluster: &crate::Cluster,
+        body: std::io::Result<String>,
+    ) -> Result<(), ClusterError> {
+        let (body, state) = (body.map_err(|e| ClusterError::Invalid(e.to_string()))?, self.state());
         let Some((secret, version)) = &mut self.secret else {
             return Err(ClusterError::Invalid("the record is in no Secret".into()));
         };
         let patch = json!({
-            "metadata": {"resourceVersion": version, "labels": {"status": "failed"}},
+            "metadata": {"resourceVersion": version, "labels": {"status": state}},
             "data": {"release": BASE64_STANDARD.encode(body)},
         });
         *version = cluster.merge(secret, &patch).await?.metadata.resource_version;

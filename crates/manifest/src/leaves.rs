@@ -23,8 +23,8 @@ fn suggests_secret(key: &str) -> bool {
     let key = key.to_lowercase();
     let only_names_one =
         ["name", "ref", "pullsecrets", "topologykey"].iter().any(|end| key.ends_with(end));
-    let words = ["passw", "passphrase", "secret", "token", "credential", "private"];
-    let is_key = key.len() > 3 && ["key", "pass", "pwd"].iter().any(|end| key.ends_with(end));
+    let words = ["passw", "passphrase", "secret", "token", "credential", "private", "community"];
+    let is_key = key.len() > 3 && ["key", "pass", "pwd", "pw"].iter().any(|end| key.ends_with(end));
     !only_names_one && (is_key || words.iter().any(|word| key.contains(word)))
 }
 

@@ -53,9 +53,10 @@ pub struct AppSpec {
     pub reuse_user_overrides: Option<bool>,
     /// Takes the place of the new package's `maintain_attributes` in an update.
     pub reuse_attributes: Option<bool>,
-    /// A revision of this package in the history, whose stored overrides are brought back.
+    /// A revision of this package in the history, whose stored overrides are brought back, once.
+    /// Automatic updates pause while it is set.
     pub restore: Option<u32>,
-    /// The level for namespaces that have none; by default the package's.
+    /// The level for namespaces that nobody else has given one; by default the package's.
     pub pod_security: Option<PodSecurity>,
     /// A Secret to copy to each namespace as `default-registry-key`; by default the one of that name.
     pub pull_secret: Option<String>,
@@ -122,6 +123,8 @@ pub struct AppStatus {
     pub cause: Option<String>,
     /// The last revision that was applied whole.
     pub revision: Option<u32>,
+    /// The values of spec.restore and spec.attempt that have been acted on.
+    pub restored: Option<String>,
     /// Each release, in the order of applying.
     pub releases: Vec<ReleaseProgress>,
     /// The Apps that this one waits to have applied.

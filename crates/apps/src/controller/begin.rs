@@ -1,13 +1,15 @@
 //! Beginning an operation. Every check comes before anything is touched.
 
 use anyhow::{Result, bail, ensure};
-use farside_api::app::{AppState, AppStatus, Contents, Operation, OperationKind, Outcome};
+use farside_api::app::{AppSpec, AppState, AppStatus, Contents, Operation, OperationKind, Outcome};
+
+use farside_cluster::Objects;
 
 use super::{Memory, Pass};
 use crate::admission::{self, Neighbour};
 use crate::lifecycle::{last_good, shown};
 use crate::revision::Revision;
-use crate::{OWNER, Report, Shelved, Wait, facts, helm_releases, is_passing, versions};
+use crate::{Report, Shelved, Wait, facts, helm_releases, is_passing, versions};
 
 impl Pass<'_> {
     pub(super) async fn begin_delivery(&mut self, request: String) -> Result<()> {
@@ -34,7 +36,7 @@ impl Pass<'_> {
     ) -> Result<()> {
         let good = last_good(&self.status.history).cloned();
         let kind = match &good {
-            Some(_) if self.spec.restore.is_some() => OperationKind::Rollback,
+            Some(_) if self.restore().is_some() => OperationKind::Rollback,
             Some(good) if good.package != target.object.name() => OperationKind::Update,
             _ => OperationKind::Apply,
         };
@@ -99,20 +101,14 @@ impl Pass<'_> {
             )?;
         }
         let package = self.library.open(&target.object, &target.digest).await?;
-        let revision = Revision::compose(&self.live, &self.app, &self.spec, name, &package).await?;
+        let mut spec = AppSpec { restore: self.restore(), ..self.spec.clone() };
+        // They were given for the package in the spec, and not for an automatic update.
+        if name != spec.package {
+            (spec.reuse_user_overrides, spec.reuse_attributes) = (None, None);
+        }
+        let revision = Revision::compose(&self.live, &self.app, &spec, name, &package).await?;
         for wanted in helm_releases(&self.app.reference(), &self.spec, &revision, &package)? {
-            let found = self.observer.get(self.hub(), &wanted.name).await?;
-            if let Some(owner) =
-                found.as_ref().map(|found| found.label(OWNER).unwrap_or("someone else"))
-            {
-                let release = &package.releases[wanted.at];
-                ensure!(
-                    owner == self.app.name(),
-                    "the release {}/{} belongs to {owner}; remove that first",
-                    release.namespace,
-                    release.release_name
-                );
-            }
+            wanted.refuse_claimed(self.live.get(&wanted.name).await?.as_deref())?;
         }
         if !contents.rules.dependencies.is_empty() {
             self.status.needs = admission::awaited(
@@ -157,6 +153,16 @@ impl Pass<'_> {
         let revision = Revision::read(self.hub(), &self.app.reference(), good.revision).await?;
         revision.write(self.hub(), &self.app, self.next_number()).await?;
         self.start(OperationKind::Apply, good.package, good.version).await
+    }
+
+    /// How `status.restored` names what the spec asks to have restored.
+    pub(super) fn restoration(&self) -> Option<String> {
+        self.spec.restore.map(|revision| format!("{revision}/{}", self.spec.attempt))
+    }
+
+    /// It is done once, so that later changes are not lost to it.
+    fn restore(&self) -> Option<u32> {
+        self.spec.restore.filter(|_| self.status.restored != self.restoration())
     }
 
     fn next_number(&self) -> u32 {

@@ -5,18 +5,17 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farside_api::app::{Operation, ReleaseProgress, ReleaseStage};
-use farside_api::flux::{FORCE_AT, REQUESTED_AT, RESET_AT, ReleaseState};
+use farside_api::flux::{FORCE_AT, REQUESTED_AT, RESET_AT};
 use farside_api::nephio::NfState;
 use farside_api::{Object, kinds};
 use farside_cluster::helm_storage::Release as Record;
 use farside_cluster::{Live, Objects};
 use farside_diagnose::{Attempt, attempt, judge};
-use farside_manifest::same_values;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::{Pass, Progress, hooks, stamp};
-use crate::helm_releases::{CONTENT, WANTED};
+use crate::helm_releases::WANTED;
 use crate::lifecycle::last_good;
 use crate::package::{Package, Release};
 use crate::revision::Revision;
@@ -52,26 +51,34 @@ impl Pass<'_> {
         for wanted in &target.wanted {
             self.live.get(&wanted.name).await?;
         }
-        let (found, doomed): (Vec<_>, Vec<_>) =
-            (self.owned(&kinds::HELM_RELEASE).await?.into_iter()).partition(|found| {
-                target.wanted.iter().any(|wanted| wanted.name.name == found.name())
-            });
-        // What only a failed version had goes first, as it may hold objects that the old one needs.
+        let (mut found, doomed) = self.kept_and_doomed(&target).await?;
+        // What only a failed version had goes first, as it may stand in the old one's way.
         // What only the old one had goes last, so that there is a way back until the end.
-        if operation.failure.is_some()
-            && let Progress::Waiting(what) = self.prune(operation, &doomed).await?
-        {
-            return Ok(Progress::Waiting(what));
+        if operation.failure.is_some() && !doomed.is_empty() {
+            self.hand_over(operation, site.cluster(), &doomed, &found).await?;
+            if let Progress::Waiting(what) = self.prune(operation, &doomed).await? {
+                return Ok(Progress::Waiting(what));
+            }
+            (found, _) = self.kept_and_doomed(&target).await?;
         }
         match self.walk(operation, &site, &target, &found).await? {
             Progress::Done => {}
             unfinished => return Ok(unfinished),
         }
-        if let Progress::Waiting(what) = self.prune(operation, &doomed).await? {
-            return Ok(Progress::Waiting(what));
+        if operation.failure.is_none() {
+            self.hand_over(operation, site.cluster(), &doomed, &found).await?;
+            if let Progress::Waiting(what) = self.prune(operation, &doomed).await? {
+                return Ok(Progress::Waiting(what));
+            }
         }
         self.withdraw(&site, Some(&target)).await?;
         Ok(Progress::Done)
+    }
+
+    async fn kept_and_doomed(&self, target: &Target) -> Result<(Vec<Object>, Vec<Object>)> {
+        let is_wanted =
+            |found: &Object| target.wanted.iter().any(|wanted| wanted.name.name == found.name());
+        Ok(self.owned(&kinds::HELM_RELEASE).await?.into_iter().partition(is_wanted))
     }
 
     async fn target(&self, operation: &Operation) -> Result<Target> {
@@ -234,22 +241,12 @@ impl Pass<'_> {
     ) -> Result<Option<String>> {
         let storage = release.options["storageNamespace"].as_str().unwrap_or(&release.namespace);
         let record = Record::read(site.cluster(), storage, &release.release_name).await?;
-        let has_version = record.as_ref().map(Record::snapshot).is_some_and(|own| {
-            (&own.chart_name, &own.chart_version) == (&wanted.chart.name, &wanted.chart.version)
-        });
-        // Helm's controllers go by the version alone, and packages do reuse one for other files.
-        let is_forced = has_version
-            && found.is_some_and(|found| {
-                found.annotation(CONTENT) != Some(&wanted.chart.content)
-                    || (found.annotation(FORCE_AT).is_some()
-                        && attempt(found) != Attempt::Succeeded)
-            });
-        let upgrades = record.as_ref().is_some_and(|record| {
-            is_forced
-                || !has_version
-                || record.state() != ReleaseState::Deployed
-                || !same_values(&record.values(), &wanted.values)
-        });
+        // Another App may have begun at the same moment.
+        if found.is_none() {
+            wanted.refuse_claimed(self.hub().get(&wanted.name).await?.as_ref())?;
+        }
+        let is_forced = record.as_ref().is_some_and(|record| wanted.must_force(record, found));
+        let upgrades = record.as_ref().is_some_and(|record| wanted.upgrades(record, found));
         if upgrades && let Some(what) = self.clear_the_way(site, &wanted.name.name, release).await?
         {
             return Ok(Some(what));
@@ -262,8 +259,12 @@ impl Pass<'_> {
         {
             annotations[key] = stamp.as_str().into();
         }
-        if found.is_none() && record.is_some() {
-            annotations[ADOPTED_BY] = operation.revision.to_string().into();
+        let adopted = match found {
+            Some(found) => found.annotation(ADOPTED_BY).map(String::from),
+            None => record.map(|_| operation.revision.to_string()),
+        };
+        if let Some(revision) = adopted {
+            annotations[ADOPTED_BY] = revision.into();
         }
         let [static_values, system_values] =
             wanted.secrets.each_ref().map(|secret| self.hub().apply(MANAGER, secret));

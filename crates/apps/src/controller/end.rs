@@ -30,7 +30,8 @@ impl Pass<'_> {
             (_, None) => {
                 (self.status.package, self.status.version) =
                     (Some(operation.package), Some(operation.version));
-                self.status.revision = Some(operation.revision);
+                (self.status.revision, self.status.restored) =
+                    (Some(operation.revision), self.restoration());
                 (Outcome::Succeeded, AppState::Applied)
             }
         };

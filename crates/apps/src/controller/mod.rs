@@ -3,6 +3,7 @@
 mod begin;
 mod deliver;
 mod end;
+mod handover;
 mod hooks;
 mod prepare;
 mod remove;
@@ -53,6 +54,8 @@ struct Memory {
     target: Option<Arc<Target>>,
     /// By HelmRelease, what was deleted ahead of its upgrade, with each one's uid.
     cleared: HashMap<String, Vec<(ObjectRef, String)>>,
+    /// Since when a removal has been unable to reach the site.
+    cut_off_since: Option<Instant>,
 }
 
 struct Pass<'a> {
@@ -110,7 +113,7 @@ impl Reconciler for Keeper {
             Err(error) if is_passing(&error) => {
                 // Time that the site was out of sight does not count against a release.
                 pass.status.releases.iter_mut().for_each(|release| release.since = None);
-                pass.due = Some(Instant::now() + self.retries.step());
+                pass.due = pass.due.into_iter().chain([Instant::now() + self.retries.step()]).min();
                 Report::Working(format!("{error:#}"))
             }
             Err(error) => Report::Stalled(REFUSED, format!("{error:#}")),
@@ -150,6 +153,7 @@ impl<'a> Pass<'a> {
                 is_new: self.status.handled.as_ref() != Some(&request),
                 is_installed: self.status.settled_state.is_installed(),
                 aborts: self.spec.abort,
+                is_forced: self.spec.force,
                 is_deleting: self.app.is_deleting(),
             };
             let begun = match next(situation) {

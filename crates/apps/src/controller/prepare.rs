@@ -9,7 +9,7 @@ use farside_api::flux::Inventory;
 use farside_api::{MANAGED_BY, ObjectRef, kinds};
 use farside_cluster::{Cluster, ClusterError, Live};
 use farside_manifest::merge_values;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Pass;
 use super::deliver::Target;
@@ -17,6 +17,8 @@ use crate::{MANAGER, Wait};
 
 const PULL_SECRET: &str = "default-registry-key";
 const POD_SECURITY: &str = "pod-security.kubernetes.io";
+/// On a namespace, the level that an App gave it.
+const OWN_LEVEL: &str = "farside.dev/pod-security";
 /// The namespaces that StarlingX makes privileged. Every other is baseline.
 const PRIVILEGED: [&str; 12] = [
     "ceph",
@@ -35,17 +37,13 @@ const PRIVILEGED: [&str; 12] = [
 
 impl Target {
     fn namespaces(&self) -> BTreeSet<String> {
-        let listed = self.package.objects.iter().filter(|object| object["kind"] == "Namespace");
+        let listed = self.package.namespaces();
         let of_releases =
             self.wanted.iter().map(|wanted| self.package.releases[wanted.at].namespace.clone());
         of_releases.chain(listed.map(|object| ObjectRef::of_manifest(object).name)).collect()
     }
 
-    fn objects(&self) -> impl Iterator<Item = &Value> {
-        self.package.objects.iter().filter(|object| object["kind"] != "Namespace")
-    }
-
-    /// A level that the namespace has already, or that the package's own manifest gives, stands.
+    /// A level that someone else gave the namespace, or that the package's own manifest gives, stands.
     async fn make_namespace(&self, site: &Cluster, name: &str) -> Result<(), ClusterError> {
         let own = ObjectRef::new(kinds::NAMESPACE, "", name);
         let (found, mut manifest) = (site.get(&own).await?, own.manifest(json!({})));
@@ -54,19 +52,21 @@ impl Target {
         } else {
             PodSecurity::Baseline
         };
-        for mode in ["enforce", "warn", "audit"] {
-            let key = format!("{POD_SECURITY}/{mode}");
-            if found
-                .as_ref()
-                .is_none_or(|found| found.label(&format!("{POD_SECURITY}/enforce")).is_none())
-            {
-                manifest["metadata"]["labels"][format!("{key}-version")] = "latest".into();
-                manifest["metadata"]["labels"][key] =
-                    json!(self.revision.pod_security.unwrap_or(usual));
+        let enforced =
+            found.as_ref().and_then(|found| found.label(&format!("{POD_SECURITY}/enforce")));
+        let is_ours = enforced == found.as_ref().and_then(|found| found.annotation(OWN_LEVEL));
+        if let Some(level) =
+            self.revision.pod_security.filter(|_| is_ours).or(enforced.is_none().then_some(usual))
+        {
+            manifest["metadata"]["annotations"][OWN_LEVEL] = json!(level);
+            for mode in ["enforce", "warn", "audit"] {
+                manifest["metadata"]["labels"][format!("{POD_SECURITY}/{mode}")] = json!(level);
+                manifest["metadata"]["labels"][format!("{POD_SECURITY}/{mode}-version")] =
+                    "latest".into();
             }
         }
         for listed in
-            self.package.objects.iter().filter(|object| ObjectRef::of_manifest(object) == own)
+            self.package.namespaces().filter(|object| ObjectRef::of_manifest(object) == own)
         {
             merge_values(&mut manifest, listed.clone());
         }
@@ -118,7 +118,7 @@ impl Pass<'_> {
                 }
             }
         }
-        for object in target.objects() {
+        for object in target.package.objects() {
             let (name, mut known) = (
                 ObjectRef::of_manifest(object),
                 self.status.inventory.clone().unwrap_or_default().objects(),
@@ -132,13 +132,13 @@ impl Pass<'_> {
 
     /// Takes away what `prepare` made and `kept` does not have. Namespaces stay, with users' data.
     pub(super) async fn withdraw(&mut self, site: &Live<'_>, kept: Option<&Target>) -> Result<()> {
-        let objects: Vec<_> =
-            kept.iter().flat_map(|kept| kept.objects()).map(ObjectRef::of_manifest).collect();
+        let objects: Vec<_> = kept
+            .iter()
+            .flat_map(|kept| kept.package.objects())
+            .map(ObjectRef::of_manifest)
+            .collect();
         for name in self.status.inventory.clone().unwrap_or_default().objects() {
-            if !objects.iter().any(|kept| {
-                kept.kind.is(&name.kind)
-                    && (&kept.namespace, &kept.name) == (&name.namespace, &name.name)
-            }) {
+            if !objects.iter().any(|kept| kept.is(&name)) {
                 site.cluster()
                     .delete(&name)
                     .await

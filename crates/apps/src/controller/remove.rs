@@ -1,16 +1,25 @@
 //! Taking releases away, one at a time, in the reverse of their order.
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use farside_api::GoDuration;
 use farside_api::app::{Operation, OperationKind, ReleaseProgress, ReleaseStage};
 use farside_api::flux::REQUESTED_AT;
 use farside_api::{Object, READY, kinds};
 use farside_cluster::{AccessError, Objects};
 use farside_diagnose::{Attempt, attempt};
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::deliver::{ADOPTED_BY, WRITTEN_BY};
 use super::{Pass, Progress, stamp};
+use crate::Wait;
 use crate::helm_releases::{NAME, PLACE};
+use crate::lifecycle::last_good;
+
+/// A tunnel that drops, or a hub that restarts, must not make a forced removal give a site up.
+const PATIENCE: GoDuration = GoDuration(Duration::from_secs(120));
 
 fn chart_of(release: &Object) -> &str {
     release.annotation(NAME).unwrap_or(release.name())
@@ -32,6 +41,13 @@ impl Pass<'_> {
             // With the way to its site gone, there is nothing to uninstall from.
             Err(AccessError::NoSecret(_)) => None,
             Err(error) if self.spec.force => {
+                let due = *self.memory.cut_off_since.get_or_insert_with(Instant::now) + PATIENCE.0;
+                if Instant::now() < due {
+                    self.due = Some(due);
+                    bail!(Wait(format!(
+                        "{error}; after {PATIENCE} of that, its releases are left there"
+                    )));
+                }
                 for release in &releases {
                     self.abandon(release).await?;
                 }
@@ -41,6 +57,7 @@ impl Pass<'_> {
             }
             site => Some(site?),
         };
+        self.memory.cut_off_since = None;
         let progress = self.prune(operation, &releases).await?;
         let entry = |release: &Object| ReleaseProgress {
             name: chart_of(release).into(),
@@ -71,8 +88,10 @@ impl Pass<'_> {
         doomed.sort_by_key(|release| std::cmp::Reverse(place(release)));
         for release in doomed {
             let name = release.reference();
+            let adopted =
+                release.annotation(ADOPTED_BY).and_then(|revision| revision.parse::<u32>().ok());
             if operation.failure.is_some()
-                && release.annotation(ADOPTED_BY) == Some(&operation.revision.to_string())
+                && adopted > last_good(&self.status.history).map(|good| good.revision)
             {
                 self.warn(format!(
                     "{} was installed before the {}, so it stays",
@@ -106,8 +125,7 @@ impl Pass<'_> {
             if watched.is_none_or(|watched| {
                 watched.metadata.resource_version != release.metadata.resource_version
             }) {
-                self.due =
-                    Some(tokio::time::Instant::now() + std::time::Duration::from_millis(100));
+                self.due = Some(Instant::now() + Duration::from_millis(100));
             }
             return Ok(Progress::Waiting(format!("removing {}", chart_of(release))));
         }

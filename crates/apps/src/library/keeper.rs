@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use farside_api::app::{AppPackageSpec, AppPackageStatus, AppStatus};
-use farside_api::{Digest, Object, kinds};
+use farside_api::{Digest, Object, STALLED, kinds};
 use farside_cluster::{Backoff, ClusterError, Next, Observer, Reconciler, Subject, run_controller};
 use tokio::time::Instant;
 
 use super::Library;
 use crate::lifecycle::last_good;
-use crate::package::download;
+use crate::package::{Files, Package, download};
 use crate::{FINALIZER, Report, Wait, is_passing};
 
 /// An upload comes before its AppPackage, so a new file that none names may still be wanted.
@@ -59,6 +59,10 @@ impl Reconciler for Keeper {
             }
         } else {
             subject.set_finalizer(FINALIZER, true).await?;
+        }
+        // Its spec cannot change, so a refusal stands.
+        if status.conditions.is_true(STALLED) && status.contents.is_none() {
+            return Ok(Next::OnChange);
         }
         let (report, next) = match self.shelve(&package, observer, &mut status).await {
             Ok(()) if users.is_empty() => {
@@ -137,6 +141,10 @@ impl Keeper {
             known.as_ref().is_none_or(|known| *known == digest),
             "spec.url now gives {digest}; make a new AppPackage for that"
         );
+        // Whatever else an address gives must not be kept, as a tenant could then read it.
+        let hints = super::hints(package)?;
+        let check = move || Package::whole(&Files::unpack(&archive)?, &hints).map(|_| archive);
+        let archive = tokio::task::spawn_blocking(check).await??;
         let blobs = self.library.blobs(package.namespace());
         blobs
             .put(&digest, &archive)

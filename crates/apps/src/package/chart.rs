@@ -13,7 +13,7 @@ use super::files::refuse_placeholders;
 use super::{ChartRef, values_of};
 
 const FOLDER: &str = "charts";
-const MAX_UNPACKED_BYTES: usize = 512 << 20;
+pub(super) const MAX_UNPACKED_BYTES: usize = 512 << 20;
 
 pub struct Chart {
     pub name: String,

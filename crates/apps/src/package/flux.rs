@@ -6,12 +6,12 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::flux::{HelmReleaseSpec, ValuesKind, given};
 use farside_api::{Object, ObjectRef, kinds};
-use farside_manifest::{SetMode, Tree, merge_values, parse_rendered, set_values};
+use farside_manifest::{SetMode, Tree, merge_values, set_values};
 use serde_json::{Value, json};
 
 use super::chart::Shelf;
 use super::kustomize::{Builder, Built, FILE_NAMES};
-use super::{ChartRef, EXTRAS, FLUX_FOLDER, Manifests, Release, text_of, values_of};
+use super::{Budget, ChartRef, EXTRAS, FLUX_FOLDER, Manifests, Release, text_of, values_of};
 
 /// The fields that an App writes for itself.
 const REWRITTEN: [&str; 5] =
@@ -29,7 +29,7 @@ pub(super) fn read(
     shelf: &Shelf,
     warnings: &mut Vec<String>,
 ) -> Result<Manifests> {
-    let mut builder = Builder { files, read: BTreeSet::new() };
+    let mut builder = Builder { files, read: BTreeSet::new(), budget: Budget::default() };
     let built = builder.build(FLUX_FOLDER, 0)?;
     for (path, _) in files.under(FLUX_FOLDER) {
         if let Some((folder, name)) = path.rsplit_once('/')
@@ -42,8 +42,14 @@ pub(super) fn read(
     }
     let (described, others): (Vec<_>, Vec<_>) =
         built.iter().partition(|built| built.object["kind"] == "HelmRelease");
-    let mut reader =
-        Reader { described: &described, others: &others, used: BTreeSet::new(), shelf, warnings };
+    let mut reader = Reader {
+        described: &described,
+        others: &others,
+        used: BTreeSet::new(),
+        shelf,
+        warnings,
+        budget: builder.budget,
+    };
     let releases =
         described.iter().map(|built| reader.release(built).context(built.origin.clone()));
     let releases = releases.collect::<Result<_>>()?;
@@ -74,6 +80,7 @@ struct Reader<'a> {
     /// The places in `others` of what holds values.
     used: BTreeSet<usize>,
     shelf: &'a Shelf,
+    budget: Budget,
     warnings: &'a mut Vec<String>,
 }
 
@@ -86,6 +93,10 @@ impl Reader<'_> {
         if let Some(Value::Object(fields)) = manifest.get_mut("spec") {
             fields.retain(|_, field| !field.is_null());
         }
+        ensure!(
+            manifest["spec"]["chart"]["spec"].is_object(),
+            "spec.chart.spec must be a map that names a chart in charts/"
+        );
         let object = Object::from_value(manifest)?;
         let (spec, unknown) = object.spec_and_unknown_fields::<HelmReleaseSpec>()?;
         for field in REFUSED {
@@ -189,6 +200,7 @@ impl Reader<'_> {
             let layer = &mut layers[usize::from(is_system)];
             let mut lay = || match given(&from.target_path) {
                 Some(path) => {
+                    self.budget.spend(text.len())?;
                     let mode = if from.literal { SetMode::Literal } else { SetMode::Typed };
                     Ok(set_values(
                         layer,
@@ -196,7 +208,7 @@ impl Reader<'_> {
                         mode,
                     )?)
                 }
-                None => parse_rendered(&text)?.into_iter().try_for_each(|document| {
+                None => self.budget.parse(&text)?.into_iter().try_for_each(|document| {
                     values_of(document).map(|values| merge_values(layer, values))
                 }),
             };

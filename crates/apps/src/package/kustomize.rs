@@ -55,14 +55,16 @@ pub(super) struct Builder<'a> {
     pub files: &'a Tree,
     /// The files and folders that were read.
     pub read: BTreeSet<String>,
+    pub budget: super::Budget,
 }
 
-impl Builder<'_> {
-    fn file(&self, path: &str) -> Result<&[u8]> {
+impl<'a> Builder<'a> {
+    fn file(&mut self, path: &str) -> Result<&'a [u8]> {
         let content = self
             .files
             .get(path)
             .with_context(|| format!("{path} is missing; add it, or stop listing it"))?;
+        self.budget.spend(content.len())?;
         refuse_placeholders(path, content).context(path.to_owned())?;
         Ok(content)
     }
@@ -90,6 +92,7 @@ impl Builder<'_> {
                 continue;
             }
             for object in parse_documents(self.file(&entry)?).context(entry.clone())? {
+                self.budget.spend(object.to_string().len())?;
                 let is_object =
                     object["kind"].is_string() && object["metadata"]["name"].is_string();
                 ensure!(is_object, "{entry}: each document needs a kind and a metadata.name");
@@ -124,6 +127,12 @@ impl Builder<'_> {
                 built.push(Built { origin, object });
             }
         }
+        self.budget.spend(
+            built.len()
+                * json!([own.common_labels, own.common_annotations, own.namespace])
+                    .to_string()
+                    .len(),
+        )?;
         built.iter_mut().for_each(|built| own.mark(&mut built.object));
         Ok(built)
     }

@@ -34,6 +34,31 @@ const METADATA: &str = "metadata.yaml";
 /// A chain of dependencies is followed by recursion, and each release has a line in a status.
 const MAX_RELEASES: usize = 500;
 
+/// What a package's manifests may come to. A small one can name the same file or value many times.
+#[derive(Default)]
+struct Budget(usize);
+
+impl Budget {
+    const MAX_BYTES: usize = 16 << 20;
+
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.0 += bytes;
+        ensure!(
+            self.0 <= Self::MAX_BYTES,
+            "the manifests and values come to more than 16 MiB; make them smaller"
+        );
+        Ok(())
+    }
+
+    /// The documents of a text, counted with their aliases written out.
+    fn parse(&mut self, text: &[u8]) -> Result<Vec<Value>> {
+        self.spend(text.len())?;
+        let documents = farside_manifest::parse_rendered(text)?;
+        self.spend(serde_json::to_vec(&documents)?.len().saturating_sub(text.len()))?;
+        Ok(documents)
+    }
+}
+
 /// What fills the gaps in a package.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Hints {
@@ -49,7 +74,7 @@ pub struct Package {
     /// The places of the releases, each after those that it depends on.
     pub(crate) order: Vec<usize>,
     /// Namespaces, and whatever else is delivered beside the releases.
-    pub(crate) objects: Vec<Value>,
+    objects: Vec<Value>,
     /// What Armada does and Flux cannot.
     losses: Vec<String>,
 }
@@ -230,6 +255,15 @@ impl Package {
             }
             _ => bail!("{application} has several charts called {name}; give the namespace too"),
         }
+    }
+
+    pub(crate) fn namespaces(&self) -> impl Iterator<Item = &Value> {
+        self.objects.iter().filter(|object| object["kind"] == "Namespace")
+    }
+
+    /// What else it delivers beside its releases.
+    pub fn objects(&self) -> impl Iterator<Item = &Value> {
+        self.objects.iter().filter(|object| object["kind"] != "Namespace")
     }
 
     /// Whether any value or switch depends on the site.

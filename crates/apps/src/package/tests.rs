@@ -296,6 +296,7 @@ fn bad_packages_are_refused_by_name() {
         ),
         (&flux, release, "name: db-static", "name: other", "makes no Secret/ns/other-overrides"),
         (&flux, root, "- db", "- ../../db", "../../db leaves the package"),
+        (&flux, release, "    spec:\n", "    - spec:\n", "spec.chart.spec must be a map"),
         (&flux, root, "- db", "- .", "leads in a circle"),
         (&flux, root, "resources:", "patches: [{}]\nresources:", "patches is not supported"),
         (&armada, METADATA, "app_name: sample", "", "has no app_name; add it, or give --app-name"),
@@ -338,6 +339,18 @@ fn bad_packages_are_refused_by_name() {
             format!("{:#}", read(files).err().unwrap_or_else(|| panic!("{to} was accepted")));
         assert!(refusal.contains(words), "{refusal}");
     }
+}
+
+#[test]
+fn a_file_that_is_named_without_end_is_refused() {
+    let generator =
+        json!({"secretGenerator": vec![json!({"name": "a", "files": ["big"]}); 20]}).to_string();
+    let files = [
+        (METADATA, "{app_name: a, app_version: 1}"),
+        ("fluxcd-manifests/kustomization.yaml", &generator),
+        ("fluxcd-manifests/big", &"x".repeat(1 << 20)),
+    ];
+    assert!(read(tree(&files)).err().unwrap().to_string().contains("more than 16 MiB"));
 }
 
 #[test]

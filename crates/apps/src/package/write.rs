@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use farside_api::app::{Contents, Form};
 use farside_api::{ObjectRef, is_label, kinds};
 use farside_manifest::{Tree, parse_document, to_yaml};
@@ -23,6 +23,14 @@ pub struct Conversion {
 /// The same releases in Flux form, under `version` if one is given.
 pub fn convert(files: &Files, hints: &Hints, version: Option<&str>) -> Result<Conversion> {
     let package = Package::read(files, &Hints { form: Some(Form::Armada), ..hints.clone() })?;
+    let is_named = |release: &&Release| !release.enabled || !release.rules.is_empty();
+    if let Some(Release { name, .. }) =
+        package.releases.iter().filter(is_named).find(|r| names::label(&r.name) != r.name)
+    {
+        bail!(
+            "{METADATA} names the chart {name}, which no HelmRelease can be called; give it a chart_name of lower-case letters, digits and dashes"
+        );
+    }
     let (mut written, contents) = (files.0.clone(), &package.contents);
     let replaced: BTreeSet<_> =
         package.charts().map(|chart| format!("charts/{}/", chart.name)).collect();

@@ -117,6 +117,9 @@ async fn the_demo_runs_its_tour_and_leaves_nothing() {
         "$ farside why",
         "cannot pull the image",
         "Beacon 1.1.1 at site-2",
+        "pager 1.0-1 at site-1 is applied",
+        "pager 2.0-1 at site-1 is applied",
+        "\"mayday\"",
     ] {
         rest = rest.split_once(step).unwrap_or_else(|| panic!("no {step:?} in:\n{said}")).1;
     }

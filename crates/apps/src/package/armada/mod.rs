@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use farside_manifest::{Tree, parse_rendered};
+use farside_manifest::Tree;
 use serde_json::{Value, json};
 
 use self::options::Options;
-use super::chart::Shelf;
+use super::chart::{MAX_UNPACKED_BYTES, Shelf};
 use super::files::refuse_placeholders;
-use super::{Chart, ChartRef, METADATA, Manifests, Release, text_of, values_of};
+use super::{Budget, Chart, ChartRef, METADATA, Manifests, Release, text_of, values_of};
 
 const MAX_EMBEDDING: usize = 8;
 
@@ -91,7 +91,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn read(&mut self, file: &str, content: &[u8]) -> Result<(String, Vec<Release>)> {
         refuse_placeholders(file, content)?;
-        for (index, document) in parse_rendered(content)?.into_iter().enumerate() {
+        for (index, document) in Budget::default().parse(content)?.into_iter().enumerate() {
             self.add(document).with_context(|| format!("document {}", index + 1))?;
         }
         let manifests: Vec<_> =
@@ -178,6 +178,14 @@ impl Reader<'_> {
                 release.name = name;
             }
             release.depends_on = before.clone();
+            // Checked as they come, so that a Chart that is listed without end is not copied so.
+            ensure!(
+                !releases.iter().any(|other| (&other.namespace, &other.release_name)
+                    == (&release.namespace, &release.release_name)),
+                "the release {}/{} appears twice; remove one",
+                release.namespace,
+                release.release_name
+            );
             if is_sequenced {
                 *before = vec![releases.len()];
             }
@@ -276,6 +284,11 @@ impl Reader<'_> {
                 (Err(lacking), _) | (_, Err(lacking)) => Err(lacking),
             };
         }
+        let size: usize = self.embedded.values().flatten().map(|chart| chart.archive.len()).sum();
+        ensure!(
+            size <= MAX_UNPACKED_BYTES,
+            "its charts, with their subcharts, come to more than 512 MiB"
+        );
         self.embedded.insert(document.name.clone(), chart.clone());
         Ok(chart)
     }

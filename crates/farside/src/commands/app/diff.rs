@@ -3,10 +3,10 @@
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use farside_api::app::AppSpec;
-use farside_api::flux::{HelmReleaseSpec, ReleaseState};
-use farside_api::{Object, kinds};
+use farside_api::flux::ReleaseState;
+use farside_api::{Object, ObjectRef, kinds};
 use farside_apps::diff::{Action, Differ, FieldChange, ObjectChange};
 use farside_apps::helm_releases;
 use farside_apps::revision::Revision;
@@ -15,7 +15,7 @@ use farside_cluster::helm_storage::Release;
 use farside_cluster::{Live, Objects, Observer};
 use farside_delivery::{Tools, preview};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Identity;
 use super::client::{App, Apps, Source};
@@ -39,7 +39,8 @@ pub(super) struct Args {
 
 #[derive(Serialize)]
 pub(super) struct ReleaseChange {
-    release: String,
+    /// Absent for the package's objects that are in no release.
+    release: Option<String>,
     action: Action,
     /// The chart before and after.
     chart: [Option<String>; 2],
@@ -91,28 +92,31 @@ impl Apps {
             programs.path(Program::Kustomize)?,
             scratch.path().join("helm"),
         )?;
-        let installed = async |release: &Object| {
-            let address = release.spec::<HelmReleaseSpec>()?.address(&release.reference());
-            let record = Release::read(&site, &address.storage_namespace, &address.name).await?;
-            anyhow::Ok((format!("{}/{}", address.namespace, address.name), record))
-        };
-        let mut changes = Vec::new();
+        let (mut changes, hidden) = (Vec::new(), &revision.confidential);
         for wanted in &wanted {
             let release = Object::from_value(wanted.manifest.clone())?;
-            let (name, before) = installed(&release).await?;
-            let after = preview(
-                &tools,
-                &site,
-                &release,
-                &wanted.chart.archive,
-                &wanted.values,
-                before.as_ref(),
-            )
-            .await;
-            let after = after
-                .map_err(|why| anyhow!(Differ::hiding([&wanted.values]).redact(&why)))
-                .with_context(|| name.clone())?;
-            changes.extend(compare(name, before, Some(after))?);
+            let (before, found) =
+                (Release::of(&site, &release).await?, self.cluster().get(&wanted.name).await?);
+            // A chart may render otherwise each time, which matters only if it is upgraded.
+            if before.as_ref().is_none_or(|before| wanted.upgrades(before, found.as_ref())) {
+                let after = preview(
+                    &tools,
+                    &site,
+                    &release,
+                    &wanted.chart.archive,
+                    &wanted.values,
+                    before.as_ref(),
+                )
+                .await;
+                let after = after.map_err(|why| {
+                    anyhow!(
+                        "{}: {}",
+                        wanted.release,
+                        Differ::hiding([&wanted.values], hidden).redact(&why)
+                    )
+                })?;
+                changes.extend(compare(before, Some(after), hidden)?);
+            }
         }
         for own in app
             .status
@@ -123,19 +127,56 @@ impl Apps {
             if let Some(release) =
                 self.cluster().get(&self.name(kinds::HELM_RELEASE, &own.helm_release)).await?
             {
-                let (name, before) = installed(&release).await?;
-                changes.extend(compare(name, before, None)?);
+                changes.extend(compare(Release::of(&site, &release).await?, None, hidden)?);
             }
+        }
+        let (new, mut old): (Vec<_>, _) = (package.objects().cloned().collect(), Vec::new());
+        let known = app.status.inventory.clone().unwrap_or_default().objects();
+        for name in known.into_iter().chain(new.iter().map(ObjectRef::of_manifest)) {
+            let shape = new.iter().find(|manifest| ObjectRef::of_manifest(manifest).is(&name));
+            let shape = shape.cloned().unwrap_or_else(|| name.manifest(json!({})));
+            old.extend(
+                site.get(&name).await?.map(|found| name.manifest(shaped(&json!(found), &shape))),
+            );
+        }
+        let objects = Differ::hiding(old.iter().chain(&new), &[]).objects(&old, &new);
+        if !objects.is_empty() {
+            changes.push(ReleaseChange {
+                release: None,
+                action: Action::Change,
+                chart: [None, None],
+                values: Vec::new(),
+                objects,
+            });
         }
         Ok(changes)
     }
 }
 
+/// Of a live object, the fields that a manifest has too. The rest is the API server's.
+fn shaped(live: &Value, manifest: &Value) -> Value {
+    match (live, manifest) {
+        (Value::Object(live), Value::Object(fields)) => fields
+            .iter()
+            .filter_map(|(key, field)| Some((key.clone(), shaped(live.get(key)?, field))))
+            .collect(),
+        (Value::Array(live), Value::Array(items)) if live.len() == items.len() => {
+            live.iter().zip(items).map(|(live, item)| shaped(live, item)).collect()
+        }
+        _ => live.clone(),
+    }
+}
+
 fn compare(
-    release: String,
     before: Option<Release>,
     after: Option<Release>,
+    hidden: &[Value],
 ) -> Result<Option<ReleaseChange>> {
+    let release = after
+        .as_ref()
+        .or(before.as_ref())
+        .map(Release::snapshot)
+        .map(|own| format!("{}/{}", own.namespace, own.name));
     let sides = [before.filter(|before| before.state() != ReleaseState::Uninstalled), after];
     let action = match &sides {
         [None, None] => return Ok(None),
@@ -152,14 +193,10 @@ fn compare(
     let [old, new] =
         sides.each_ref().map(|side| side.as_ref().map_or(Ok(Vec::new()), Release::manifests));
     let (old, new) = (old?, new?);
-    let differ = Differ::hiding(old.iter().chain(&new).chain(&values));
+    let differ = Differ::hiding(old.iter().chain(&new).chain(&values), hidden);
     let values =
         if action == Action::Change { differ.fields(&values[0], &values[1]) } else { Vec::new() };
-    let change =
-        ReleaseChange { release, action, values, objects: differ.objects(&old, &new), chart };
-    let is_same =
-        change.chart[0] == change.chart[1] && change.values.is_empty() && change.objects.is_empty();
-    Ok((!is_same).then_some(change))
+    Ok(Some(ReleaseChange { release, action, values, objects: differ.objects(&old, &new), chart }))
 }
 
 pub(super) fn describe(changes: &[ReleaseChange]) -> String {
@@ -185,13 +222,12 @@ pub(super) fn describe(changes: &[ReleaseChange]) -> String {
     for change in changes {
         let mut charts: Vec<_> = change.chart.iter().flatten().map(String::as_str).collect();
         charts.dedup();
-        let _ = writeln!(
-            text,
-            "{} release {} ({})",
-            sign(change.action),
-            change.release,
-            charts.join(" -> ")
-        );
+        let _ = match &change.release {
+            Some(name) => {
+                writeln!(text, "{} release {name} ({})", sign(change.action), charts.join(" -> "))
+            }
+            None => writeln!(text, "~ the package's own objects"),
+        };
         if !change.values.is_empty() {
             text += "  ~ values\n";
             fields(&mut text, &change.values);

@@ -55,10 +55,8 @@ impl Args {
         }
         for app in apps.list().await?.into_iter().filter(|app| app.spec.site == apps.site) {
             let is_at_rest = matches!(app.status.state, AppState::Applied | AppState::Uploaded);
-            let is_armada = apps
-                .shelved(app.package())
-                .await
-                .is_ok_and(|own| own.contents.format == Form::Armada);
+            let is_armada = app.status.state != AppState::UploadFailed
+                && apps.shelved(app.package()).await?.contents.format == Form::Armada;
             ensure!(
                 is_at_rest || (!is_armada && app.status.operation.is_none()),
                 "{}; it must be applied or uploaded first",

@@ -13,6 +13,9 @@ use serde_json::{Value, json};
 use super::client::{App, Apps, PATIENCE, Source};
 use crate::output::print;
 
+const STOPS_FOLLOWING: &str =
+    "going back turns automatic updates off; spec.autoUpdate turns them on";
+
 pub(super) enum Change {
     Apply,
     Abort,
@@ -64,23 +67,36 @@ impl Apps {
     }
 
     pub async fn update(&self, source: &Source, reuse: Reuse) -> Result<App> {
-        let app = self.find(&source.package.contents.application).await?;
+        let mut app = self.find(&source.package.contents.application).await?;
         app.permit(Verb::Update)?;
         ensure!(
             app.package() != source.name(),
             "{}; give another version, or use `farside app apply`",
             app.summary()
         );
-        self.with_package(source, async |package| {
-            let mut spec = json!({"package": package, "state": Goal::Applied, "reuseUserOverrides": reuse.reuse_user_overrides, "reuseAttributes": reuse.reuse_attributes});
-            let own = app.status.version.as_deref().unwrap_or_default();
-            if app.spec.auto_update && versions::compare(&source.package.contents.version, own).is_lt() {
-                super::warn(&["going to an older version turns automatic updates off".into()]);
-                spec["autoUpdate"] = Value::Null;
-            }
+        // Otherwise storing the package would start an update of the hub's own, without these flags.
+        let (name, follows) = (app.object.reference(), app.spec.auto_update);
+        let follow = async |on: bool| {
+            self.cluster().merge(&name, &json!({"spec": {"autoUpdate": on}})).await
+        };
+        if follows {
+            app = App::of(follow(false).await?)?;
+        }
+        let outcome = self.with_package(source, async |package| {
+            let spec = json!({"package": package, "state": Goal::Applied, "reuseUserOverrides": reuse.reuse_user_overrides, "reuseAttributes": reuse.reuse_attributes});
             self.request(&app, Verb::Update, spec).await
         })
-        .await
+        .await;
+        let own = app.status.version.as_deref().unwrap_or_default();
+        if follows
+            && outcome.is_ok()
+            && versions::compare(&source.package.contents.version, own).is_lt()
+        {
+            super::warn(&[STOPS_FOLLOWING.into()]);
+        } else if follows {
+            follow(true).await?;
+        }
+        outcome
     }
 
     /// A package that was stored for nothing is deleted again.
@@ -106,6 +122,9 @@ impl Apps {
                 Verb::Abort,
                 json!({"abort": true, "attempt": app.spec.attempt, "restore": app.spec.restore, "force": app.spec.force}),
             ),
+            Change::Remove { force: false } if app.status.state == AppState::Recovering => {
+                bail!("{}; wait for that to end, or give --force", app.summary())
+            }
             Change::Remove { force } => (
                 Verb::Remove,
                 json!({"state": Goal::Uploaded, "package": app.package(), "force": force.then_some(true)}),
@@ -127,7 +146,8 @@ impl Apps {
                 let Revision { package, declared, .. } =
                     Revision::read(self.cluster(), &app.object.reference(), number).await?;
                 self.shelved(&package).await?;
-                let mut spec = json!({"state": Goal::Applied, "package": package, "overrides": declared, "restore": number});
+                let mut spec = json!({"state": Goal::Applied, "package": package, "overrides": declared, "restore": number, "autoUpdate": null});
+                super::warn(&Vec::from_iter(app.spec.auto_update.then(|| STOPS_FOLLOWING.into())));
                 spec["overrides"]
                     .as_array_mut()
                     .into_iter()
@@ -222,6 +242,12 @@ impl Apps {
 }
 
 fn packages_of(app: &App) -> impl Iterator<Item = &str> {
-    let past = app.status.history.iter().map(|past| past.operation.package.as_str());
+    let past = app
+        .status
+        .history
+        .iter()
+        .map(|past| &past.operation)
+        .chain(&app.status.operation)
+        .map(|operation| operation.package.as_str());
     past.chain([app.package(), &app.spec.package])
 }

@@ -213,7 +213,8 @@ impl Command {
             Self::Show { chart, show_secrets, output } => {
                 let charts = apps.charts(&chart.app).await?;
                 let (release, setting) = charts.one(&chart)?;
-                let origins = setting.origins(release, show_secrets)?;
+                let origins = setting
+                    .origins(release, (!show_secrets).then_some(&charts.revision.confidential))?;
                 let rows = origins.iter().map(|origin| {
                     [
                         format!("{:?}", origin.layer).to_lowercase(),

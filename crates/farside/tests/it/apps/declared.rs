@@ -97,7 +97,13 @@ async fn resources_alone_do_everything() {
     .await;
     case.change(&app, json!({"package": "git-2"})).await;
     case.says(&app, "UpdateFailed", "1.0-1 is back").await;
-    case.offer("git-3", &case.fluxed("3.0-1", rules, &parts)).await;
+    case.says(&case.offer("git-3", &case.fluxed("3.0-1", rules, &parts)).await, "Uploaded", "")
+        .await;
+    holds(
+        &case.farside("app diff app-git apppackage/git-3"),
+        &["own objects\n  - ConfigMap/app-git/p-extra"],
+    );
+    assert!(!case.farside("app override show app-git big").contains("hush"));
     case.change(&app, json!({"package": "git-3"})).await;
     case.reaches(&app, Applied, "3.0-1").await;
     until(&case.hub, &package, |found| found.is_none()).await;
@@ -109,6 +115,8 @@ async fn resources_alone_do_everything() {
     std::fs::write(case.file("junk"), "junk").unwrap();
     case.says(&case.offer("git-4", "app-git-junk").await, "UploadFailed", "not a readable .tar.gz")
         .await;
+    let store = case.layout.state("hub").join("hub/packages/default/v1/sha256");
+    assert!(store.is_dir() && !store.join(farside_api::sha256_hex(b"junk")).exists());
     case.change(&app, json!({"package": "git-4"})).await;
     case.reaches(&app, UploadFailed, "3.0-1").await;
     case.delete(&app).await;

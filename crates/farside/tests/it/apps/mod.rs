@@ -16,7 +16,8 @@ use crate::manifests::*;
 type Part = (&'static str, Value);
 
 /// An Armada package for the test's namespace, whose parts are applied in turn. Each makes a
-/// ConfigMap of its values; with `pod: true`, a Deployment; and with `job`, a Job that runs that.
+/// ConfigMap of its values; with `pod: true`, a Deployment; with `job`, a Job that runs that; and
+/// with `fixed`, a ConfigMap whose name is not the release's.
 fn armada(
     name: &str,
     namespace: &str,
@@ -62,6 +63,13 @@ fn armada(
         (
             "charts/part/templates/job.yaml",
             format!("{{{{ if .Values.job }}}}\n{job}\n{{{{ end }}}}"),
+        ),
+        (
+            "charts/part/templates/fixed.yaml",
+            format!(
+                "{{{{ if .Values.fixed }}}}\n{}\n{{{{ end }}}}",
+                config_map("p-fixed", "{{ .Values.fixed }}")
+            ),
         ),
         ("charts/toolkit/Chart.yaml", "apiVersion: v2\nname: toolkit\nversion: 0.2.0\n".into()),
         (

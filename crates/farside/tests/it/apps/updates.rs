@@ -139,6 +139,58 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
 }
 
 #[tokio::test]
+async fn a_release_that_goes_leaves_what_another_has_or_had() {
+    let case = Case::new("app-renamed").await;
+    let fixed = |word: &str| values(json!({"fixed": word}));
+    case.farside(&format!(
+        "app upload {} --site site-1",
+        case.armada("1.0-1", "", &[("one", fixed("first"))])
+    ));
+    case.farside("app apply app-renamed --wait");
+    let shared = case.fetch(kinds::CONFIG_MAP, "p-fixed").await;
+    let failing = case.fluxed(
+        "2.0-1",
+        "",
+        &[("two", fixed("second")), ("theirs", json!({})), ("bad", mute())],
+    );
+    case.farside("app convert packages/app-renamed-2.0-1 -o app-renamed-charts");
+    succeeded(case.run(
+        "site-1",
+        "helm install p-theirs app-renamed-charts/charts/part-0.1.0.tgz -n app-renamed",
+    ));
+
+    holds(
+        &case.refusal(&format!("app update {failing} --wait")),
+        &["1.0-1 is back", "theirs was installed before the update"],
+    );
+    assert_eq!(
+        [case.word("fixed").await, case.word("two").await, case.word("theirs").await],
+        [Some("first".into()), None, Some("chart".into())]
+    );
+    case.farside(&format!(
+        "app update {} --wait",
+        case.fluxed("3.0-1", "", &[("two", fixed("third"))])
+    ));
+    assert_eq!([case.word("fixed").await, case.word("one").await], [Some("third".into()), None]);
+    assert_eq!(case.fetch(kinds::CONFIG_MAP, "p-fixed").await.uid(), shared.uid());
+
+    // A rollback restores once, and what is stored after it counts.
+    case.farside("app rollback app-renamed --wait");
+    case.farside("app override set app-renamed one --set word=since");
+    case.change(&case.app(), json!({"podSecurity": "privileged"})).await;
+    case.reaches(&case.app(), Applied, "1.0-1").await;
+    let namespace =
+        case.site.get(&ObjectRef::new(kinds::NAMESPACE, "", case.name)).await.unwrap().unwrap();
+    assert_eq!(
+        (
+            case.word("one").await.unwrap().as_str(),
+            namespace.label("pod-security.kubernetes.io/enforce")
+        ),
+        ("since", Some("privileged"))
+    );
+}
+
+#[tokio::test]
 async fn an_update_outlives_the_hub_and_an_aborted_one_goes_back() {
     let case = Case::alone("app-faults").await;
     let (app, pod) = (case.app(), values(json!({"pod": true})));
