@@ -4,6 +4,11 @@ kubernetes-server:
   conda: {file: kubernetes-server-1.34.3-h6950dcc_0.conda, sha256: 631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907}
 kubernetes-node:
   conda: {file: kubernetes-node-1.34.3-h6950dcc_0.conda, sha256: d1f62e267993e810823d9feecd9937b0295115d285a703e345630a9df4131c16}
+# An earlier minor version, for a Release that a site passes through.
+kubernetes-server@1.33:
+  conda: {file: kubernetes-server-1.33.4-hc050d84_0.conda, sha256: a961963d4f91b4763933e3ca79fe67572a9a3a3826b1dfea4e159d0aca2f4cb9}
+kubernetes-node@1.33:
+  conda: {file: kubernetes-node-1.33.4-hc050d84_0.conda, sha256: 9b18045f00f969cfd1691a7744bdd536e531c80b01178b73fadfc3fc181cb8aa}
 kubernetes-client:
   conda: {file: kubernetes-client-1.34.3-h6950dcc_0.conda, sha256: 1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e}
 kubernetes-helm:

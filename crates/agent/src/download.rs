@@ -1,6 +1,5 @@
 //! Getting a Release's files from the hub, and laying them out.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,17 +7,89 @@ use anyhow::{Context, Result};
 use axum::body::Body;
 use axum::http::{Request, Response, StatusCode, header};
 use farside_api::release::File;
-use farside_api::{ObjectRef, sha256_hex};
+use farside_api::site::{Member, Stage};
 use farside_link::http::accepted;
 use farside_link::protocol::path;
 use farside_manifest::clean_path;
+use futures::StreamExt;
 use futures::future::try_join_all;
 
 use crate::Agent;
-use crate::stages::Hopeless;
+use crate::planner::Answer;
+use crate::stages::{Hopeless, Node};
+
+/// Orders reach a site's nodes at about the same time.
+const SENIOR_PATIENCE: Duration = Duration::from_secs(10);
 
 const AT_ONCE: usize = 4;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+
+impl Node {
+    /// The first control node fetches from the hub, and the others from it.
+    pub(crate) async fn fetch_all(&self, files: &[&File]) -> Result<()> {
+        let (senior, limit) = (self.sharer().await?, self.orders().download_limit);
+        let fetch = async |file: &File| {
+            if let Some((senior, has_all)) = senior {
+                let shared = self
+                    .agent
+                    .obtain(file, &format!("/v1/blobs/{}", file.digest), |request| {
+                        self.send(senior, request)
+                    })
+                    .await;
+                if shared.is_ok() || !has_all {
+                    return shared.map_err(|_| {
+                        anyhow::anyhow!("waiting for {} to download the Release", senior.name)
+                    });
+                }
+            }
+            let tunnel = self.agent.tunnel.borrow().clone();
+            let send = async |request| {
+                Ok(tunnel
+                    .context("there is no tunnel to the hub")?
+                    .send(request)
+                    .await?
+                    .map(|body| paced(body, limit)))
+            };
+            self.agent
+                .obtain(file, &path(&self.site, &format!("blobs/{}", file.digest)), send)
+                .await
+        };
+        for some in files.chunks(if limit.is_some() { 1 } else { AT_ONCE }) {
+            try_join_all(some.iter().map(|file| fetch(file))).await?;
+        }
+        Ok(())
+    }
+
+    /// The node to fetch from, and whether it has all that it is going to get.
+    async fn sharer(&self) -> Result<Option<(&Member, bool)>> {
+        for senior in self.seniors() {
+            match self.ask::<Answer>(senior, "ping", &false).await {
+                Ok(answer) if answer.is_blocked => {}
+                Ok(answer) if answer.release == self.orders().release.name => {
+                    return Ok(Some((senior, answer.passed.contains(&Stage::Agent))));
+                }
+                _ => anyhow::ensure!(
+                    self.ordered_at.elapsed() > SENIOR_PATIENCE,
+                    "waiting for {} to get its orders",
+                    senior.name
+                ),
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn paced(body: Body, bytes_a_second: Option<u64>) -> Body {
+    let Some(limit) = bytes_a_second else { return body };
+    let (started, mut bytes) = (tokio::time::Instant::now(), 0);
+    Body::from_stream(body.into_data_stream().then(move |chunk| {
+        bytes += chunk.as_ref().map_or(0, |chunk| chunk.len());
+        let due = tokio::time::sleep_until(
+            started + Duration::from_secs_f64(bytes as f64 / limit.max(1) as f64),
+        );
+        futures::FutureExt::map(due, |()| chunk)
+    }))
+}
 
 impl Agent {
     /// The file's place in the store. If it is not there, `send` asks the hub for the rest of it.
@@ -52,33 +123,11 @@ impl Agent {
         Ok(blobs.path(&file.digest))
     }
 
-    pub(crate) async fn fetch(&self, site: &ObjectRef, file: &File) -> Result<PathBuf> {
-        let tunnel = self.tunnel.borrow().clone();
-        let send =
-            async |request| tunnel.context("there is no tunnel to the hub")?.send(request).await;
-        self.obtain(file, &path(site, &format!("blobs/{}", file.digest)), send).await
-    }
-
-    /// A folder that holds exactly these files. One that is in place is whole.
-    pub(crate) async fn install(
-        &self,
-        site: &ObjectRef,
-        name: &str,
-        files: &[&File],
-    ) -> Result<PathBuf> {
-        let hash = sha256_hex(&serde_json::to_vec(files)?);
-        let place = self.state.folder().join(format!("parts/{name}-{}", &hash[..12]));
+    /// Makes a folder of files that are in the store. One that is in place is whole.
+    pub(crate) fn install(&self, folder: &str, files: &[&File]) -> Result<()> {
+        let place = self.state.parts().join(folder);
         if place.is_dir() {
-            return Ok(place);
-        }
-        let distinct: Vec<_> = files
-            .iter()
-            .map(|file| (&file.digest, *file))
-            .collect::<BTreeMap<_, _>>()
-            .into_values()
-            .collect();
-        for some in distinct.chunks(AT_ONCE) {
-            try_join_all(some.iter().map(|file| self.fetch(site, file))).await?;
+            return Ok(());
         }
         let work = place.with_extension("partial");
         let _ = std::fs::remove_dir_all(&work);
@@ -99,6 +148,6 @@ impl Agent {
             std::fs::File::open(work.join(folder))?.sync_all()?;
         }
         std::fs::rename(work, &place)?;
-        Ok(place)
+        Ok(std::fs::File::open(self.state.parts())?.sync_all()?)
     }
 }

@@ -6,10 +6,14 @@
 
 mod attached;
 mod balancer;
+mod board;
 mod download;
+mod maintenance;
 mod peers;
+mod planner;
 mod stages;
 mod state;
+mod succession;
 mod supervisor;
 mod token_source;
 mod uplink;
@@ -53,6 +57,8 @@ struct Agent {
     tunnel: watch::Sender<Option<Tunnel>>,
     /// Where the hub's requests go.
     api: watch::Sender<Option<Arc<Cluster>>>,
+    /// It has set up the pod network since it started.
+    has_network: std::sync::atomic::AtomicBool,
 }
 
 impl Agent {
@@ -60,6 +66,9 @@ impl Agent {
         let state = State::at(&options.state);
         let report = Report {
             progress: state.read()?,
+            versions: state.read::<planner::Ledger>()?.map(|ledger| {
+                ledger.versions(state.folder().join("etcd").exists(), farside_node::os::version())
+            }),
             trouble: Some("it is starting".into()),
             ..Report::default()
         };
@@ -68,6 +77,7 @@ impl Agent {
             report: watch::Sender::new(report),
             tunnel: watch::Sender::default(),
             api: watch::Sender::default(),
+            has_network: false.into(),
             options,
             state,
             key,

@@ -1,4 +1,4 @@
-//! What a site's nodes ask of its control nodes, over their own network and with no hub.
+//! What a site's nodes ask of each other, over their own network and with no hub.
 //!
 //! Both ends know each other by the keys in their orders. The site's CA key goes this way to
 //! control nodes alone; a worker gets only certificates, in the name that the orders give it.
@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use axum::body::Body;
-use axum::extract::{Extension, State};
-use axum::routing::post;
+use axum::extract::{Extension, Path, State};
+use axum::http::{HeaderMap, Request, Response};
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use farside_api::site::{Member, Role};
 use farside_link::dial;
@@ -24,6 +25,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
+use crate::board::{self, Seen};
+use crate::planner::Answer;
 use crate::stages::{Node, host_of};
 
 const PORT: u16 = 6444;
@@ -42,18 +45,14 @@ struct Issued {
     authority: String,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Pong {
-    /// The Release whose workloads it has seen healthy.
-    pub delivered: Option<String>,
-}
-
 type Asker = Extension<Arc<Caller>>;
 
 /// Serves until dropped.
 pub(crate) async fn serve(node: Arc<Node>) -> Result<()> {
     let routes = Router::new()
         .route("/v1/ping", post(ping))
+        .route("/v1/site", post(site))
+        .route("/v1/blobs/{digest}", get(blob))
         .route("/v1/secrets", post(secrets))
         .route("/v1/etcd", post(join_etcd))
         .route("/v1/certificate", post(certify));
@@ -63,12 +62,40 @@ pub(crate) async fn serve(node: Arc<Node>) -> Result<()> {
     Ok(())
 }
 
-async fn ping(State(node): State<Arc<Node>>, asker: Asker) -> Result<Json<Pong>, Refusal> {
+async fn ping(
+    State(node): State<Arc<Node>>,
+    asker: Asker,
+    body: Body,
+) -> Result<Json<Answer>, Refusal> {
     node.member(&asker, None)?;
-    let delivered = node
-        .has_passed(farside_api::site::Stage::Workloads)
-        .then(|| node.ordered.orders.release.name.clone());
-    Ok(Json(Pong { delivered }))
+    Ok(Json(node.answer(message(body).await?).await?))
+}
+
+async fn site(
+    State(node): State<Arc<Node>>,
+    asker: Asker,
+    body: Body,
+) -> Result<Json<Seen>, Refusal> {
+    let host = node.member(&asker, None)?;
+    let api = node.agent.api.borrow().clone().context("its API server is not up")?;
+    Ok(Json(board::serve(&api, &node.orders().nodes, &host.name, message(body).await?).await?))
+}
+
+async fn blob(
+    State(node): State<Arc<Node>>,
+    asker: Asker,
+    Path(digest): Path<farside_api::Digest>,
+    request: HeaderMap,
+) -> Result<Response<Body>, Refusal> {
+    node.member(&asker, None)?;
+    // The store also holds snapshots, which are not for workers.
+    let file = node
+        .release
+        .files()
+        .any(|file| file.digest == digest)
+        .then(|| node.agent.state.blobs().path(&digest));
+    file.and_then(|file| farside_link::blobs::answer(&file, &request).ok())
+        .ok_or_else(|| Refusal::new(Reason::NotFound, "it has no such file"))
 }
 
 async fn secrets(
@@ -129,6 +156,18 @@ impl Node {
         })?)?)
     }
 
+    pub(crate) async fn send(
+        &self,
+        peer: &Member,
+        request: Request<Body>,
+    ) -> Result<Response<Body>> {
+        let stream = dial(&format!("{}:{PORT}", host_of(peer)?.address), None).await?;
+        let stream =
+            tls::connect(stream, Pin::Node(peer.key_id.clone()), Some(self.agent.key.proof(None)?))
+                .await?;
+        http::send(stream, request).await
+    }
+
     pub(crate) async fn ask<T: DeserializeOwned>(
         &self,
         peer: &Member,
@@ -136,15 +175,7 @@ impl Node {
         request: &(impl Serialize + Sync),
     ) -> Result<T> {
         let exchange = async {
-            let stream = dial(&format!("{}:{PORT}", host_of(peer)?.address), None).await?;
-            let stream = tls::connect(
-                stream,
-                Pin::Node(peer.key_id.clone()),
-                Some(self.agent.key.proof(None)?),
-            )
-            .await?;
-            answer(http::send(stream, http::post(&format!("/v1/{resource}"), request)?).await?)
-                .await
+            answer(self.send(peer, http::post(&format!("/v1/{resource}"), request)?).await?).await
         };
         let outcome = tokio::time::timeout(TIMEOUT, exchange)
             .await

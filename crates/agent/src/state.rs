@@ -18,6 +18,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::planner::{GoalId, Ledger};
+
 const FORMAT: u64 = 1;
 
 pub(crate) trait Stored: Serialize + DeserializeOwned {
@@ -34,6 +36,41 @@ pub(crate) struct Ordered {
 /// What `farside node` keeps running, by name.
 pub(crate) type Services = BTreeMap<String, Service>;
 
+/// What Releases have put on the node, beside its programs.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Installed {
+    pub bootstrap: Vec<farside_api::release::File>,
+    pub images: Vec<farside_api::release::File>,
+    /// The files of the last two Releases that it finished.
+    pub files: [Vec<farside_api::Digest>; 2],
+}
+
+/// How a new agent has fared.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Trial {
+    pub goal: GoalId,
+    pub crash: Option<String>,
+    /// How many trials ended with no tunnel.
+    pub silences: u8,
+}
+
+/// How often a program has become the supervisor, since it last lasted.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Starts {
+    pub program: PathBuf,
+    pub count: u8,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Link {
+    /// The agent that `farside node` starts.
+    Agent,
+    /// The last one that opened a tunnel. While the two differ, the first is on trial.
+    Proven,
+}
+
 macro_rules! stored {
     ($($type:ty: $file:literal),*) => {$(
         impl Stored for $type {
@@ -42,6 +79,7 @@ macro_rules! stored {
     )*};
 }
 stored!(Ticket: "enrolment.json", Ordered: "orders.json", Progress: "progress.json", Services: "services.json", Membership: "etcd.json");
+stored!(Ledger: "ledger.json", Installed: "installed.json", Trial: "trial.json", Starts: "supervisor.json");
 
 #[derive(Debug, Clone)]
 pub(crate) struct State(PathBuf);
@@ -118,17 +156,35 @@ impl State {
         self.0.join("token")
     }
 
-    /// A link to the agent that `farside node` starts.
     pub fn agent(&self) -> PathBuf {
-        self.0.join("bin/farside")
+        self.place_of(Link::Agent)
     }
 
-    pub fn set_agent(&self, program: &Path) -> Result<()> {
+    fn place_of(&self, link: Link) -> PathBuf {
+        self.0.join(match link {
+            Link::Agent => "bin/farside",
+            Link::Proven => "bin/proven",
+        })
+    }
+
+    pub fn link(&self, link: Link) -> Option<PathBuf> {
+        self.place_of(link).read_link().ok()
+    }
+
+    pub fn parts(&self) -> PathBuf {
+        self.0.join("parts")
+    }
+
+    pub fn backups(&self) -> PathBuf {
+        self.0.join("backups")
+    }
+
+    pub fn set_link(&self, link: Link, program: &Path) -> Result<()> {
         let (folder, next) = (self.0.join("bin"), self.0.join("bin/next"));
         std::fs::create_dir_all(&folder)?;
         let _ = std::fs::remove_file(&next);
         std::os::unix::fs::symlink(program, &next)?;
-        std::fs::rename(next, self.agent())?;
+        std::fs::rename(next, self.place_of(link))?;
         Ok(File::open(folder)?.sync_all()?)
     }
 

@@ -2,7 +2,7 @@
 //! It needs no hub, and no agent, to bring a node back after a reboot.
 
 use std::net::Ipv4Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,28 +13,72 @@ use ipnet::Ipv4Net;
 use rustix::process::{Pid, Signal, getppid, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::state::{Services, State};
+use crate::state::{Link, Services, State};
+use crate::succession::{HANDOVER, Succession};
 use crate::{Options, token_source};
 
 /// Tells the agent whom to wake when it has changed the list of services.
 const SUPERVISOR: &str = "FARSIDE_SUPERVISOR";
+const LOGS: &str = "FARSIDE_LOGS";
+/// It does nothing to a process that has no handler yet, as after an exec.
+const WAKE: Signal = Signal::WINCH;
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
 /// Services are started even with no address, and wait for it by themselves.
 const ADDRESS_PATIENCE: Duration = Duration::from_secs(30);
 
-/// Called by the agent.
-pub(crate) fn wake() {
+/// For the agent.
+fn own() -> Option<Pid> {
     let named = std::env::var(SUPERVISOR).ok().and_then(|pid| Pid::from_raw(pid.parse().ok()?));
-    if let Some(parent) = getppid().filter(|parent| Some(*parent) == named) {
-        let _ = kill_process(parent, Signal::HUP);
+    getppid().filter(|parent| Some(*parent) == named)
+}
+
+pub(crate) fn wake() {
+    let _ = own().map(|supervisor| kill_process(supervisor, WAKE));
+}
+
+pub(crate) fn logs() -> PathBuf {
+    std::env::var_os(LOGS).unwrap_or_default().into()
+}
+
+/// A service that is running.
+pub(crate) struct Process {
+    pid: Pid,
+    pub program: PathBuf,
+    pub started: std::time::SystemTime,
+}
+
+impl Process {
+    /// The supervisor starts it again.
+    pub fn kill(self) {
+        let _ = kill_process(self.pid, Signal::KILL);
     }
+}
+
+pub(crate) fn process(name: &str) -> Option<Process> {
+    let file = logs().join(format!("{name}.pid"));
+    let number: i32 = std::fs::read_to_string(&file).ok()?.parse().ok()?;
+    // After a reboot, the id in the file may be anyone's.
+    let parent = format!("PPid:\t{}", own()?.as_raw_pid());
+    std::fs::read_to_string(format!("/proc/{number}/status"))
+        .ok()?
+        .lines()
+        .find(|line| *line == parent)?;
+    let program = std::fs::read_link(format!("/proc/{number}/exe")).ok()?;
+    Some(Process {
+        pid: Pid::from_raw(number)?,
+        program,
+        started: file.metadata().ok()?.modified().ok()?,
+    })
 }
 
 /// Runs until dropped, which ends every service.
 pub async fn supervise(options: Options, logs: &Path) -> Result<()> {
     let state = State::at(&options.state);
-    let (_lock, mut woken) = (state.lock("node")?, signal(SignalKind::hangup())?);
+    let (_lock, mut woken) = (state.lock("node")?, signal(SignalKind::from_raw(WAKE.as_raw()))?);
     let (mut supervisor, mut complaint) = (Supervisor::new(logs)?, String::new());
+    if let Ok(handover) = std::env::var(HANDOVER) {
+        supervisor.inherit(&handover)?;
+    }
     let interface = loop {
         let set_up = async {
             set_up_network(&options, &token_source::ticket(&options).await?, &mut supervisor).await
@@ -51,25 +95,40 @@ pub async fn supervise(options: Options, logs: &Path) -> Result<()> {
     };
 
     if !state.agent().exists() {
-        state.set_agent(&std::env::current_exe()?)?;
+        state.set_link(Link::Agent, &std::env::current_exe()?)?;
     }
-    let mut agent = tied_command(state.agent());
-    agent.envs(std::env::vars_os()).env(SUPERVISOR, std::process::id().to_string());
-    agent
-        .arg("agent")
-        .arg(flag("state-dir", &options.state))
-        .arg(format!("--interface={interface}"));
-    agent.args(options.user_data.iter().map(|file| flag("user-data", file)));
-    supervisor.keep("agent", agent)?;
+    let agent = || {
+        let mut agent = tied_command(state.agent());
+        agent.envs(std::env::vars_os().filter(|(name, _)| name != HANDOVER));
+        agent.env(SUPERVISOR, std::process::id().to_string()).env(LOGS, logs);
+        agent
+            .arg("agent")
+            .arg(flag("state-dir", &options.state))
+            .arg(format!("--interface={interface}"));
+        agent.args(options.user_data.iter().map(|file| flag("user-data", file)));
+        agent
+    };
+    supervisor.keep("agent", agent())?;
 
-    let mut running = Services::new();
+    let (mut running, mut succession) = (Services::new(), Succession::new());
     loop {
         // A list that cannot be read stops nothing that runs.
         match state.read::<Services>() {
             Ok(wanted) => follow(&mut supervisor, &mut running, wanted.unwrap_or_default()),
             Err(error) => tracing::error!("{error:#}"),
         }
-        woken.recv().await;
+        let judged =
+            succession.judge_agent(&state, &supervisor).and_then(|is_restored| match is_restored {
+                true => supervisor.keep("agent", agent()),
+                false => succession.renew_self(&state, &supervisor),
+            });
+        if let Err(error) = judged {
+            tracing::error!("{error:#}");
+        }
+        tokio::select! {
+            _ = woken.recv() => {}
+            () = tokio::time::sleep(LOOK_AGAIN), if succession.is_watchful() => {}
+        }
     }
 }
 
@@ -87,6 +146,7 @@ fn follow(supervisor: &mut Supervisor, running: &mut Services, wanted: Services)
             }
         }
     }
+    supervisor.disinherit();
 }
 
 /// What to do about the outside interface's address.

@@ -168,7 +168,7 @@ impl Direct<'_> {
         let program = agent
             .obtain(file, &self.path("agent"), |request| self.send_with(token, request))
             .await?;
-        agent.state.set_agent(&program).map(|()| None)
+        agent.state.set_link(crate::state::Link::Agent, &program).map(|()| None)
     }
 }
 
@@ -184,7 +184,11 @@ pub(crate) fn verified(
 
 /// Runs the tunnel, and tells why it ended.
 async fn carry(agent: &Arc<Agent>, ticket: &Ticket, stream: impl Stream) -> anyhow::Error {
-    let routes = Router::new().route(PING, get(ping)).fallback(pass_on).with_state(agent.clone());
+    let routes = Router::new()
+        .route(PING, get(ping))
+        .merge(crate::maintenance::routes())
+        .fallback(pass_on)
+        .with_state(agent.clone());
     let (tunnel, carry) = Tunnel::new(stream, Side::Node, routes);
     agent.tunnel.send_replace(Some(tunnel.clone()));
     let error = tokio::select! {

@@ -21,8 +21,12 @@ pub fn farside_crds() -> Vec<Value> {
         fixed("mode", "'Managed'"),
         fixed("highAvailability", "false"),
         rule(
-            "!has(oldSelf.release) || (has(self.release) && self.release == oldSelf.release)",
-            "release cannot be changed once it is set",
+            "!has(oldSelf.release) || has(self.release)",
+            "release cannot be removed once it is set",
+        ),
+        rule(
+            "!has(self.mode) || self.mode == 'Managed' || !(has(self.maintenanceWindow) || has(self.cloudProvider) || has(self.downloadLimit) || has(self.backup) || has(self.restore) || has(self.permit) || (has(self.drain) && self.drain))",
+            "only a Managed site is upgraded, backed up or restored",
         ),
         rule(
             "!has(self.mode) || self.mode == 'Managed' || !(has(self.release) || (has(self.highAvailability) && self.highAvailability))",

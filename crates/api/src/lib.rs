@@ -11,6 +11,7 @@ mod object;
 pub mod release;
 mod selector;
 pub mod site;
+pub mod upgrade;
 
 pub use condition::{Condition, Conditions, READY, RECONCILING, STALLED, Truth};
 pub use crds::{MANAGED_BY, farside_crds, flux_crds, nephio_crds};

@@ -7,6 +7,8 @@ use kube::CustomResource;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+use crate::GoDuration;
+
 /// What a node runs. It cannot be changed.
 #[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -18,11 +20,15 @@ use serde::{Deserialize, Serialize};
     printcolumn = r#"{"name":"Agent","type":"string","jsonPath":".spec.agent.version"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
+#[serde(rename_all = "camelCase")]
 pub struct ReleaseSpec {
+    /// Orders Releases: a node refuses a lower one than it has run.
+    #[serde(default)]
+    pub serial: u64,
     /// The farside binary, as `bin/farside`.
     pub agent: Part,
     /// The operating system that a node must run; any, if absent.
-    pub os: Option<Part>,
+    pub os: Option<OperatingSystem>,
     /// etcd.
     pub etcd: Part,
     /// Kubernetes's own programs.
@@ -35,6 +41,26 @@ pub struct ReleaseSpec {
     /// Manifests that are applied to the site, by stage.
     #[serde(default)]
     pub manifests: Vec<Manifests>,
+    /// Files that every node writes, each named by its path, with the Site's variables filled in.
+    #[serde(default)]
+    pub bootstrap: Vec<File>,
+    /// The clouds that a Site can name.
+    #[serde(default)]
+    pub cloud_providers: Vec<CloudProvider>,
+    /// Manifests of storage settings.
+    #[serde(default)]
+    pub storage: Vec<File>,
+    /// Jobs that each site runs once, in order, each known by its name.
+    #[serde(default)]
+    pub migrations: Vec<File>,
+    /// Manifests of the data plane's ongoing objects, applied last.
+    #[serde(default)]
+    pub ongoing: Vec<File>,
+    /// The versions that platform-managed applications are updated to.
+    #[serde(default)]
+    pub applications: Vec<Application>,
+    /// How long each step of an upgrade may take; 10m by default.
+    pub deadline: Option<GoDuration>,
     /// The signature over this Release's name and every other field.
     pub signature: Option<Signature>,
 }
@@ -46,6 +72,48 @@ pub struct Part {
     pub version: String,
     /// Their files.
     pub files: Vec<File>,
+}
+
+/// An operating system.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct OperatingSystem {
+    /// The IMAGE_VERSION, or else VERSION_ID, in its /etc/os-release.
+    pub version: String,
+    /// What installs it. With none, a node must run it already.
+    pub driver: Option<OsDriver>,
+    /// Its image, for the driver.
+    #[serde(default)]
+    pub files: Vec<File>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OsDriver {
+    Slots,
+    Bootc,
+    Rauc,
+}
+
+/// A cloud's integration.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct CloudProvider {
+    /// What a Site calls it.
+    pub name: String,
+    /// The keys that the site's Secret kube-system/cloud-credentials must hold.
+    pub keys: Vec<String>,
+    /// A Job that completes if the cloud accepts them.
+    pub check: File,
+    /// What is then applied.
+    pub manifests: File,
+}
+
+/// A version of an application.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Application {
+    /// The application's name.
+    pub name: String,
+    /// Its version.
+    pub version: String,
 }
 
 /// A blob in the hub's store.
@@ -85,11 +153,23 @@ impl ReleaseSpec {
         self.agent.files.iter().find(|file| file.name == Self::AGENT_FILE)
     }
 
-    pub fn files(&self) -> impl Iterator<Item = &File> {
-        let parts =
-            [&self.agent, &self.etcd, &self.kubernetes, &self.runtime].into_iter().chain(&self.os);
+    pub fn deadline(&self) -> std::time::Duration {
+        self.deadline.map_or(std::time::Duration::from_secs(600), |deadline| deadline.0)
+    }
+
+    /// Those that one node applies for the whole site.
+    pub fn site_wide_files(&self) -> impl Iterator<Item = &File> {
+        let clouds = self.cloud_providers.iter().flat_map(|cloud| [&cloud.check, &cloud.manifests]);
         let manifests = self.manifests.iter().map(|manifests| &manifests.file);
-        parts.flat_map(|part| &part.files).chain(&self.images).chain(manifests)
+        manifests.chain(clouds).chain(&self.storage).chain(&self.migrations).chain(&self.ongoing)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &File> {
+        let parts = [&self.agent, &self.etcd, &self.kubernetes, &self.runtime]
+            .into_iter()
+            .flat_map(|part| &part.files);
+        let os = self.os.iter().flat_map(|os| &os.files);
+        parts.chain(os).chain(&self.images).chain(&self.bootstrap).chain(self.site_wide_files())
     }
 }
 

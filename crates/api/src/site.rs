@@ -1,5 +1,6 @@
 //! Site and Registration.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::Ipv4Addr;
 
@@ -8,6 +9,8 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::release::Signature;
+use crate::upgrade::{BackupSchedule, Restore, Upgrade, Versions, Window};
 use crate::{Conditions, Digest, ObjectRef, kinds};
 
 /// What a site is made of.
@@ -20,7 +23,7 @@ use crate::{Conditions, Digest, ObjectRef, kinds};
     namespaced,
     status = "SiteStatus",
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.state"}"#,
-    printcolumn = r#"{"name":"Release","type":"string","jsonPath":".spec.release"}"#,
+    printcolumn = r#"{"name":"Release","type":"string","jsonPath":".status.release"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
     printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
 )]
@@ -31,10 +34,29 @@ pub struct SiteSpec {
     pub mode: Mode,
     /// Waits for three nodes, and makes them all control nodes.
     pub high_availability: bool,
-    /// The Release that the nodes of a Managed site run.
+    /// The Release that the nodes of a Managed site are to run. Changing it upgrades the site.
     pub release: Option<String>,
     /// Admits a node only once a person has approved its Registration.
     pub require_approval: bool,
+    /// A Release that has failed is tried again when this changes.
+    pub attempt: u32,
+    /// Leave, signed with the release key, to take an older Release that the site never ran.
+    pub permit: Option<Signature>,
+    /// When an upgrade may start; at any time, if absent.
+    pub maintenance_window: Option<Window>,
+    /// Replaces the pods of a Release's DaemonSets node by node, each drained, control nodes last.
+    pub drain: bool,
+    /// What the Release's bootstrap files are filled in with. They are no place for secrets.
+    pub variables: BTreeMap<String, String>,
+    /// The one of the Release's cloud providers that this site runs on.
+    pub cloud_provider: Option<String>,
+    /// The bytes a second at which a node may download from the hub.
+    #[schemars(range(min = 16384))]
+    pub download_limit: Option<u64>,
+    /// Has each control node take snapshots of etcd.
+    pub backup: Option<BackupSchedule>,
+    /// Set by `farside site restore`.
+    pub restore: Option<Restore>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -53,6 +75,12 @@ pub struct SiteStatus {
     pub observed_generation: i64,
     /// The verdict on the site.
     pub state: Option<SiteState>,
+    /// The last Release that every node finished.
+    pub release: Option<String>,
+    /// The one before that.
+    pub previous_release: Option<String>,
+    /// The upgrade that is due or under way.
+    pub upgrade: Option<Upgrade>,
     /// The admitted nodes, in order. A name or a role that is set here never changes.
     pub nodes: Vec<Member>,
     /// When the site was last heard from. It is set only while the site is Unknown.
@@ -66,6 +94,7 @@ pub struct SiteStatus {
 pub enum SiteState {
     Waiting,
     Provisioning,
+    Upgrading,
     Ready,
     Degraded,
     Blocked,
@@ -218,7 +247,9 @@ pub struct RegistrationStatus {
     pub role: Option<Role>,
     /// How far its clock is ahead of the hub's; 0 if within a few seconds.
     pub clock_offset_seconds: Option<i64>,
-    /// The start of its bring-up, a blockage, or the outcome. Passing stages are not stored.
+    /// What it ran when `progress` was last stored.
+    pub versions: Option<Versions>,
+    /// The start of its bring-up or upgrade, a blockage, or the outcome. Passing stages are not stored.
     pub progress: Option<Progress>,
     /// Ready, whose message says what the node waits for.
     pub conditions: Conditions,
@@ -252,6 +283,9 @@ impl Progress {
 pub struct PassedStage {
     /// The stage.
     pub stage: Stage,
+    /// When it was last begun, by the node's clock.
+    #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    pub started_at: Option<Timestamp>,
     /// When it was first done, by the node's clock.
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub finished_at: Timestamp,
@@ -259,11 +293,14 @@ pub struct PassedStage {
 
 /// A stage that cannot be done.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Blockage {
     /// The stage.
     pub stage: Stage,
     /// Why not.
     pub message: String,
+    /// The Site's attempt, if the node has given that up. Otherwise it is still trying.
+    pub failed_attempt: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -6,6 +6,7 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use aws_lc_rs::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::ObjectRef;
 use farside_api::release::{ReleaseSpec, Signature};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -30,7 +31,16 @@ fn signed_bytes(name: &str, spec: &Value) -> Vec<u8> {
     json!(["farside-release-v1", name, spec]).to_string().into_bytes()
 }
 
+fn permit_bytes(site: &ObjectRef, from: &str, to: &str) -> Vec<u8> {
+    json!(["farside-permit-v1", site.namespace, site.name, from, to]).to_string().into_bytes()
+}
+
 impl ReleaseKey {
+    /// Leave for one site to go from one Release to an older one.
+    pub fn permit(&self, site: &ObjectRef, from: &str, to: &str) -> Signature {
+        let value = BASE64_STANDARD.encode(self.0.sign(&permit_bytes(site, from, to)));
+        Signature { public_key: self.public().into(), value }
+    }
     /// The text of a new private key's file.
     pub fn generate() -> Result<String> {
         let key = Ed25519KeyPair::generate()?.to_pkcs8()?;
@@ -53,6 +63,12 @@ impl ReleaseKey {
 }
 
 impl PublicKey {
+    pub fn permits(&self, permit: &Signature, site: &ObjectRef, from: &str, to: &str) -> bool {
+        let signature = decode(&permit.value, "").unwrap_or_default();
+        UnparsedPublicKey::new(&ED25519, &self.0)
+            .verify(&permit_bytes(site, from, to), &signature)
+            .is_ok()
+    }
     /// The key that a Release says it is signed by.
     pub fn named_in(name: &str, spec: &Value) -> Result<Self> {
         let named = spec["signature"]["publicKey"].as_str();

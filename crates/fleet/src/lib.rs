@@ -9,6 +9,7 @@ mod endpoint;
 mod registration;
 mod roster;
 mod site;
+mod upgrade;
 mod verdict;
 
 use std::sync::Arc;

@@ -10,7 +10,7 @@ use farside_cluster::{ClusterError, Next, Observer, Reconciler, Subject};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::{Fleet, verdict};
+use crate::{Fleet, upgrade, verdict};
 
 pub(crate) struct Reporter(pub Arc<Fleet>);
 
@@ -29,8 +29,8 @@ impl Reconciler for Reporter {
         let Some(site) = site.filter(|site| object.is_owned_by(site)) else {
             return Ok(Next::OnChange);
         };
-        let roster = site.status::<SiteStatus>().unwrap_or_default().nodes;
-        let member = roster.iter().find(|member| member.key_id == spec.key_id);
+        let standing = site.status::<SiteStatus>().unwrap_or_default();
+        let member = standing.nodes.iter().find(|member| member.key_id == spec.key_id);
         let line =
             fleet.switchboard.lines(&site).read(observer).remove(&spec.key_id).unwrap_or_default();
 
@@ -55,7 +55,7 @@ impl Reconciler for Reporter {
             }
             Some(member) => {
                 let (state, mut message) = verdict::of_node(
-                    &site.spec::<SiteSpec>().unwrap_or_default(),
+                    &upgrade::judged(&site.spec::<SiteSpec>().unwrap_or_default(), &standing),
                     (member, line.report.as_ref()),
                 );
                 if let Some(since) = line.last_heard.filter(|_| state == SiteState::Unknown) {
@@ -65,7 +65,12 @@ impl Reconciler for Reporter {
             }
         };
         if let Some(report) = line.report {
-            status.progress = report.progress.map(lasting).or(status.progress);
+            let progress = report.progress.map(lasting).or(status.progress.clone());
+            let is_lasting = progress.as_ref().is_some_and(|progress| !progress.stages.is_empty());
+            if is_lasting || progress != status.progress {
+                status.versions = report.versions.or(status.versions);
+            }
+            status.progress = progress;
             status.clock_offset_seconds = Some(line.clock_offset_seconds);
         }
         (status.node, status.role) =

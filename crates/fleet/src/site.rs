@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use crate::access::{self, Access};
-use crate::{Fleet, roster, verdict};
+use crate::{Fleet, roster, upgrade, verdict};
 
 pub(crate) struct Keeper(pub Arc<Fleet>);
 
@@ -46,11 +46,13 @@ impl Reconciler for Keeper {
         status.nodes = roster::assign(&spec, status.nodes, registered.iter().collect());
 
         let lines = fleet.switchboard.lines(&site).read(observer);
-        let present = status.nodes.iter().filter(|member| !member.removed);
+        let members = status.nodes.clone();
+        let present = members.iter().filter(|member| !member.removed);
         let heard: Vec<_> = present
             .map(|member| (member, lines.get(&member.key_id).and_then(|line| line.report.as_ref())))
             .collect();
         let unapproved = registered.iter().filter(|node| !node.approved && !node.revoked).count();
+        let delay = upgrade::advance(fleet, observer, &site, &spec, &mut status, &heard).await?;
         let release = spec.release.as_ref().map(|name| ObjectRef::new(kinds::RELEASE, "", name));
         let (state, mut message) = match (&access, release) {
             (Access::Taken(name), _) => (
@@ -65,8 +67,20 @@ impl Reconciler for Keeper {
             (_, None) if spec.mode == Mode::Managed => {
                 (SiteState::Waiting, "waiting for spec.release to name a Release".into())
             }
-            _ => verdict::of_site(&spec, &heard, unapproved),
+            _ => match (
+                verdict::of_site(&upgrade::judged(&spec, &status), &heard, unapproved),
+                delay.verdict,
+            ) {
+                (
+                    (SiteState::Ready | SiteState::Upgrading | SiteState::Provisioning, _),
+                    Some(verdict),
+                )
+                | (verdict, _) => verdict,
+            },
         };
+        if let Some((opens, upgrade)) = delay.until.zip(status.upgrade.as_ref()) {
+            message = format!("{message}; the upgrade to {} starts at {opens}", upgrade.release);
+        }
 
         // Nodes that have not yet found a hub that has just started are not gone.
         let is_settling = Instant::now() < fleet.switchboard.settled
@@ -97,7 +111,13 @@ impl Reconciler for Keeper {
         );
         subject.write_status(&status).await?;
         Ok(match access {
-            Access::Kept(until_rotation) => Next::At(Instant::now() + until_rotation),
+            Access::Kept(until_rotation) => {
+                let until_window =
+                    delay.until.map(|opens| opens.duration_since(now).unsigned_abs());
+                Next::At(
+                    Instant::now() + until_rotation.min(until_window.unwrap_or(until_rotation)),
+                )
+            }
             Access::Taken(_) => Next::OnChange,
         })
     }

@@ -24,10 +24,28 @@ pub(crate) fn of_node(site: &SiteSpec, (member, report): Heard) -> (SiteState, S
     if let Some(objection) = &report.objection {
         return (SiteState::Blocked, format!("it refuses its orders: {objection}"));
     }
-    let progress = report.progress.as_ref();
+    let progress = report
+        .progress
+        .as_ref()
+        .filter(|progress| site.release.as_ref().is_none_or(|own| *own == progress.release));
+    let has_been_up = report.versions.as_ref().is_some_and(|versions| versions.release.is_some());
     let is_up = site.mode != Mode::Managed
+        || (has_been_up && site.release.is_none())
         || progress.is_some_and(|progress| progress.has_passed(Stage::Finish));
-    match (progress.and_then(|progress| progress.blockage.as_ref()), &report.trouble) {
+    let blockage = progress.and_then(|progress| progress.blockage.as_ref());
+    match (
+        blockage.filter(|blockage| {
+            blockage.failed_attempt.is_none_or(|attempt| attempt == site.attempt)
+        }),
+        &report.trouble,
+    ) {
+        (Some(blockage), _) if blockage.failed_attempt.is_some() => (
+            SiteState::Blocked,
+            format!(
+                "stage {} failed: {}; `farside site retry` tries again",
+                blockage.stage, blockage.message
+            ),
+        ),
         (Some(blockage), _) => {
             (SiteState::Blocked, format!("stage {}: {}", blockage.stage, blockage.message))
         }
@@ -35,7 +53,7 @@ pub(crate) fn of_node(site: &SiteSpec, (member, report): Heard) -> (SiteState, S
             (SiteState::Waiting, "it waits for the site's other nodes".into())
         }
         _ if !is_up => (
-            SiteState::Provisioning,
+            if has_been_up { SiteState::Upgrading } else { SiteState::Provisioning },
             format!("it is installing {}", site.release.as_deref().unwrap_or_default()),
         ),
         (_, Some(trouble)) => (SiteState::Degraded, trouble.clone()),
@@ -63,13 +81,17 @@ pub(crate) fn of_site(site: &SiteSpec, nodes: &[Heard], unapproved: usize) -> (S
         return (SiteState::Unknown, "no node has a tunnel to the hub".into());
     }
     let judged: Vec<_> = nodes.iter().map(|heard| (&heard.0.name, of_node(site, *heard))).collect();
-    for state in
-        [SiteState::Blocked, SiteState::Unknown, SiteState::Degraded, SiteState::Provisioning]
-    {
+    for state in [
+        SiteState::Blocked,
+        SiteState::Unknown,
+        SiteState::Degraded,
+        SiteState::Upgrading,
+        SiteState::Provisioning,
+    ] {
         if let Some((name, (_, why))) = judged.iter().find(|(_, (found, _))| *found == state) {
             let state = if state == SiteState::Unknown { SiteState::Degraded } else { state };
             // Naming each node as it finishes would cost a write apiece.
-            let what = if state == SiteState::Provisioning {
+            let what = if matches!(state, SiteState::Provisioning | SiteState::Upgrading) {
                 why.replacen("it is", "its nodes are", 1)
             } else {
                 format!("{name}: {why}")
@@ -118,7 +140,7 @@ mod tests {
         let report = |stages: &[Stage], blockage, trouble: Option<&str>| {
             let stages = stages
                 .iter()
-                .map(|stage| PassedStage { stage: *stage, finished_at: time })
+                .map(|stage| PassedStage { stage: *stage, started_at: None, finished_at: time })
                 .collect();
             let progress =
                 Some(Progress { release: "r".into(), started_at: time, stages, blockage });
@@ -126,12 +148,16 @@ mod tests {
                 progress,
                 serves_api: true,
                 trouble: trouble.map(String::from),
-                objection: None,
+                ..Report::default()
             }
         };
         let (up, new) = (report(&Stage::ALL, None, None), report(&[], None, Some("starting")));
         let sick = report(&Stage::ALL, None, Some("disk"));
-        let stuck = report(&[], Some(Blockage { stage: Stage::Etcd, message: "no".into() }), None);
+        let stuck = report(
+            &[],
+            Some(Blockage { stage: Stage::Etcd, message: "no".into(), failed_attempt: None }),
+            None,
+        );
         let of = |reports: &[Option<&'static Report>]| {
             reports.iter().map(|report| (&control, *report)).collect::<Vec<_>>()
         };

@@ -6,7 +6,9 @@ use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use farside_api::ObjectRef;
-use farside_api::site::{Facts, Member, Progress};
+use farside_api::release::Signature;
+use farside_api::site::{Facts, Member, Progress, Stage};
+use farside_api::upgrade::{BackupSchedule, Restore, Versions};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -16,6 +18,8 @@ use serde_json::Value;
 pub const TUNNEL: &str = "farside-tunnel/1";
 /// A node that serves its site's API answers 200 here.
 pub const PING: &str = "/farside/ping";
+/// Under this, a node gives the hub its snapshots and logs.
+pub const MAINTENANCE: &str = "/farside/maintenance";
 pub const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 /// The path of one of a site's resources on the hub.
@@ -53,6 +57,20 @@ pub struct Orders {
     /// Every node of the site that has a role, this one among them.
     pub nodes: Vec<Member>,
     pub release: SignedRelease,
+    /// The stage before which the node waits.
+    pub hold: Option<Stage>,
+    /// This and the rest are as in the Site's spec.
+    #[serde(default)]
+    pub attempt: u32,
+    pub permit: Option<Signature>,
+    #[serde(default)]
+    pub drain: bool,
+    #[serde(default)]
+    pub variables: std::collections::BTreeMap<String, String>,
+    pub cloud_provider: Option<String>,
+    pub download_limit: Option<u64>,
+    pub backup: Option<BackupSchedule>,
+    pub restore: Option<Restore>,
 }
 
 /// How a node is.
@@ -66,6 +84,11 @@ pub struct Report {
     pub trouble: Option<String>,
     /// Why it does not follow its orders.
     pub objection: Option<String>,
+    pub versions: Option<Versions>,
+    /// What its present stage is waiting for.
+    pub doing: Option<String>,
+    /// The last order to restore etcd that it has carried out.
+    pub restored: Option<String>,
 }
 
 /// A report, a heartbeat and a request for orders. The hub answers when it has news, or in time

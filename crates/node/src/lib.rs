@@ -6,6 +6,7 @@ pub mod etcd;
 mod facts;
 mod files;
 pub mod network;
+pub mod os;
 mod pki;
 mod supervisor;
 mod worker;

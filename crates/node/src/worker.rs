@@ -25,16 +25,16 @@ pub struct Worker<'a> {
     pub host: &'a Host,
 }
 
-fn pod_subnet(number: u8) -> String {
-    format!("10.244.{number}.0/24")
-}
-
 /// In a user namespace, pods can be given no cgroups.
 fn is_rootless() -> bool {
     std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.contains("4294967295"))
 }
 
 impl Worker<'_> {
+    pub fn pod_subnet(number: u8) -> String {
+        format!("10.244.{number}.0/24")
+    }
+
     fn pki(&self) -> Pki {
         Pki::at(self.state)
     }
@@ -57,14 +57,14 @@ impl Worker<'_> {
 
     /// Routes to the pods of another node.
     pub async fn route_to(subnet: u8, node: Ipv4Addr) -> Result<()> {
-        let route = ip(&format!("route replace {} via {node}", pod_subnet(subnet))).await;
+        let route = ip(&format!("route replace {} via {node}", Self::pod_subnet(subnet))).await;
         route.map(drop).context("a site's nodes must share one subnet")
     }
 
     /// Gives this node's pods their subnet, and a way out.
     pub async fn set_up_network(&self, interface: &str, subnet: u8) -> Result<()> {
         // Routed veths, so that Services work with no bridge filtering in the kernel.
-        let ipam = json!({"type": "host-local", "dataDir": "/run/cni", "ranges": [[{"subnet": pod_subnet(subnet)}]], "routes": [{"dst": "0.0.0.0/0"}]});
+        let ipam = json!({"type": "host-local", "dataDir": "/run/cni", "ranges": [[{"subnet": Self::pod_subnet(subnet)}]], "routes": [{"dst": "0.0.0.0/0"}]});
         self.config("cni/10-pods.conflist", json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]}))?;
         std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")
             .context("cannot turn on forwarding")?;
@@ -134,12 +134,13 @@ cni = {{ bin_dir = {plugins}, conf_dir = {networks} }}
         output_of(ctr).await
     }
 
-    pub async fn has_image(&self, name: &str) -> Result<bool> {
+    pub async fn image_names(&self) -> Result<Vec<String>> {
         Ok(self
             .images(&["list".as_ref(), "-q".as_ref()])
             .await?
             .lines()
-            .any(|listed| listed == name))
+            .map(String::from)
+            .collect())
     }
 
     pub async fn load_image(&self, archive: &Path) -> Result<()> {

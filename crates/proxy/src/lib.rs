@@ -6,6 +6,7 @@
 mod access;
 mod audit;
 mod impersonation;
+mod nodes;
 mod route;
 mod troubleshooting;
 mod upload;
@@ -102,6 +103,11 @@ pub async fn run(
         .route("/packages/{namespace}/{digest}", get(upload::check))
         .route("/packages/{namespace}/{digest}/{size}/{offset}", put(upload::receive))
         .route("/packages/{namespace}/{digest}/archive", get(upload::send))
+        .route("/nodes/{namespace}/{site}", get(nodes::reports))
+        .route(
+            "/nodes/{namespace}/{site}/{node}/{*what}",
+            get(nodes::maintain).put(nodes::maintain),
+        )
         .fallback(handle);
     server.serve(listener, routes.with_state(proxy).merge(others), IDLE).await;
 }

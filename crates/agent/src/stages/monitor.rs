@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use farside_api::READY;
+use anyhow::{Context, Result, bail, ensure};
+use farside_api::{Kind, ObjectRef, READY};
 use farside_cluster::Cluster;
 use farside_node::until;
 
@@ -13,6 +13,8 @@ use super::Node;
 use super::cluster::node_named;
 
 const KUBELET_HEALTH_PORT: u16 = 10248;
+const PROXY_HEALTH_PORT: u16 = 10256;
+const LOOK_TIMEOUT: Duration = Duration::from_secs(12);
 const WHILE_WELL: Duration = Duration::from_secs(10);
 const WHILE_ILL: Duration = Duration::from_millis(500);
 
@@ -42,6 +44,45 @@ pub(super) async fn keep(node: &Node) -> Infallible {
         node.agent
             .update_report(|report| (report.serves_api, report.trouble) = (serves_api, trouble));
         tokio::time::sleep(pause).await;
+    }
+}
+
+impl Node {
+    /// Why it is not running what its ledger says, in good health. Nothing here is remembered.
+    pub(super) async fn trouble(&self) -> Option<String> {
+        let check = async {
+            self.check_services()?;
+            ensure!(
+                self.agent.has_network.load(std::sync::atomic::Ordering::Relaxed),
+                "its pod network is not set up"
+            );
+            let api = self.api().await?;
+            api_is_ready(&api).await?;
+            // What its Node says may date from before the kubelet started.
+            let lease = ObjectRef::new(
+                Kind::new("coordination.k8s.io/v1", "Lease"),
+                "kube-node-lease",
+                &self.host.name,
+            );
+            let renewed = api
+                .get(&lease)
+                .await?
+                .and_then(|lease| lease.text("/spec/renewTime")?.parse::<jiff::Timestamp>().ok());
+            let started = crate::supervisor::process("kubelet").map(|kubelet| kubelet.started);
+            ensure!(
+                renewed.map(Into::into) > started,
+                "its kubelet has not reported since it started"
+            );
+            node_is_ready(self, &api).await?;
+            tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, PROXY_HEALTH_PORT))
+                .await
+                .context("its kube-proxy is not up")?;
+            farside_node::os::check().await
+        };
+        let checked = tokio::time::timeout(LOOK_TIMEOUT, check)
+            .await
+            .context("its health check does not end");
+        checked.flatten().err().map(|error| format!("{error:#}"))
     }
 }
 

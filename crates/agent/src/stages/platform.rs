@@ -1,75 +1,138 @@
 //! The stages that concern this machine alone.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
-use farside_api::release::Part;
-use farside_artifacts::Program;
-use farside_node::{Worker, network};
+use farside_api::release::File;
+use farside_node::{Worker, network, os, write_private};
 
-use super::{Hopeless, Node, Walk};
+use super::{Failed, Hopeless, Node, Walk};
+use crate::state::{Installed, Link, Trial};
 
-/// A worker has no use for these, so it does not fetch them.
-const CONTROL_PROGRAMS: [Program; 3] =
-    [Program::ApiServer, Program::ControllerManager, Program::Scheduler];
+/// A trial that ends with no tunnel may have met an outage of the hub.
+const AGENT_TRIALS: u8 = 3;
+
+/// Fills in each `${name}`. `$${` stands for `${`.
+fn fill(text: &str, variables: &BTreeMap<String, String>) -> Result<String, String> {
+    let (mut filled, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once("${") {
+        if let Some(before) = before.strip_suffix('$') {
+            filled = filled + before + "${";
+            rest = after;
+            continue;
+        }
+        let (name, after) =
+            after.split_once('}').ok_or("a ${ has no }; write $${ to keep it as it is")?;
+        let value = variables.get(name).ok_or_else(|| {
+            format!("it needs the variable {name}; set that in the Site's spec.variables")
+        })?;
+        filled = filled + before + value;
+        rest = after;
+    }
+    Ok(filled + rest)
+}
 
 impl Node {
-    /// Fetches a part of the Release, and notes where its programs are.
-    pub(super) async fn install(
-        &self,
-        walk: &mut Walk,
-        name: &str,
-        part: &Part,
-        programs: &[Program],
-    ) -> Result<()> {
-        let is_needless = |name: &str| {
-            !self.is_control()
-                && CONTROL_PROGRAMS.iter().any(|program| name == format!("bin/{}", program.name()))
-        };
-        let files: Vec<_> = part.files.iter().filter(|file| !is_needless(&file.name)).collect();
-        walk.programs.add_installed(&self.agent.install(&self.site, name, &files).await?, programs);
-        Ok(())
-    }
-
-    pub(super) fn worker<'a>(&'a self, walk: &'a Walk) -> Worker<'a> {
-        Worker { programs: &walk.programs, state: self.agent.state.folder(), host: &self.host }
-    }
-
-    pub(super) async fn replace_agent(&self, walk: &mut Walk) -> Result<()> {
+    /// The new agent is on trial until it has a tunnel. `farside node` ends a trial that fails.
+    pub(super) fn replace_agent(&self, walk: &mut Walk) -> Result<()> {
         let file =
             self.release.agent_file().ok_or_else(|| Hopeless("the Release has no agent".into()))?;
-        if Some(&file.digest) != self.agent.digest.as_ref() {
-            self.agent.state.set_agent(&self.agent.fetch(&self.site, file).await?)?;
-            walk.is_replaced = true;
+        let (state, wanted) = (&self.agent.state, self.agent.state.blobs().path(&file.digest));
+        let (is_wanted, has_tunnel) = (
+            Some(&file.digest) == self.agent.digest.as_ref(),
+            self.agent.tunnel.borrow().is_some(),
+        );
+        if is_wanted && state.link(Link::Proven).as_ref() == Some(&wanted) {
+            return Ok(());
         }
+        ensure!(has_tunnel, "waiting for a tunnel to the hub, by which an agent is judged");
+        if is_wanted {
+            state.set_link(Link::Proven, &wanted)?;
+            crate::supervisor::wake();
+            return Ok(());
+        }
+        let mut trial =
+            state.read::<Trial>()?.filter(|trial| trial.goal == self.goal.id()).unwrap_or_default();
+        if let Some(cause) = trial
+            .crash
+            .take()
+            .or((trial.silences >= AGENT_TRIALS).then(|| "it never opened a tunnel".into()))
+        {
+            return Err(Failed(format!(
+                "the new agent did not come up, and the old one is back: {cause}"
+            ))
+            .into());
+        }
+        state.write(&Trial { goal: self.goal.id(), ..trial })?;
+        state.set_link(Link::Proven, &std::env::current_exe()?)?;
+        state.set_link(Link::Agent, &wanted)?;
+        crate::supervisor::wake();
+        walk.is_replaced = true;
         Ok(())
     }
 
+    /// For a Release that names an OS, and does not bring it.
     pub(super) fn check_operating_system(&self) -> Result<()> {
-        let Some(wanted) = &self.release.os else { return Ok(()) };
-        let facts = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-        let fact =
-            |key| facts.lines().find_map(|line| Some(line.strip_prefix(key)?.trim_matches('"')));
-        let running = fact("IMAGE_VERSION=").or(fact("VERSION_ID=")).unwrap_or("unknown");
-        if running != wanted.version {
-            let message = format!(
+        let (Some(wanted), running) = (&self.release.os, os::version()) else { return Ok(()) };
+        ensure!(
+            running == wanted.version,
+            Hopeless(format!(
                 "the Release needs the OS {}, and this node runs {running}; install that OS on it",
                 wanted.version
-            );
-            return Err(Hopeless(message).into());
-        }
+            ))
+        );
         Ok(())
     }
 
-    pub(super) async fn set_up_pod_network(&self, walk: &mut Walk) -> Result<()> {
-        self.install(walk, "runtime", &self.release.runtime, &Program::RUNTIME).await?;
-        let interface = self.interface().await?;
-        let others = self
-            .ordered
-            .orders
-            .nodes
+    /// Each file's path, and its text for this node.
+    pub(super) fn bootstrap_files(&self, files: &[File]) -> Result<Vec<(PathBuf, String)>> {
+        let mut variables = self.orders().variables.clone();
+        variables.extend(
+            [
+                ("site.name", self.site.name.clone()),
+                ("node.name", self.host.name.clone()),
+                ("node.address", self.host.address.to_string()),
+                ("node.podSubnet", Worker::pod_subnet(self.me.subnet)),
+            ]
+            .map(|(name, value)| (name.into(), value)),
+        );
+        let filled = |file: &File| {
+            let text = std::fs::read_to_string(self.agent.state.blobs().path(&file.digest))
+                .with_context(|| file.name.clone())?;
+            Ok((
+                file.name.clone().into(),
+                fill(&text, &variables).map_err(|why| Hopeless(format!("{}: {why}", file.name)))?,
+            ))
+        };
+        files.iter().map(filled).collect()
+    }
+
+    pub(super) fn install_bootstrap_files(&self) -> Result<()> {
+        let mut installed: Installed = self.agent.state.read()?.unwrap_or_default();
+        for dropped in installed
+            .bootstrap
             .iter()
-            .filter(|other| !other.removed && other.key_id != self.me.key_id);
-        self.worker(walk).set_up_network(&interface, self.me.subnet).await?;
-        for (other, address) in others.filter_map(|other| Some((other, other.address?))) {
+            .filter(|old| !self.release.bootstrap.iter().any(|new| new.name == old.name))
+        {
+            let _ = std::fs::remove_file(&dropped.name);
+        }
+        installed.bootstrap = self.release.bootstrap.clone();
+        self.agent.state.write(&installed)?;
+        self.write_bootstrap_files()
+    }
+
+    pub(super) fn write_bootstrap_files(&self) -> Result<()> {
+        let installed: Installed = self.agent.state.read()?.unwrap_or_default();
+        self.bootstrap_files(&installed.bootstrap)?
+            .into_iter()
+            .try_for_each(|(path, text)| write_private(path, text).map(drop))
+    }
+
+    pub(super) async fn set_up_pod_network(&self) -> Result<()> {
+        let (interface, programs) = (self.interface().await?, self.programs()?);
+        self.worker(&programs).set_up_network(&interface, self.me.subnet).await?;
+        for (other, address) in self.peers().filter_map(|other| Some((other, other.address?))) {
             match Worker::route_to(other.subnet, address).await {
                 // The node that is on another subnet than the first is the one to stop.
                 Err(error) if self.controls().next() != Some(other) => {
@@ -78,6 +141,7 @@ impl Node {
                 routed => routed?,
             }
         }
+        self.agent.has_network.store(true, std::sync::atomic::Ordering::Relaxed);
         Ok(())
     }
 
@@ -93,5 +157,18 @@ impl Node {
             "{interface} no longer has the address {address}; give that back, or remove the node and enrol it anew"
         );
         Ok(interface)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn variables_are_filled_in_once_or_named() {
+        let variables = BTreeMap::from([("a".into(), "${b}".into())]);
+        assert_eq!(fill("$a ${a} $${a} ${a}", &variables).unwrap(), "$a ${b} ${a} ${b}");
+        assert!(fill("${b}", &variables).unwrap_err().contains("the variable b"));
+        assert!(fill("${a", &variables).is_err());
     }
 }

@@ -125,6 +125,10 @@ pub struct AppStatus {
     pub revision: Option<u32>,
     /// The values of spec.restore and spec.attempt that have been acted on.
     pub restored: Option<String>,
+    /// The last update that a platform upgrade asked for, and that has been acted on.
+    pub assignment: Option<crate::upgrade::Assignment>,
+    /// What spec.package said then. While it still does, it stands for that update's package.
+    pub superseded: Option<String>,
     /// Each release, in the order of applying.
     pub releases: Vec<ReleaseProgress>,
     /// The Apps that this one waits to have applied.

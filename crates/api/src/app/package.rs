@@ -109,6 +109,17 @@ pub struct Rules {
     pub exempt_dependents: Vec<Need>,
     /// The level for its namespaces.
     pub pod_security: Option<PodSecurity>,
+    /// A Release that names a version of it updates it.
+    pub platform_managed: bool,
+    /// Whether that is before or after Kubernetes; absent if a Release must not update to it.
+    pub with_platform: Option<Timing>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Timing {
+    Pre,
+    Post,
 }
 
 /// Some versions of another application.

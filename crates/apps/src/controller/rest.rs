@@ -83,6 +83,12 @@ impl Pass<'_> {
     pub(super) async fn rest(&mut self, now: Situation) -> Result<Option<Report>> {
         let state = self.status.settled_state;
         let mut note = String::new();
+        if matches!(state, AppState::Applied | AppState::ApplyFailed)
+            && !now.aborts
+            && self.follow_platform().await?
+        {
+            return Ok(None);
+        }
         if state == AppState::Applied && !now.aborts {
             if let Some(good) = last_good(&self.status.history).cloned()
                 && self.lacks_a_release().await?
@@ -120,6 +126,43 @@ impl Pass<'_> {
             }
             _ => Report::Ready("Uploaded", "completed".into()),
         }))
+    }
+
+    /// True if it has begun an update that its Site's upgrade asks for.
+    async fn follow_platform(&mut self) -> Result<bool> {
+        let Some(site) = &self.spec.site else { return Ok(false) };
+        let site = self.live.get(&ObjectRef::new(kinds::SITE, self.app.namespace(), site)).await?;
+        let upgrade =
+            site.and_then(|site| site.status::<farside_api::site::SiteStatus>().ok()?.upgrade);
+        let asked = upgrade
+            .into_iter()
+            .flat_map(|upgrade| upgrade.applications)
+            .find(|asked| asked.app == self.app.name());
+        let Some(asked) = asked else {
+            // The same package may be asked for again, by a later Release.
+            self.status
+                .assignment
+                .take_if(|old| Some(&old.package) != self.status.package.as_ref());
+            return Ok(false);
+        };
+        if Some(&asked) == self.status.assignment.as_ref() {
+            return Ok(false);
+        }
+        let before = self.status.assignment.replace(asked.clone());
+        self.status.superseded = Some(self.spec.package.clone());
+        let begun = async { self.begin_with(&self.package(&asked.package).await?, None).await };
+        match begun.await {
+            Ok(()) => Ok(true),
+            Err(error) if is_passing(&error) => {
+                self.status.assignment = before;
+                Err(error)
+            }
+            Err(error) => {
+                self.status.cause =
+                    Some(format!("it cannot be updated to {}: {error:#}", asked.package));
+                Ok(false)
+            }
+        }
     }
 
     async fn lacks_a_release(&self) -> Result<bool> {

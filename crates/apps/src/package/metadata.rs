@@ -1,7 +1,7 @@
 //! metadata.yaml.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use farside_api::app::{Need, NeedAction, Rules};
+use farside_api::app::{Need, NeedAction, Rules, Timing};
 use farside_manifest::{Tree, parse_as, parse_document};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -71,7 +71,8 @@ impl Keys {
         let fields = |value: &Value| value.as_object().cloned().unwrap_or_default().into_iter();
         let mut left = Vec::new();
         for (key, value) in fields(&self.0) {
-            if ["behavior", "upgrades", "supported_k8s_version", "farside"].contains(&key.as_str())
+            if ["behavior", "upgrades", "k8s_upgrades", "supported_k8s_version", "farside"]
+                .contains(&key.as_str())
                 && value.is_object()
             {
                 left.extend(
@@ -151,6 +152,9 @@ impl Metadata {
                 .collect::<Result<_>>()
                 .context("dependent_parent_exceptions")?,
             pod_security: keys.take("farside.pod_security")?,
+            platform_managed: keys.flag("behavior.platform_managed_app")?.unwrap_or(false),
+            with_platform: (keys.flag("k8s_upgrades.auto_update")?.unwrap_or(true))
+                .then_some(keys.take("k8s_upgrades.timing")?.unwrap_or(Timing::Post)),
         };
         let metadata = Self {
             name: keys.take("app_name")?.as_ref().and_then(text_of),

@@ -210,13 +210,8 @@ fn metadata_is_honoured_or_warned_of() {
         ("1.30".into(), vec!["1.0".to_owned()])
     );
     assert_eq!(rules.dependencies.iter().map(Vec::len).collect::<Vec<_>>(), [1, 2]);
-    assert_eq!(
-        warnings[..2],
-        [
-            "metadata.yaml: behavior.platform_managed_app is not acted on",
-            "metadata.yaml: class is not acted on"
-        ]
-    );
+    assert!(rules.platform_managed);
+    assert_eq!(warnings[0], "metadata.yaml: class is not acted on");
 }
 
 #[test]

@@ -35,7 +35,32 @@ struct Located {
 impl Programs {
     /// Downloads what is not cached. One error names everything that this machine lacks.
     pub async fn get(supply: &Supply, wanted: &[Program]) -> Result<Self> {
-        let pins = catalog::pins()?;
+        Self::get_with(supply, wanted, None).await
+    }
+
+    /// Like `get`, with a minor version of Kubernetes such as 1.33.
+    pub async fn get_with(
+        supply: &Supply,
+        wanted: &[Program],
+        kubernetes: Option<&str>,
+    ) -> Result<Self> {
+        let mut pins = catalog::pins()?;
+        for (name, minor) in ["kubernetes-server", "kubernetes-node"]
+            .into_iter()
+            .filter_map(|name| Some((name, kubernetes?)))
+        {
+            let is_usual = pins[name]
+                .conda
+                .as_ref()
+                .is_some_and(|pin| pin.file.starts_with(&format!("{name}-{minor}.")));
+            match pins.remove(&format!("{name}@{minor}")) {
+                Some(builds) => drop(pins.insert(name.into(), builds)),
+                None => anyhow::ensure!(
+                    is_usual,
+                    "no build of Kubernetes {minor:?} is pinned; see `farside release build --help`"
+                ),
+            }
+        }
         let (mut found, mut missing) = (BTreeMap::new(), Vec::new());
         let mut packaged = Vec::new();
         for &program in wanted {
@@ -126,6 +151,11 @@ impl Programs {
             Program::Iptables => files.extend(
                 ["save", "restore"].map(|verb| (format!("bin/iptables-{verb}"), path.into())),
             ),
+            Program::Etcd => files.extend(
+                Some(path.with_file_name("etcdutl"))
+                    .filter(|tool| tool.is_file())
+                    .map(|tool| ("bin/etcdutl".into(), tool)),
+            ),
             Program::CniPlugins => files.extend(
                 ["host-local", "loopback"]
                     .map(|name| (format!("bin/{name}"), path.with_file_name(name))),
@@ -161,9 +191,8 @@ impl Programs {
     /// The version of a program that came from a pinned package.
     pub fn version(&self, program: Program) -> Result<Option<String>> {
         let Some(package) = self.located(program)?.packages.first() else { return Ok(None) };
-        let (name, pins) = (program.packages()[0], catalog::pins()?);
-        let builds =
-            pins.get(name).into_iter().flat_map(|builds| builds.debian.iter().chain(&builds.conda));
+        let pins = catalog::pins()?;
+        let builds = pins.values().flat_map(|builds| builds.debian.iter().chain(&builds.conda));
         let pin =
             builds.into_iter().find(|pin| package.to_string_lossy().ends_with(&pin.sha256[..12]));
         let is_version = |word: &&str| word.starts_with(|c: char| c.is_ascii_digit());

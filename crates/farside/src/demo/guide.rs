@@ -35,6 +35,10 @@ impl<'a> Guide<'a> {
         let mut command = tokio::process::Command::from(farside_artifacts::tied_command(program));
         command.args(words).current_dir(self.layout.root()).kill_on_drop(true);
         command.env("KUBECONFIG", self.layout.kubeconfig("hub")).env("HOME", self.layout.root());
+        command.env("FARSIDE_CACHE", farside_artifacts::Supply::of_this_machine()?.cache());
+        command.envs(std::env::vars().filter(|(name, _)| {
+            name.starts_with("FARSIDE_") && name != "FARSIDE_CACHE" || name == "PATH"
+        }));
         ensure!(command.status().await?.success(), "`{line}` failed");
         Ok(())
     }

@@ -66,7 +66,17 @@ pub(super) async fn fleet(guide: &Guide<'_>) -> Result<()> {
     guide.run("farside app update pager-flux --wait").await?;
     guide.run(pods).await?;
     guide.run("farside app override show pager pager").await?;
-    guide.run("farside app history pager").await
+    guide.run("farside app history pager").await?;
+
+    heading("Upgrade a site to a new Release, which brings a file for its nodes")?;
+    let busybox = format!("--image {}=release/busybox.tar", farside_sandbox::BUSYBOX_IMAGE);
+    std::fs::write(guide.layout.root().join("motd"), "This is ${node.name} of ${site.name}.\n")?;
+    guide.run(&format!("farside release build next --dir next --trusted-namespace default {busybox} --bootstrap /etc/motd=motd")).await?;
+    guide.run("farside release sign --dir next --key release/signing.key").await?;
+    guide.run("farside release push --dir next").await?;
+    guide.run("farside site upgrade site-2 --to next --dry-run").await?;
+    guide.run("farside site upgrade site-2 --to next --wait --timeout 5m").await?;
+    guide.run(&page("site-2")).await
 }
 
 pub(super) async fn hub_alone(guide: &Guide<'_>) -> Result<()> {

@@ -26,3 +26,4 @@ mod settings;
 mod sources;
 mod status;
 mod tenants;
+mod upgrades;

@@ -120,6 +120,7 @@ async fn the_demo_runs_its_tour_and_leaves_nothing() {
         "pager 1.0-1 at site-1 is applied",
         "pager 2.0-1 at site-1 is applied",
         "\"mayday\"",
+        "site-2 runs next",
     ] {
         rest = rest.split_once(step).unwrap_or_else(|| panic!("no {step:?} in:\n{said}")).1;
     }

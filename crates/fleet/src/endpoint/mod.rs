@@ -133,9 +133,11 @@ impl Visitor {
     async fn release(
         &self,
         observer: &Observer,
-        site: &SiteSpec,
+        site: &Object,
     ) -> Result<Option<SignedRelease>, Refusal> {
-        let Some(name) = site.release.clone() else { return Ok(None) };
+        let (spec, status): (SiteSpec, SiteStatus) =
+            (site.spec().unwrap_or_default(), site.status().unwrap_or_default());
+        let Some(name) = crate::upgrade::ordered(&spec, &status).cloned() else { return Ok(None) };
         let found =
             observer.get(self.fleet.hub(), &ObjectRef::new(kinds::RELEASE, "", &name)).await?;
         Ok(found.map(|release| SignedRelease { name, spec: release.body["spec"].clone() }))

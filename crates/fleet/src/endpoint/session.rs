@@ -156,8 +156,20 @@ impl Session {
             .progress
             .as_mut()
             .and_then(|progress| Some(&mut progress.blockage.as_mut()?.message));
+        let versions = report.versions.iter_mut().flat_map(|own| {
+            [
+                own.release.as_mut(),
+                own.etcd.as_mut(),
+                own.control_plane.as_mut(),
+                Some(&mut own.os),
+                Some(&mut own.kubelet),
+            ]
+        });
         for text in
-            [report.trouble.as_mut(), report.objection.as_mut(), blockage].into_iter().flatten()
+            [report.trouble.as_mut(), report.objection.as_mut(), report.doing.as_mut(), blockage]
+                .into_iter()
+                .chain(versions)
+                .flatten()
         {
             text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
         }
@@ -166,17 +178,24 @@ impl Session {
 
     async fn orders(&self, observer: &Observer) -> Result<Option<Orders>, Refusal> {
         let site = self.visitor.site(observer).await?;
-        let (spec, mut nodes) = (
-            site.spec::<SiteSpec>().unwrap_or_default(),
-            site.status::<SiteStatus>().unwrap_or_default().nodes,
-        );
+        let (spec, SiteStatus { mut nodes, upgrade, .. }) =
+            (site.spec::<SiteSpec>().unwrap_or_default(), site.status().unwrap_or_default());
         nodes.retain(|member| member.role.is_some());
         let has_role = nodes.iter().any(|member| member.key_id == self.visitor.key());
-        let release = self.visitor.release(observer, &spec).await?.filter(|_| has_role);
+        let release = self.visitor.release(observer, &site).await?.filter(|_| has_role);
         Ok(release.map(|release| Orders {
             high_availability: spec.high_availability,
             nodes,
             release,
+            hold: upgrade.and_then(|upgrade| upgrade.hold),
+            attempt: spec.attempt,
+            permit: spec.permit,
+            drain: spec.drain,
+            variables: spec.variables,
+            cloud_provider: spec.cloud_provider,
+            download_limit: spec.download_limit,
+            backup: spec.backup,
+            restore: spec.restore,
         }))
     }
 }

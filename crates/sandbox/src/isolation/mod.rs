@@ -82,6 +82,17 @@ fn plug_in(plan: &Plan, node: NodeId) -> Result<()> {
 pub(crate) fn init(layout: &Layout, node: NodeId) -> Result<()> {
     rustix::system::sethostname(node.name().as_bytes())?;
     rootfs::enter(layout, node).context("cannot build the node's file system")?;
+    // The boot loader: a slot's etc/ is laid over the node's, and its init runs first.
+    if let Some(slot) = farside_node::os::Slots::at("/var/lib/farside".as_ref()).boot()? {
+        let mut boot = farside_artifacts::tied_command(format!("{}/sh", rootfs::TOOLS));
+        boot.args(["-ec", "busybox cp -R etc /; [ ! -f init ] || sh init"])
+            .env("PATH", rootfs::TOOLS);
+        anyhow::ensure!(
+            boot.current_dir(&slot).status()?.success(),
+            "{} does not boot",
+            slot.display()
+        );
+    }
     let mut supervisor = farside_artifacts::tied_command(format!("{}/farside", rootfs::TOOLS));
     let child =
         supervisor.args(["node", "--log-dir=/var/log"]).env("PATH", rootfs::TOOLS).spawn()?;

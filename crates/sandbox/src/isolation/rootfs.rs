@@ -36,6 +36,9 @@ const DHCP_SCRIPT: &str = r#"#!/opt/bin/sh
 exit 0
 "#;
 
+/// With `farside node` gone, the node's init ends, and the node is powered on again.
+const REBOOT_SCRIPT: &str = "#!/opt/bin/sh\nkill -KILL \"$FARSIDE_SUPERVISOR\"\n";
+
 /// Builds the file system and makes it the root.
 pub(super) fn enter(layout: &Layout, node: NodeId) -> Result<()> {
     let name = &node.folder();
@@ -70,8 +73,12 @@ pub(super) fn enter(layout: &Layout, node: NodeId) -> Result<()> {
 
     root.write_etc(node)?;
     farside_node::write_private(root.at("/etc/vpm/user_data"), fs::read(layout.user_data(node))?)?;
-    let script = farside_node::write_private(root.at("/etc/udhcpc/default.script"), DHCP_SCRIPT)?;
-    fs::set_permissions(script, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+    for (place, text) in
+        [("/etc/udhcpc/default.script".into(), DHCP_SCRIPT), (tools.join("reboot"), REBOOT_SCRIPT)]
+    {
+        let script = farside_node::write_private(root.at(place), text)?;
+        fs::set_permissions(script, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+    }
     root.mount_kernel(plan.privilege == Some(Privilege::Root))?;
 
     std::env::set_current_dir(&root.0)?;
@@ -128,7 +135,7 @@ impl Root {
             ("passwd", "root:x:0:0:root:/:/bin/sh\n".into()),
             ("group", "root:x:0:\n".into()),
             ("resolv.conf", String::new()),
-            ("os-release", "PRETTY_NAME=\"Farside sandbox\"\n".into()),
+            ("os-release", "PRETTY_NAME=\"Farside sandbox\"\nIMAGE_VERSION=1\n".into()),
         ] {
             fs::write(self.at("/etc").join(file), content)?;
         }

@@ -10,6 +10,7 @@ use farside_artifacts::{Program, Programs, Supply, busybox_image};
 use farside_node::{PAUSE_IMAGE, write_private};
 use serde_json::json;
 
+use super::contents::Contents;
 use super::{Folder, operator};
 use crate::commands::controllers::TOOLS;
 use crate::output::print;
@@ -26,26 +27,20 @@ pub struct Args {
     /// That binary's version
     #[arg(long, value_name = "VERSION", default_value = env!("CARGO_PKG_VERSION"))]
     agent_version: String,
-    /// The IMAGE_VERSION, or else VERSION_ID, that a node's /etc/os-release must have
-    #[arg(long, value_name = "VERSION")]
-    os_version: Option<String>,
-    /// An OCI archive for every node to load; may repeat
-    #[arg(long = "image", value_name = "NAME=FILE", value_parser = pair::<String>)]
-    images: Vec<(String, PathBuf)>,
-    /// A file of manifests to apply, after those of lower stages; may repeat
-    #[arg(long, value_name = "STAGE=FILE", value_parser = pair::<u32>)]
-    manifests: Vec<(u32, PathBuf)>,
+    /// The minor version of Kubernetes: 1.33, or 1.34 [default: 1.34]
+    #[arg(long, value_name = "MINOR", env = "FARSIDE_KUBERNETES")]
+    kubernetes: Option<String>,
+    /// Its place among Releases; a node refuses a lower one than it has run [default: the time, in seconds]
+    #[arg(long, value_parser = clap::value_parser!(u64).range(..1 << 53))]
+    serial: Option<u64>,
+    #[command(flatten)]
+    contents: Contents,
     /// Leave out the operator, and Nephio's CRDs
     #[arg(long)]
     no_operator: bool,
     /// A namespace at the site whose Flux objects act with the operator's own rights; may repeat
     #[arg(long = "trusted-namespace", value_name = "NAMESPACE", conflicts_with = "no_operator")]
     trusted: Vec<String>,
-}
-
-fn pair<T: std::str::FromStr>(text: &str) -> Result<(T, PathBuf), &'static str> {
-    let pair = text.split_once('=').and_then(|(key, file)| Some((key.parse().ok()?, file.into())));
-    pair.ok_or("write it as the help shows, with an = between the two")
 }
 
 pub(super) async fn run(args: Args) -> Result<()> {
@@ -59,23 +54,19 @@ pub(super) async fn run(args: Args) -> Result<()> {
             blobs.add(file).with_context(|| format!("cannot add {}", file.display()))?;
         anyhow::Ok(File { name: name.into(), digest, size })
     };
-    let mut manifests = Vec::new();
-    for (stage, file) in &args.manifests {
-        ensure!(
-            !farside_manifest::read_inputs(std::slice::from_ref(file))?.is_empty(),
-            "{} holds no object",
-            file.display()
-        );
-        manifests.push(Manifests {
-            stage: *stage,
-            file: add(&file.file_name().unwrap_or_default().to_string_lossy(), file)?,
-        });
-    }
+    // The user's files come first, so that a slip is found before any download.
+    let empty = json!({"version": "", "files": []});
+    let mut spec: ReleaseSpec = serde_json::from_value(
+        json!({"agent": empty, "etcd": empty, "kubernetes": empty, "runtime": empty}),
+    )?;
+    args.contents.add_to(&mut spec, add)?;
 
     let wanted =
         [&[Program::Etcd, Program::Busybox][..], &Program::KUBERNETES, &Program::RUNTIME, &TOOLS]
             .concat();
-    let programs = Programs::get(&Supply::of_this_machine()?, &wanted).await?;
+    let programs =
+        Programs::get_with(&Supply::of_this_machine()?, &wanted, args.kubernetes.as_deref())
+            .await?;
     let part = |members: &[Program]| {
         let mut files = BTreeMap::new();
         for program in members {
@@ -104,23 +95,21 @@ pub(super) async fn run(args: Args) -> Result<()> {
             "farside-operator.yaml",
             operator::manifests(&args.name, &args.trusted)?.into(),
         )?;
-        manifests.insert(0, Manifests { stage: operator::STAGE, file });
+        spec.manifests.insert(0, Manifests { stage: operator::STAGE, file });
     }
-    for (name, file) in &args.images {
-        images.push(add(name, file)?);
-    }
+    images.append(&mut spec.images);
     let spec = ReleaseSpec {
+        serial: args.serial.unwrap_or_else(|| jiff::Timestamp::now().as_second().unsigned_abs()),
         agent: Part {
             version: args.agent_version,
             files: vec![add(ReleaseSpec::AGENT_FILE, &agent)?],
         },
-        os: args.os_version.map(|version| Part { version, files: Vec::new() }),
+
         etcd: part(&[Program::Etcd])?,
         kubernetes: part(&Program::KUBERNETES)?,
         runtime: part(&Program::RUNTIME)?,
         images,
-        manifests,
-        signature: None,
+        ..spec
     };
 
     args.folder

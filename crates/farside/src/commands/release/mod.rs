@@ -1,6 +1,8 @@
 //! `farside release`. A Release is built in a folder: `release.yaml`, and its files in `blobs`.
 
+mod archive;
 mod build;
+mod contents;
 mod operator;
 mod push;
 
@@ -26,7 +28,7 @@ pub enum Command {
         file: PathBuf,
     },
     /// Gather what a node runs into a folder
-    Build(build::Args),
+    Build(Box<build::Args>),
     /// Sign the Release in a folder
     Sign {
         #[command(flatten)]
@@ -37,6 +39,22 @@ pub enum Command {
     },
     /// Copy a signed Release and its files to the hub
     Push(Folder),
+    /// Write a signed Release and its files as one file
+    Export {
+        #[command(flatten)]
+        folder: Folder,
+        /// The file to write
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Check an exported Release, and push it to the hub
+    Import {
+        /// What `release export` wrote
+        file: PathBuf,
+        /// Only unpack it, in this folder
+        #[arg(long, value_name = "FOLDER")]
+        dir: Option<PathBuf>,
+    },
 }
 
 #[derive(clap::Args)]
@@ -73,8 +91,8 @@ impl Folder {
             ensure!(unknown.is_empty(), "a Release has no {}", unknown.join(", "));
             ensure!(spec.agent_file().is_some(), "spec.agent lacks {}", ReleaseSpec::AGENT_FILE);
             ensure!(
-                spec.os.is_none_or(|os| os.files.is_empty()),
-                "spec.os may give a version, but no files: nodes do not install an OS"
+                spec.os.is_none_or(|os| os.files.len() == usize::from(os.driver.is_some())),
+                "spec.os must have a driver and one file, or neither"
             );
             Ok(release)
         };
@@ -91,7 +109,9 @@ impl Folder {
 pub async fn run(command: Command, connection: &Connection) -> Result<()> {
     match command {
         Command::Keygen { file } => keygen(&file),
-        Command::Build(args) => build::run(args).await,
+        Command::Build(args) => build::run(*args).await,
+        Command::Export { folder, out } => archive::export(&folder, &out),
+        Command::Import { file, dir } => archive::import(&file, dir.as_deref(), connection).await,
         Command::Sign { folder, key } => sign(&folder, &key),
         Command::Push(folder) => push::run(&folder, connection).await,
     }
@@ -111,12 +131,14 @@ fn keygen(file: &Path) -> Result<()> {
     print(&public.to_string())
 }
 
+pub(super) fn read_key(file: &Path) -> Result<ReleaseKey> {
+    let text = std::fs::read_to_string(file).map_err(anyhow::Error::from);
+    text.and_then(|text| ReleaseKey::parse(&text))
+        .with_context(|| format!("cannot use {}", file.display()))
+}
+
 fn sign(folder: &Folder, key: &Path) -> Result<()> {
-    let text = std::fs::read_to_string(key).map_err(anyhow::Error::from);
-    let key = text
-        .and_then(|text| ReleaseKey::parse(&text))
-        .with_context(|| format!("cannot use {}", key.display()))?;
-    let mut release = folder.read()?;
+    let (key, mut release) = (read_key(key)?, folder.read()?);
     // What is signed must be what the API server will store.
     let mut spec = json!(release.spec::<ReleaseSpec>()?);
     farside_cluster::drop_nulls(&mut spec);

@@ -57,7 +57,7 @@ pub(super) async fn create(hub: &Hub, args: CreateArgs) -> Result<()> {
             ),
         },
     };
-    // A site's release cannot be changed, so a slip must not get that far.
+
     let found = hub.cluster.get(&farside_api::ObjectRef::new(kinds::RELEASE, "", &release)).await;
     ensure!(
         found != Ok(None),
@@ -68,6 +68,7 @@ pub(super) async fn create(hub: &Hub, args: CreateArgs) -> Result<()> {
         high_availability: args.ha,
         release: Some(release),
         require_approval: args.require_approval,
+        ..SiteSpec::default()
     };
     let site = ensure_site(hub, &args.site, spec).await?;
     print(&format!(
@@ -114,7 +115,7 @@ pub(super) async fn approve(hub: &Hub, site: &str, node: &str) -> Result<()> {
     }
 }
 
-pub(super) async fn remove_node(hub: &Hub, site: &str, node: &str) -> Result<()> {
+pub(super) async fn remove_node(hub: &Hub, site: &str, node: &str, force: bool) -> Result<()> {
     let site = hub.site(site).await?;
     let (roster, nodes, name) =
         (site.status::<SiteStatus>()?.nodes, hub.nodes(&site).await?, site.reference());
@@ -154,11 +155,12 @@ pub(super) async fn remove_node(hub: &Hub, site: &str, node: &str) -> Result<()>
             })
         };
         ensure!(
-            others.iter().any(|other| is_ready(&other.key_id)),
-            "no other control node is Ready, so removing {node} would cost the site its quorum; mend one, or delete the site"
+            force || others.iter().any(|other| is_ready(&other.key_id)),
+            "no other control node is Ready, so removing {node} would cost the site its quorum; mend one, or give --force and then run `farside site restore`"
         );
-        if let Some(sick) =
-            others.iter().find(|other| !is_ready(&other.key_id) && !is_outside(&other.key_id))
+        if let Some(sick) = others
+            .iter()
+            .find(|other| !force && !is_ready(&other.key_id) && !is_outside(&other.key_id))
         {
             bail!(
                 "the control node {} is not Ready, so removing {node} could cost the site its quorum; mend that first",

@@ -2,8 +2,10 @@
 
 mod attach;
 mod manage;
+mod repair;
 mod show;
 mod token;
+mod upgrade;
 
 use std::io::Read;
 use std::path::PathBuf;
@@ -64,6 +66,31 @@ pub enum Command {
         site: String,
         /// The node's name or Registration
         node: String,
+        /// Though it may cost the site its quorum, as before `site restore`
+        #[arg(long)]
+        force: bool,
+    },
+    /// Move a site to another Release
+    Upgrade(upgrade::Args),
+    /// Try again a Release that has failed at a site
+    Retry(upgrade::Target),
+    /// Return a site to its last good Release, where that is safe
+    Rollback(upgrade::Target),
+    /// Fetch a snapshot of a site's etcd
+    Backup(repair::BackupArgs),
+    /// Put a site's etcd back as a snapshot has it; all written since is lost
+    Restore {
+        site: String,
+        /// The snapshot
+        #[arg(long, value_name = "FILE")]
+        from: PathBuf,
+    },
+    /// Collect a site's stages, logs and facts in one file
+    SupportBundle {
+        site: String,
+        /// The file to write [default: SITE-support.tgz]
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
     },
     /// Delete a site from the hub; its nodes run on
     Delete { site: String },
@@ -83,7 +110,17 @@ pub async fn run(command: Command, connection: &Connection) -> Result<()> {
         }
         Command::Show { site, output } => show::show(&hub.await?, &site, &output).await,
         Command::Approve { site, node } => manage::approve(&hub.await?, &site, &node).await,
-        Command::RemoveNode { site, node } => manage::remove_node(&hub.await?, &site, &node).await,
+        Command::RemoveNode { site, node, force } => {
+            manage::remove_node(&hub.await?, &site, &node, force).await
+        }
+        Command::Upgrade(args) => upgrade::upgrade(&hub.await?, args).await,
+        Command::Retry(target) => upgrade::retry(&hub.await?, target).await,
+        Command::Rollback(target) => upgrade::rollback(&hub.await?, target).await,
+        Command::Backup(args) => repair::backup(&hub.await?, args).await,
+        Command::Restore { site, from } => repair::restore(&hub.await?, &site, &from).await,
+        Command::SupportBundle { site, out } => {
+            repair::support_bundle(&hub.await?, &site, out).await
+        }
         Command::Delete { site } => manage::delete(&hub.await?, &site).await,
     }
 }

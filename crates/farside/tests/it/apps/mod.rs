@@ -4,6 +4,7 @@ mod commands;
 mod declared;
 mod offline;
 mod updates;
+mod upgrades;
 
 use farside_api::app::{AppState, AppStatus};
 use farside_api::{Object, ObjectRef, kinds};

@@ -3,6 +3,8 @@
 //! A node joins as a learner, which has no vote, and is promoted once it has caught up. So a join
 //! that stops half way cannot cost the cluster its quorum.
 
+mod snapshots;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -11,6 +13,7 @@ use reqwest::{Certificate, Client, Identity};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use self::snapshots::{newest_backup, restore};
 use crate::pki::ETCD_CA;
 use crate::{Component, Host, Pki, Ports};
 

@@ -1,0 +1,102 @@
+//! Upgrades of real sites. Each test has a sandbox of its own.
+
+mod one_node;
+mod three_nodes;
+
+use std::process::Command;
+use std::time::Duration;
+
+use farside_manifest::{Tree, parse_document, to_yaml};
+use farside_sandbox::{BUSYBOX_IMAGE, Layout};
+use serde_json::Value;
+
+use crate::lab::{Case, FARSIDE, HEAVY, failed, fresh_folder, succeeded};
+
+/// Stops its sandbox when dropped.
+pub struct Own {
+    layout: &'static Layout,
+    _turn: tokio::sync::MutexGuard<'static, ()>,
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        let _ = Command::new(FARSIDE)
+            .args(["sandbox", "down", "--dir"])
+            .arg(self.layout.root())
+            .status();
+    }
+}
+
+pub async fn own_site(name: &'static str, nodes: u8, kubernetes: &str) -> (Case, Own) {
+    let (_turn, folder) = (HEAVY.lock().await, fresh_folder(name));
+    let own = Own { layout: Box::leak(Box::new(Layout::new(&folder).unwrap())), _turn };
+    let mut up = Command::new(FARSIDE);
+    up.args(["sandbox", "up", "--sites=1", &format!("--nodes={nodes}"), "--dir"]).arg(folder);
+    succeeded(up.env("FARSIDE_KUBERNETES", kubernetes).output().unwrap());
+    (Case::on(own.layout, name, None).await, own)
+}
+
+/// Like `eventually`, for what may take a whole upgrade.
+async fn at_length(what: &str, mut holds: impl FnMut() -> bool) {
+    let ask = async {
+        while !holds() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    assert!(
+        tokio::time::timeout(Duration::from_secs(600), ask).await.is_ok(),
+        "never happened: {what}"
+    );
+}
+
+impl Case {
+    /// Builds and signs a Release with no operator, in a folder of its name.
+    fn sign(&self, name: &str, flags: &str, edit: impl FnOnce(&mut Value)) {
+        let agent = if flags.contains("--agent") { "" } else { "--agent release/agent " };
+        self.farside(&format!("release build {name} --dir {name} --no-operator {agent}--image {BUSYBOX_IMAGE}=release/busybox.tar {flags}"));
+        let file = self.layout.root().join(name).join("release.yaml");
+        let mut release = parse_document(&std::fs::read(&file).unwrap()).unwrap();
+        edit(&mut release["spec"]);
+        std::fs::write(file, to_yaml(&release).unwrap()).unwrap();
+        self.farside(&format!("release sign --dir {name} --key release/signing.key"));
+    }
+
+    pub fn push(&self, name: &str, flags: &str) {
+        self.sign(name, flags, |_| {});
+        self.farside(&format!("release push --dir {name}"));
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::write(self.layout.root().join(name), content).unwrap();
+    }
+
+    /// The flags that bring an OS, which has this script as its health check.
+    fn os(&self, version: u8, check: &str) -> String {
+        let mut slot = Tree::default();
+        slot.insert("etc/os-release", format!("IMAGE_VERSION={version}\n")).unwrap();
+        slot.insert("etc/farside/check-health", format!("#!/opt/bin/sh\n{check}\n")).unwrap();
+        slot.insert("init", "busybox chmod +x /etc/farside/check-health\n").unwrap();
+        self.write(&format!("os-{version}.tgz"), slot.pack().unwrap());
+        format!("--os-version {version} --os slots=os-{version}.tgz")
+    }
+
+    fn on_node(&self, node: &str, file: &str) -> String {
+        std::fs::read_to_string(self.layout.inside("site-1", node).unwrap().join(file))
+            .unwrap_or_default()
+    }
+
+    /// Runs `farside site <line> --wait`, which must succeed.
+    pub fn completes(&self, line: &str) {
+        self.farside(&format!("site {line} --wait --timeout 15m"));
+    }
+
+    /// Runs `farside site <line> --wait`, which must end blocked, with these words.
+    #[track_caller]
+    pub fn is_blocked(&self, line: &str, words: &str) {
+        let said = failed(self.run("hub", &format!("farside site {line} --wait --timeout 6m")));
+        assert!(
+            said.split_once("is blocked").is_some_and(|(_, cause)| cause.contains(words)),
+            "{said}"
+        );
+    }
+}

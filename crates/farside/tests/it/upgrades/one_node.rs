@@ -1,0 +1,172 @@
+//! Broken Releases, each stage's work, going back, and repair.
+
+use farside_api::{ObjectRef, kinds};
+use farside_manifest::Tree;
+use serde_json::{Value, json};
+
+use super::own_site;
+use crate::lab::{Case, eventually, failed};
+use crate::manifests::*;
+use crate::nodes::site;
+
+/// In the test's namespace.
+fn placed(case: &Case, manifest: &str) -> String {
+    merged(
+        serde_json::from_str::<Value>(manifest).unwrap(),
+        json!({"metadata": {"namespace": case.name}}),
+    )
+    .to_string()
+}
+
+#[tokio::test]
+#[ignore = "long; .ci/upgrades runs it"]
+async fn broken_releases_end_on_a_working_node() {
+    let (case, _own) = own_site("broken", 1, "1.34").await;
+    let works = async |name: &str| {
+        case.site
+            .apply(
+                "test",
+                &serde_json::from_str(&placed(&case, &job(name, None, json!({})))).unwrap(),
+            )
+            .await
+            .unwrap();
+        crate::lab::until(&case.site, &case.at_site(kinds::JOB, name), |job| {
+            job.is_some_and(|job| job.conditions().is_true("Complete"))
+        })
+        .await;
+    };
+    let etcd = case.process("node-1", "etcd").unwrap();
+    case.write("dud", "#!/opt/bin/sh\nexit 3\n");
+    case.push("bad-agent", "--agent dud");
+    case.is_blocked(
+        "upgrade site-1 --to bad-agent",
+        "the old one is back: it keeps ending, with exit status: 3",
+    );
+    case.is_blocked("retry site-1", "the old one is back");
+    case.completes("rollback site-1");
+    assert_eq!(case.process("node-1", "etcd"), Some(etcd));
+    works("after-agent").await;
+
+    case.push("bad-os", &format!("--deadline 50s {}", case.os(2, "echo no fan >&2; exit 1")));
+    case.is_blocked("upgrade site-1 --to bad-os", "no fan");
+    assert!(case.on_node("node-1", "etc/os-release").contains("IMAGE_VERSION=1"));
+    works("after-os").await;
+
+    // Each takes over from the last, with no rollback between.
+    case.write("web.json", placed(&case, &deployment("web", unpullable())));
+    case.push("bad-pod", "--deadline 20s --manifests 1=web.json");
+    case.is_blocked("upgrade site-1 --to bad-pod", "cannot pull the image");
+    works("after-pod").await;
+    case.completes("rollback site-1");
+    assert!(!case.site_has(kinds::DEPLOYMENT, "web").await);
+    case.says(&site(), "Ready", "1 of 1").await;
+}
+
+#[tokio::test]
+#[ignore = "long; .ci/upgrades runs it"]
+async fn each_stage_does_its_work_and_a_site_is_repaired() {
+    let (case, _own) = own_site("stages", 1, "1.34").await;
+    let refusal = |line: &str| failed(case.run("hub", &format!("farside site {line}")));
+    case.write("vlan.conf", "${vlan} at ${node.name}");
+    case.write(
+        "cloud.yaml",
+        "{name: nimbus, keys: [id, key], check: check.json, manifests: cloud.json}",
+    );
+    for name in ["check", "move"] {
+        case.write(&format!("{name}.json"), placed(&case, &job(name, None, json!({}))));
+    }
+    for name in ["cloud", "storage", "ongoing"] {
+        case.write(&format!("{name}.json"), placed(&case, &config_map(name, "x")));
+    }
+    let common = "--cloud-provider cloud.yaml --migration move.json";
+    case.sign("full", &format!("{common} --bootstrap /etc/vlan.conf=vlan.conf --storage storage.json --ongoing ongoing.json"), |_| {});
+    case.farside("release export --dir full --out full.tar");
+    case.farside("release import full.tar");
+    assert!(
+        case.farside("site upgrade site-1 --to full --dry-run")
+            .contains("write the bootstrap files")
+    );
+
+    let start = (jiff::Timestamp::now() + jiff::SignedDuration::from_hours(12))
+        .strftime("%H:%M")
+        .to_string();
+    let window = json!({"start": start, "duration": "1h", "timeZone": "UTC"});
+    let backup = json!({"interval": "5s", "keep": 2});
+    case.change(&site(), json!({"maintenanceWindow": window, "cloudProvider": "nimbus", "backup": backup, "downloadLimit": 1 << 20})).await;
+    case.is_blocked("upgrade site-1 --to full", "it needs the variable vlan");
+    case.change(&site(), json!({"variables": {"vlan": "right-horse"}})).await;
+    case.says(&site(), "Ready", "the upgrade to full starts at").await;
+    assert_eq!(case.on_node("node-1", "etc/vlan.conf"), "");
+
+    let credentials = ObjectRef::new(kinds::SECRET, "kube-system", "cloud-credentials");
+    case.site
+        .apply(
+            "test",
+            &credentials.manifest(json!({"stringData": {"id": "a", "key": "right-horse"}})),
+        )
+        .await
+        .unwrap();
+    case.change(&site(), json!({"maintenanceWindow": null})).await;
+    case.completes("upgrade site-1 --to full");
+    assert_eq!(case.on_node("node-1", "etc/vlan.conf"), "right-horse at node-1");
+    for name in ["cloud", "storage", "ongoing"] {
+        assert!(case.site_has(kinds::CONFIG_MAP, name).await, "{name}");
+    }
+    assert!(refusal("rollback site-1").contains("the migration move.json"));
+
+    // The node refuses an older Release, whatever the hub says, until the key allows it.
+    for job in case.site.list(&kinds::JOB, case.name, "").await.unwrap() {
+        case.site.delete(&job.reference()).await.unwrap();
+    }
+    case.push("older", &format!("{common} --serial 1"));
+    case.change(&site(), json!({"release": "older"})).await;
+    case.says(&site(), "Blocked", "older than what this node has run").await;
+    case.farside("site upgrade site-1 --to older --allow-older release/signing.key");
+    case.says(&site(), "Ready", "1 of 1").await;
+    assert_eq!(case.on_node("node-1", "etc/vlan.conf"), "");
+    assert!(!case.site_has(kinds::CONFIG_MAP, "storage").await);
+    assert!(
+        case.site
+            .list(&kinds::JOB, case.name, "")
+            .await
+            .unwrap()
+            .iter()
+            .all(|job| !job.name().starts_with("move"))
+    );
+
+    let kept = || {
+        case.layout
+            .state("site-1/node-1")
+            .join("backups")
+            .read_dir()
+            .unwrap()
+            .flatten()
+            .filter(|file| file.path().to_string_lossy().ends_with("scheduled.db"))
+            .count()
+    };
+    eventually("two snapshots are kept", async || kept() == 2).await;
+    case.farside("site backup site-1 --out site.db");
+    case.site
+        .apply("test", &case.at_site(kinds::CONFIG_MAP, "later").manifest(json!({})))
+        .await
+        .unwrap();
+    assert!(refusal("restore site-1 --from vlan.conf").contains("not a whole snapshot"));
+    case.farside("site restore site-1 --from site.db");
+    eventually("the site is as it was", async || {
+        case.site.get(&case.at_site(kinds::CONFIG_MAP, "later")).await == Ok(None)
+    })
+    .await;
+    assert!(case.site_has(kinds::CONFIG_MAP, "cloud").await);
+
+    case.farside("site support-bundle site-1");
+    let bundle =
+        Tree::unpack_whole(&std::fs::read(case.layout.root().join("site-1-support.tgz")).unwrap())
+            .unwrap();
+    assert!(
+        bundle.get("node-1/kubelet.log").is_some() && bundle.get("node-1/progress.json").is_some()
+    );
+    for (name, content) in bundle.under("") {
+        let text = String::from_utf8_lossy(content);
+        assert!(!text.contains("right-horse") && !text.contains("PRIVATE KEY"), "{name}");
+    }
+}

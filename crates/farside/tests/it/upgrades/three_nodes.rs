@@ -1,0 +1,222 @@
+//! A site of three control nodes, upgraded under load and then through power cuts.
+
+use std::time::Duration;
+
+use farside_api::{Kind, kinds};
+use farside_sandbox::{set_link, set_power};
+use serde_json::{Value, json};
+
+use super::{at_length, own_site};
+use crate::lab::{Case, eventually};
+use crate::manifests::*;
+
+const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
+
+/// Three replicas behind a Service, and two pods that note each probe of it in their node's logs.
+async fn serve_and_probe(case: &Case) {
+    let spread = |name: &str, replicas: u8, container, pod: Value| {
+        let spread = json!([{"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": {"matchLabels": {"app": name}}}]);
+        let spec = json!({"replicas": replicas, "template": {"spec": merged(json!({"topologySpreadConstraints": spread}), pod)}});
+        merged(
+            serde_json::from_str(&deployment(name, container)).unwrap(),
+            json!({"metadata": {"namespace": case.name}, "spec": spec}),
+        )
+    };
+    let web = json!({
+        "command": ["httpd", "-f", "-h", "/etc"],
+        "readinessProbe": {"tcpSocket": {"port": 80}, "periodSeconds": 2, "timeoutSeconds": 5},
+        "lifecycle": {"preStop": {"sleep": {"seconds": 6}}},
+    });
+    let budget =
+        json!({"spec": {"maxUnavailable": 1, "selector": {"matchLabels": {"app": "web"}}}});
+    let service = case
+        .at_site(Kind::new("v1", "Service"), "web")
+        .manifest(json!({"spec": {"selector": {"app": "web"}, "ports": [{"port": 80}]}}));
+    let service = case.site.apply("test", &service).await.unwrap();
+    let script = format!(
+        "while sleep 0.2; do if timeout 5 wget -qO/dev/null http://{}/hostname; then echo ok; else echo failed $(date); fi >>/log/probes; done",
+        service.text("/spec/clusterIP").unwrap()
+    );
+    let prober = json!({"command": ["sh", "-c", script], "volumeMounts": [{"name": "log", "mountPath": "/log"}]});
+    case.site
+        .apply(
+            "test",
+            &case.at_site(Kind::new("policy/v1", "PodDisruptionBudget"), "web").manifest(budget),
+        )
+        .await
+        .unwrap();
+    for manifest in [
+        spread("web", 3, web, json!({"terminationGracePeriodSeconds": 7})),
+        spread(
+            "prober",
+            2,
+            prober,
+            json!({"volumes": [{"name": "log", "hostPath": {"path": "/var/log"}}]}),
+        ),
+    ] {
+        let name = case.site.apply("test", &manifest).await.unwrap().reference();
+        crate::lab::until(&case.site, &name, |found| {
+            found.is_some_and(|found| {
+                found.integer("/status/readyReplicas") == found.integer("/spec/replicas")
+            })
+        })
+        .await;
+    }
+}
+
+/// The nodes whose ledger has this kind of change under way.
+fn changing(case: &Case, kind: &str) -> Vec<&'static str> {
+    let is_changing = |node: &&str| {
+        let ledger =
+            std::fs::read(case.layout.state(&format!("site-1/{node}")).join("ledger.json"))
+                .unwrap();
+        let change = serde_json::from_slice::<Value>(&ledger).unwrap()["data"]["change"].take();
+        change["kind"] == kind && change["phase"] != "Begun"
+    };
+    NODES.into_iter().filter(is_changing).collect()
+}
+
+async fn cut_power(case: &Case, node: &str) {
+    for on in [false, true] {
+        set_power(case.layout, &format!("site-1/{node}"), on).await.unwrap();
+    }
+}
+
+/// Writes until the upgrade is done, and checks that each acknowledged write is there. Gives how many.
+async fn write_through(case: &Case, release: &str, mut look: impl FnMut()) -> usize {
+    let log = case.file(&format!("{release}.log"));
+    let mut upgrade = case.start(
+        "hub",
+        &format!("farside site upgrade site-1 --to {release} --wait --timeout 20m"),
+        &log,
+    );
+    let mut acknowledged = Vec::new();
+    let write = async {
+        for number in 0.. {
+            let map =
+                case.at_site(kinds::CONFIG_MAP, &format!("{release}-{number}")).manifest(json!({}));
+            if let Ok(Ok(made)) =
+                tokio::time::timeout(Duration::from_secs(3), case.site.apply("test", &map)).await
+            {
+                acknowledged.push(made.uid().to_owned());
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    };
+    let watch = async {
+        loop {
+            look();
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    };
+    let ended = tokio::select! {
+        ended = upgrade.wait() => ended.unwrap(),
+        _ = async { tokio::join!(write, watch) } => unreachable!(),
+    };
+    assert!(ended.success(), "{}", std::fs::read_to_string(log).unwrap());
+    let held = case.site.list(&kinds::CONFIG_MAP, case.name, "").await.unwrap();
+    assert!(
+        !acknowledged.is_empty()
+            && acknowledged.iter().all(|uid| held.iter().any(|map| map.uid() == uid))
+    );
+    acknowledged.len()
+}
+
+async fn all_run(case: &Case, os: u8) {
+    for node in case.site.list(&Kind::new("v1", "Node"), "", "").await.unwrap() {
+        assert!(node.text("/status/nodeInfo/kubeletVersion").unwrap().starts_with("v1.34."));
+        assert_eq!(node.at("/spec/unschedulable"), None);
+        assert_eq!(case.on_node(node.name(), "etc/os-release"), format!("IMAGE_VERSION={os}\n"));
+    }
+}
+
+#[tokio::test]
+#[ignore = "long; .ci/upgrades runs it"]
+async fn a_minor_version_an_agent_and_an_os_change_under_load() {
+    let (case, _own) = own_site("minor", 3, "1.33").await;
+    let agent = [std::fs::read(crate::lab::FARSIDE).unwrap(), b"next".to_vec()].concat();
+    case.write("next-agent", &agent);
+    case.push("next", &format!("--agent next-agent {}", case.os(2, "true")));
+    serve_and_probe(&case).await;
+    let plan = case.farside("site upgrade site-1 --to next --dry-run");
+    assert_eq!(plan.matches("restart the control plane as 1.34").count(), 3, "{plan}");
+
+    let writes = write_through(&case, "next", || {
+        let is_up = |node: &&str| {
+            ["etcd", "kubelet"].iter().all(|program| case.process(node, program).is_some())
+        };
+        assert!(NODES.into_iter().filter(is_up).count() >= 2, "two nodes are down");
+    })
+    .await;
+    all_run(&case, 2).await;
+    for node in NODES {
+        eventually("the supervisor is the new one too", async || {
+            let status = case.process(node, "agent").and_then(|pid| {
+                std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid())).ok()
+            });
+            let parent = status.and_then(|status| {
+                Some(status.split_once("PPid:\t")?.1.lines().next()?.to_owned())
+            });
+            parent.is_some_and(|parent| {
+                std::fs::read(format!("/proc/{parent}/exe")).is_ok_and(|own| own == agent)
+            })
+        })
+        .await;
+    }
+    let probes = NODES.map(|node| case.on_node(node, "var/log/probes")).concat();
+    let (good, bad): (Vec<_>, Vec<_>) = probes.lines().partition(|line| *line == "ok");
+    eprintln!(
+        "{} of {} probes failed; {writes} writes were acknowledged and kept",
+        bad.len(),
+        good.len() + bad.len()
+    );
+    assert!(good.len() > 100 && bad.is_empty(), "{bad:?}");
+    assert!(
+        crate::lab::failed(case.run("hub", "farside site rollback site-1"))
+            .contains("Kubernetes cannot go back")
+    );
+}
+
+#[tokio::test]
+#[ignore = "long; .ci/upgrades runs it"]
+async fn power_cuts_and_an_outage_of_the_hub_end_in_a_finished_upgrade() {
+    let (case, _own) = own_site("cuts", 3, "1.34").await;
+    case.write(
+        "web.json",
+        merged(
+            serde_json::from_str(&deployment("web", gated())).unwrap(),
+            json!({"metadata": {"namespace": case.name}}),
+        )
+        .to_string(),
+    );
+    // One more file makes it another build of etcd.
+    case.sign("next", &format!("--manifests 1=web.json {}", case.os(2, "true")), |spec| {
+        let extra = merged(spec["os"]["files"][0].clone(), json!({"name": "extra"}));
+        spec["etcd"]["files"].as_array_mut().unwrap().push(extra);
+    });
+    case.farside("release push --dir next");
+    let faults = async {
+        for kind in ["Os", "Etcd"] {
+            let mut nodes = Vec::new();
+            at_length(kind, || {
+                nodes = changing(&case, kind);
+                !nodes.is_empty()
+            })
+            .await;
+            assert_eq!(nodes.len(), 1);
+            cut_power(&case, nodes[0]).await;
+            set_link(case.layout, "site-1", kind != "Os").unwrap();
+        }
+        let says = |node: &&str| {
+            std::fs::read_to_string(case.layout.logs(&format!("site-1/{node}")).join("agent.log"))
+                .unwrap()
+                .contains("waiting for Deployment/cuts/web")
+        };
+        at_length("the leader waits for its workload", || NODES.iter().any(says)).await;
+        cut_power(&case, NODES.into_iter().find(says).unwrap()).await;
+        let gate = case.at_site(kinds::CONFIG_MAP, "gate").manifest(json!({}));
+        eventually("the gate is open", async || case.site.apply("test", &gate).await.is_ok()).await;
+    };
+    tokio::join!(write_through(&case, "next", || {}), faults);
+    all_run(&case, 2).await;
+}
