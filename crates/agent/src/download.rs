@@ -16,7 +16,7 @@ use futures::future::try_join_all;
 
 use crate::Agent;
 use crate::planner::Answer;
-use crate::stages::{Hopeless, Node};
+use crate::stages::{Hopeless, Node, Queued};
 
 /// Orders reach a site's nodes at about the same time.
 const SENIOR_PATIENCE: Duration = Duration::from_secs(10);
@@ -38,7 +38,8 @@ impl Node {
                     .await;
                 if shared.is_ok() || !has_all {
                     return shared.map_err(|_| {
-                        anyhow::anyhow!("waiting for {} to download the Release", senior.name)
+                        Queued(format!("waiting for {} to download the Release", senior.name))
+                            .into()
                     });
                 }
             }

@@ -9,6 +9,7 @@ mod balancer;
 mod board;
 mod download;
 mod maintenance;
+mod memory;
 mod peers;
 mod planner;
 mod stages;

@@ -1,19 +1,10 @@
-//! Applications' versions, such as `1.0-44` and `25.09-1`, which are not semver.
+//! What a package's metadata says of versions.
 
 use std::cmp::Ordering;
 
+pub use farside_api::app::versions::{compare, numbers};
 use farside_api::app::{Need, Rules};
 use regex::{Regex, RegexBuilder};
-
-/// The runs of digits in a version.
-pub(crate) fn numbers(version: &str) -> Vec<u64> {
-    let runs = version.split(|c: char| !c.is_ascii_digit()).filter(|run| !run.is_empty());
-    runs.map(|run| run.parse().unwrap_or(u64::MAX)).collect()
-}
-
-pub fn compare(a: &str, b: &str) -> Ordering {
-    numbers(a).cmp(&numbers(b))
-}
 
 /// It must match a whole version.
 pub(crate) fn pattern(text: &str) -> Option<Regex> {

@@ -89,6 +89,8 @@ pub struct Report {
     pub doing: Option<String>,
     /// The last order to restore etcd that it has carried out.
     pub restored: Option<String>,
+    /// Why it could not, and left etcd as it was.
+    pub restore_failure: Option<String>,
 }
 
 /// A report, a heartbeat and a request for orders. The hub answers when it has news, or in time

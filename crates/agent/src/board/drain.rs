@@ -118,7 +118,8 @@ pub(super) async fn replace_pods(api: &Cluster, node: &str, inventory: &Inventor
     for name in inventory.objects().iter().filter(|name| name.kind.is(&kinds::DAEMON_SET)) {
         let Some(set) = api.get(name).await? else { continue };
         ensure!(
-            set.integer("/status/numberReady") >= set.integer("/status/desiredNumberScheduled"),
+            set.integer("/status/currentNumberScheduled")
+                >= set.integer("/status/desiredNumberScheduled"),
             "waiting for the pods of {name}"
         );
     }

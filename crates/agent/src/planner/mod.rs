@@ -55,7 +55,7 @@ impl Planner<'_> {
                 None => Action::Do(Effect::Stage),
             },
             (_, _, Lock::Theirs(holder)) => {
-                Action::Wait(format!("waiting for the site's lock, which {holder} holds"))
+                Action::Queue(format!("waiting for the site's lock, which {holder} holds"))
             }
             (_, Some(obstacle), _) => Action::Wait(obstacle),
             (_, _, Lock::Free) => Action::Do(Effect::Lock),
@@ -97,6 +97,13 @@ impl Planner<'_> {
             Ok(site) => &site.peers,
             Err(why) => return Some(why.into()),
         };
+        let is_one_of_two =
+            self.own.is_control && peers.iter().filter(|peer| peer.is_control).count() == 1;
+        if is_one_of_two && matches!(kind, Kind::Os | Kind::Etcd) {
+            return Some(
+                "with two control nodes, this would cost etcd its quorum; enrol a third".into(),
+            );
+        }
         let wanted = minor(&self.goal.kubernetes.version).unwrap_or_default();
         peers.iter().find_map(|Peer { name, is_control, answer }| {
             let Some(answer) = answer else {
@@ -171,7 +178,9 @@ impl Planner<'_> {
                 match (own.overdue_complaint(), self.obstacle(kind)) {
                     (Some(cause), _) => self.revert(change, cause.into()),
                     _ if !own.has(Effect::Stage) => Action::Do(Effect::Stage),
-                    (_, None) if left_from.as_ref() == Some(&own.boot) => Action::Do(Effect::Reboot),
+                    (_, None) if left_from.as_ref() == Some(&own.boot) => {
+                        Action::Do(Effect::Reboot)
+                    }
                     _ if *boots >= BOOTS && left_from.as_ref() != Some(&own.boot) => {
                         self.revert(change, format!("the new OS did not start in {BOOTS} tries"))
                     }

@@ -299,7 +299,7 @@ impl World {
         };
         match planner.next(Some(STAGES[machine.stage])) {
             Action::Pass => (machine.stage, machine.stored_at) = (machine.stage + 1, self.now),
-            Action::Stop | Action::Wait(_) => {}
+            Action::Stop | Action::Wait(_) | Action::Queue(_) => {}
             Action::Do(effect) => {
                 let (boot, outcome) = (machine.own.boot.clone(), self.perform(at, effect)?);
                 if self.machines[at].own.boot == boot {
@@ -417,6 +417,27 @@ fn without_the_lock_two_nodes_go_down_together() {
             && faults.iter().all(|fault| fault.contains("lock") || fault.contains("quorum")),
         "{faults:?}"
     );
+}
+
+#[test]
+fn neither_of_two_control_nodes_goes_down() {
+    let mut world = (0..)
+        .map(|seed| World::new(seed, true))
+        .find(|world| world.controls().count() == 3)
+        .unwrap();
+    world.machines.truncate(2);
+    let (Machine { ledger, own, .. }, answer) = (&world.machines[0], Some(world.answer(1)));
+    let peers = vec![Peer { name: "1".into(), is_control: true, answer }];
+    let site = Site {
+        lock: Lock::Free,
+        is_cordoned: false,
+        has_old_pods: false,
+        devices: BTreeMap::new(),
+        peers,
+    };
+    let next =
+        Planner { ledger, goal: &world.orders, own, site: Ok(&site) }.next(Some(Stage::Etcd));
+    assert!(matches!(&next, Action::Wait(why) if why.contains("quorum")), "{next:?}");
 }
 
 #[test]

@@ -37,6 +37,8 @@ pub(crate) struct Ledger {
     pub failures: Vec<Failure>,
     /// The last order to restore etcd that it has carried out.
     pub restored: Option<String>,
+    /// Why it could not, and left etcd as it was.
+    pub restore_failure: Option<String>,
 }
 
 impl Ledger {
@@ -264,6 +266,8 @@ pub(crate) enum Action {
     /// The Release has failed here.
     Stop,
     Wait(String),
+    /// Another node holds the lock, and will say so itself if it is stuck.
+    Queue(String),
     Store(Box<Ledger>),
     Do(Effect),
 }

@@ -103,6 +103,7 @@ impl Node {
             {
                 Action::Pass => return Ok(()),
                 Action::Stop => bail!("stopping"),
+                Action::Queue(what) => bail!(super::Queued(what)),
                 Action::Wait(what) => {
                     if let Some(change) = ledger.change.filter(|_| walk.own.trouble.is_some()) {
                         self.restart_if_slow(walk, services_of(change.kind));

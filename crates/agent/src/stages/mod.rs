@@ -47,6 +47,11 @@ impl Hopeless {
     pub const PAUSE: Duration = Duration::from_secs(30);
 }
 
+/// A wait for another node's work, which is no blockage however long it takes.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Queued(pub String);
+
 /// The Release is at fault. An upgrade stops, and is not tried again until someone asks.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -186,7 +191,8 @@ impl Node {
     fn publish(&self, ledger: &Ledger) {
         let versions = Some(ledger.versions(self.is_control(), farside_node::os::version()));
         self.agent.update_report(|report| {
-            (report.versions, report.restored) = (versions, ledger.restored.clone())
+            (report.versions, report.restored) = (versions, ledger.restored.clone());
+            report.restore_failure.clone_from(&ledger.restore_failure);
         });
     }
 
@@ -212,6 +218,7 @@ impl Node {
             }
         }
         self.say(None);
+        crate::memory::shrink();
         std::future::pending().await
     }
 
@@ -224,7 +231,17 @@ impl Node {
         let mut report_at = Instant::now() + patience;
         (walk.since, walk.has_restarted) = (Instant::now(), false);
         self.say(None);
-        while let Err(error) = self.attempt(stage, walk).await {
+        while let (began, Err(error)) = (Instant::now(), self.attempt(stage, walk).await) {
+            // A try that lasted, such as a long download, was getting somewhere.
+            if error.is::<Queued>() || began.elapsed() > PATIENCE {
+                (report_at, walk.since) = (
+                    Instant::now() + patience,
+                    if error.is::<Queued>() { Instant::now() } else { walk.since },
+                );
+                if self.progress().is_some_and(|progress| progress.blockage.is_some()) {
+                    self.note(|progress| progress.blockage = None);
+                }
+            }
             let (message, is_hopeless) =
                 (format!("{error:#}"), error.is::<Hopeless>() || error.is::<Failed>());
             if is_hopeless || Instant::now() >= report_at {

@@ -1,7 +1,7 @@
 //! Putting etcd back as a snapshot has it. Each control node makes the same new cluster from the
 //! same file. That cluster has a new identity, so a member that has not got there yet stays out.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use farside_api::upgrade::Restore;
 use farside_artifacts::Program;
 use farside_node::Ports;
@@ -28,10 +28,7 @@ impl Node {
         if self.is_control() {
             let (state, snapshot) =
                 (self.agent.state.folder(), self.agent.state.blobs().path(&order.snapshot));
-            ensure!(
-                snapshot.exists(),
-                "this node was not given the snapshot; run `farside site restore` again"
-            );
+
             let members = self.controls().map(host_of).collect::<Result<Vec<_>>>()?;
             let (tool, made) = (
                 self.programs()?.path(Program::Etcd)?.with_file_name("etcdutl"),
@@ -39,9 +36,15 @@ impl Node {
             );
             // Made before anything is stopped, so that a bad snapshot harms nothing.
             let _ = std::fs::remove_dir_all(&made);
-            restore(&tool, &snapshot, &made, &self.host, &members, &order.id, Ports::STANDARD)
-                .await
-                .context("cannot use the snapshot")?;
+            if let Err(error) =
+                restore(&tool, &snapshot, &made, &self.host, &members, &order.id, Ports::STANDARD)
+                    .await
+            {
+                // It is not tried again, or it might succeed long after anyone wanted it.
+                (ledger.restored, ledger.restore_failure) =
+                    (Some(order.id.clone()), Some(format!("{error:#}")));
+                return self.store(&ledger);
+            }
             self.agent.update_report(|report| {
                 (report.serves_api, report.trouble) = (false, Some("it is restoring etcd".into()))
             });
@@ -56,7 +59,7 @@ impl Node {
             std::fs::rename(made, data)?;
             rustix::fs::syncfs(std::fs::File::open(state)?)?;
         }
-        ledger.restored = Some(order.id.clone());
+        (ledger.restored, ledger.restore_failure) = (Some(order.id.clone()), None);
         self.store(&ledger)?;
         self.say(None);
         Ok(())

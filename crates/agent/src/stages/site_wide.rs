@@ -9,7 +9,7 @@ use farside_cluster::{Cluster, data_of};
 use serde_json::json;
 
 use super::workloads::unhealthy;
-use super::{Failed, Node, Walk, monitor, node_named};
+use super::{Failed, Node, Queued, Walk, monitor, node_named};
 use crate::board::{Board, Request};
 use crate::planner::Answer;
 
@@ -47,10 +47,17 @@ impl Node {
             }
             // One that has finished does not walk again, though a restore has turned the board back.
             Some((_, answer)) if answer.has_passed(&self.goal, stage) => return Ok(()),
-            Some((leader, _)) => bail!("waiting for {}, which leads", leader.name),
+            Some((leader, _)) => bail!(Queued(format!("waiting for {}, which leads", leader.name))),
             None => {}
         }
         let api = self.api().await?;
+        // From here on, what another Release did may be undone.
+        let claim = |board: &mut Board| {
+            if board.release != self.goal.release {
+                (board.release, board.done) = (self.goal.release.clone(), Vec::new());
+            }
+        };
+        Board::update(&api, claim).await?;
         match work(&api).await {
             Err(error) if !self.is_new && walk.since.elapsed() > self.release.deadline() => {
                 bail!(Failed(format!("{error:#}")))
@@ -58,9 +65,7 @@ impl Node {
             outcome => outcome?,
         }
         let note = |board: &mut Board| {
-            if board.release != self.goal.release {
-                (board.release, board.done) = (self.goal.release.clone(), Vec::new());
-            }
+            claim(board);
             board.done.push(stage);
         };
         Board::update(&api, note).await.map(drop)
@@ -164,6 +169,18 @@ impl Node {
         monitor::node_is_ready(self, &api).await?;
         if !self.is_new {
             self.check_services()?;
+        }
+        // The Release is not healthy until each node has replaced its pods.
+        if self.orders().drain && !self.is_new && self.is_control() {
+            let lags = |answer: &Answer| {
+                answer.versions.release.is_some()
+                    && !answer.has_passed(&self.goal, Stage::Workloads)
+            };
+            if let Some(late) =
+                self.ask_all(false).await.iter().find(|peer| peer.answer.as_ref().is_some_and(lags))
+            {
+                bail!(Queued(format!("waiting for {} to replace its pods", late.name)));
+            }
         }
         self.once(Stage::Finish, walk, async |api| {
             self.apply(api, &self.release.ongoing).await?;

@@ -76,9 +76,18 @@ impl Node {
                     .as_ref()
                     .is_none_or(|answer| answer.release != self.goal.release || !answer.has_images)
             };
-            if let Some(late) = self.ask_all(false).await.iter().find(|peer| lags(peer)) {
+            // A dead leader is not waited for by the one that has taken its place.
+            let has_led = |name: &str| self.seniors().any(|senior| senior.name == name);
+            if let Some(late) =
+                self.ask_all(false).await.iter().find(|peer| lags(peer) && !has_led(&peer.name))
+            {
                 walk.since = Instant::now();
-                bail!("waiting for {} to load the images", late.name);
+                let what = format!("waiting for {} to load the images", late.name);
+                return Err(if late.answer.is_some() {
+                    super::Queued(what).into()
+                } else {
+                    anyhow::anyhow!(what)
+                });
             }
         }
         self.once(Stage::Workloads, walk, async |api| {

@@ -1,6 +1,7 @@
 //! App: an application's package on one site.
 
 mod package;
+pub mod versions;
 
 use jiff::Timestamp;
 use kube::CustomResource;

@@ -85,7 +85,7 @@ impl Visitor {
             let others: Vec<_> = others.map(|other| other.facts.address).collect();
             admission::admit(
                 &spec,
-                self.release(observer, &site).await?,
+                self.release(observer, &site, true).await?,
                 &others,
                 &application,
                 now,
@@ -155,7 +155,7 @@ pub(super) async fn renew(visitor: Visitor) -> Result<Json<Credential>, Refusal>
 pub(super) async fn agent(visitor: Visitor, request: HeaderMap) -> Result<Response, Refusal> {
     let observer = &Observer::default();
     let site = visitor.invited(observer, &request).await?;
-    let release = visitor.release(observer, &site).await?;
+    let release = visitor.release(observer, &site, true).await?;
     let agent = release
         .and_then(|release| ReleaseSpec::deserialize(&release.spec).ok()?.agent_file().cloned());
     visitor.blob(

@@ -134,10 +134,19 @@ impl Visitor {
         &self,
         observer: &Observer,
         site: &Object,
+        is_new: bool,
     ) -> Result<Option<SignedRelease>, Refusal> {
         let (spec, status): (SiteSpec, SiteStatus) =
             (site.spec().unwrap_or_default(), site.status().unwrap_or_default());
-        let Some(name) = crate::upgrade::ordered(&spec, &status).cloned() else { return Ok(None) };
+        // While the others wait to start an upgrade, a new node becomes what they are.
+        let is_held = status
+            .upgrade
+            .as_ref()
+            .is_some_and(|upgrade| upgrade.hold == Some(farside_api::site::Stage::Agent));
+        let present = status.release.as_ref().filter(|_| is_new && is_held);
+        let Some(name) = present.or(crate::upgrade::ordered(&spec, &status)).cloned() else {
+            return Ok(None);
+        };
         let found =
             observer.get(self.fleet.hub(), &ObjectRef::new(kinds::RELEASE, "", &name)).await?;
         Ok(found.map(|release| SignedRelease { name, spec: release.body["spec"].clone() }))

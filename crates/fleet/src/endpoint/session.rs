@@ -182,7 +182,9 @@ impl Session {
             (site.spec::<SiteSpec>().unwrap_or_default(), site.status().unwrap_or_default());
         nodes.retain(|member| member.role.is_some());
         let has_role = nodes.iter().any(|member| member.key_id == self.visitor.key());
-        let release = self.visitor.release(observer, &site).await?.filter(|_| has_role);
+        let own = self.lines.read(&Observer::default()).remove(&self.visitor.key());
+        let is_new = own.and_then(|line| line.report?.versions?.release).is_none();
+        let release = self.visitor.release(observer, &site, is_new).await?.filter(|_| has_role);
         Ok(release.map(|release| Orders {
             high_availability: spec.high_availability,
             nodes,

@@ -50,6 +50,12 @@ impl Updates {
             else {
                 continue;
             };
+            // So going back to an older Release leaves Apps as they are.
+            if status.version.as_ref().is_some_and(|own| {
+                farside_api::app::versions::compare(own, &wanted.version).is_gt()
+            }) {
+                continue;
+            }
             let fitting = packages.iter().filter(|(_, new)| {
                 (&new.application, &new.version) == (&wanted.name, &wanted.version)
             });

@@ -147,18 +147,25 @@ pub(super) async fn restore(hub: &Hub, site: &str, file: &Path) -> Result<()> {
     hub.cluster
         .merge(&site.reference(), &json!({"spec": {"restore": {"snapshot": digest, "id": id}}}))
         .await?;
-    let is_back = |report: &Report| report.restored.as_ref() == Some(&id) && report.serves_api;
     let back = until(|| async {
         let reports = nodes.reports().await.ok()?;
-        nodes
-            .controls
-            .iter()
-            .all(|node| reports.get(node).and_then(Option::as_ref).is_some_and(is_back))
-            .then_some(())
+        let done = |node: &String| {
+            reports.get(node)?.as_ref().filter(|report| report.restored.as_ref() == Some(&id))
+        };
+        let failure = nodes.controls.iter().find_map(|node| {
+            Some(format!(
+                "{node} cannot use the snapshot: {}",
+                done(node)?.restore_failure.as_ref()?
+            ))
+        });
+        (failure.is_some()
+            || nodes.controls.iter().all(|node| done(node).is_some_and(|report| report.serves_api)))
+        .then_some(failure)
     });
-    tokio::time::timeout(RESTORE_PATIENCE, back)
+    let failure = tokio::time::timeout(RESTORE_PATIENCE, back)
         .await
         .context("the site is not back yet; `farside site support-bundle` has its logs")?;
+    failure.map_or(Ok(()), |failure| Err(anyhow::anyhow!(failure)))?;
     print(&format!("{} is as the snapshot has it", site.name()))
 }
 

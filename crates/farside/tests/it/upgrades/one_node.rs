@@ -2,6 +2,7 @@
 
 use farside_api::{ObjectRef, kinds};
 use farside_manifest::Tree;
+use farside_sandbox::BUSYBOX_IMAGE;
 use serde_json::{Value, json};
 
 use super::own_site;
@@ -134,6 +135,34 @@ async fn each_stage_does_its_work_and_a_site_is_repaired() {
             .all(|job| !job.name().starts_with("move"))
     );
 
+    let ctr = farside_artifacts::Program::Ctr;
+    let programs = farside_artifacts::Programs::get(
+        &farside_artifacts::Supply::of_this_machine().unwrap(),
+        &[ctr],
+    )
+    .await
+    .unwrap();
+    let images = |words: &[&str]| {
+        let socket =
+            case.layout.inside("site-1", "node-1").unwrap().join("run/containerd/containerd.sock");
+        crate::lab::succeeded(
+            programs
+                .command(ctr)
+                .unwrap()
+                .arg("-a")
+                .arg(socket)
+                .args(["-n", "k8s.io", "images"])
+                .args(words)
+                .output()
+                .unwrap(),
+        )
+    };
+    assert!(images(&["rm", BUSYBOX_IMAGE]).contains(BUSYBOX_IMAGE));
+    eventually("the image is imported again", async || {
+        images(&["list", "-q"]).contains(BUSYBOX_IMAGE)
+    })
+    .await;
+
     let kept = || {
         case.layout
             .state("site-1/node-1")
@@ -151,6 +180,11 @@ async fn each_stage_does_its_work_and_a_site_is_repaired() {
         .await
         .unwrap();
     assert!(refusal("restore site-1 --from vlan.conf").contains("not a whole snapshot"));
+    let hash = farside_api::sha256_hex(&[7; 4096]);
+    let hash = (0..32).map(|at| u8::from_str_radix(&hash[2 * at..][..2], 16).unwrap());
+    case.write("noise.db", [7; 4096].into_iter().chain(hash).collect::<Vec<_>>());
+    assert!(refusal("restore site-1 --from noise.db").contains("node-1 cannot use the snapshot"));
+    assert!(case.site_has(kinds::CONFIG_MAP, "later").await);
     case.farside("site restore site-1 --from site.db");
     eventually("the site is as it was", async || {
         case.site.get(&case.at_site(kinds::CONFIG_MAP, "later")).await == Ok(None)

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::{at_length, own_site};
 use crate::lab::{Case, eventually};
 use crate::manifests::*;
+use crate::nodes::site;
 
 const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
 
@@ -219,4 +220,48 @@ async fn power_cuts_and_an_outage_of_the_hub_end_in_a_finished_upgrade() {
     };
     tokio::join!(write_through(&case, "next", || {}), faults);
     all_run(&case, 2).await;
+}
+
+#[tokio::test]
+#[ignore = "long; .ci/upgrades runs it"]
+async fn daemon_sets_move_node_by_node_and_a_dead_node_is_replaced() {
+    let (case, _own) = own_site("daemons", 3, "1.34").await;
+    case.change(&site(), json!({"drain": true})).await;
+    for name in ["one", "two"] {
+        let daemon = deployment("daemon", json!({"env": [{"name": "RELEASE", "value": name}]}));
+        let daemon = merged(
+            serde_json::from_str(&daemon).unwrap(),
+            json!({"kind": "DaemonSet", "metadata": {"namespace": case.name}}),
+        );
+        case.write("daemon.json", daemon.to_string());
+        case.push(name, "--manifests 1=daemon.json");
+        let mut replacing = std::collections::BTreeSet::new();
+        write_through(&case, name, || {
+            let nodes = changing(&case, "Pods");
+            assert!(nodes.len() < 2, "{nodes:?}");
+            replacing.extend(nodes);
+        })
+        .await;
+        assert_eq!(replacing.is_empty(), name == "one");
+        let pods = case.site.list(&kinds::POD, case.name, "app=daemon").await.unwrap();
+        assert_eq!(
+            pods.iter().map(|pod| pod.text("/spec/containers/0/env/0/value")).collect::<Vec<_>>(),
+            [Some(name); 3]
+        );
+    }
+
+    set_power(case.layout, "site-1/node-3", false).await.unwrap();
+    eventually("it is removed", async || {
+        case.run("hub", "farside site remove-node site-1 node-3").status.success()
+    })
+    .await;
+    case.says(&site(), "Degraded", "2 of 3 control nodes").await;
+    std::fs::remove_dir_all(case.layout.state("site-1/node-3")).unwrap();
+    set_power(case.layout, "site-1/node-3", true).await.unwrap();
+    case.says(&site(), "Ready", "3 of 3").await;
+    // Only if the new member votes does the site outlive another.
+    set_power(case.layout, "site-1/node-1", false).await.unwrap();
+    let map = case.at_site(kinds::CONFIG_MAP, "later").manifest(json!({}));
+    eventually("two nodes are a quorum", async || case.site.apply("test", &map).await.is_ok())
+        .await;
 }
