@@ -53,7 +53,7 @@ impl Summary {
             mode: spec.mode,
             state,
             nodes,
-            release: spec.release,
+            release: status.release.or(spec.release),
             message,
         }
     }

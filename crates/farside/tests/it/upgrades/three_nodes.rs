@@ -250,6 +250,39 @@ async fn daemon_sets_move_node_by_node_and_a_dead_node_is_replaced() {
         );
     }
 
+    // A budget that lets no pod go fails the upgrade by name, and leaves no node cordoned.
+    let guard = case.at_site(Kind::new("policy/v1", "PodDisruptionBudget"), "held");
+    case.site
+        .apply(
+            "test",
+            &guard.manifest(
+                json!({"spec": {"minAvailable": 3, "selector": {"matchLabels": {"app": "held"}}}}),
+            ),
+        )
+        .await
+        .unwrap();
+    for node in NODES {
+        let held = json!({"metadata": {"namespace": case.name, "name": node}, "spec": {"template": {"spec": {"nodeName": node}}}});
+        let name = case
+            .site
+            .apply(
+                "test",
+                &merged(serde_json::from_str(&deployment("held", json!({}))).unwrap(), held),
+            )
+            .await
+            .unwrap()
+            .reference();
+        crate::lab::until(&case.site, &name, |found| {
+            found.is_some_and(|found| found.integer("/status/readyReplicas") == Some(1))
+        })
+        .await;
+    }
+    case.push("held", &format!("--deadline 15s {}", case.os(2, "true")));
+    case.is_blocked("upgrade site-1 --to held", "blocks the drain");
+    let nodes = case.site.list(&Kind::new("v1", "Node"), "", "").await.unwrap();
+    assert!(nodes.iter().all(|node| node.at("/spec/unschedulable").is_none()));
+    case.completes("rollback site-1");
+
     set_power(case.layout, "site-1/node-3", false).await.unwrap();
     eventually("it is removed", async || {
         case.run("hub", "farside site remove-node site-1 node-3").status.success()

@@ -27,6 +27,8 @@ spec:
         - name: directory
           image: "@image@"
           command: [httpd, -f, -p, "8080", -h, /data]
+          livenessProbe:
+            tcpSocket: {port: 8080}
           readinessProbe:
             httpGet: {path: /count, port: 8080}
             periodSeconds: 1

@@ -25,6 +25,8 @@ spec:
           env:
             - {name: VERSION, value: {{ .Chart.Version | quote }}}
             - {name: SITE, value: {{ .Values.site | quote }}}
+          livenessProbe:
+            tcpSocket: {port: 8080}
           readinessProbe:
             httpGet: {path: /cgi-bin/status, port: 8080}
             periodSeconds: 1

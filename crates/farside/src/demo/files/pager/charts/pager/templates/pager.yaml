@@ -13,6 +13,8 @@ spec:
       terminationGracePeriodSeconds: 1
       containers:
         - name: pager
+          livenessProbe: {exec: {command: [busybox, pidof, sleep]}}
+          readinessProbe: {exec: {command: [busybox, pidof, sleep]}}
           image: {{ .Values.image | quote }}
           env:
             - {name: MESSAGE, value: {{ .Values.message | quote }}}
