@@ -1,20 +1,54 @@
 //! An agent that has finished its stages is idle for months, and its memory is the workloads'.
 
-/// Gives back freed heap, and unmaps the pages of code that it has run. Those that it runs again
-/// come back from the page cache.
+use std::ops::Range;
+
+/// The read-only mappings of files that hold no page of their own, as relocated data does.
+fn unchanged(smaps: &str) -> Vec<Range<usize>> {
+    let (mut found, mut mapping) = (Vec::new(), None);
+    for line in smaps.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [bounds, "r--p" | "r-xp", _, _, _, file, ..] if file.starts_with('/') => {
+                let address = |hex| usize::from_str_radix(hex, 16).ok();
+                mapping = bounds
+                    .split_once('-')
+                    .and_then(|(start, end)| Some(address(start)?..address(end)?));
+            }
+            ["Anonymous:", size, ..] => found.extend(mapping.take().filter(|_| size == "0")),
+            _ => {}
+        }
+    }
+    found
+}
+
+/// Gives back freed heap, and unmaps the code and constants that it has read. Those that it needs
+/// again come back from the page cache.
 #[allow(unsafe_code)]
 pub(crate) fn shrink() {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    for line in maps.lines().filter(|line| line.contains(" r-xp ") && line.contains(" /")) {
-        let mut bounds = line.split(['-', ' ']).map(|bound| usize::from_str_radix(bound, 16));
-        if let (Some(Ok(start)), Some(Ok(end))) = (bounds.next(), bounds.next()) {
-            // SAFETY: the range is code mapped from a file and never written, so it reads the same after.
-            unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED) };
-        }
+    for range in unchanged(&std::fs::read_to_string("/proc/self/smaps").unwrap_or_default()) {
+        // SAFETY: the range is read-only and equal to its file, so it reads the same afterwards.
+        unsafe { libc::madvise(range.start as *mut _, range.len(), libc::MADV_DONTNEED) };
     }
     // SAFETY: it takes no pointer, and returns only free pages to the kernel.
     #[cfg(target_env = "gnu")]
     unsafe {
         libc::malloc_trim(0)
     };
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_what_its_file_still_holds_is_unmapped() {
+        let mappings = [
+            ("10-20 r--p", "/a", 0),
+            ("20-30 r-xp", "/a", 0),
+            ("30-40 r--p", "/a", 4),
+            ("40-50 rw-p", "/a", 0),
+            ("50-60 r-xp", "[vdso]", 0),
+        ];
+        let smaps = mappings.map(|(head, file, own)| {
+            format!("{head} 0 08:01 7  {file}\nRss: 8 kB\nAnonymous:  {own} kB\n")
+        });
+        assert_eq!(super::unchanged(&smaps.concat()), [0x10..0x20, 0x20..0x30]);
+    }
 }
