@@ -232,12 +232,12 @@ impl Node {
         (walk.since, walk.has_restarted) = (Instant::now(), false);
         self.say(None);
         while let (began, Err(error)) = (Instant::now(), self.attempt(stage, walk).await) {
+            if error.is::<Queued>() {
+                walk.since = Instant::now();
+            }
             // A try that lasted, such as a long download, was getting somewhere.
             if error.is::<Queued>() || began.elapsed() > PATIENCE {
-                (report_at, walk.since) = (
-                    Instant::now() + patience,
-                    if error.is::<Queued>() { Instant::now() } else { walk.since },
-                );
+                report_at = Instant::now() + patience;
                 if self.progress().is_some_and(|progress| progress.blockage.is_some()) {
                     self.note(|progress| progress.blockage = None);
                 }

@@ -20,12 +20,8 @@ impl Pass<'_> {
             .version
             .as_ref()
             .is_some_and(|own| versions::compare(own, &asked.contents.version).is_gt());
-        self.status.superseded.take_if(|old| {
-            *old != self.spec.package
-                || self.spec.restore.is_some_and(|revision| {
-                    self.status.restored != Some(format!("{revision}/{}", self.spec.attempt))
-                })
-        });
+        let restores = self.restore().is_some();
+        self.status.superseded.take_if(|old| restores || *old != self.spec.package);
         let target = match &self.status.package {
             Some(own) if self.status.superseded.is_some() => self.package(own).await?,
             Some(own) if self.spec.auto_update && self.spec.restore.is_none() && is_ahead => {
