@@ -25,6 +25,11 @@ const HUB_PROGRAMS: &[Program] = &[
     Program::Git,
 ];
 
+const HUB_MIB: u64 = 200;
+/// As it is built, and in the hub's store.
+const RELEASE_MIB: u64 = 1300;
+const NODE_MIB: u64 = 1500;
+
 pub struct Options {
     pub folder: PathBuf,
     pub sites: u16,
@@ -69,6 +74,10 @@ impl Sandbox {
             keeper_of(&layout)?.is_none(),
             "a sandbox is already running in {folder}; `farside sandbox down` stops it"
         );
+
+        if earlier.is_none() {
+            check_room(layout.root(), u64::from(options.sites) * u64::from(options.nodes))?;
+        }
 
         let privilege =
             (options.sites > 0).then(|| crate::privilege(&options.executable)).transpose()?;
@@ -120,6 +129,22 @@ impl Sandbox {
         self.keeper.wait().await?;
         isolation::sweep()
     }
+}
+
+/// On a full disk the parts fail one by one, and none of them says why.
+fn check_room(folder: &Path, nodes: u64) -> Result<()> {
+    let needed = match nodes {
+        0 => HUB_MIB,
+        _ => HUB_MIB + RELEASE_MIB + nodes * NODE_MIB,
+    };
+    let disk = rustix::fs::statvfs(folder.ancestors().find(|up| up.exists()).unwrap_or(folder))?;
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize) >> 20;
+    ensure!(
+        free >= needed,
+        "this sandbox needs {needed} MiB of disk at {}, and {free} are free; free some, or give another folder",
+        folder.display()
+    );
+    Ok(())
 }
 
 fn keeper_of(layout: &Layout) -> Result<Option<Pid>> {

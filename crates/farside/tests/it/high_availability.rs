@@ -5,22 +5,22 @@ use farside_api::{Kind, ObjectRef, kinds};
 use farside_sandbox::{Options, Sandbox, set_power};
 use serde_json::json;
 
-use crate::lab::{Case, FARSIDE, HEAVY, eventually, failed, fresh_folder, logged, until};
+use crate::lab::{Case, FARSIDE, Own, eventually, failed, logged, until};
 use crate::manifests::*;
 use crate::nodes::site;
 
 #[tokio::test]
 async fn a_site_of_four_nodes_forms_and_outlives_one() {
-    let _turn = HEAVY.lock().await;
+    let own = Own::folder("four-nodes").await;
     let options = Options {
-        folder: fresh_folder("four-nodes"),
+        folder: own.layout.root().into(),
         sites: 1,
         nodes: 4,
         executable: FARSIDE.into(),
     };
     let mut sandbox = Sandbox::launch(options).await.unwrap();
     sandbox.ready(|_| {}).await.unwrap();
-    let case = Case::on(Box::leak(Box::new(sandbox.layout().clone())), "spread", None).await;
+    let case = Case::on(own.layout, "spread", None).await;
 
     let roster = case.says(&site(), "Ready", "4 of 4").await.status::<SiteStatus>().unwrap().nodes;
     assert_eq!(case.hub.list(&kinds::REGISTRATION, "default", "").await.unwrap().len(), 4);

@@ -22,13 +22,49 @@ pub static HEAVY: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 static DISTURBED: LazyLock<Layout> = LazyLock::new(|| start("disturbed"));
 static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
+/// A folder for a sandbox of one test's own, which takes gigabytes. When this is dropped the
+/// sandbox stops, and only its logs stay.
+pub struct Own {
+    pub layout: &'static Layout,
+    _turn: tokio::sync::MutexGuard<'static, ()>,
+}
+
+impl Own {
+    pub async fn folder(name: &str) -> Self {
+        let _turn = HEAVY.lock().await;
+        Self { layout: Box::leak(Box::new(Layout::new(&fresh_folder(name)).unwrap())), _turn }
+    }
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        stop(self.layout.root());
+        shed(self.layout.root());
+    }
+}
+
+fn stop(folder: &Path) {
+    if folder.join("sandbox.json").exists() {
+        let _ = Command::new(FARSIDE).args(["sandbox", "down", "--dir"]).arg(folder).status();
+    }
+}
+
+/// Deletes each large file below a folder, but for logs.
+fn shed(folder: &Path) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        match entry.metadata() {
+            Ok(found) if found.is_dir() && entry.file_name() != "log" => shed(&entry.path()),
+            Ok(found) if found.len() > 1 << 20 => drop(std::fs::remove_file(entry.path())),
+            _ => {}
+        }
+    }
+}
+
 /// An empty folder that is kept, with its logs, until the next run.
 pub fn fresh_folder(name: &str) -> PathBuf {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let layout = Layout::new(&folder).unwrap();
-    if folder.join("sandbox.json").exists() {
-        Command::new(FARSIDE).args(["sandbox", "down", "--dir"]).arg(&folder).status().unwrap();
-    }
+    stop(&folder);
     farside_sandbox::remove(&layout, FARSIDE.as_ref()).unwrap();
     folder
 }

@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::Value;
 
-use crate::lab::{FARSIDE, HEAVY, eventually, fresh_folder, succeeded};
+use crate::lab::{FARSIDE, HEAVY, Own, eventually, failed, succeeded};
 
 /// The processes below a keeper, and the cgroups that they are in. A sandbox's namespaces and
 /// mounts have no names, so they last only as long as its processes.
@@ -108,9 +108,9 @@ fn press_ctrl_c(mut demo: Child, folder: &Path) -> Option<i32> {
 
 #[tokio::test]
 async fn the_demo_runs_its_tour_and_leaves_nothing() {
-    let (_turn, folder) = (HEAVY.lock().await, fresh_folder("demo"));
-    let (demo, said) = demo_until(&folder, "Ctrl-C tears");
-    let code = press_ctrl_c(demo, &folder);
+    let own = Own::folder("demo").await;
+    let (demo, said) = demo_until(own.layout.root(), "Ctrl-C tears");
+    let code = press_ctrl_c(demo, own.layout.root());
     let mut rest = said.as_str();
     for step in [
         "Beacon 1.0.0 at site-1 serves 42",
@@ -138,16 +138,17 @@ async fn a_hub_alone_has_a_tour_and_removes_its_folder() {
 
 #[tokio::test]
 async fn ctrl_c_in_the_middle_leaves_nothing() {
-    let _turn = HEAVY.lock().await;
     for line in ["hub is Ready", "$ kubectl wait"] {
-        let folder = fresh_folder("interrupted");
-        assert_eq!(press_ctrl_c(demo_until(&folder, line).0, &folder), Some(1));
+        let own = Own::folder("interrupted").await;
+        let folder = own.layout.root();
+        assert_eq!(press_ctrl_c(demo_until(folder, line).0, folder), Some(1));
     }
 }
 
 #[tokio::test]
 async fn a_killed_sandbox_is_swept_up_and_resumes() {
-    let (_turn, folder) = (HEAVY.lock().await, fresh_folder("killed"));
+    let own = Own::folder("killed").await;
+    let folder = own.layout.root().to_owned();
     let sandbox = |verb| {
         Command::new(FARSIDE).args(["sandbox", verb, "--dir"]).arg(&folder).output().unwrap()
     };
@@ -173,6 +174,15 @@ async fn a_killed_sandbox_is_swept_up_and_resumes() {
     succeeded(kept);
     first.assert_gone(&folder);
     second.assert_gone(&folder);
+}
+
+#[test]
+fn a_sandbox_that_the_disk_cannot_hold_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut up = Command::new(FARSIDE);
+    up.args(["sandbox", "up", "--sites=60000", "--nodes=100", "--dir"]).arg(folder.path());
+    assert!(failed(up.output().unwrap()).contains("needs 9000001500 MiB of disk"));
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 
 #[tokio::test]

@@ -7,31 +7,16 @@ use std::process::Command;
 use std::time::Duration;
 
 use farside_manifest::{Tree, parse_document, to_yaml};
-use farside_sandbox::{BUSYBOX_IMAGE, Layout};
+use farside_sandbox::BUSYBOX_IMAGE;
 use serde_json::Value;
 
-use crate::lab::{Case, FARSIDE, HEAVY, failed, fresh_folder, succeeded};
-
-/// Stops its sandbox when dropped.
-pub struct Own {
-    layout: &'static Layout,
-    _turn: tokio::sync::MutexGuard<'static, ()>,
-}
-
-impl Drop for Own {
-    fn drop(&mut self) {
-        let _ = Command::new(FARSIDE)
-            .args(["sandbox", "down", "--dir"])
-            .arg(self.layout.root())
-            .status();
-    }
-}
+use crate::lab::{Case, FARSIDE, Own, failed, succeeded};
 
 pub async fn own_site(name: &'static str, nodes: u8, kubernetes: &str) -> (Case, Own) {
-    let (_turn, folder) = (HEAVY.lock().await, fresh_folder(name));
-    let own = Own { layout: Box::leak(Box::new(Layout::new(&folder).unwrap())), _turn };
+    let own = Own::folder(name).await;
     let mut up = Command::new(FARSIDE);
-    up.args(["sandbox", "up", "--sites=1", &format!("--nodes={nodes}"), "--dir"]).arg(folder);
+    up.args(["sandbox", "up", "--sites=1", &format!("--nodes={nodes}"), "--dir"])
+        .arg(own.layout.root());
     succeeded(up.env("FARSIDE_KUBERNETES", kubernetes).output().unwrap());
     (Case::on(own.layout, name, None).await, own)
 }
