@@ -4,7 +4,13 @@ kubernetes-server:
   conda: {file: kubernetes-server-1.34.3-h6950dcc_0.conda, sha256: 631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907}
 kubernetes-node:
   conda: {file: kubernetes-node-1.34.3-h6950dcc_0.conda, sha256: d1f62e267993e810823d9feecd9937b0295115d285a703e345630a9df4131c16}
-# An earlier minor version, for a Release that a site passes through.
+# Earlier minor versions, for Releases that a site passes through.
+kubernetes-server@1.32:
+  conda: {file: kubernetes-server-1.32.3-h6d84b8b_0.conda, sha256: 2eef4c59ad4505b7b42c3e5aff72bb62fffa1d1c58f8ed8c90a339ff5f58cf6d}
+kubernetes-node@1.32:
+  conda: {file: kubernetes-node-1.32.3-h6d84b8b_0.conda, sha256: 063ee1d817ee574d52bc037651c96b7dcb7c832fc228fb705bc52a88fec86786}
+etcd-server@3.4:
+  conda: {file: etcd-3.4.16-ha8f183a_0.tar.bz2, sha256: 0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4}
 kubernetes-server@1.33:
   conda: {file: kubernetes-server-1.33.4-hc050d84_0.conda, sha256: a961963d4f91b4763933e3ca79fe67572a9a3a3826b1dfea4e159d0aca2f4cb9}
 kubernetes-node@1.33:

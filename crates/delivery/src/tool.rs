@@ -74,6 +74,8 @@ impl Tools {
         let _turn = turns.acquire().await;
         let mut command = tokio::process::Command::from(tied_command(program));
         command.args(arguments).current_dir(folder).env("HOME", folder).env("TMPDIR", folder);
+        // These live too briefly for much collecting to pay, unless they near the ceiling.
+        command.env("GOGC", "400").env("GOMEMLIMIT", (MAX_MEMORY_BYTES / 4).to_string());
         command.envs(settings.iter().map(|(name, value)| (name, value)));
         // In an image, this program needs it to run as helm's post-renderer.
         command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));

@@ -35,29 +35,27 @@ struct Located {
 impl Programs {
     /// Downloads what is not cached. One error names everything that this machine lacks.
     pub async fn get(supply: &Supply, wanted: &[Program]) -> Result<Self> {
-        Self::get_with(supply, wanted, None).await
+        Self::get_with(supply, wanted, &[]).await
     }
 
-    /// Like `get`, with a minor version of Kubernetes such as 1.33.
+    /// Like `get`, with a minor version such as 1.33 for the packages of some programs.
     pub async fn get_with(
         supply: &Supply,
         wanted: &[Program],
-        kubernetes: Option<&str>,
+        minors: &[(Program, &str)],
     ) -> Result<Self> {
         let mut pins = catalog::pins()?;
-        for (name, minor) in ["kubernetes-server", "kubernetes-node"]
-            .into_iter()
-            .filter_map(|name| Some((name, kubernetes?)))
-        {
-            let is_usual = pins[name]
-                .conda
-                .as_ref()
-                .is_some_and(|pin| pin.file.starts_with(&format!("{name}-{minor}.")));
+        for (program, minor) in minors {
+            let name = program.packages()[0];
+            let is_usual = supply.choose(&pins[name]).is_some_and(|pin| {
+                ['-', '_'].iter().any(|mark| pin.file_name().contains(&format!("{mark}{minor}.")))
+            });
             match pins.remove(&format!("{name}@{minor}")) {
                 Some(builds) => drop(pins.insert(name.into(), builds)),
                 None => anyhow::ensure!(
                     is_usual,
-                    "no build of Kubernetes {minor:?} is pinned; see `farside release build --help`"
+                    "no build of {} {minor:?} is pinned; see `farside release build --help`",
+                    program.name()
                 ),
             }
         }

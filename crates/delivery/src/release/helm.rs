@@ -82,8 +82,7 @@ impl<'a> Run<'a> {
 
     /// As in Flux, conflicts on the server are always forced, and `force` matters only off it.
     fn applying(self, choice: ServerSide, over: Option<&Release>, force: bool) -> Self {
-        let on_server = choice == ServerSide::Enabled
-            || (choice == ServerSide::Auto && over.is_some_and(Release::is_server_side));
+        let on_server = is_on_server(choice, over);
         self.with(format!("--server-side={on_server}"))
             .with_if(on_server, "--force-conflicts")
             .with_if(force && !on_server, "--force-replace")
@@ -92,6 +91,11 @@ impl<'a> Run<'a> {
     fn waiting(self, waits: bool, for_jobs: bool) -> Self {
         self.with_if(waits, "--wait=watcher").with_if(waits && for_jobs, "--wait-for-jobs")
     }
+}
+
+fn is_on_server(choice: ServerSide, over: Option<&Release>) -> bool {
+    choice == ServerSide::Enabled
+        || (choice == ServerSide::Auto && over.is_some_and(Release::is_server_side))
 }
 
 pub(super) fn storage_error(error: ClusterError) -> Halt {
@@ -186,7 +190,12 @@ impl Helm<'_> {
             .with("--skip-crds")
             .with_if(!settings.runs_hooks, "--no-hooks")
             .with_if(!settings.checks_schema, "--skip-schema-validation")
-            .with_if(!settings.checks_open_api, "--disable-openapi-validation")
+            // A server-side apply is checked by the server. helm would fetch each API group's
+            // schema over the site's link, only to learn that.
+            .with_if(
+                !settings.checks_open_api || is_on_server(settings.server_side, change.over),
+                "--disable-openapi-validation",
+            )
             .with_if(settings.takes_ownership, "--take-ownership")
             .with_if(is_install && self.spec.install.create_namespace, "--create-namespace")
             .with_if(is_install && change.over.is_some(), "--replace")

@@ -16,8 +16,8 @@ const PLAN_TARGET_MS: f64 = 1000.0;
 const CHAINED: usize = 10;
 const ROUNDS: usize = 3;
 
-/// An Armada application whose charts each run one pod, and each wait for the one before.
-fn package(name: &str, charts: usize, values: &Value) -> Result<Tree> {
+/// An Armada application whose charts each have a Deployment, and each wait for the one before.
+fn package(name: &str, charts: usize, pods: u8, values: &Value) -> Result<Tree> {
     let document = |kind: &str, name: &str, data: Value| {
         to_yaml(
             &json!({"schema": format!("armada/{kind}/v1"), "metadata": {"name": name}, "data": data}),
@@ -29,7 +29,7 @@ fn package(name: &str, charts: usize, values: &Value) -> Result<Tree> {
         let (labels, container) =
             (json!({"app": part}), json!({"name": "main", "image": BUSYBOX_IMAGE}));
         let pod = json!({"metadata": {"labels": labels}, "spec": {"terminationGracePeriodSeconds": 0, "containers": [container]}});
-        let spec = json!({"selector": {"matchLabels": labels}, "template": pod});
+        let spec = json!({"replicas": pods, "selector": {"matchLabels": labels}, "template": pod});
         let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": part}, "spec": spec});
         files.insert(&format!("charts/{part}/templates/a.yaml"), deployment.to_string())?;
         files.insert(
@@ -69,7 +69,7 @@ pub(super) async fn plan(given: Option<&Path>) -> Result<Measurement> {
                 .collect::<Value>(),
         )
     };
-    package("large", 30, &(0..10).map(settings).collect())?.write_to(made.path())?;
+    package("large", 30, 1, &(0..10).map(settings).collect())?.write_to(made.path())?;
     let mut times = Vec::new();
     for _ in 0..ROUNDS {
         let (mut command, started) = (tied_command(std::env::current_exe()?), Instant::now());
@@ -87,7 +87,13 @@ pub(super) async fn plan(given: Option<&Path>) -> Result<Measurement> {
     ))
 }
 
-pub(super) async fn apply(layout: &Layout) -> Result<Measurement> {
+/// A kubelet looks at its containers once a second, which hides most of what either side spends
+/// between two charts. With no pods, that is all there is.
+pub(super) async fn apply(layout: &Layout) -> Result<[Measurement; 2]> {
+    Ok([race(layout, "apps-apply", 1).await?, race(layout, "apps-handover", 0).await?])
+}
+
+async fn race(layout: &Layout, figure: &'static str, pods: u8) -> Result<Measurement> {
     let run = async |cluster: &str, line: String| {
         let mut words = line.split(' ');
         let mut command = tied_command(layout.bin().join(words.next().unwrap_or_default()));
@@ -98,32 +104,33 @@ pub(super) async fn apply(layout: &Layout) -> Result<Measurement> {
             .env("KUBECONFIG", layout.kubeconfig(cluster));
         output_of(command).await
     };
+    let helm = async |namespace: &str, package: &str, part: usize| {
+        run("site-1", format!("helm upgrade --install --wait --create-namespace -n {namespace} p-part-{part} {package}/charts/part-{part}")).await
+    };
     let (mut scripted, mut applied) = (Vec::new(), Vec::new());
     for round in 0..ROUNDS {
-        let (name, other) = (format!("chain-{round}"), format!("script-{round}"));
-        package(&name, CHAINED, &json!({}))?.write_to(&layout.root().join(&name))?;
+        let [name, other, starter] =
+            ["chain", "script", "starter"].map(|name| format!("{name}-{pods}-{round}"));
+        package(&name, CHAINED, pods, &json!({}))?.write_to(&layout.root().join(&name))?;
+        run("hub", format!("farside app upload {name} --site site-1")).await?;
+
+        // Each side starts as a pod turns Ready, and so at the same point of the kubelet's second.
+        helm(&starter, &name, 0).await?;
         let started = Instant::now();
         for part in 0..CHAINED {
-            run("site-1", format!("helm upgrade --install --wait --create-namespace -n {other} p-part-{part} {name}/charts/part-{part}")).await?;
+            helm(&other, &name, part).await?;
         }
         scripted.push(started.elapsed());
         run("site-1", format!("kubectl -n {other} delete deployments --all --cascade=foreground"))
             .await?;
 
-        run("hub", format!("farside app upload {name} --site site-1")).await?;
+        helm(&starter, &name, 1).await?;
         let started = Instant::now();
         run("hub", format!("farside app apply {name} --wait")).await?;
         applied.push(started.elapsed());
         run("hub", format!("farside app remove {name} --wait")).await?;
     }
     let (scripted, applied) = (median(scripted), median(applied));
-    eprintln!(
-        "Ten chained charts take {scripted:.1?} by script, and {applied:.1?} as an application"
-    );
-    Ok(Measurement::at_most(
-        "apps-apply",
-        applied.div_duration_f64(scripted),
-        "of a script's time",
-        1.0,
-    ))
+    eprintln!("{figure}: {scripted:.2?} by script, and {applied:.2?} as an application");
+    Ok(Measurement::at_most(figure, applied.div_duration_f64(scripted), "of a script's time", 1.0))
 }

@@ -65,7 +65,8 @@ pub async fn run(args: Args) -> Result<()> {
         let measurement = match benchmark {
             Benchmark::Apps => {
                 measured.push(apps::plan(args.package.as_deref()).await?);
-                with_sandbox(place(1), &mut stop, apps::apply).await?
+                measured.extend(with_sandbox(place(1), &mut stop, apps::apply).await?);
+                continue;
             }
             Benchmark::Status => with_sandbox(place(1), &mut stop, status::run).await?,
             Benchmark::Agent => with_sandbox(place(1), &mut stop, agent::run).await?,

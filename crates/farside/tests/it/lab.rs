@@ -340,7 +340,7 @@ impl Case {
         command
             .env("PATH", self.file("bin"))
             .env("FARSIDE_CACHE", Supply::of_this_machine().unwrap().cache());
-        command.current_dir(self.layout.root()).args(arguments.split(' '));
+        command.current_dir(self.layout.root()).args(arguments.split_whitespace());
         command
     }
 }

@@ -249,5 +249,6 @@ async fn blob(
             format!("{digest} is not part of this node's Release"),
         ));
     }
+    tracing::info!(site = %session.visitor.site, node = session.visitor.key().short(), "sending {digest}");
     session.visitor.blob(&digest, &request)
 }

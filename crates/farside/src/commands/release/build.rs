@@ -27,9 +27,12 @@ pub struct Args {
     /// That binary's version
     #[arg(long, value_name = "VERSION", default_value = env!("CARGO_PKG_VERSION"))]
     agent_version: String,
-    /// The minor version of Kubernetes: 1.33, or 1.34 [default: 1.34]
+    /// The minor version of Kubernetes: 1.32, 1.33 or 1.34 [default: 1.34]
     #[arg(long, value_name = "MINOR", env = "FARSIDE_KUBERNETES")]
     kubernetes: Option<String>,
+    /// The minor version of etcd: 3.4, or on Debian 3.5 [default: the newest]
+    #[arg(long, value_name = "MINOR", env = "FARSIDE_ETCD")]
+    etcd: Option<String>,
     /// Its place among Releases; a node refuses a lower one than it has run [default: the time, in seconds]
     #[arg(long, value_parser = clap::value_parser!(u64).range(..1 << 53))]
     serial: Option<u64>,
@@ -64,9 +67,14 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let wanted =
         [&[Program::Etcd, Program::Busybox][..], &Program::KUBERNETES, &Program::RUNTIME, &TOOLS]
             .concat();
-    let programs =
-        Programs::get_with(&Supply::of_this_machine()?, &wanted, args.kubernetes.as_deref())
-            .await?;
+    let minors = [
+        (Program::ApiServer, &args.kubernetes),
+        (Program::Kubelet, &args.kubernetes),
+        (Program::Etcd, &args.etcd),
+    ];
+    let minors: Vec<_> =
+        minors.iter().filter_map(|(program, minor)| Some((*program, minor.as_deref()?))).collect();
+    let programs = Programs::get_with(&Supply::of_this_machine()?, &wanted, &minors).await?;
     let part = |members: &[Program]| {
         let mut files = BTreeMap::new();
         for program in members {

@@ -94,11 +94,7 @@ impl Contents {
             spec.bootstrap.push(add(path, file)?);
         }
         for file in &self.cloud_providers {
-            let read = || {
-                anyhow::Ok(ProviderFile::deserialize(farside_manifest::parse_document(
-                    &std::fs::read(file)?,
-                )?)?)
-            };
+            let read = || farside_manifest::parse_as(&std::fs::read(file)?)?.context("it is empty");
             let ProviderFile { name, keys, check, manifests } =
                 read().with_context(|| file.display().to_string())?;
             let [check, manifests] =

@@ -11,7 +11,7 @@ const MANAGED: &str = "behavior: {platform_managed_app: yes}";
 #[tokio::test]
 #[ignore = "long; .ci/upgrades runs it"]
 async fn a_platform_upgrade_takes_an_application_to_flux_form_or_back() {
-    let (case, _own) = own_site("platform", 1, "1.34").await;
+    let (case, _own) = own_site("platform", 1, &[]).await;
     let web = || ("web", values(json!({"pod": true})));
     case.farside(&format!(
         "app upload {} --site site-1 --wait",
@@ -40,5 +40,7 @@ async fn a_platform_upgrade_takes_an_application_to_flux_form_or_back() {
     assert_eq!((case.word("new").await.as_deref(), case.pods("web").await), (Some("chart"), pods));
     // Its spec still names the first package, and applying that again must not undo the update.
     case.farside("app apply platform --wait");
+    case.push("behind", "--application platform=1.0-1");
+    case.completes("upgrade site-1 --to behind");
     case.reaches(&case.app(), Applied, "2.0-2").await;
 }

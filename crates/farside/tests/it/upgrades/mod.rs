@@ -6,19 +6,32 @@ mod three_nodes;
 use std::process::Command;
 use std::time::Duration;
 
+use crate::manifests::merged;
 use farside_manifest::{Tree, parse_document, to_yaml};
 use farside_sandbox::BUSYBOX_IMAGE;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::lab::{Case, FARSIDE, Own, failed, succeeded};
+use crate::lab::{Case, FARSIDE, Own, failed, logged, succeeded};
 
-pub async fn own_site(name: &'static str, nodes: u8, kubernetes: &str) -> (Case, Own) {
+/// `settings` are variables for `farside release build`.
+pub async fn own_site(name: &'static str, nodes: u8, settings: &[(&str, &str)]) -> (Case, Own) {
     let own = Own::folder(name).await;
     let mut up = Command::new(FARSIDE);
     up.args(["sandbox", "up", "--sites=1", &format!("--nodes={nodes}"), "--dir"])
         .arg(own.layout.root());
-    succeeded(up.env("FARSIDE_KUBERNETES", kubernetes).output().unwrap());
+    succeeded(up.envs(settings.iter().copied()).output().unwrap());
     (Case::on(own.layout, name, None).await, own)
+}
+
+fn closed_window() -> Value {
+    let start = jiff::Timestamp::now() + jiff::SignedDuration::from_hours(12);
+    json!({"start": start.strftime("%H:%M").to_string(), "duration": "1h", "timeZone": "UTC"})
+}
+
+/// One more file makes it another build.
+fn rebuild(part: &mut Value) {
+    let extra = merged(part["files"][0].clone(), json!({"name": "extra"}));
+    part["files"].as_array_mut().unwrap().push(extra);
 }
 
 /// Like `eventually`, for what may take a whole upgrade.
@@ -57,12 +70,20 @@ impl Case {
 
     /// The flags that bring an OS, which has this script as its health check.
     fn os(&self, version: u8, check: &str) -> String {
+        self.os_with(version, check, "busybox chmod +x /etc/farside/check-health\n")
+    }
+
+    fn os_with(&self, version: u8, check: &str, init: &str) -> String {
         let mut slot = Tree::default();
         slot.insert("etc/os-release", format!("IMAGE_VERSION={version}\n")).unwrap();
         slot.insert("etc/farside/check-health", format!("#!/opt/bin/sh\n{check}\n")).unwrap();
-        slot.insert("init", "busybox chmod +x /etc/farside/check-health\n").unwrap();
+        slot.insert("init", init).unwrap();
         self.write(&format!("os-{version}.tgz"), slot.pack().unwrap());
         format!("--os-version {version} --os slots=os-{version}.tgz")
+    }
+
+    async fn agent_says(&self, node: &str, words: &str) {
+        logged(&self.layout.logs(&format!("site-1/{node}")).join("agent.log"), words).await;
     }
 
     fn on_node(&self, node: &str, file: &str) -> String {

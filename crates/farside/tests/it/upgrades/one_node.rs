@@ -5,8 +5,8 @@ use farside_manifest::Tree;
 use farside_sandbox::BUSYBOX_IMAGE;
 use serde_json::{Value, json};
 
-use super::own_site;
-use crate::lab::{Case, eventually, failed};
+use super::{at_length, closed_window, own_site, rebuild};
+use crate::lab::{Case, eventually, failed, succeeded, until};
 use crate::manifests::*;
 use crate::nodes::site;
 
@@ -22,7 +22,7 @@ fn placed(case: &Case, manifest: &str) -> String {
 #[tokio::test]
 #[ignore = "long; .ci/upgrades runs it"]
 async fn broken_releases_end_on_a_working_node() {
-    let (case, _own) = own_site("broken", 1, "1.34").await;
+    let (case, _own) = own_site("broken", 1, &[]).await;
     let works = async |name: &str| {
         case.site
             .apply(
@@ -54,6 +54,16 @@ async fn broken_releases_end_on_a_working_node() {
     works("after-os").await;
 
     // Each takes over from the last, with no rollback between.
+    case.push("dead-os", &case.os_with(3, "true", "exit 1"));
+    case.is_blocked("upgrade site-1 --to dead-os", "the new OS did not start in 3 tries");
+    assert!(case.on_node("node-1", "etc/os-release").contains("IMAGE_VERSION=1"));
+
+    case.sign("huge", "", |spec| {
+        spec["images"][0]["digest"] = json!(farside_api::Digest::of(b"never pushed"));
+        spec["images"][0]["size"] = json!(1_u64 << 50);
+    });
+    succeeded(case.run("hub", "kubectl create -f huge/release.yaml"));
+    case.is_blocked("upgrade site-1 --to huge", "MiB of disk, and there is less");
     case.write("web.json", placed(&case, &deployment("web", unpullable())));
     case.push("bad-pod", "--deadline 20s --manifests 1=web.json");
     case.is_blocked("upgrade site-1 --to bad-pod", "cannot pull the image");
@@ -65,8 +75,57 @@ async fn broken_releases_end_on_a_working_node() {
 
 #[tokio::test]
 #[ignore = "long; .ci/upgrades runs it"]
+async fn a_node_waits_for_its_link_its_devices_and_a_slow_service() {
+    let (case, _own) = own_site("waits", 1, &[]).await;
+    let node = ObjectRef::new(farside_api::Kind::new("v1", "Node"), "", "node-1");
+    let offer = async |count: &str| {
+        let patch = json!({"status": {"capacity": {"example.com/vf": count}}});
+        let line = format!("kubectl patch node node-1 --subresource=status -p {patch}");
+        eventually("it is offered", async || case.run("site-1", &line).status.success()).await;
+        until(&case.site, &node, |node| {
+            node.unwrap().text("/status/allocatable/example.com~1vf") == Some(count)
+        })
+        .await;
+    };
+    offer("2").await;
+    case.change(&site(), json!({"downloadLimit": 20_000})).await;
+    case.write("notes.json", placed(&case, &config_map("notes", &"x".repeat(200_000))));
+    let os = case.os(2, "test -e /var/log/gate");
+    case.push("next", &format!("--manifests 1=notes.json {os}"));
+    let started = std::time::Instant::now();
+    case.farside("site upgrade site-1 --to next");
+    let slot = case.layout.state("site-1/node-1").join("os/a");
+    eventually("the download is over", async || slot.exists()).await;
+    // A floor, which no slow machine can miss.
+    assert!(started.elapsed().as_secs() >= 10);
+
+    case.agent_says("node-1", "its OS's own check fails").await;
+    offer("0").await;
+    case.write("site-1/node-1/log/gate", "");
+    case.agent_says("node-1", "it has 0 of its 2 example.com/vf").await;
+    offer("2").await;
+    case.completes("upgrade site-1 --to next");
+
+    case.sign("slow", "--deadline 80s", |spec| rebuild(&mut spec["kubernetes"]));
+    case.farside("release push --dir slow");
+    let server = || case.process("node-1", "kube-apiserver");
+    let (old, mut new) = (server(), None);
+    case.farside("site upgrade site-1 --to slow");
+    at_length("the new API server starts", || {
+        new = server().filter(|now| Some(*now) != old);
+        new.is_some()
+    })
+    .await;
+    rustix::process::kill_process(new.unwrap(), rustix::process::Signal::STOP).unwrap();
+    case.completes("upgrade site-1 --to slow");
+    case.agent_says("node-1", "slow to come up").await;
+    assert!(server().is_some() && server() != new);
+}
+
+#[tokio::test]
+#[ignore = "long; .ci/upgrades runs it"]
 async fn each_stage_does_its_work_and_a_site_is_repaired() {
-    let (case, _own) = own_site("stages", 1, "1.34").await;
+    let (case, _own) = own_site("stages", 1, &[]).await;
     let refusal = |line: &str| failed(case.run("hub", &format!("farside site {line}")));
     case.write("vlan.conf", "${vlan} at ${node.name}");
     case.write(
@@ -88,10 +147,7 @@ async fn each_stage_does_its_work_and_a_site_is_repaired() {
             .contains("write the bootstrap files")
     );
 
-    let start = (jiff::Timestamp::now() + jiff::SignedDuration::from_hours(12))
-        .strftime("%H:%M")
-        .to_string();
-    let window = json!({"start": start, "duration": "1h", "timeZone": "UTC"});
+    let window = closed_window();
     let backup = json!({"interval": "5s", "keep": 2});
     case.change(&site(), json!({"maintenanceWindow": window, "cloudProvider": "nimbus", "backup": backup, "downloadLimit": 1 << 20})).await;
     case.is_blocked("upgrade site-1 --to full", "it needs the variable vlan");

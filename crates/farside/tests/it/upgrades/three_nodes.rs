@@ -6,7 +6,7 @@ use farside_api::{Kind, kinds};
 use farside_sandbox::{set_link, set_power};
 use serde_json::{Value, json};
 
-use super::{at_length, own_site};
+use super::{at_length, closed_window, own_site, rebuild};
 use crate::lab::{Case, eventually};
 use crate::manifests::*;
 use crate::nodes::site;
@@ -65,13 +65,15 @@ async fn serve_and_probe(case: &Case) {
     }
 }
 
+fn ledger(case: &Case, node: &str) -> Value {
+    let file = case.layout.state(&format!("site-1/{node}")).join("ledger.json");
+    serde_json::from_slice::<Value>(&std::fs::read(file).unwrap()).unwrap()["data"].take()
+}
+
 /// The nodes whose ledger has this kind of change under way.
 fn changing(case: &Case, kind: &str) -> Vec<&'static str> {
     let is_changing = |node: &&str| {
-        let ledger =
-            std::fs::read(case.layout.state(&format!("site-1/{node}")).join("ledger.json"))
-                .unwrap();
-        let change = serde_json::from_slice::<Value>(&ledger).unwrap()["data"]["change"].take();
+        let change = &ledger(case, node)["change"];
         change["kind"] == kind && change["phase"] != "Begun"
     };
     NODES.into_iter().filter(is_changing).collect()
@@ -123,6 +125,13 @@ async fn write_through(case: &Case, release: &str, mut look: impl FnMut()) -> us
     acknowledged.len()
 }
 
+fn two_are_up(case: &Case) {
+    let is_up = |node: &&str| {
+        ["etcd", "kubelet"].iter().all(|program| case.process(node, program).is_some())
+    };
+    assert!(NODES.into_iter().filter(is_up).count() >= 2, "two nodes are down");
+}
+
 async fn all_run(case: &Case, os: u8) {
     for node in case.site.list(&Kind::new("v1", "Node"), "", "").await.unwrap() {
         assert!(node.text("/status/nodeInfo/kubeletVersion").unwrap().starts_with("v1.34."));
@@ -134,7 +143,7 @@ async fn all_run(case: &Case, os: u8) {
 #[tokio::test]
 #[ignore = "long; .ci/upgrades runs it"]
 async fn a_minor_version_an_agent_and_an_os_change_under_load() {
-    let (case, _own) = own_site("minor", 3, "1.33").await;
+    let (case, _own) = own_site("minor", 3, &[("FARSIDE_KUBERNETES", "1.33")]).await;
     let agent = [std::fs::read(crate::lab::FARSIDE).unwrap(), b"next".to_vec()].concat();
     case.write("next-agent", &agent);
     case.push("next", &format!("--agent next-agent {}", case.os(2, "true")));
@@ -142,14 +151,17 @@ async fn a_minor_version_an_agent_and_an_os_change_under_load() {
     let plan = case.farside("site upgrade site-1 --to next --dry-run");
     assert_eq!(plan.matches("restart the control plane as 1.34").count(), 3, "{plan}");
 
-    let writes = write_through(&case, "next", || {
-        let is_up = |node: &&str| {
-            ["etcd", "kubelet"].iter().all(|program| case.process(node, program).is_some())
-        };
-        assert!(NODES.into_iter().filter(is_up).count() >= 2, "two nodes are down");
-    })
-    .await;
+    let sent = || {
+        let log = std::fs::read_to_string(case.layout.logs("hub").join("farside.log")).unwrap();
+        let digests = log.split("sending sha256:").skip(1);
+        digests.map(|rest| rest[..64].to_owned()).collect::<Vec<_>>()
+    };
+    let before = sent().len();
+    let writes = write_through(&case, "next", || two_are_up(&case)).await;
     all_run(&case, 2).await;
+    let sent = sent().split_off(before);
+    let distinct: std::collections::BTreeSet<_> = sent.iter().collect();
+    assert!(sent.len() >= 7 && sent.len() == distinct.len(), "{sent:?}");
     for node in NODES {
         eventually("the supervisor is the new one too", async || {
             let status = case.process(node, "agent").and_then(|pid| {
@@ -180,8 +192,54 @@ async fn a_minor_version_an_agent_and_an_os_change_under_load() {
 
 #[tokio::test]
 #[ignore = "long; .ci/upgrades runs it"]
+async fn a_site_far_behind_passes_each_minor_and_is_restored() {
+    let old = [("FARSIDE_KUBERNETES", "1.32"), ("FARSIDE_ETCD", "3.4")];
+    let (case, _own) = own_site("behind", 3, &old).await;
+    case.push("between", "--kubernetes 1.33");
+    case.push("next", "");
+    let mut seen = Vec::new();
+    write_through(&case, "next", || {
+        two_are_up(&case);
+        let running = &ledger(&case, "node-3")["running"];
+        seen.push(["etcd", "controlPlane"].map(|part| running[part]["version"].to_string()));
+    })
+    .await;
+    all_run(&case, 1).await;
+    seen.dedup();
+    let expected = [["3.4.", "1.32."], ["3.5.", "1.32."], ["3.5.", "1.33."], ["3.5.", "1.34."]];
+    let fits = |(seen, own): (&[String; 2], [&str; 2])| (0..2).all(|at| seen[at].contains(own[at]));
+    assert!(seen.len() == 4 && seen.iter().zip(expected).all(fits), "{seen:?}");
+
+    case.farside("site backup site-1 --out site.db");
+    let later = case.at_site(kinds::CONFIG_MAP, "later");
+    let write = async || {
+        let map = later.manifest(json!({}));
+        eventually("it takes writes", async || case.site.apply("test", &map).await.is_ok()).await;
+    };
+    let restore = async || {
+        case.farside("site restore site-1 --from site.db");
+        eventually("it is as it was", async || case.site.get(&later).await == Ok(None)).await;
+        assert!(case.site_has(kinds::CONFIG_MAP, "next-1").await);
+        write().await;
+    };
+    write().await;
+    restore().await;
+    case.says(&site(), "Ready", "3 of 3").await;
+    // With the quorum lost, the last node starts anew from the snapshot.
+    for node in ["node-1", "node-2"] {
+        set_power(case.layout, &format!("site-1/{node}"), false).await.unwrap();
+    }
+    for node in ["node-1", "node-2"] {
+        case.farside(&format!("site remove-node site-1 {node} --force"));
+    }
+    case.says(&site(), "Degraded", "").await;
+    restore().await;
+}
+
+#[tokio::test]
+#[ignore = "long; .ci/upgrades runs it"]
 async fn power_cuts_and_an_outage_of_the_hub_end_in_a_finished_upgrade() {
-    let (case, _own) = own_site("cuts", 3, "1.34").await;
+    let (case, _own) = own_site("cuts", 3, &[]).await;
     case.write(
         "web.json",
         merged(
@@ -190,11 +248,8 @@ async fn power_cuts_and_an_outage_of_the_hub_end_in_a_finished_upgrade() {
         )
         .to_string(),
     );
-    // One more file makes it another build of etcd.
-    case.sign("next", &format!("--manifests 1=web.json {}", case.os(2, "true")), |spec| {
-        let extra = merged(spec["os"]["files"][0].clone(), json!({"name": "extra"}));
-        spec["etcd"]["files"].as_array_mut().unwrap().push(extra);
-    });
+    let flags = format!("--manifests 1=web.json {}", case.os(2, "true"));
+    case.sign("next", &flags, |spec| rebuild(&mut spec["etcd"]));
     case.farside("release push --dir next");
     let faults = async {
         for kind in ["Os", "Etcd"] {
@@ -207,6 +262,7 @@ async fn power_cuts_and_an_outage_of_the_hub_end_in_a_finished_upgrade() {
             assert_eq!(nodes.len(), 1);
             cut_power(&case, nodes[0]).await;
             set_link(case.layout, "site-1", kind != "Os").unwrap();
+            crate::faults::signal_hub(&case, rustix::process::Signal::KILL);
         }
         let says = |node: &&str| {
             std::fs::read_to_string(case.layout.logs(&format!("site-1/{node}")).join("agent.log"))
@@ -225,7 +281,7 @@ async fn power_cuts_and_an_outage_of_the_hub_end_in_a_finished_upgrade() {
 #[tokio::test]
 #[ignore = "long; .ci/upgrades runs it"]
 async fn daemon_sets_move_node_by_node_and_a_dead_node_is_replaced() {
-    let (case, _own) = own_site("daemons", 3, "1.34").await;
+    let (case, _own) = own_site("daemons", 3, &[]).await;
     case.change(&site(), json!({"drain": true})).await;
     for name in ["one", "two"] {
         let daemon = deployment("daemon", json!({"env": [{"name": "RELEASE", "value": name}]}));
@@ -278,6 +334,20 @@ async fn daemon_sets_move_node_by_node_and_a_dead_node_is_replaced() {
         .await;
     }
     case.push("held", &format!("--deadline 15s {}", case.os(2, "true")));
+    // A wait for the lock is no blockage, though it lasts over twice the deadline.
+    let board = farside_api::ObjectRef::new(kinds::CONFIG_MAP, "kube-system", "farside-upgrade");
+    let lock = async |holder: Value| {
+        let found = case.site.get(&board).await.unwrap().unwrap();
+        let mut text: Value = found.text("/data/v1.json").unwrap().parse().unwrap();
+        text["lock"] = holder;
+        case.site.merge(&board, &json!({"data": {"v1.json": text.to_string()}})).await.unwrap();
+    };
+    lock("elsewhere".into()).await;
+    case.farside("site upgrade site-1 --to held");
+    case.agent_says("node-1", "which elsewhere holds").await;
+    crate::faults::renewals(&case, 6).await;
+    assert_eq!(case.hub.get(&site()).await.unwrap().unwrap().body["status"]["state"], "Upgrading");
+    lock(Value::Null).await;
     case.is_blocked("upgrade site-1 --to held", "blocks the drain");
     let nodes = case.site.list(&Kind::new("v1", "Node"), "", "").await.unwrap();
     assert!(nodes.iter().all(|node| node.at("/spec/unschedulable").is_none()));
@@ -290,6 +360,9 @@ async fn daemon_sets_move_node_by_node_and_a_dead_node_is_replaced() {
     .await;
     case.says(&site(), "Degraded", "2 of 3 control nodes").await;
     std::fs::remove_dir_all(case.layout.state("site-1/node-3")).unwrap();
+    // A closed window holds back an upgrade, and not a new node.
+    case.push("three", "");
+    case.change(&site(), json!({"maintenanceWindow": closed_window(), "release": "three"})).await;
     set_power(case.layout, "site-1/node-3", true).await.unwrap();
     case.says(&site(), "Ready", "3 of 3").await;
     // Only if the new member votes does the site outlive another.
