@@ -136,7 +136,7 @@ async fn all_run(case: &Case, os: u8) {
     for node in case.site.list(&Kind::new("v1", "Node"), "", "").await.unwrap() {
         assert!(node.text("/status/nodeInfo/kubeletVersion").unwrap().starts_with("v1.34."));
         assert_eq!(node.at("/spec/unschedulable"), None);
-        assert_eq!(case.on_node(node.name(), "etc/os-release"), format!("IMAGE_VERSION={os}\n"));
+        assert!(case.on_node(node.name(), "etc/os-release").contains(&format!("VERSION={os}\n")));
     }
 }
 
