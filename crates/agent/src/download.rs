@@ -80,7 +80,7 @@ impl Node {
     }
 }
 
-fn paced(body: Body, bytes_a_second: Option<u64>) -> Body {
+pub(crate) fn paced(body: Body, bytes_a_second: Option<u64>) -> Body {
     let Some(limit) = bytes_a_second else { return body };
     let (started, mut bytes) = (tokio::time::Instant::now(), 0);
     Body::from_stream(body.into_data_stream().then(move |chunk| {

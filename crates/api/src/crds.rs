@@ -3,7 +3,7 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{app, flux, nephio, release, site};
+use crate::{app, app_set, flux, nephio, release, rollout, site};
 
 /// The label, with the value `farside`, on a CRD that Farside installed and so may update.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
@@ -21,15 +21,15 @@ pub fn farside_crds() -> Vec<Value> {
         fixed("mode", "'Managed'"),
         fixed("highAvailability", "false"),
         rule(
-            "!has(oldSelf.release) || has(self.release)",
-            "release cannot be removed once it is set",
+            "!has(self.mode) || self.mode == 'Managed' || !(has(self.registries) && size(self.registries) > 0 || has(self.pullFromHub) && self.pullFromHub)",
+            "only a Managed site has registries or pullFromHub; set up another cluster's nodes yourself",
         ),
         rule(
             "!has(self.mode) || self.mode == 'Managed' || !(has(self.maintenanceWindow) || has(self.cloudProvider) || has(self.downloadLimit) || has(self.backup) || has(self.restore) || has(self.permit) || (has(self.drain) && self.drain))",
             "only a Managed site is upgraded, backed up or restored",
         ),
         rule(
-            "!has(self.mode) || self.mode == 'Managed' || !(has(self.release) || (has(self.highAvailability) && self.highAvailability))",
+            "!has(self.mode) || self.mode == 'Managed' || !(has(self.release) || has(self.initialRelease) || (has(self.highAvailability) && self.highAvailability))",
             "only a Managed site has a release or highAvailability",
         ),
         rule(
@@ -55,13 +55,40 @@ pub fn farside_crds() -> Vec<Value> {
         rule("self == oldSelf", "a Release cannot be changed; push a new one under another name"),
         rule("has(self.signature)", "a Release must be signed; run `farside release sign`"),
     ];
-    let app_rules = vec![fixed("site", "''")];
+    let one_package =
+        || rule("has(self.package) != has(self.source)", "give one of package and source");
+    let placement =
+        || vec![fixed("targetNamespace", "''"), fixed("releaseName", "''"), one_package()];
+    let app_rules = [placement(), vec![fixed("site", "''")]].concat();
+    let stands = |field: &str| {
+        rule(
+            &format!(
+                "!has(oldSelf.{field}) || !oldSelf.{field} || (has(self.{field}) && self.{field})"
+            ),
+            &format!("{field} cannot be taken back; start another rollout"),
+        )
+    };
+    let rollout_rules = vec![
+        rule(
+            "has(self.release) ? !has(self.appSet) && !has(self.revision) : has(self.appSet) && has(self.revision) && !has(self.selector)",
+            "give a release with any selector, or an appSet and its revision",
+        ),
+        fixed("appSet", "''"),
+        fixed("revision", "''"),
+        fixed("release", "''"),
+        stands("aborted"),
+        stands("undo"),
+    ];
+    let one_origin = rule(
+        "[has(self.url), has(self.chart), has(self.git)].filter(given, given).size() in (has(self.digest) ? [0, 1] : [1])",
+        "give one of url, chart and git, or a digest",
+    );
     let package_rules = vec![
         rule(
             "self == oldSelf",
             "an AppPackage cannot be changed; make a new one under another name",
         ),
-        rule("has(self.url) || has(self.digest)", "give a url or a digest"),
+        one_origin.clone(),
     ];
     let name = |pattern: &str, message| {
         vec![rule(&format!("self.metadata.name.matches('^{pattern}$')"), message)]
@@ -73,21 +100,36 @@ pub fn farside_crds() -> Vec<Value> {
     let short_name = name(".{1,63}", "its name has at most 63 characters");
     let mut app = generate::<app::App>();
     if let Some(spec) = app.pointer_mut(&format!("{SCHEMA}/properties/spec")) {
-        spec["required"] = json!(["package"]);
+        spec["properties"]["source"]["x-kubernetes-validations"] = json!([one_origin]);
         for field in ["package", "site"] {
             spec["properties"][field]["minLength"] = 1.into();
         }
     }
+    let mut set = generate::<app_set::AppSet>();
+    if let Some(template) =
+        set.pointer_mut(&format!("{SCHEMA}/properties/spec/properties/template"))
+    {
+        template["x-kubernetes-validations"] = placement().into();
+        template["properties"]["source"]["x-kubernetes-validations"] = json!([one_origin]);
+    }
+    let set_name = name(
+        "[a-z0-9-]{1,40}",
+        "an AppSet's name has at most 40 lower-case letters, digits and dashes",
+    );
     let kinds = [
         (generate::<site::Site>(), site_rules, site_name),
         (generate::<site::Registration>(), registration_rules, Vec::new()),
         (generate::<release::Release>(), release_rules, Vec::new()),
         (generate::<app::AppPackage>(), package_rules, short_name.clone()),
-        (app, app_rules, short_name),
+        (app, app_rules, short_name.clone()),
+        (set, Vec::new(), set_name),
+        (generate::<rollout::Rollout>(), rollout_rules, short_name),
     ];
     let with_rules = |(mut crd, of_spec, of_name): (Value, Vec<Value>, Vec<Value>)| {
         if let Some(schema) = crd.pointer_mut(SCHEMA) {
-            schema["properties"]["spec"]["x-kubernetes-validations"] = of_spec.into();
+            if !of_spec.is_empty() {
+                schema["properties"]["spec"]["x-kubernetes-validations"] = of_spec.into();
+            }
             // These are the kinds that people write, and wait on by kstatus.
             if !of_name.is_empty() {
                 schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
@@ -192,8 +234,10 @@ fn each_schema(schema: &mut Value, visit: &impl Fn(&mut Value)) {
     if let Some(Value::Object(properties)) = schema.get_mut("properties") {
         properties.values_mut().for_each(|property| each_schema(property, visit));
     }
-    if let Some(items) = schema.get_mut("items") {
-        each_schema(items, visit);
+    for inner in ["items", "additionalProperties"] {
+        if let Some(inner) = schema.get_mut(inner).filter(|inner| inner.is_object()) {
+            each_schema(inner, visit);
+        }
     }
 }
 

@@ -61,6 +61,8 @@ pub const SITE: Kind = Kind::known("farside.dev/v1alpha1", "Site");
 pub const REGISTRATION: Kind = Kind::known("farside.dev/v1alpha1", "Registration");
 pub const APP: Kind = Kind::known("farside.dev/v1alpha1", "App");
 pub const APP_PACKAGE: Kind = Kind::known("farside.dev/v1alpha1", "AppPackage");
+pub const APP_SET: Kind = Kind::known("farside.dev/v1alpha1", "AppSet");
+pub const ROLLOUT: Kind = Kind::known("farside.dev/v1alpha1", "Rollout");
 pub const RELEASE: Kind = Kind::known("farside.dev/v1alpha1", "Release");
 
 pub const NF_DEPLOYMENT: Kind = Kind::known("workload.nephio.org/v1alpha2", "NFDeployment");

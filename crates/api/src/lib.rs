@@ -1,6 +1,8 @@
 //! Resource types, conditions and CRD generation. No I/O.
 
 pub mod app;
+pub mod app_set;
+mod causes;
 mod condition;
 mod crds;
 mod duration;
@@ -8,11 +10,14 @@ pub mod flux;
 pub mod kinds;
 pub mod nephio;
 mod object;
+pub mod registry;
 pub mod release;
+pub mod rollout;
 mod selector;
 pub mod site;
 pub mod upgrade;
 
+pub use causes::{group_causes, some_of};
 pub use condition::{Condition, Conditions, READY, RECONCILING, STALLED, Truth};
 pub use crds::{MANAGED_BY, farside_crds, flux_crds, nephio_crds};
 pub use duration::GoDuration;
@@ -25,6 +30,11 @@ pub use selector::LabelSelector;
 pub fn is_label(name: &str) -> bool {
     let is_plain = name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
     is_plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name
+}
+
+/// A short name for some content.
+pub fn fingerprint(content: &serde_json::Value) -> String {
+    sha256_hex(content.to_string().as_bytes())[..10].into()
 }
 
 /// The SHA-256 of `bytes`, in hex.

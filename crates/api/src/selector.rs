@@ -68,6 +68,12 @@ impl LabelSelector {
             && self.match_expressions.iter().flatten().all(|test| test.holds(label(&test.key)))
     }
 
+    pub fn check(&self) -> Result<(), String> {
+        self.unknown_part().map_or(Ok(()), |part| {
+            Err(format!("{part} is not part of a selector; use matchLabels or matchExpressions"))
+        })
+    }
+
     /// A part that is neither `matchLabels` nor `matchExpressions`.
     pub fn unknown_part(&self) -> Option<&str> {
         self.unknown.keys().next().map(String::as_str)

@@ -9,9 +9,11 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::registry::Registry;
 use crate::release::Signature;
+use crate::rollout::Track;
 use crate::upgrade::{BackupSchedule, Restore, Upgrade, Versions, Window};
-use crate::{Conditions, Digest, ObjectRef, kinds};
+use crate::{Conditions, DecodeError, Digest, Object, ObjectRef, kinds};
 
 /// What a site is made of.
 #[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -34,7 +36,9 @@ pub struct SiteSpec {
     pub mode: Mode,
     /// Waits for three nodes, and makes them all control nodes.
     pub high_availability: bool,
-    /// The Release that the nodes of a Managed site are to run. Changing it upgrades the site.
+    /// The Release that a Managed site is built with. Rollouts take it on from there.
+    pub initial_release: Option<String>,
+    /// Pins it to a Release, which no Rollout changes. Changing this upgrades the site.
     pub release: Option<String>,
     /// Admits a node only once a person has approved its Registration.
     pub require_approval: bool,
@@ -46,7 +50,7 @@ pub struct SiteSpec {
     pub maintenance_window: Option<Window>,
     /// Replaces the pods of a Release's DaemonSets node by node, each drained, control nodes last.
     pub drain: bool,
-    /// What the Release's bootstrap files are filled in with. They are no place for secrets.
+    /// What AppSets' values and the Release's bootstrap files are filled in with. They are no place for secrets.
     pub variables: BTreeMap<String, String>,
     /// The one of the Release's cloud providers that this site runs on.
     pub cloud_provider: Option<String>,
@@ -57,6 +61,27 @@ pub struct SiteSpec {
     pub backup: Option<BackupSchedule>,
     /// Set by `farside site restore`.
     pub restore: Option<Restore>,
+    /// Mirrors, logins and private CAs for the registries that its nodes pull from.
+    #[schemars(length(max = 64))]
+    pub registries: Vec<Registry>,
+    /// Its nodes ask the hub first for each image, through their tunnels.
+    pub pull_from_hub: bool,
+}
+
+impl SiteSpec {
+    /// With the Release that it is to run, whoever says so, and the attempt at that.
+    pub fn in_effect(site: &Object) -> Result<Self, DecodeError> {
+        let mut spec: Self = site.spec()?;
+        if spec.release.is_none() {
+            let assigned = Track::Release.assignment(site);
+            spec.attempt =
+                spec.attempt.wrapping_add(assigned.as_ref().map_or(0, |own| own.attempt));
+            spec.release = (assigned.and_then(|assigned| assigned.goal))
+                .or(site.text("/status/release").map(String::from))
+                .or(spec.initial_release.clone());
+        }
+        Ok(spec)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -77,7 +102,9 @@ pub struct SiteStatus {
     pub state: Option<SiteState>,
     /// The last Release that every node finished.
     pub release: Option<String>,
-    /// The one before that.
+    /// The attempt of the Rollout's assignment that this status describes.
+    pub assignment: Option<u32>,
+    /// The Release before the last.
     pub previous_release: Option<String>,
     /// The upgrade that is due or under way.
     pub upgrade: Option<Upgrade>,

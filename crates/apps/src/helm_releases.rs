@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use farside_api::app::AppSpec;
+use farside_api::app::{AppSpec, Form};
 use farside_api::flux::{FORCE_AT, MOSTLY_PUBLIC, ReleaseState};
 use farside_api::{Object, ObjectRef, kinds, sha256_hex};
 use farside_cluster::helm_storage::Release as Record;
@@ -135,6 +135,11 @@ pub fn helm_releases(
             "valuesFrom": secrets.iter().map(|secret| json!({"kind": "Secret", "name": secret["metadata"]["name"]})).collect::<Value>(),
         });
         merge_values(&mut fields, own_fields);
+        if package.contents.format == Form::Kustomize
+            && let Some(steps) = crate::package::post_renderers(&setting.user)
+        {
+            fields["postRenderers"] = steps;
+        }
         if let Some(secret) = spec.access().kube_config.and_then(|way| way.secret_ref) {
             fields["kubeConfig"] = json!({"secretRef": {"name": secret.name}});
         }

@@ -1,6 +1,7 @@
 //! The blob store, images, and getting the programs that Farside runs.
 
 mod blobs;
+mod held_images;
 mod image;
 mod process;
 mod programs;
@@ -8,6 +9,7 @@ mod signature;
 mod store;
 
 pub use blobs::{Blobs, Incoming, digest_of};
+pub use held_images::{MAX_MANIFEST_BYTES, Manifest};
 pub use image::{busybox_image, farside_image};
 pub use process::tied_command;
 pub use programs::{Program, Programs, RUNTIME_PREFIX, Supply, find_on_path};

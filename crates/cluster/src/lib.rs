@@ -15,9 +15,11 @@ pub mod helm_storage;
 mod informer;
 mod kubeconfig;
 pub mod lease;
+mod logins;
 mod objects;
 mod observer;
 mod reachability;
+mod report;
 mod subject;
 
 pub use access::{AccessError, Clusters, Trust, data_of};
@@ -26,8 +28,10 @@ pub use controller::{Backoff, Next, Reconciler, run_controller};
 pub use crds::{ensure_crds, is_current_crd, update_crd};
 pub use error::{ClusterError, SITE_UNREACHABLE, root_cause};
 pub use kubeconfig::{from_tenant, single_context};
+pub use logins::registry_login;
 pub use objects::{Files, Live, Objects};
 pub use observer::{Observer, Signal};
+pub use report::Report;
 pub use subject::{Subject, drop_nulls};
 
 /// Where Farside keeps its own objects.

@@ -51,6 +51,13 @@ impl Halt {
         }
     }
 
+    pub fn into_message(self) -> String {
+        match self {
+            Self::Blocked(_, why) | Self::Failed(_, why) | Self::Stalled(_, why) => why,
+            Self::Hub(error) => error.to_string(),
+        }
+    }
+
     pub fn no_access(reason: Reason, error: &AccessError) -> Self {
         let is_down = matches!(error, AccessError::Cluster(ClusterError::Unreachable { .. }));
         Self::Blocked(if is_down { Reason::ClusterUnreachable } else { reason }, error.to_string())

@@ -5,6 +5,7 @@
 
 mod dependencies;
 mod driver;
+mod fetcher;
 mod fields;
 mod halt;
 mod kustomization;
@@ -20,6 +21,7 @@ use farside_api::kinds;
 use farside_artifacts::Store;
 use farside_cluster::{Cluster, ClusterError, Clusters, Observer};
 
+pub use fetcher::Fetcher;
 pub use release::{post_render, preview};
 pub use tool::Tools;
 

@@ -4,13 +4,17 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
-use farside_api::kinds;
+use anyhow::{Result, anyhow, bail, ensure};
 use farside_api::site::SiteSecret;
-use farside_cluster::{Cluster, Clusters, root_cause};
+use farside_api::{GoDuration, Object, ObjectRef, READY, kinds};
+use farside_cluster::lease::{HubState, hub_state};
+use farside_cluster::{Cluster, Clusters, Observer, root_cause};
 use farside_link::HubInfo;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+
+/// How long a running hub may take to look at something.
+pub const PATIENCE: GoDuration = GoDuration(std::time::Duration::from_secs(120));
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster options")]
@@ -32,6 +36,45 @@ pub struct Hub {
 }
 
 impl Hub {
+    /// Only a running hub acts on a change, or keeps a status true.
+    pub async fn absence(&self) -> Result<Option<HubState>> {
+        let state = hub_state(&self.cluster, jiff::Timestamp::now()).await?;
+        Ok(Some(state)
+            .filter(|state| matches!(state, HubState::StoppedSince(_) | HubState::NeverRan)))
+    }
+
+    pub async fn until(
+        &self,
+        name: &ObjectRef,
+        timeout: GoDuration,
+        mut holds: impl FnMut(&Object) -> bool,
+    ) -> Result<Arc<Object>> {
+        let (observer, mut last) = (Observer::default(), None);
+        let watch = async {
+            loop {
+                // A watch that breaks starts again, and the operation goes on meanwhile.
+                match observer.get(&self.cluster, name).await {
+                    Ok(Some(found)) if holds(&found) => return Ok(found),
+                    Ok(Some(found)) => {
+                        last = found.conditions().get(READY).map(|ready| ready.message.clone())
+                    }
+                    Ok(None) => {
+                        ensure!(self.cluster.get(name).await?.is_some(), "{name} has been deleted")
+                    }
+                    Err(error) => last = Some(error.to_string()),
+                }
+                observer.changed().await;
+            }
+        };
+        match tokio::time::timeout(timeout.0, watch).await {
+            Ok(outcome) => outcome,
+            Err(_) => bail!(
+                "after {timeout}, {name} still says: {}",
+                last.as_deref().unwrap_or("nothing; is `farside hub` running?")
+            ),
+        }
+    }
+
     /// Reaches each Site of a namespace through the proxy, as the caller. Any other cluster is
     /// reached by its Secret, if the caller may read that.
     pub async fn own_clusters(&self, namespace: &str) -> Clusters {

@@ -13,8 +13,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    app, crds, health, hub, image, install, nf, node, operator, programs, release, sandbox, site,
-    status, why,
+    app, app_set, crds, health, hub, image, install, nf, node, operator, programs, release,
+    rollout, sandbox, site, status, why,
 };
 
 /// Runs network functions on a fleet of edge Kubernetes sites.
@@ -44,7 +44,13 @@ enum Command {
     /// Build, sign and push what nodes run
     #[command(subcommand)]
     Release(release::Command),
-    /// Work with StarlingX applications
+    /// Move a change across the fleet, in waves
+    #[command(subcommand)]
+    Rollout(rollout::Command),
+    /// Work with one application on many sites
+    #[command(subcommand, name = "appset")]
+    AppSet(app_set::Command),
+    /// Work with applications: StarlingX packages, charts and kustomize folders
     App(app::Args),
     /// The same, with StarlingX's own commands; a link called `system` runs them too
     System(app::system::Args),
@@ -135,6 +141,8 @@ async fn run(command: Command, connection: &connection::Connection) -> Result<()
         Command::Status(args) => status::run(args, connection).await,
         Command::Why(args) => why::run(args, connection).await,
         Command::App(args) => app::run(args, connection).await,
+        Command::AppSet(command) => app_set::run(command, connection).await,
+        Command::Rollout(command) => rollout::run(command, connection).await,
         Command::System(args) => app::system::run(args, connection).await,
         Command::Nf(command) => nf::run(command, connection).await,
         Command::Health(args) => health::run(&args),

@@ -7,6 +7,7 @@ mod access;
 mod bootstrap;
 mod endpoint;
 mod registration;
+mod registries;
 mod roster;
 mod site;
 mod upgrade;
@@ -30,6 +31,8 @@ pub struct Fleet {
     pub info: HubInfo,
     pub switchboard: Arc<Switchboard>,
     pub blobs: Blobs,
+    /// The folder of each namespace's packages and images.
+    pub packages: std::path::PathBuf,
     pub certificate_lifetime: Duration,
 }
 

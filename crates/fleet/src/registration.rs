@@ -55,7 +55,7 @@ impl Reconciler for Reporter {
             }
             Some(member) => {
                 let (state, mut message) = verdict::of_node(
-                    &upgrade::judged(&site.spec::<SiteSpec>().unwrap_or_default(), &standing),
+                    &upgrade::judged(&SiteSpec::in_effect(&site).unwrap_or_default(), &standing),
                     (member, line.report.as_ref()),
                 );
                 if let Some(since) = line.last_heard.filter(|_| state == SiteState::Unknown) {

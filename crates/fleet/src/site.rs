@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use farside_api::rollout::Track;
 use farside_api::site::{Mode, RegistrationSpec, SiteSpec, SiteState, SiteStatus};
 use farside_api::{Condition, Object, ObjectRef, READY, kinds};
 use farside_cluster::{AccessError, ClusterError, Next, Observer, Reconciler, Subject};
@@ -40,7 +41,7 @@ impl Reconciler for Keeper {
         let invalid = |error: farside_api::DecodeError| ClusterError::Invalid(error.to_string());
         // Roles must never be given out anew because the roster could not be read.
         let (spec, mut status): (SiteSpec, SiteStatus) =
-            (site.spec().map_err(invalid)?, site.status().map_err(invalid)?);
+            (SiteSpec::in_effect(&site).map_err(invalid)?, site.status().map_err(invalid)?);
         let access = access::keep(fleet, observer, &site, spec.mode).await?;
         let registered = registrations(fleet, observer, &site).await?;
         status.nodes = roster::assign(&spec, status.nodes, registered.iter().collect());
@@ -65,7 +66,7 @@ impl Reconciler for Keeper {
                 format!("{release} does not exist; run `farside release push`"),
             ),
             (_, None) if spec.mode == Mode::Managed => {
-                (SiteState::Waiting, "waiting for spec.release to name a Release".into())
+                (SiteState::Waiting, "waiting for spec.initialRelease to name a Release".into())
             }
             _ => match (
                 verdict::of_site(&upgrade::judged(&spec, &status), &heard, unapproved),
@@ -81,6 +82,11 @@ impl Reconciler for Keeper {
         if let Some((opens, upgrade)) = delay.until.zip(status.upgrade.as_ref()) {
             message = format!("{message}; the upgrade to {} starts at {opens}", upgrade.release);
         }
+
+        if let (_, Some(fault)) = fleet.pulling(observer, &site, &spec).await? {
+            message = format!("{message}; spec.registries: {fault}");
+        }
+        status.assignment = Track::Release.assignment(&site).map(|assigned| assigned.attempt);
 
         // Nodes that have not yet found a hub that has just started are not gone.
         let is_settling = Instant::now() < fleet.switchboard.settled

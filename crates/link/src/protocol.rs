@@ -71,6 +71,41 @@ pub struct Orders {
     pub download_limit: Option<u64>,
     pub backup: Option<BackupSchedule>,
     pub restore: Option<Restore>,
+    #[serde(default)]
+    pub pulling: Pulling,
+}
+
+/// Where a node gets images.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Pulling {
+    pub registries: Vec<RegistryAccess>,
+    /// It asks the hub first.
+    pub from_hub: bool,
+    /// Images to pull from the hub now, for a change that waits for the site's window.
+    pub ahead: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RegistryAccess {
+    pub host: String,
+    pub mirrors: Vec<String>,
+    /// Its CA, in PEM.
+    pub authority: Option<String>,
+    /// By host.
+    pub logins: std::collections::BTreeMap<String, Login>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Login {
+    pub user: String,
+    pub password: String,
+}
+
+impl std::fmt::Debug for Login {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Login")
+    }
 }
 
 /// How a node is.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use farside_api::app::OWNER;
 use farside_api::flux::Access;
 use farside_api::nephio::{
     ENGINE_SITE, NfDeploymentSpec, NfDeploymentStatus, NfState, kubeconfig_secret_name,
@@ -145,7 +146,17 @@ impl Search<'_> {
                 Err(error) => hidden.push(unknown(name, error)),
             }
         }
-        Ok(Survey::Found { members, missing, hidden })
+        // An App writes its HelmReleases one after another, so those that exist may not be all.
+        let app =
+            ObjectRef::new(kinds::APP, namespace, self.function.label(OWNER).unwrap_or_default());
+        let is_at_work = |app: &Arc<Object>| {
+            app.text("/status/operation/kind").is_some_and(|kind| kind != "remove")
+        };
+        let coming = hub.get(&app).await?.filter(is_at_work);
+        let coming = coming.map(|_| {
+            Finding::new(app, State::Delivery(NfState::Deploying), "it is being applied").into()
+        });
+        Ok(Survey::Found { members, missing, hidden, coming })
     }
 
     /// The selected objects of one namespace, and those that are named and missing.

@@ -22,6 +22,8 @@ pub(crate) enum Survey {
         missing: Vec<Finding>,
         /// Sites that should hold Flux objects, and cannot be seen.
         hidden: Vec<Finding>,
+        /// The App that it belongs to, while that has more to deliver.
+        coming: Option<Box<Finding>>,
     },
 }
 
@@ -50,11 +52,15 @@ pub(crate) fn report(
     now: Timestamp,
 ) -> Assessment {
     let (members, hidden) = (survey.members(), survey.hidden());
-    let missing = if let Survey::Found { missing, .. } = survey { missing.as_slice() } else { &[] };
+    let (missing, coming) = match survey {
+        Survey::Found { missing, coming, .. } => (missing.as_slice(), coming.as_deref()),
+        Survey::Invalid(_) => (&[][..], None),
+    };
     let locals = locals(survey, earlier, now);
     let mut causes: Vec<_> = (locals.verdicts.iter().map(|(state, finding)| (*state, finding)))
         .chain(members.iter().map(|member| (member.verdict.state, &member.verdict.finding)))
         .chain(hidden.iter().chain(missing).map(|finding| (NfState::Unknown, finding)))
+        .chain(coming.map(|finding| (NfState::Deploying, finding)))
         .collect();
     // Among equals, the one that leads to a cause goes first.
     causes.sort_by_key(|(state, finding)| (Reverse(*state), finding.causes.is_empty()));

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::network::ip;
 use crate::pki::KUBERNETES_CA;
-use crate::{Component, Host, Pki, Ports, SERVICE_RANGE, flag, output_of, write_private};
+use crate::{Component, Host, Mirrors, Pki, Ports, SERVICE_RANGE, flag, output_of, write_private};
 
 pub const PAUSE_IMAGE: &str = "localhost/farside/pause:1";
 const POD_RANGE: &str = "10.244.0.0/16";
@@ -94,7 +94,8 @@ impl Worker<'_> {
         Ok(())
     }
 
-    pub fn containerd(&self) -> Result<Command> {
+    /// Each login is a registry's host, a user and a password.
+    pub fn containerd<'l>(&self, logins: impl Iterator<Item = [&'l str; 3]>) -> Result<Command> {
         let link = Path::new(RUNTIME_PREFIX).join("lib");
         if let Some(libraries) = self
             .programs
@@ -120,10 +121,28 @@ disable_apparmor = true
 disable_cgroup = {rootless}
 disable_hugetlb_controller = true
 cni = {{ bin_dir = {plugins}, conf_dir = {networks} }}
-"#
+[plugins."io.containerd.grpc.v1.cri".registry]
+config_path = {mirrors}
+"#,
+            mirrors = json!(Mirrors::folder(self.state))
         );
+        let logins: std::collections::BTreeMap<_, _> = logins
+            .map(|[host, user, password]| (host, [user, password].map(Value::from)))
+            .collect();
+        let login = |(host, [user, password]): (&str, [Value; 2])| {
+            format!(
+                "configs.{}.auth = {{ username = {user}, password = {password} }}\n",
+                json!(host)
+            )
+        };
+        let config = config + &logins.into_iter().map(login).collect::<String>();
         let mut containerd = self.daemon(Program::Containerd)?;
-        containerd.arg(flag("config", self.config("containerd.toml", config)?));
+        let file = self.config("containerd.toml", config)?;
+        // It reads logins only as it starts, and a changed command is what restarts it. Pods run on.
+        let written = file.metadata()?.modified()?.duration_since(std::time::UNIX_EPOCH)?;
+        containerd
+            .env("FARSIDE_CONFIGURED_AT", written.as_millis().to_string())
+            .arg(flag("config", file));
         Ok(containerd)
     }
 
@@ -145,6 +164,13 @@ cni = {{ bin_dir = {plugins}, conf_dir = {networks} }}
 
     pub async fn load_image(&self, archive: &Path) -> Result<()> {
         self.images(&["import".as_ref(), archive.as_os_str()]).await.map(drop)
+    }
+
+    pub async fn pull_image(&self, name: &str) -> Result<()> {
+        let mirrors = flag("hosts-dir", Mirrors::folder(self.state));
+        self.images(&["pull".as_ref(), mirrors.as_ref(), "--".as_ref(), name.as_ref()])
+            .await
+            .map(drop)
     }
 
     pub fn kubelet(&self) -> Result<Command> {

@@ -100,9 +100,9 @@ pub async fn run(
     let routes = Router::new()
         .route("/blobs/{digest}", get(upload::check))
         .route("/blobs/{digest}/{size}/{offset}", put(upload::receive))
-        .route("/packages/{namespace}/{digest}", get(upload::check))
-        .route("/packages/{namespace}/{digest}/{size}/{offset}", put(upload::receive))
-        .route("/packages/{namespace}/{digest}/archive", get(upload::send))
+        .route("/packages/{namespace}/{shelf}/{digest}", get(upload::check))
+        .route("/packages/{namespace}/{shelf}/{digest}/{size}/{offset}", put(upload::receive))
+        .route("/packages/{namespace}/{shelf}/{digest}/content", get(upload::send))
         .route("/nodes/{namespace}/{site}", get(nodes::reports))
         .route(
             "/nodes/{namespace}/{site}/{node}/{*what}",

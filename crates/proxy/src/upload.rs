@@ -1,5 +1,5 @@
 //! The hub's stores. Whoever may create Releases may add their files, and whoever may create or
-//! read a namespace's AppPackages may add or read their archives.
+//! read a namespace's AppPackages may add or read their archives and images.
 
 use std::sync::Arc;
 
@@ -23,11 +23,19 @@ use crate::{Denial, Proxy};
 const MAX_RELEASE_FILE_MIB: u64 = 16 << 10;
 const MAX_PACKAGE_MIB: u64 = 256;
 
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Shelf {
+    Archives,
+    Images,
+}
+
 /// The parts of a request's path.
 #[derive(Deserialize)]
 pub(crate) struct Place {
     /// Absent for a Release's file.
     namespace: Option<String>,
+    shelf: Option<Shelf>,
     digest: Digest,
     #[serde(default)]
     size: u64,
@@ -43,11 +51,13 @@ async fn admit(
     place: &Place,
     verb: &str,
 ) -> Result<(String, Blobs), Denial> {
+    let packages = &proxy.stores.packages;
     let (resource, blobs) = match &place.namespace {
         None => ("Releases", proxy.stores.releases.clone()),
-        Some(namespace) if is_label(namespace) => {
-            ("AppPackages", Blobs::at(&proxy.stores.packages.join(namespace)))
-        }
+        Some(namespace) if is_label(namespace) => match place.shelf {
+            Some(Shelf::Images) => ("AppPackages", Blobs::of_images(packages, namespace)),
+            _ => ("AppPackages", Blobs::at(&packages.join(namespace))),
+        },
         Some(_) => return Err(Denial::NotFound("that is not a namespace's name".into())),
     };
     let right =
@@ -91,8 +101,8 @@ pub(crate) async fn receive(
     body: Body,
 ) -> Result<Response, Denial> {
     let (user, blobs) = admit(&proxy, &caller, &request, &place, "create").await?;
-    let Place { namespace, digest, size, offset } = place;
-    let most = if namespace.is_some() { MAX_PACKAGE_MIB } else { MAX_RELEASE_FILE_MIB };
+    let Place { namespace, shelf, digest, size, offset } = place;
+    let most = if shelf == Some(Shelf::Archives) { MAX_PACKAGE_MIB } else { MAX_RELEASE_FILE_MIB };
     let store = async {
         let mut blob = blobs.receive(&digest)?;
         if offset == 0 {
@@ -118,5 +128,5 @@ pub(crate) async fn send(
 ) -> Result<Response, Denial> {
     let (_, blobs) = admit(&proxy, &caller, &request, &place, "get").await?;
     farside_link::blobs::answer(&blobs.path(&place.digest), &request)
-        .map_err(|_| Denial::NotFound("the hub's store lacks the archive; upload it again".into()))
+        .map_err(|_| Denial::NotFound("the hub's store lacks it; upload it again".into()))
 }

@@ -9,6 +9,7 @@ mod cluster;
 mod monitor;
 mod platform;
 mod preflight;
+mod registries;
 mod restore;
 mod services;
 mod site_wide;
@@ -102,6 +103,7 @@ pub(crate) async fn keep(agent: &Arc<Agent>) {
             tokio::select! {
                 () = Box::pin(node.walk()) => Ok(()),
                 Err(error) = peers::serve(node.clone()) => Err(error),
+                never = Box::pin(registries::serve(node.clone())) => match never {},
                 never = monitor::keep(&node) => match never {},
                 never = Box::pin(upkeep::keep(&node)) => match never {},
             }

@@ -46,7 +46,12 @@ impl Node {
             "kube-apiserver" => plane.api_server(),
             "kube-controller-manager" => plane.controller_manager(),
             "kube-scheduler" => plane.scheduler(),
-            "containerd" => worker.containerd(),
+            "containerd" => {
+                self.write_mirrors()?;
+                let logins = self.orders().pulling.registries.iter().flat_map(|own| &own.logins);
+                worker
+                    .containerd(logins.map(|(host, own)| [host.as_str(), &own.user, &own.password]))
+            }
             "kubelet" => worker.kubelet(),
             "kube-proxy" => worker.proxy(),
             "coredns" => worker.dns(),

@@ -32,6 +32,7 @@ pub(super) async fn keep(node: &Node) -> Infallible {
         insist(async || node.write_bootstrap_files()),
         insist(async || node.forget_removed().await),
         insist(async || node.let_go().await),
+        insist(async || node.pull_ahead().await),
         async {
             loop {
                 let back_up = async {
@@ -55,7 +56,7 @@ pub(super) async fn keep(node: &Node) -> Infallible {
             }
         }
     )
-    .5
+    .6
 }
 
 async fn insist(work: impl AsyncFn() -> Result<()>) {

@@ -1,6 +1,7 @@
 //! App: an application's package on one site.
 
 mod package;
+mod source;
 pub mod versions;
 
 use jiff::Timestamp;
@@ -10,9 +11,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use package::*;
+pub use source::*;
 
-use crate::Conditions;
 use crate::flux::{Access, Inventory, any_map};
+use crate::{Conditions, DecodeError, GoDuration, Object};
+
+/// The label that names the App to which an object on the hub belongs.
+pub const OWNER: &str = "farside.dev/app";
+
+/// The annotation of an App's NFDeployment that gives the revision which its spec describes.
+pub const APP_REVISION: &str = "farside.dev/app-revision";
 
 /// Which package to run, where, and with what overrides.
 #[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -33,6 +41,17 @@ use crate::flux::{Access, Inventory, any_map};
 pub struct AppSpec {
     /// The AppPackage, in this namespace. Naming another one updates the application.
     pub package: String,
+    /// Where the hub fetches the package, in place of `package`. It makes an AppPackage of that.
+    pub source: Option<AppPackageSpec>,
+    /// The namespace of a plain chart or a kustomize folder; by default the application's name.
+    pub target_namespace: Option<String>,
+    /// Its Helm release's name; by default the application's name.
+    pub release_name: Option<String>,
+    /// How long it may take to turn healthy; 5m by default.
+    pub timeout: Option<GoDuration>,
+    /// Values, for a package that has one chart. They lie below `overrides`.
+    #[schemars(schema_with = "any_map")]
+    pub values: Map<String, Value>,
     /// The Site, in this namespace; by default the hub's own cluster.
     pub site: Option<String>,
     /// Whether it is to run. If absent, it is applied once its package or a dependent asks for that.
@@ -64,6 +83,15 @@ pub struct AppSpec {
 }
 
 impl AppSpec {
+    /// With `package` standing for its source, and its values among its overrides.
+    pub fn of(app: &Object) -> Result<Self, DecodeError> {
+        let mut spec: Self = app.spec()?;
+        if let Some(source) = &spec.source {
+            spec.package = source.name();
+        }
+        spec.overrides = Override::after_values(std::mem::take(&mut spec.values), spec.overrides);
+        Ok(spec)
+    }
     pub fn access(&self) -> Access {
         let secret = self.site.as_deref().map(crate::nephio::kubeconfig_secret_name);
         secret.map(Access::through).unwrap_or_default()
@@ -88,7 +116,8 @@ pub enum PodSecurity {
 /// What a user says about one chart.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Override {
-    /// The chart's name in the package, or its release's name, which outlasts a change of form.
+    /// The chart's name in the package, or its release's name, which outlasts a change of form. It may be left out where the package has only one.
+    #[serde(default)]
     pub chart: String,
     /// Its namespace, where the name alone is not enough.
     pub namespace: Option<String>,
@@ -98,6 +127,13 @@ pub struct Override {
     #[serde(default)]
     #[schemars(schema_with = "any_map")]
     pub values: Map<String, Value>,
+}
+
+impl Override {
+    pub(crate) fn after_values(values: Map<String, Value>, rest: Vec<Self>) -> Vec<Self> {
+        let first = (!values.is_empty()).then(|| Self { values, ..Self::default() });
+        first.into_iter().chain(rest).collect()
+    }
 }
 
 /// The observed state of an application.

@@ -4,16 +4,23 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Goal, PodSecurity};
-use crate::{Conditions, Digest};
+use serde_json::json;
+
+use super::{ChartSource, GitSource, Goal, HeldImage, Image, PodSecurity};
+use crate::flux::LocalRef;
+use crate::{Conditions, Digest, fingerprint};
+
+/// The annotation that holds the spec with its digests, for a package that was imported after it was
+/// ordered. The key gives the version of the format.
+pub const IMPORTED: &str = "v1.farside.dev/imported";
 
 /// Where the package's archive is. It cannot be changed.
-#[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(CustomResource, Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "farside.dev",
     version = "v1alpha1",
     kind = "AppPackage",
-    doc = "One version of a StarlingX application.",
+    doc = "One version of an application: a StarlingX package, a plain chart or a kustomize folder.",
     namespaced,
     status = "AppPackageStatus",
     printcolumn = r#"{"name":"Application","type":"string","jsonPath":".status.contents.application"}"#,
@@ -22,10 +29,20 @@ use crate::{Conditions, Digest};
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
     printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
 )]
+#[serde(default, rename_all = "camelCase")]
 pub struct AppPackageSpec {
     /// An HTTP or HTTPS address from which the hub fetches it, once.
     pub url: Option<String>,
-    /// Its SHA-256. With no url, it names what `farside app upload` put in the hub's store.
+    /// A chart that the hub fetches, once.
+    pub chart: Option<ChartSource>,
+    /// A folder that the hub fetches and builds, once.
+    pub git: Option<GitSource>,
+    /// A Secret with the login for one of those three, its `ca.crt`, or both.
+    pub secret_ref: Option<LocalRef>,
+    /// Images that the hub holds, for Sites with `pullFromHub`.
+    #[schemars(length(max = 200))]
+    pub images: Vec<Image>,
+    /// Its SHA-256. With nothing to fetch, it names what `farside app upload` put in the hub's store.
     pub digest: Option<Digest>,
     /// The application's name, if metadata.yaml has none.
     pub application: Option<String>,
@@ -35,11 +52,44 @@ pub struct AppPackageSpec {
     pub format: Option<Form>,
 }
 
+impl AppPackageSpec {
+    /// The name of the AppPackage that an App's `source` stands for. It is stored, so it is made of
+    /// these fields for ever.
+    pub fn name(&self) -> String {
+        fn secret(named: &Option<LocalRef>) -> Option<&String> {
+            named.as_ref().map(|named| &named.name)
+        }
+        let chart =
+            self.chart.as_ref().map(|c| json!([c.repository, c.name, c.version, c.insecure]));
+        let git = self.git.as_ref().map(|git| json!([git.url, git.reference, git.path]));
+        let images = self.images.iter();
+        let images: Vec<_> = images
+            .map(|i| json!([i.name, i.digest, i.from, secret(&i.secret_ref), i.insecure]))
+            .collect();
+        let origin = json!([self.url, chart, git, secret(&self.secret_ref), self.digest]);
+        let mark =
+            fingerprint(&json!([origin, images, self.application, self.version, self.format]));
+        let stem =
+            self.application.as_deref().or(self.chart.as_ref().map(|chart| chart.name.as_str()));
+        let stem = stem.filter(|stem| stem.len() <= 50 && crate::is_label(stem));
+        format!("{}-{mark}", stem.unwrap_or("package"))
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Form {
     Flux,
     Armada,
+    Chart,
+    Kustomize,
+}
+
+impl Form {
+    /// Whether it is one release, whose place the App gives.
+    pub fn is_plain(self) -> bool {
+        matches!(self, Self::Chart | Self::Kustomize)
+    }
 }
 
 /// The observed state of a package.
@@ -52,6 +102,8 @@ pub struct AppPackageStatus {
     pub digest: Option<Digest>,
     /// What it holds, once it has been read.
     pub contents: Option<Contents>,
+    /// Its images that are in the hub's store.
+    pub images: Vec<HeldImage>,
     /// Ready, whose message says why it was refused.
     pub conditions: Conditions,
 }

@@ -103,7 +103,8 @@ impl Pass<'_> {
                 &facts::kubernetes_version(site.cluster()).await?,
             )?;
         }
-        let package = self.library.open(&target.object, &target.digest).await?;
+        let package =
+            self.library.open(&target.object, &target.digest).await?.placed(&self.spec)?;
         let mut spec = AppSpec { restore: self.restore(), ..self.spec.clone() };
         // They were given for the package in the spec, and not for an automatic update.
         if name != spec.package {

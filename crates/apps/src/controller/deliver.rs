@@ -29,6 +29,7 @@ pub(super) const ADOPTED_BY: &str = "farside.dev/adopted-by";
 /// What a phase works towards.
 pub(super) struct Target {
     pub package: Arc<Package>,
+    pub number: u32,
     pub revision: Revision,
     pub wanted: Vec<Wanted>,
 }
@@ -43,6 +44,10 @@ impl Pass<'_> {
             Some(target) => target,
             None => {
                 let target = Arc::new(self.target(operation).await?);
+                match target.wanted.is_empty() {
+                    true => self.drop_function().await?,
+                    false => self.keep_function(target.number).await?,
+                }
                 self.prepare(&site, &target).await?;
                 self.memory.target.insert(target).clone()
             }
@@ -90,9 +95,10 @@ impl Pass<'_> {
         };
         let revision = Revision::read(self.hub(), &self.app.reference(), number).await?;
         let shelved = self.package(&revision.package).await?;
-        let package = self.library.open(&shelved.object, &shelved.digest).await?;
+        let package =
+            self.library.open(&shelved.object, &shelved.digest).await?.placed(&self.spec)?;
         let wanted = helm_releases(&self.app.reference(), &self.spec, &revision, &package)?;
-        Ok(Target { package, revision, wanted })
+        Ok(Target { package, number, revision, wanted })
     }
 
     /// As in Armada, a failure starts nothing more, and what is under way finishes first.

@@ -3,6 +3,7 @@
 mod begin;
 mod deliver;
 mod end;
+mod function;
 mod handover;
 mod hooks;
 mod prepare;
@@ -133,7 +134,10 @@ impl Reconciler for Keeper {
 
 impl<'a> Pass<'a> {
     async fn run(&mut self) -> Result<Report> {
-        self.spec = self.app.spec()?;
+        self.spec = AppSpec::of(&self.app)?;
+        if let Some(source) = self.spec.source.as_ref().filter(|_| !self.app.is_deleting()) {
+            self.library.order(self.observer, self.app.namespace(), source).await?;
+        }
         self.status.needs.clear();
         loop {
             let running = self.status.operation.clone();
@@ -246,7 +250,8 @@ impl<'a> Pass<'a> {
                 secret,
                 spec.restore,
                 spec.pod_security,
-                spec.pull_secret
+                spec.pull_secret,
+                spec.timeout
             ])
         };
         Ok(sha256_hex(asked.to_string().as_bytes())[..16].into())

@@ -47,16 +47,16 @@ impl Target {
     async fn make_namespace(&self, site: &Cluster, name: &str) -> Result<(), ClusterError> {
         let own = ObjectRef::new(kinds::NAMESPACE, "", name);
         let (found, mut manifest) = (site.get(&own).await?, own.manifest(json!({})));
-        let usual = if PRIVILEGED.contains(&name) {
-            PodSecurity::Privileged
-        } else {
-            PodSecurity::Baseline
+        let usual = match self.package.contents.format {
+            format if format.is_plain() => None,
+            _ if PRIVILEGED.contains(&name) => Some(PodSecurity::Privileged),
+            _ => Some(PodSecurity::Baseline),
         };
         let enforced =
             found.as_ref().and_then(|found| found.label(&format!("{POD_SECURITY}/enforce")));
         let is_ours = enforced == found.as_ref().and_then(|found| found.annotation(OWN_LEVEL));
         if let Some(level) =
-            self.revision.pod_security.filter(|_| is_ours).or(enforced.is_none().then_some(usual))
+            self.revision.pod_security.filter(|_| is_ours).or(usual.filter(|_| enforced.is_none()))
         {
             manifest["metadata"]["annotations"][OWN_LEVEL] = json!(level);
             for mode in ["enforce", "warn", "audit"] {

@@ -36,6 +36,7 @@ fn cause_of(release: &Object) -> String {
 impl Pass<'_> {
     pub(super) async fn remove(&mut self, operation: &Operation) -> Result<Progress> {
         let mut releases = self.owned(&kinds::HELM_RELEASE).await?;
+
         releases.sort_by_key(place);
         let site = match self.live.target(self.app.namespace(), &self.spec.access()).await {
             // With the way to its site gone, there is nothing to uninstall from.
@@ -51,6 +52,7 @@ impl Pass<'_> {
                 for release in &releases {
                     self.abandon(release).await?;
                 }
+                self.drop_function().await?;
                 self.warn(format!("its releases were left at the site: {error}"));
                 self.status.releases.clear();
                 return Ok(Progress::Done);
@@ -72,8 +74,11 @@ impl Pass<'_> {
         };
         self.status.releases =
             releases.iter().filter(|_| !matches!(progress, Progress::Done)).map(entry).collect();
-        if let (Progress::Done, Some(site)) = (&progress, site) {
-            self.withdraw(&site, None).await?;
+        if matches!(progress, Progress::Done) {
+            self.drop_function().await?;
+            if let Some(site) = site {
+                self.withdraw(&site, None).await?;
+            }
         }
         Ok(progress)
     }

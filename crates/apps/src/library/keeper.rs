@@ -1,18 +1,20 @@
 //! The controller of an AppPackage: gets its archive, reads it, and offers its charts.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use farside_api::app::{AppPackageSpec, AppPackageStatus, AppStatus};
+use anyhow::Result;
+use farside_api::app::{AppPackageSpec, AppPackageStatus, AppSpec, AppStatus, IMPORTED};
 use farside_api::{Digest, Object, STALLED, kinds};
 use farside_cluster::{Backoff, ClusterError, Next, Observer, Reconciler, Subject, run_controller};
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::Library;
 use crate::lifecycle::last_good;
-use crate::package::{Files, Package, download};
-use crate::{FINALIZER, Report, Wait, is_passing};
+
+use crate::{FETCH_FAILED, FINALIZER, Report, Wait, is_passing};
 
 /// An upload comes before its AppPackage, so a new file that none names may still be wanted.
 const GRACE: Duration = Duration::from_secs(3600);
@@ -23,7 +25,7 @@ pub(crate) async fn keep(library: Arc<Library>) {
     run_controller(hub, kinds::APP_PACKAGE, move || Keeper {
         library: library.clone(),
         retries: retries.clone(),
-        retry_at: None,
+        failure: None,
     })
     .await;
 }
@@ -31,8 +33,14 @@ pub(crate) async fn keep(library: Arc<Library>) {
 struct Keeper {
     library: Arc<Library>,
     retries: Backoff,
-    /// When a download that failed is tried again, and why it failed.
-    retry_at: Option<(Instant, String)>,
+    failure: Option<Failure>,
+}
+
+/// A download that is tried again at a time, or when its Secrets or its annotations change.
+struct Failure {
+    retry_at: Instant,
+    why: String,
+    inputs: Value,
 }
 
 impl Reconciler for Keeper {
@@ -73,9 +81,14 @@ impl Reconciler for Keeper {
                 Next::OnChange,
             ),
             Err(error) if is_passing(&error) => {
-                let due = self.retry_at.as_ref().map(|(due, _)| *due);
+                let due = self.failure.as_ref().map(|failure| failure.retry_at);
+                let message = format!("{error:#}");
                 (
-                    Report::Working(format!("{error:#}")),
+                    if due.is_some() {
+                        Report::Unhealthy(FETCH_FAILED, message)
+                    } else {
+                        Report::Working(message)
+                    },
                     Next::At(due.unwrap_or_else(|| Instant::now() + self.retries.step())),
                 )
             }
@@ -88,11 +101,26 @@ impl Reconciler for Keeper {
     }
 }
 
+fn spec_with_digests(package: &Object) -> Result<AppPackageSpec> {
+    let mut spec: AppPackageSpec = package.spec()?;
+    let imported = package.annotation(IMPORTED).and_then(|text| serde_json::from_str(text).ok());
+    let imported: AppPackageSpec = imported.unwrap_or_default();
+    spec.digest = spec.digest.or(imported.digest);
+    for image in spec.images.iter_mut().filter(|image| image.digest.is_none()) {
+        image.digest = imported
+            .images
+            .iter()
+            .find(|own| own.name == image.name)
+            .and_then(|own| own.digest.clone());
+    }
+    Ok(spec)
+}
+
 /// Whether an App runs the package, is to, or could have to go back to it.
 fn uses(app: &Object, package: &str) -> bool {
     let status: AppStatus = app.status().unwrap_or_default();
     let operations = status.operation.iter().chain(last_good(&status.history));
-    app.text("/spec/package") == Some(package)
+    AppSpec::of(app).is_ok_and(|spec| spec.package == package)
         || status.package.as_deref() == Some(package)
         || operations.into_iter().any(|operation| operation.package == package)
 }
@@ -104,52 +132,34 @@ impl Keeper {
         observer: &Observer,
         status: &mut AppPackageStatus,
     ) -> Result<()> {
-        let (spec, blobs): (AppPackageSpec, _) =
-            (package.spec()?, self.library.blobs(package.namespace()));
-        // What an address gave once is what it must give again.
-        let digest = match (status.digest.clone().or(spec.digest), &spec.url) {
-            (Some(digest), url) if url.is_none() || blobs.has(&digest) => digest,
-            (known, url) => {
-                self.fetch(url.as_deref().context("give spec.url or spec.digest")?, known, package)
-                    .await?
-            }
-        };
-        status.digest = Some(digest.clone());
-        if status.contents.is_none() || !blobs.has(&digest) {
-            let mut contents = self.library.open(package, &digest).await?.contents.clone();
+        let (library, spec) = (self.library.clone(), spec_with_digests(package)?);
+        let mut logins = vec![library.login(observer, package, &spec.secret_ref).await];
+        for image in &spec.images {
+            logins.push(library.login(observer, package, &image.secret_ref).await);
+        }
+        let versions =
+            logins.iter().flatten().flatten().map(|own| own.metadata.resource_version.clone());
+        let versions = json!([versions.collect::<Vec<_>>(), package.metadata.annotations]);
+        if let Some(failure) = &self.failure
+            && Instant::now() < failure.retry_at
+            && failure.inputs == versions
+        {
+            return Err(Wait(failure.why.clone()).into());
+        }
+        let outcome = library.gather(package, &spec, logins, status).await;
+        self.failure =
+            outcome.as_ref().err().filter(|error| is_passing(error)).map(|error| Failure {
+                retry_at: Instant::now() + self.retries.step(),
+                why: format!("{error:#}"),
+                inputs: versions,
+            });
+        let digest = outcome?;
+        if status.contents.is_none() || !library.blobs(package.namespace()).has(&digest) {
+            let mut contents = library.open(package, &digest).await?.contents.clone();
             contents.warnings.truncate(100);
             status.contents = Some(contents);
         }
-        self.library.offer(observer, package).await
-    }
-
-    async fn fetch(
-        &mut self,
-        url: &str,
-        known: Option<Digest>,
-        package: &Object,
-    ) -> Result<Digest> {
-        if let Some((_, why)) = self.retry_at.as_ref().filter(|(due, _)| Instant::now() < *due) {
-            return Err(Wait(why.clone()).into());
-        }
-        let outcome = download(url).await.map_err(|error| format!("spec.url: {error:#}"));
-        self.retry_at =
-            outcome.as_ref().err().map(|why| (Instant::now() + self.retries.step(), why.clone()));
-        let archive = outcome.map_err(Wait)?;
-        let digest = Digest::of(&archive);
-        ensure!(
-            known.as_ref().is_none_or(|known| *known == digest),
-            "spec.url now gives {digest}; make a new AppPackage for that"
-        );
-        // Whatever else an address gives must not be kept, as a tenant could then read it.
-        let hints = super::hints(package)?;
-        let check = move || Package::whole(&Files::unpack(&archive)?, &hints).map(|_| archive);
-        let archive = tokio::task::spawn_blocking(check).await??;
-        let blobs = self.library.blobs(package.namespace());
-        blobs
-            .put(&digest, &archive)
-            .map_err(|error| Wait(format!("cannot write to the hub's state folder: {error}")))?;
-        Ok(digest)
+        library.offer(observer, package).await
     }
 
     /// Takes away its repository, its archive, and any other that was uploaded and never claimed.
@@ -169,6 +179,18 @@ impl Keeper {
             others.iter().any(|other| names(other, digest))
                 || (age < GRACE && !names(package, digest))
         });
+        let images = self.library.images(package.namespace());
+        let blobs_of = |package: &Object| {
+            let (spec, status): (AppPackageSpec, AppPackageStatus) =
+                (package.spec().unwrap_or_default(), package.status().unwrap_or_default());
+            let roots = spec.images.into_iter().filter_map(|image| image.digest);
+            let roots = roots.chain(status.images.into_iter().map(|image| image.digest));
+            roots.flat_map(|root| images.image(&root).unwrap_or_default()).collect::<BTreeSet<_>>()
+        };
+        let (own, kept): (_, BTreeSet<_>) =
+            (blobs_of(package), others.iter().flat_map(blobs_of).collect());
+        images
+            .retain(|digest, age| kept.contains(digest) || (age < GRACE && !own.contains(digest)));
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! The hub's packages: `<namespace>/v1/sha256/<hex>` under one folder, so that tenants share none.
 
+mod fetch;
 mod keeper;
 mod repository;
 
@@ -15,6 +16,7 @@ use farside_cluster::{Cluster, Clusters, Observer};
 use farside_link::HubInfo;
 use parking_lot::Mutex;
 
+pub use self::fetch::{Fetch, Fetched, Login};
 pub(crate) use self::keeper::keep;
 use crate::Wait;
 use crate::package::{Files, Hints, Package};
@@ -23,6 +25,7 @@ pub struct Library {
     pub(crate) clusters: Arc<Clusters>,
     folder: PathBuf,
     info: HubInfo,
+    fetcher: Box<dyn Fetch>,
     /// By uid, for as long as an operation holds one.
     open: Mutex<HashMap<String, Weak<Package>>>,
 }
@@ -62,8 +65,17 @@ fn hints(package: &Object) -> Result<Hints> {
 }
 
 impl Library {
-    pub fn new(clusters: Arc<Clusters>, folder: PathBuf, info: HubInfo) -> Arc<Self> {
-        Arc::new(Self { clusters, folder, info, open: Mutex::default() })
+    pub fn new(
+        clusters: Arc<Clusters>,
+        folder: PathBuf,
+        info: HubInfo,
+        fetcher: Box<dyn Fetch>,
+    ) -> Arc<Self> {
+        Arc::new(Self { clusters, folder, info, fetcher, open: Mutex::default() })
+    }
+
+    fn images(&self, namespace: &str) -> Blobs {
+        Blobs::of_images(&self.folder, namespace)
     }
 
     pub(crate) fn hub(&self) -> &Arc<Cluster> {

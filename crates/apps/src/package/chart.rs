@@ -40,7 +40,7 @@ fn opened(archive: &[u8]) -> Result<Tree> {
 
 impl Chart {
     /// `archive` is those same files, if they came packed.
-    fn of(files: &Tree, archive: Option<&[u8]>) -> Result<Self> {
+    pub(super) fn of(files: &Tree, archive: Option<&[u8]>) -> Result<Self> {
         let heading = files.get("Chart.yaml").unwrap_or_default();
         refuse_placeholders("Chart.yaml", heading).context("Chart.yaml")?;
         let heading = parse_as::<Heading>(heading).ok().flatten();

@@ -1,4 +1,4 @@
-//! Reading a StarlingX package. Both forms become the same list of releases.
+//! Reading a package. Every form becomes the same list of releases.
 
 mod armada;
 mod chart;
@@ -7,9 +7,11 @@ mod flux;
 mod kustomize;
 mod metadata;
 mod order;
+mod plain;
 mod rules;
 #[cfg(test)]
 pub(crate) mod tests;
+mod wrapped;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,6 +29,7 @@ use self::chart::Shelf;
 pub use self::files::{Files, download};
 use self::metadata::Metadata;
 pub(crate) use self::rules::ChartRule;
+pub(crate) use self::wrapped::post_renderers;
 pub use self::write::{Conversion, convert, skeleton};
 
 const FLUX_FOLDER: &str = "fluxcd-manifests";
@@ -162,7 +165,7 @@ struct Manifests {
 impl Release {
     /// Whether a user's words name this release.
     pub fn answers_to(&self, name: &str, namespace: Option<&str>) -> bool {
-        (self.name == name || self.release_name == name)
+        (name.is_empty() || self.name == name || self.release_name == name)
             && namespace.is_none_or(|namespace| namespace == self.namespace)
     }
 
@@ -189,6 +192,9 @@ impl Package {
 
     /// A chart that is missing is only a warning.
     pub fn read(Files(files): &Files, hints: &Hints) -> Result<Self> {
+        if files.get(plain::HEADING).is_some() {
+            return plain::read(files, hints);
+        }
         let mut warnings = Vec::new();
         let metadata = Metadata::read(files, &mut warnings).context(METADATA)?;
         let application = identity("name", metadata.name, &hints.name, &mut warnings)?;
@@ -196,8 +202,8 @@ impl Package {
         let shelf = Shelf::of(files)?;
         let format = form_of(files, hints.form, &mut warnings)?;
         let Manifests { name, file, mut releases, objects, losses } = match format {
-            Form::Flux => flux::read(files, &application, &shelf, &mut warnings)?,
             Form::Armada => armada::read(files, &shelf, &mut warnings)?,
+            _ => flux::read(files, &application, &shelf, &mut warnings)?,
         };
         check_releases(&releases).context(file.clone())?;
         let order = order::of(&releases).context(file.clone())?;
@@ -252,6 +258,9 @@ impl Package {
                     "{application} {version} has no chart {name}{place}; it has {}",
                     known.join(", ")
                 )
+            }
+            _ if name.is_empty() => {
+                bail!("{application} has several charts; name one in overrides")
             }
             _ => bail!("{application} has several charts called {name}; give the namespace too"),
         }
@@ -313,8 +322,9 @@ fn form_of(files: &Tree, asked: Option<Form>, warnings: &mut Vec<String>) -> Res
         (None | Some(Form::Armada), _, Some(_)) => Ok(Form::Armada),
         (Some(Form::Flux), ..) => bail!("it has no {FLUX_FOLDER}/; leave --format out"),
         (Some(Form::Armada), ..) => bail!("no .yaml file at its top holds an armada/Manifest"),
+        (Some(Form::Chart | Form::Kustomize), ..) => bail!("it has no Chart.yaml at its top"),
         (None, ..) => bail!(
-            "it has neither {FLUX_FOLDER}/ nor a .yaml file with an armada/Manifest; `farside app init` shows the layout"
+            "it has neither a Chart.yaml, {FLUX_FOLDER}/ nor a .yaml file with an armada/Manifest; `farside app init` shows the layout"
         ),
     }
 }

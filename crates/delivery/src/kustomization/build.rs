@@ -11,13 +11,13 @@ use super::substitute::Variables;
 use crate::Engine;
 use crate::halt::Halt;
 use crate::source::Available;
-use crate::tool::{Tool, disk_error, off_thread};
+use crate::tool::{Tool, Tools, disk_error, off_thread};
 
 /// Keeps the source apart from the tool's home.
 const ROOT: &str = "source";
 
 /// What goes into the manifests from the hub's ConfigMaps and Secrets.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Fillings {
     pub variables: Variables,
     pub decryptor: Decryptor,
@@ -40,16 +40,34 @@ pub(super) async fn build(
     let tree = off_thread(move || Tree::unpack(&archive).map_err(|e| e.to_string()))
         .await
         .map_err(unusable)?;
+    let origin = format!("{} at {}", source.source.reference(), source.artifact.revision);
+    build_tree(&engine.tools, tree, &origin, spec, fillings).await
+}
+
+/// With no variable filled in, and nothing decrypted.
+pub(crate) async fn build_plain(
+    tools: &Tools,
+    tree: Tree,
+    spec: &KustomizationSpec,
+) -> Result<Vec<Value>, Halt> {
+    build_tree(tools, tree, "the repository", spec, &Fillings::default()).await
+}
+
+async fn build_tree(
+    tools: &Tools,
+    tree: Tree,
+    origin: &str,
+    spec: &KustomizationSpec,
+    fillings: &Fillings,
+) -> Result<Vec<Value>, Halt> {
     let written = given(&spec.path).unwrap_or(".");
     let path = clean_path("", written.trim_start_matches('/'))
         .filter(|path| path.is_empty() || tree.is_folder(path));
-    let path = path.ok_or_else(|| {
-        let (name, revision) = (source.source.reference(), &source.artifact.revision);
-        unusable(format!("{name} has no folder {written:?} at {revision}; correct spec.path"))
-    })?;
+    let absent = format!("{origin} has no folder {written:?}; correct spec.path");
+    let path = path.ok_or(Halt::Failed(Reason::ArtifactFailed, absent))?;
 
     let run = async {
-        let folder = engine.tools.folder()?;
+        let folder = tools.folder()?;
         let (root, start) = (folder.path().join(ROOT), path.clone());
         let (additions, decryptor) = (additions(spec, &tree, &path), fillings.decryptor.clone());
         let needs = off_thread(move || {
@@ -70,7 +88,7 @@ pub(super) async fn build(
             format!("./{ROOT}/{path}"),
         ];
         let output =
-            engine.tools.run(Tool::Kustomize, folder.path(), &arguments, &[], spec.timeout()).await;
+            tools.run(Tool::Kustomize, folder.path(), &arguments, &[], spec.timeout()).await;
         let output = output.map_err(|complaint| complaint.replace(&format!("{ROOT}/"), ""))?;
         let fillings = fillings.clone();
         off_thread(move || manifests_in(&String::from_utf8_lossy(&output), &fillings)).await

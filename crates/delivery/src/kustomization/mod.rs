@@ -19,6 +19,7 @@ use serde_json::Value;
 
 use self::apply::Applier;
 use self::build::Fillings;
+pub(crate) use self::build::build_plain;
 use self::sops::Decryptor;
 use self::substitute::Variables;
 use crate::dependencies;

@@ -7,7 +7,7 @@ use farside_api::{GoDuration, sha256_hex};
 
 use super::index::{Listing, compact, listings};
 use super::registry::{CHART_LAYER, Registry, api_url};
-use super::{DEFAULT_TIMEOUT, Keys, Remote, checked_url, web};
+use super::{DEFAULT_TIMEOUT, Keys, Remote, Web, checked_url, web};
 use crate::driver::Status;
 use crate::halt::Halt;
 use crate::pass::Pass;
@@ -38,13 +38,21 @@ impl Shelf {
         chart: &str,
     ) -> Result<Self, Halt> {
         let keys = Keys::of(pass, namespace, &spec.secret_ref, &spec.cert_secret_ref).await?;
+        Self::with(&pass.engine.web, &keys, spec, chart)
+    }
+
+    pub fn with(
+        web: &Web,
+        keys: &Keys,
+        spec: &HelmRepositorySpec,
+        chart: &str,
+    ) -> Result<Self, Halt> {
         let place = if spec.type_ == HelmRepositoryType::Oci {
             let url =
                 api_url(&format!("{}/{chart}", spec.url.trim_end_matches('/')), spec.insecure);
-            Place::Registry(Registry::new(pass.engine.web.remote(checked_url(url)?, &keys)?))
+            Place::Registry(Registry::new(web.remote(checked_url(url)?, keys)?))
         } else {
-            let mut remote =
-                pass.engine.web.remote(checked_url(web::parse_url(&spec.url))?, &keys)?;
+            let mut remote = web.remote(checked_url(web::parse_url(&spec.url))?, keys)?;
             remote.passes_credentials = spec.pass_credentials;
             Place::Index(remote)
         };

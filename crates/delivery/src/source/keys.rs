@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::flux::{LocalRef, Reason};
 use farside_api::{Object, ObjectRef, kinds};
-use farside_cluster::data_of;
-use serde_json::Value;
+use farside_cluster::{data_of, registry_login};
 use url::Url;
 
 use super::web::Credentials;
@@ -42,6 +40,10 @@ impl Keys {
             );
         }
         Ok(keys)
+    }
+
+    pub fn in_secret(login: Option<Arc<Object>>) -> Self {
+        Self { login, certificates: None }
     }
 
     fn both(&self) -> impl Iterator<Item = &Arc<Object>> {
@@ -83,7 +85,8 @@ impl Keys {
     pub(super) fn credentials(&self, url: &Url) -> Result<Credentials, String> {
         if let Some(config) = self.text(".dockerconfigjson") {
             let lacking = || format!("{} has no login for {}", self.name(), url.authority());
-            return registry_login(&config, url.authority()).ok_or_else(lacking);
+            let (user, password) = registry_login(&config, url.authority()).ok_or_else(lacking)?;
+            return Ok(Credentials::Basic(user, password));
         }
         match (self.text("bearerToken"), self.text("username"), self.text("password")) {
             (Some(token), ..) => Ok(Credentials::Bearer(token)),
@@ -99,25 +102,4 @@ impl Keys {
             )),
         }
     }
-}
-
-fn registry_login(config: &str, host: &str) -> Option<Credentials> {
-    let config: Value = serde_json::from_str(config).ok()?;
-    // One large registry is logged in to at `index.`, and served at `registry-1.`.
-    let host = host.trim_start_matches("registry-1.");
-    let is_for_host = |address: &str| {
-        let named = address.rsplit("://").next().and_then(|rest| rest.split('/').next());
-        named.is_some_and(|named| {
-            ["", "index.", "registry-1."]
-                .iter()
-                .any(|alias| named.strip_prefix(alias) == Some(host))
-        })
-    };
-    let (_, entry) =
-        config["auths"].as_object()?.iter().find(|(address, _)| is_for_host(address))?;
-    if let (Some(user), Some(password)) = (entry["username"].as_str(), entry["password"].as_str()) {
-        return Some(Credentials::Basic(user.into(), password.into()));
-    }
-    let pair = String::from_utf8(BASE64_STANDARD.decode(entry["auth"].as_str()?).ok()?).ok()?;
-    pair.split_once(':').map(|(user, password)| Credentials::Basic(user.into(), password.into()))
 }

@@ -18,10 +18,10 @@ use jiff::Timestamp;
 use url::Url;
 
 pub(crate) use charts::Shelf;
-pub(crate) use git::GitRepository;
+pub(crate) use git::{GitRepository, fetch_commit};
 pub(crate) use ignore::Patterns;
 pub(crate) use index::{HelmRepository, Listing, listings};
-use keys::Keys;
+pub(crate) use keys::Keys;
 pub(crate) use oci::OciRepository;
 use web::Remote;
 pub(crate) use web::Web;

@@ -2,6 +2,7 @@
 
 use farside_api::flux::Reason;
 use farside_api::{Digest, sha256_hex};
+use farside_artifacts::{Blobs, MAX_MANIFEST_BYTES, Manifest};
 use reqwest::header::{ACCEPT, LINK, WWW_AUTHENTICATE};
 use reqwest::{Response, StatusCode};
 use serde_json::Value;
@@ -9,9 +10,14 @@ use url::Url;
 
 use super::web::{Remote, body, parse_url, send};
 use crate::halt::Halt;
+use crate::tool::{disk_error, off_thread};
 
 pub(crate) const CHART_LAYER: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
 const MANIFESTS: &str = "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json";
+const INDEXES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.docker.distribution.manifest.list.v2+json";
+/// With more than this, an index is no image of one platform.
+const MAX_MANIFESTS: usize = 32;
+const STALL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 const MAX_PAGES: usize = 1000;
 const FAILED: Reason = Reason::OCIArtifactPullFailed;
 
@@ -19,6 +25,7 @@ const FAILED: Reason = Reason::OCIArtifactPullFailed;
 pub(crate) struct Registry {
     remote: Remote,
     pass: Pass,
+    accepts: String,
 }
 
 /// What the registry has asked for.
@@ -50,7 +57,7 @@ fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
 
 impl Registry {
     pub fn new(remote: Remote) -> Self {
-        Self { remote, pass: Pass::None }
+        Self { remote, pass: Pass::None, accepts: MANIFESTS.into() }
     }
 
     pub fn failed(&self, why: impl std::fmt::Display) -> Halt {
@@ -60,7 +67,7 @@ impl Registry {
     async fn get(&mut self, relative: &str) -> Result<Response, Halt> {
         let url = self.remote.at(relative).map_err(|why| self.failed(why))?;
         loop {
-            let request = self.remote.client.get(url.clone()).header(ACCEPT, MANIFESTS);
+            let request = self.remote.client.get(url.clone()).header(ACCEPT, &self.accepts);
             let request = match &self.pass {
                 Pass::None => request,
                 Pass::Credentials => self.remote.signed(request),
@@ -122,6 +129,11 @@ impl Registry {
 
     /// The manifest of a tag or a digest, and its digest.
     pub async fn manifest(&mut self, reference: &str) -> Result<(Value, String), Halt> {
+        let (bytes, digest) = self.manifest_text(reference).await?;
+        Ok((serde_json::from_slice(&bytes).unwrap_or_default(), digest))
+    }
+
+    async fn manifest_text(&mut self, reference: &str) -> Result<(Vec<u8>, String), Halt> {
         let reference = reference.replace('+', "_");
         if !reference.chars().all(|c| c.is_ascii_alphanumeric() || "._-:".contains(c))
             || reference.starts_with('.')
@@ -139,7 +151,57 @@ impl Registry {
         if reference.contains(':') && reference != digest {
             return Err(self.failed(format_args!("it sent {digest} for {reference}")));
         }
-        Ok((serde_json::from_slice(&bytes).unwrap_or_default(), digest))
+        Ok((bytes, digest))
+    }
+
+    async fn soon<T>(work: impl Future<Output = Result<T, Halt>>) -> Result<T, Halt> {
+        let outcome = tokio::time::timeout(STALL_TIMEOUT, work).await;
+        outcome.map_err(|_| Halt::failed(FAILED, "the registry has stopped answering"))?
+    }
+
+    /// Copies an image to a store, and gives its digest. Blobs that are there are not fetched.
+    pub async fn copy_image(mut self, reference: &str, to: &Blobs) -> Result<Digest, Halt> {
+        self.accepts = format!("{INDEXES}, {MANIFESTS}");
+        let (mut wanted, mut root) = (vec![reference.to_owned()], None);
+        for _ in 0..MAX_MANIFESTS {
+            let Some(reference) = wanted.pop() else { break };
+            let (text, _) = Self::soon(self.manifest_text(&reference)).await?;
+            let manifest =
+                Manifest::parse(&text).filter(|_| text.len() as u64 <= MAX_MANIFEST_BYTES);
+            let manifest =
+                manifest.ok_or_else(|| self.failed("it has no image for Linux on x86-64"))?;
+            for (digest, size) in manifest.blobs.iter().filter(|(digest, _)| !to.has(digest)) {
+                self.copy_blob(digest, *size, to).await?;
+            }
+            wanted.extend(manifest.manifests.iter().map(Digest::to_string));
+            let digest = Digest::of(&text);
+            to.put(&digest, &text).map_err(|error| self.failed(disk_error(error)))?;
+            root.get_or_insert(digest);
+        }
+        root.filter(|root| to.image(root).is_ok())
+            .ok_or_else(|| self.failed("its index has too many parts"))
+    }
+
+    async fn copy_blob(&mut self, digest: &Digest, size: u64, to: &Blobs) -> Result<(), Halt> {
+        // A token may not outlast the blob before.
+        self.pass = Pass::None;
+        let mut response = Self::soon(self.get(&format!("blobs/{digest}"))).await?;
+        if !response.status().is_success() {
+            return body(response, FAILED).await.map(drop);
+        }
+        let failed = |why: std::io::Error| self.failed(format_args!("its blob {digest}: {why}"));
+        let mut blob = to.receive(digest).map_err(failed)?;
+        blob.start_over().map_err(failed)?;
+        let broken =
+            |error: reqwest::Error| self.failed(farside_cluster::root_cause(&error.without_url()));
+        while let Some(chunk) = Self::soon(async { response.chunk().await.map_err(broken) }).await?
+            && blob.received() < size
+        {
+            blob.write(&chunk).map_err(failed)?;
+        }
+        off_thread(move || blob.finish().map_err(|why| why.to_string()))
+            .await
+            .map_err(|why| self.failed(why))
     }
 
     /// The first layer of a type, or of any.

@@ -9,6 +9,7 @@ use reqwest::{Certificate, Client, Identity, RequestBuilder, Response, StatusCod
 use url::{Host, Url};
 
 use super::Keys;
+use super::registry::{Registry, api_url};
 use crate::halt::Halt;
 
 pub(super) const MAX_DOWNLOAD_BYTES: usize = 256 << 20;
@@ -58,6 +59,22 @@ impl Web {
     pub(super) fn remote(&self, url: Url, keys: &Keys) -> Result<Remote, Halt> {
         let credentials = keys.credentials(&url).map_err(refused)?;
         self.remote_with(url, keys, credentials)
+    }
+
+    pub async fn file(&self, url: &str, keys: &Keys) -> Result<Vec<u8>, Halt> {
+        let url = super::checked_url(parse_url(url))?;
+        Ok(self.remote(url.clone(), keys)?.get(url, Reason::Failed).await?.0)
+    }
+
+    /// `repository` is `HOST/PATH`.
+    pub fn registry(
+        &self,
+        repository: &str,
+        is_insecure: bool,
+        keys: &Keys,
+    ) -> Result<Registry, Halt> {
+        let url = super::checked_url(api_url(&format!("oci://{repository}"), is_insecure))?;
+        Ok(Registry::new(self.remote(url, keys)?))
     }
 
     pub(super) fn remote_with(

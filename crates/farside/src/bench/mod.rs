@@ -4,6 +4,7 @@ mod agent;
 mod apps;
 mod dependencies;
 mod proxy;
+mod rollout_plan;
 mod status;
 
 use anyhow::Result;
@@ -37,6 +38,8 @@ enum Benchmark {
     Status,
     /// How long a large application takes to plan, and a chain of charts to apply against a script
     Apps,
+    /// How long one planning pass of a Rollout takes, over 10,000 sites
+    RolloutPlan,
 }
 
 #[derive(Serialize)]
@@ -68,6 +71,7 @@ pub async fn run(args: Args) -> Result<()> {
                 measured.extend(with_sandbox(place(1), &mut stop, apps::apply).await?);
                 continue;
             }
+            Benchmark::RolloutPlan => rollout_plan::run()?,
             Benchmark::Status => with_sandbox(place(1), &mut stop, status::run).await?,
             Benchmark::Agent => with_sandbox(place(1), &mut stop, agent::run).await?,
             Benchmark::Proxy => with_sandbox(place(0), &mut stop, proxy::run).await?,

@@ -30,7 +30,7 @@ pub struct Controllers {
     pub engine: Engine,
     /// A folder whose bin holds helm and kustomize [default: fetch them]
     #[arg(long, value_name = "FOLDER")]
-    programs: Option<PathBuf>,
+    pub programs: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -62,6 +62,16 @@ pub async fn listen(
         .with_context(|| format!("cannot listen on {on}; change --{what}-listen"))?;
     let own = listener.local_addr()?.to_string();
     Ok((listener, told.unwrap_or(own)))
+}
+
+/// `installed` is a folder whose bin holds them; with none, they are fetched.
+pub async fn tools(installed: Option<&Path>, scratch: PathBuf) -> Result<Tools> {
+    let mut programs = Programs::default();
+    match installed {
+        Some(folder) => programs.add_installed(&std::path::absolute(folder)?, &TOOLS),
+        None => programs = Programs::get(&Supply::of_this_machine()?, &TOOLS).await?,
+    }
+    Ok(Tools::new(programs.path(Program::Helm)?, programs.path(Program::Kustomize)?, scratch)?)
 }
 
 fn claim(state: &Path) -> Result<(PathBuf, File)> {
@@ -131,16 +141,7 @@ impl Controllers {
         loop {
             until_wanted_is(true).await;
             ensure_crds(clusters.hub(), flux_crds()).await?;
-            let mut programs = Programs::default();
-            match &self.programs {
-                Some(folder) => programs.add_installed(&std::path::absolute(folder)?, &TOOLS),
-                None => programs = Programs::get(&Supply::of_this_machine()?, &TOOLS).await?,
-            }
-            let tools = Tools::new(
-                programs.path(Program::Helm)?,
-                programs.path(Program::Kustomize)?,
-                state.join("engine-scratch"),
-            )?;
+            let tools = tools(self.programs.as_deref(), state.join("engine-scratch")).await?;
             tracing::info!("the engine is on");
             tokio::select! {
                 () = farside_delivery::run(clusters.clone(), Store::open(&state.join("artifacts"))?, tools) => {}

@@ -19,6 +19,7 @@ use farside_proxy::Stores;
 use tokio::net::TcpListener;
 
 use super::controllers::{Controllers, host_and_port, listen};
+use super::fetcher::Lent;
 use crate::connection::Connection;
 
 #[derive(clap::Args)]
@@ -96,7 +97,11 @@ impl Args {
         let (switchboard, blobs) =
             (Arc::new(Switchboard::default()), Blobs::at(&state.join("releases")));
         let stores = Stores { releases: blobs.clone(), packages: state.join("packages") };
-        let library = Library::new(clusters.clone(), stores.packages.clone(), info.clone());
+        let (packages, rollouts) =
+            (stores.packages.clone(), farside_rollout::run(hub.clone(), switchboard.clone()));
+        let fetcher = Lent::new(self.controllers.programs.clone(), state.join("package-scratch"));
+        let library =
+            Library::new(clusters.clone(), packages.clone(), info.clone(), Box::new(fetcher));
         let server = Server::hub_at(authority.clone(), &info.proxy_address)?;
         let proxy = farside_proxy::run(
             for_people,
@@ -113,12 +118,14 @@ impl Args {
             info,
             switchboard,
             blobs,
+            packages,
             certificate_lifetime,
         };
         tokio::select! {
             outcome = fleet.run(for_nodes) => outcome,
             () = proxy => Ok(()),
             () = farside_apps::run(library) => Ok(()),
+            () = rollouts => Ok(()),
             () = webhook.serve(for_api_server) => Ok(()),
             () = farside_nf::run(clusters.clone()) => Ok(()),
             outcome = self.controllers.deliver(&clusters, state) => outcome,

@@ -1,8 +1,11 @@
 //! One module for each command.
 
 pub mod app;
+pub mod app_set;
+mod blob_archive;
 mod controllers;
 pub mod crds;
+mod fetcher;
 mod files;
 pub mod health;
 pub mod hub;
@@ -14,6 +17,7 @@ pub mod operator;
 pub mod programs;
 mod reference;
 pub mod release;
+pub mod rollout;
 pub mod sandbox;
 pub mod site;
 pub mod status;

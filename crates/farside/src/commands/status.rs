@@ -1,11 +1,12 @@
 //! `farside status`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use farside_api::flux::Access;
 use farside_api::nephio::{NfState, kubeconfig_secret_name};
-use farside_api::{Object, kinds};
+use farside_api::rollout::Cause;
+use farside_api::{LabelSelector, Object, group_causes, kinds};
 use farside_cluster::lease::hub_state;
 use farside_cluster::{Clusters, Observer, Trust};
 use futures::{StreamExt, stream};
@@ -19,12 +20,43 @@ use crate::connection::Connection;
 use crate::output::{Output, table};
 
 const SITES_PROBED_AT_ONCE: usize = 64;
+/// The first six are no failure.
+const STATES: [&str; 13] = [
+    "Ready",
+    "Reachable",
+    "Provisioning",
+    "Upgrading",
+    "Deploying",
+    "Terminating",
+    "Waiting",
+    "Degraded",
+    "Blocked",
+    "Unknown",
+    "NotReady",
+    "Failed",
+    "Stalled",
+];
+
+fn is_among(state: &str, states: &[impl AsRef<str>]) -> bool {
+    states.iter().any(|own| own.as_ref().eq_ignore_ascii_case(&state.replace(' ', "")))
+}
+
+fn places(function: &Function) -> impl Iterator<Item = (&str, &str)> {
+    let names = function.status.deployed_cluster.iter().flat_map(|names| names.split(','));
+    names.map(|name| (function.object.namespace(), name))
+}
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Show every namespace
     #[arg(short = 'A', long)]
     all_namespaces: bool,
+    /// Show the sites that have these labels, and their functions
+    #[arg(short = 'l', long)]
+    selector: Option<LabelSelector>,
+    /// Show the sites and functions in this state, such as Unknown or NotReady; may repeat
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = STATES, ignore_case = true)]
+    states: Vec<String>,
     #[command(flatten)]
     output: Output,
 }
@@ -44,8 +76,8 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     let hub = connection.open().await?;
     let namespace = if args.all_namespaces { "" } else { &hub.namespace };
     let state = hub_state(&hub.cluster, Timestamp::now()).await?;
-    let functions = on_hub(&hub.cluster, namespace, state).await?;
-    let listed = hub
+    let mut functions = on_hub(&hub.cluster, namespace, state).await?;
+    let mut listed = hub
         .cluster
         .list(&kinds::WORKLOAD_CLUSTER, namespace, "")
         .await
@@ -53,24 +85,39 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     let (clusters, observer) =
         (Clusters::new(hub.cluster.clone(), Trust::Everyone), Observer::default());
     let ours = hub.cluster.list(&kinds::SITE, namespace, "").await.context("cannot list sites")?;
-    let ours: HashMap<_, _> = ours
-        .iter()
-        .map(|site| ((site.namespace(), site.name()), Summary::of(site, state)))
-        .collect();
+    let ours: HashMap<_, _> =
+        ours.iter().map(|site| ((site.namespace(), site.name()), site)).collect();
+    if let Some(selector) = &args.selector {
+        listed.retain(|own| {
+            selector.matches(ours.get(&(own.namespace(), own.name())).unwrap_or(&own))
+        });
+        let picked: HashSet<_> = listed.iter().map(|own| (own.namespace(), own.name())).collect();
+        functions.retain(|function| places(function).any(|place| picked.contains(&place)));
+    }
+    let mut by_site = HashMap::<_, Vec<_>>::new();
+    for function in &functions {
+        places(function).for_each(|place| by_site.entry(place).or_default().push(function));
+    }
     let probes = stream::iter(&listed).map(async |cluster| {
-        let (state, message) = match ours.get(&(cluster.namespace(), cluster.name())) {
-            Some(site) => (site.state.to_string(), site.message.clone()),
+        let place = (cluster.namespace(), cluster.name());
+        let (state, message) = match ours.get(&place).map(|site| Summary::of(site, state)) {
+            Some(site) => (site.state.to_string(), site.message),
             None => probe(&clusters, &observer, cluster).await,
         };
-        row(cluster, state, message, &functions)
+        row(cluster, state, message, by_site.get(&place).map_or(&[], Vec::as_slice))
     });
-    let sites: Vec<_> = probes.buffered(SITES_PROBED_AT_ONCE).collect().await;
+    let mut sites: Vec<_> = probes.buffered(SITES_PROBED_AT_ONCE).collect().await;
+    if !args.states.is_empty() {
+        sites.retain(|site| is_among(&site.state, &args.states));
+        functions.retain(|function| is_among(&function.state(), &args.states));
+    }
+    let failures = failures(&sites, &functions);
 
     let brief = |f: &Function| {
         let cluster = &f.status.deployed_cluster;
         json!({"namespace": f.object.namespace(), "name": f.object.name(), "state": f.state(), "cluster": cluster, "message": f.message()})
     };
-    let data = json!({"hub": state.to_string(), "sites": sites, "functions": functions.iter().map(brief).collect::<Vec<_>>()});
+    let data = json!({"hub": state.to_string(), "sites": sites, "failures": failures, "functions": functions.iter().map(brief).collect::<Vec<_>>()});
     args.output.print(&data, || {
         let row = |site: &Site| {
             let ready = format!("{}/{}", site.ready_functions, site.functions);
@@ -82,8 +129,33 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
                 table(["NAMESPACE", "SITE", "STATE", "READY", "MESSAGE"], sites.iter().map(row))
             }
         };
-        format!("Hub: {state}\n\n{sites}\n\n{}", function_table(&functions))
+        let causes: String = failures.iter().map(|cause| format!("\n  {cause}")).collect();
+        let heading = if causes.is_empty() { "" } else { "\n\nFailures, by cause:" };
+        format!("Hub: {state}\n\n{sites}\n\n{}{heading}{causes}", function_table(&functions))
     })
+}
+
+/// What runs at a site that is out of reach has no cause of its own.
+fn failures(sites: &[Site], functions: &[Function]) -> Vec<Cause> {
+    let is_failing = |state: &str| !is_among(state, &STATES[..6]);
+    let failing = sites.iter().filter(|site| is_failing(&site.state));
+    let unknown = sites.iter().filter(|site| site.state == "Unknown");
+    let unknown: HashSet<_> =
+        unknown.map(|site| (site.namespace.as_str(), site.name.as_str())).collect();
+    let functions = functions.iter().filter(|own| {
+        is_failing(&own.state()) && !places(own).any(|place| unknown.contains(&place))
+    });
+    let of_functions = functions.map(|own| {
+        (own.status.deployed_cluster.as_deref().unwrap_or(own.object.name()), own.message())
+    });
+    // A site's message may end with its age.
+    let of_sites = failing.map(|site| {
+        (
+            site.name.as_str(),
+            site.message.split("; nothing is known").next().unwrap_or_default().into(),
+        )
+    });
+    group_causes(of_sites.chain(of_functions), usize::MAX, usize::MAX)
 }
 
 /// The state of a WorkloadCluster that is no Site of ours, and so has no status.
@@ -95,18 +167,14 @@ async fn probe(clusters: &Clusters, observer: &Observer, site: &Object) -> (Stri
     }
 }
 
-fn row(site: &Object, state: String, message: String, functions: &[Function]) -> Site {
-    let is_here = |function: &&Function| {
-        let mut places = function.status.deployed_cluster.iter().flat_map(|names| names.split(','));
-        function.object.namespace() == site.namespace() && places.any(|place| place == site.name())
-    };
-    let here = || functions.iter().filter(is_here);
+fn row(site: &Object, state: String, message: String, functions: &[&Function]) -> Site {
     Site {
         namespace: site.namespace().into(),
         name: site.name().into(),
         state,
-        functions: here().count(),
-        ready_functions: here()
+        functions: functions.len(),
+        ready_functions: functions
+            .iter()
             .filter(|f| f.status.nfo_nf_deployment_status == Some(NfState::Ready))
             .count(),
         message,

@@ -27,8 +27,18 @@ impl<'a> Guide<'a> {
         Ok(Self { layout, hub: layout.connect("hub").await? })
     }
 
-    /// Runs a line of plain words, with no shell: a word in single quotes has no space in it.
     pub async fn run(&self, line: &str) -> Result<()> {
+        ensure!(self.succeeds(line).await?, "`{line}` failed");
+        Ok(())
+    }
+
+    pub async fn run_to_failure(&self, line: &str) -> Result<()> {
+        ensure!(!self.succeeds(line).await?, "`{line}` was meant to fail");
+        Ok(())
+    }
+
+    /// Runs a line of plain words, with no shell: a word in single quotes has no space in it.
+    async fn succeeds(&self, line: &str) -> Result<bool> {
         print(&format!("$ {line}"))?;
         let mut words = line.split(' ').map(|word| word.trim_matches('\''));
         let program = self.layout.bin().join(words.next().unwrap_or_default());
@@ -39,8 +49,7 @@ impl<'a> Guide<'a> {
         command.envs(std::env::vars().filter(|(name, _)| {
             name.starts_with("FARSIDE_") && name != "FARSIDE_CACHE" || name == "PATH"
         }));
-        ensure!(command.status().await?.success(), "`{line}` failed");
-        Ok(())
+        Ok(command.status().await?.success())
     }
 
     /// Waits until a function is in `state`, with `words` in its message.

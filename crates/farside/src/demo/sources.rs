@@ -47,8 +47,15 @@ pub(super) fn publish(layout: &Layout) -> Result<()> {
 
     let urls = [("git", &*origin.url("git/beacon")), ("charts", &*origin.url("charts/beacon"))];
     let mut manifests = tree(&files!("": "sources.yaml", "hub-alone.yaml"), &urls)?;
+    for (file, image) in
+        [("siren.yaml", BUSYBOX_IMAGE), ("siren-2.yaml", "localhost/beacon/siren:2")]
+    {
+        manifests
+            .insert(file, fill(include_str!("files/siren.yaml"), &[urls[1], ("image", image)]))?;
+    }
     let pager = files!("": "pager/metadata.yaml", "pager/manifest.yaml", "pager/charts/pager/Chart.yaml", "pager/charts/pager/values.yaml", "pager/charts/pager/templates/pager.yaml");
     manifests.graft("", &tree(&pager, &[("image", BUSYBOX_IMAGE)])?)?;
+    origin.publish_chart("charts/beacon", &manifests.within("pager/charts/pager"))?;
     for site in ["site-1", "site-2"] {
         manifests.insert(
             &format!("{site}.yaml"),

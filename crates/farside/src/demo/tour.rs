@@ -76,7 +76,21 @@ pub(super) async fn fleet(guide: &Guide<'_>) -> Result<()> {
     guide.run("farside release push --dir next").await?;
     guide.run("farside site upgrade site-2 --to next --dry-run").await?;
     guide.run("farside site upgrade site-2 --to next --wait --timeout 5m").await?;
-    guide.run(&page("site-2")).await
+    guide.run(&page("site-2")).await?;
+
+    heading(
+        "Put a plain chart on every site with one AppSet, each with its own values, canary first",
+    )?;
+    guide.run("kubectl apply -f beacon/siren.yaml").await?;
+    guide.run("farside rollout status appset/siren --watch --timeout 5m").await?;
+
+    heading("Change its image to one that does not exist: the canary stops the rollout")?;
+    guide.run("farside appset diff -f beacon/siren-2.yaml").await?;
+    guide.run("kubectl apply -f beacon/siren-2.yaml").await?;
+    guide.run_to_failure("farside rollout status appset/siren --watch --timeout 5m").await?;
+    guide.run("kubectl get appsets,rollouts").await?;
+    guide.run("kubectl --kubeconfig site-2.kubeconfig -n siren get pods").await?;
+    heading("That is left as it is; `farside rollout undo appset/siren` puts the canary back")
 }
 
 pub(super) async fn hub_alone(guide: &Guide<'_>) -> Result<()> {

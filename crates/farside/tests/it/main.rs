@@ -10,6 +10,7 @@ mod enrolment;
 mod existing_clusters;
 mod faults;
 mod fields;
+mod fleet;
 mod helm_options;
 mod high_availability;
 mod kustomizations;

@@ -121,6 +121,11 @@ async fn the_demo_runs_its_tour_and_leaves_nothing() {
         "pager 2.0-1 at site-1 is applied",
         "\"mayday\"",
         "site-2 runs next",
+        "Rollout siren-1 of appset/siren",
+        "is Completed: 2 of 2 sites",
+        "is Stopped: a canary failed; site-1: ",
+        "cannot pull the image localhost/beacon/siren:2",
+        "0 succeeded, 1 failed, 0 in progress, 1 pending",
     ] {
         rest = rest.split_once(step).unwrap_or_else(|| panic!("no {step:?} in:\n{said}")).1;
     }

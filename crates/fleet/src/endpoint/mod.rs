@@ -2,6 +2,7 @@
 
 mod admission;
 mod enrolment;
+mod images;
 mod openapi;
 mod session;
 
@@ -22,6 +23,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
+pub(crate) use self::images::held;
 pub use self::openapi::openapi;
 use crate::Fleet;
 
@@ -137,7 +139,7 @@ impl Visitor {
         is_new: bool,
     ) -> Result<Option<SignedRelease>, Refusal> {
         let (spec, status): (SiteSpec, SiteStatus) =
-            (site.spec().unwrap_or_default(), site.status().unwrap_or_default());
+            (SiteSpec::in_effect(site).unwrap_or_default(), site.status().unwrap_or_default());
         // While the others wait to start an upgrade, a new node becomes what they are.
         let is_held = status
             .upgrade

@@ -80,6 +80,7 @@ impl Session {
         let (site, key) = (&self.visitor.site, self.visitor.key());
         let routes = Router::new()
             .route(&path(site, "sync"), post(sync))
+            .route(&path(site, "images/{*path}"), get(image))
             .route(&path(site, "blobs/{digest}"), get(blob));
         let (tunnel, carry) = Tunnel::new(stream, Side::Hub, routes.with_state(self.clone()));
         self.lines.update(&key, |line| {
@@ -179,7 +180,8 @@ impl Session {
     async fn orders(&self, observer: &Observer) -> Result<Option<Orders>, Refusal> {
         let site = self.visitor.site(observer).await?;
         let (spec, SiteStatus { mut nodes, upgrade, .. }) =
-            (site.spec::<SiteSpec>().unwrap_or_default(), site.status().unwrap_or_default());
+            (SiteSpec::in_effect(&site).unwrap_or_default(), site.status().unwrap_or_default());
+        let (pulling, _) = self.visitor.fleet.pulling(observer, &site, &spec).await?;
         nodes.retain(|member| member.role.is_some());
         let has_role = nodes.iter().any(|member| member.key_id == self.visitor.key());
         let own = self.lines.read(&Observer::default()).remove(&self.visitor.key());
@@ -198,6 +200,7 @@ impl Session {
             download_limit: spec.download_limit,
             backup: spec.backup,
             restore: spec.restore,
+            pulling,
         }))
     }
 }
@@ -233,6 +236,15 @@ async fn sync(State(session): State<Arc<Session>>, body: Body) -> Result<Json<Ne
             return Ok(Json(News::default()));
         }
     }
+}
+
+async fn image(
+    State(session): State<Arc<Session>>,
+    Path(path): Path<String>,
+    request: HeaderMap,
+) -> Result<Response, Refusal> {
+    let site = session.visitor.site(&Observer::default()).await?;
+    session.visitor.fleet.serve_image(&site, &path, &request).await
 }
 
 /// A node gets the files of its own site's Release, and no others.

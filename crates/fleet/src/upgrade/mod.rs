@@ -3,6 +3,7 @@
 mod applications;
 
 use farside_api::release::ReleaseSpec;
+use farside_api::rollout::Track;
 use farside_api::site::{SiteSpec, SiteState, SiteStatus, Stage};
 use farside_api::upgrade::{Upgrade, path};
 use farside_api::{Object, kinds};
@@ -71,6 +72,12 @@ pub(crate) async fn advance(
     nodes: &[Heard<'_>],
 ) -> Result<Delay, ClusterError> {
     let Some(wanted) = &spec.release else { return Ok(Delay::default()) };
+    // A site that has nothing else to do downloads what a Rollout will soon ask of it.
+    let is_idle = status.release.as_ref() == Some(wanted)
+        && status.upgrade.as_ref().is_none_or(|upgrade| upgrade.started_at.is_none())
+        && site.at("/spec/release").is_none();
+    let ahead = site.annotation(&Track::Release.ahead()).filter(|_| is_idle).map(String::from);
+    let wanted = ahead.as_ref().unwrap_or(wanted);
     if status.upgrade.is_none() && status.release.as_ref() == Some(wanted) {
         return Ok(Delay::default());
     }
@@ -99,6 +106,7 @@ pub(crate) async fn advance(
     if upgrade.started_at.is_none() {
         let window = spec.maintenance_window.as_ref().filter(|_| !is_first_or_off(&upgrade));
         match window.map_or(Ok(None), |window| window.opens(now)) {
+            Ok(_) if ahead.is_some() => {}
             Ok(None) => upgrade.started_at = Some(now),
             Ok(Some(opens)) => delay.until = Some(opens),
             Err(why) => delay.verdict = Some((SiteState::Blocked, why)),

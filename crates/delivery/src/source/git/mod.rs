@@ -13,8 +13,8 @@ use gix_hash::ObjectId;
 use url::Url;
 
 use self::protocol::Advertisement;
-use super::{Fetched, Keys, Remote, checked_url, ignore, refresh, web};
-use crate::Engine;
+use super::{Fetched, Keys, Remote, Web, checked_url, ignore, refresh, web};
+use crate::Tools;
 use crate::driver::{Delivery, Outcome};
 use crate::halt::Halt;
 use crate::pass::Pass;
@@ -82,7 +82,7 @@ impl Delivery for GitRepository {
                 }
                 None => Server::Web(github::remote(&engine.web, url.clone(), &keys).await?),
             };
-            fetch(engine, server, &url, &wanted, spec.ignore.clone(), stored).await
+            fetch(&engine.tools, server, &url, &wanted, spec.ignore.clone(), stored).await
         };
         refresh(pass, url.as_str(), &keys, spec.timeout, fetch).await
     }
@@ -93,8 +93,26 @@ enum Server {
     Ssh(ssh::Session),
 }
 
+/// The files of one commit, as a .tar.gz.
+pub(crate) async fn fetch_commit(
+    web: &Web,
+    tools: &Tools,
+    url: &str,
+    reference: &GitRef,
+    keys: &Keys,
+) -> Result<Vec<u8>, Halt> {
+    let wanted = Wanted::of(reference).map_err(|why| Halt::Failed(FAILED, why))?;
+    let is_ssh = url.starts_with("ssh://");
+    let url = checked_url(if is_ssh { ssh::parse_url(url) } else { web::parse_url(url) })?;
+    let server = match is_ssh {
+        true => Server::Ssh(ssh::Session::open(tools, &url, keys).await?),
+        false => Server::Web(web.remote(url.clone(), keys)?),
+    };
+    Ok(fetch(tools, server, &url, &wanted, None, None).await?.content.unwrap_or_default())
+}
+
 async fn fetch(
-    engine: &Engine,
+    tools: &Tools,
     mut server: Server,
     url: &Url,
     wanted: &Wanted<'_>,
@@ -128,7 +146,7 @@ async fn fetch(
         }
         Server::Ssh(session) => session.ask(request).await.map_err(failed)?,
     };
-    let folder = engine.tools.folder().map_err(failed)?;
+    let folder = tools.folder().map_err(failed)?;
     let archive = off_thread(move || {
         ignore::pack(
             checkout::files(&protocol::pack_in(&answer)?, commit, folder.path())?,

@@ -10,17 +10,18 @@ use farside_api::{Object, ObjectRef, kinds};
 use farside_apps::diff::{Action, Differ, FieldChange, ObjectChange};
 use farside_apps::helm_releases;
 use farside_apps::revision::Revision;
-use farside_artifacts::{Program, Programs, Supply};
+
 use farside_cluster::helm_storage::Release;
 use farside_cluster::{Live, Objects, Observer};
-use farside_delivery::{Tools, preview};
+use farside_delivery::preview;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Identity;
-use super::client::{App, Apps, Source};
+use super::client::{App, Apps};
 use super::operations::Reuse;
-use crate::commands::controllers::TOOLS;
+use super::packages::{Origin, Source};
+use crate::commands::controllers::tools;
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -31,6 +32,8 @@ pub(super) struct Args {
     package: Option<PathBuf>,
     #[command(flatten)]
     identity: Identity,
+    #[command(flatten)]
+    origin: Origin,
     #[command(flatten)]
     reuse: Reuse,
     #[command(flatten)]
@@ -52,7 +55,7 @@ impl Args {
     pub async fn run(self, apps: &Apps) -> Result<()> {
         let app = apps.find(&self.name).await?;
         let source = match &self.package {
-            Some(path) => apps.source(path, self.identity.hints()).await?,
+            Some(path) => apps.source(path, self.identity.hints(), &self.origin).await?,
             None => apps.fetch(app.package()).await?,
         };
         let changes = apps.diff(&app, &source, self.reuse).await?;
@@ -67,7 +70,7 @@ impl Apps {
         source: &Source,
         reuse: Reuse,
     ) -> Result<Vec<ReleaseChange>> {
-        let (name, package) = (source.name(), &source.package);
+        let (name, package) = (source.name(), &source.package.placed(&app.spec)?);
         ensure!(
             package.contents.application == app.application(),
             "that is a package of {}, not of {}",
@@ -85,13 +88,8 @@ impl Apps {
         let site = live.target(&self.hub.namespace, &spec.access()).await?.cluster().clone();
         let revision = Revision::compose(&live, &app.object, &spec, &name, package).await?;
         let wanted = helm_releases(&app.object.reference(), &spec, &revision, package)?;
-        let (programs, scratch) =
-            (Programs::get(&Supply::of_this_machine()?, &TOOLS).await?, tempfile::tempdir()?);
-        let tools = Tools::new(
-            programs.path(Program::Helm)?,
-            programs.path(Program::Kustomize)?,
-            scratch.path().join("helm"),
-        )?;
+        let scratch = tempfile::tempdir()?;
+        let tools = tools(None, scratch.path().join("helm")).await?;
         let (mut changes, hidden) = (Vec::new(), &revision.confidential);
         for wanted in &wanted {
             let release = Object::from_value(wanted.manifest.clone())?;
@@ -199,23 +197,24 @@ fn compare(
     Ok(Some(ReleaseChange { release, action, values, objects: differ.objects(&old, &new), chart }))
 }
 
+pub fn describe_fields(text: &mut String, fields: &[FieldChange]) {
+    for FieldChange { path, before, after } in fields {
+        for (sign, line) in
+            before.iter().map(|line| ('-', line)).chain(after.iter().map(|line| ('+', line)))
+        {
+            let _ = writeln!(text, "      {sign} {path}: {line}");
+        }
+        if before.is_empty() && after.is_empty() {
+            let _ = writeln!(text, "      ~ {path}: its lines or its secret differ");
+        }
+    }
+}
+
 pub(super) fn describe(changes: &[ReleaseChange]) -> String {
     let sign = |action| match action {
         Action::Add => '+',
         Action::Change => '~',
         Action::Remove => '-',
-    };
-    let fields = |text: &mut String, fields: &[FieldChange]| {
-        for FieldChange { path, before, after } in fields {
-            for (sign, line) in
-                before.iter().map(|line| ('-', line)).chain(after.iter().map(|line| ('+', line)))
-            {
-                let _ = writeln!(text, "      {sign} {path}: {line}");
-            }
-            if before.is_empty() && after.is_empty() {
-                let _ = writeln!(text, "      ~ {path}: its lines or its secret differ");
-            }
-        }
     };
     let mut text =
         String::from(if changes.is_empty() { "Nothing would change at the site" } else { "" });
@@ -230,11 +229,11 @@ pub(super) fn describe(changes: &[ReleaseChange]) -> String {
         };
         if !change.values.is_empty() {
             text += "  ~ values\n";
-            fields(&mut text, &change.values);
+            describe_fields(&mut text, &change.values);
         }
         for object in &change.objects {
             let _ = writeln!(text, "  {} {}", sign(object.action), object.object);
-            fields(&mut text, &object.fields);
+            describe_fields(&mut text, &object.fields);
         }
     }
     text

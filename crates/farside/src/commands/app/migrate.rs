@@ -9,8 +9,9 @@ use farside_apps::package::{Hints, convert};
 use farside_apps::{Shelved, names, versions};
 use serde_json::json;
 
-use super::client::{App, Apps, Source};
+use super::client::{App, Apps};
 use super::operations::Reuse;
+use super::packages::{Origin, Source};
 use super::{Waiting, diff, warn};
 use crate::output::{print, printable};
 
@@ -50,7 +51,12 @@ impl Args {
         };
         for path in &self.packages {
             given.push(
-                apps.source(path, Hints { form: Some(Form::Flux), ..Hints::default() }).await?,
+                apps.source(
+                    path,
+                    Hints { form: Some(Form::Flux), ..Hints::default() },
+                    &Origin::default(),
+                )
+                .await?,
             );
         }
         for app in apps.list().await?.into_iter().filter(|app| app.spec.site == apps.site) {

@@ -1,11 +1,13 @@
 //! `farside app`.
 
+mod air_gap;
 mod client;
 mod diff;
 mod migrate;
 mod offline;
 mod operations;
 mod overrides;
+mod packages;
 mod show;
 pub mod system;
 
@@ -17,7 +19,9 @@ use farside_api::app::Form;
 use farside_apps::package::Hints;
 
 use self::client::Apps;
-use self::operations::{Change, Reuse};
+pub use self::diff::describe_fields;
+use self::operations::{Change, Placement, Reuse};
+use self::packages::Origin;
 use crate::connection::Connection;
 use crate::output::Output;
 
@@ -48,16 +52,17 @@ enum Command {
     Convert(offline::Convert),
     /// Store a package on the hub, and make an App of it
     Upload {
-        /// A tarball, a folder, or an HTTP or HTTPS address
+        /// A package or a chart: a tarball, a folder, an HTTP or HTTPS address, or oci://HOST/PATH/CHART
         package: PathBuf,
         #[command(flatten)]
         identity: Identity,
+        #[command(flatten)]
+        origin: Origin,
         /// Store it, and make no App
-        #[arg(long, conflicts_with_all = ["auto_update", "wait"])]
+        #[arg(long, conflicts_with_all = ["Placement", "wait"])]
         package_only: bool,
-        /// Follow newer packages of the application, where their metadata allows it
-        #[arg(long)]
-        auto_update: bool,
+        #[command(flatten)]
+        placement: Placement,
         #[command(flatten)]
         waiting: Waiting,
     },
@@ -65,8 +70,10 @@ enum Command {
     Apply(Target),
     /// Move an application to another version; a failure brings the old one back
     Update {
-        /// A tarball, a folder, an HTTP or HTTPS address, or apppackage/NAME
+        /// As for upload, or apppackage/NAME
         package: PathBuf,
+        #[command(flatten)]
+        origin: Origin,
         #[command(flatten)]
         identity: Identity,
         #[command(flatten)]
@@ -110,6 +117,16 @@ enum Command {
     /// Work with the values and switches of an application's charts
     #[command(subcommand)]
     Override(overrides::Command),
+    /// Write a package and the images that the hub holds for it as one file
+    Export {
+        /// The application's name, its App's, or apppackage/NAME
+        name: String,
+        /// The file to write
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Store what `app export` wrote, with no other network
+    Import { file: PathBuf },
     /// Move a site's Armada applications to their Flux versions
     Migrate(migrate::Args),
 }
@@ -166,7 +183,8 @@ struct ShortIdentity {
 }
 
 fn form(text: &str) -> Result<Form, &'static str> {
-    serde_json::from_value(text.into()).map_err(|_| "it must be flux or armada")
+    let form = serde_json::from_value(text.into()).ok().filter(|form: &Form| !form.is_plain());
+    form.ok_or("it must be flux or armada")
 }
 
 impl Identity {
@@ -193,18 +211,20 @@ pub async fn run(Args { command, place }: Args, connection: &Connection) -> Resu
         Command::Override(command) => return command.run(&open().await?).await,
         Command::Migrate(args) => return args.run(&open().await?).await,
         Command::Delete { name, force } => return open().await?.delete(&name, force).await,
-        Command::Upload { package, identity, package_only, auto_update, waiting } => {
+        Command::Export { name, out } => return open().await?.export(&name, &out).await,
+        Command::Import { file } => return open().await?.import(&file).await,
+        Command::Upload { package, identity, origin, package_only, placement, waiting } => {
             let apps = open().await?;
-            let source = client::Source::read(&package, identity.hints()).await?;
+            let source = apps.source(&package, identity.hints(), &origin).await?;
             if package_only {
                 let (package, _) = apps.store(&source).await?;
                 return crate::output::print(&format!("{} is stored", package.object.reference()));
             }
-            return apps.report(&apps.upload(&source, auto_update).await?, &waiting).await;
+            return apps.report(&apps.upload(&source, placement).await?, &waiting).await;
         }
-        Command::Update { package, identity, reuse, waiting } => {
+        Command::Update { package, identity, origin, reuse, waiting } => {
             let apps = open().await?;
-            let source = apps.source(&package, identity.hints()).await?;
+            let source = apps.source(&package, identity.hints(), &origin).await?;
             return apps.report(&apps.update(&source, reuse).await?, &waiting).await;
         }
         Command::Apply(target) => (Change::Apply, target),

@@ -10,7 +10,9 @@ use farside_apps::{REFUSED, names, refuse_retired, versions};
 use farside_cluster::{Observer, drop_nulls};
 use serde_json::{Value, json};
 
-use super::client::{App, Apps, PATIENCE, Source};
+use super::client::{App, Apps};
+use super::packages::Source;
+use crate::connection::PATIENCE;
 use crate::output::print;
 
 const STOPS_FOLLOWING: &str =
@@ -33,8 +35,30 @@ pub(super) struct Reuse {
     pub reuse_attributes: Option<bool>,
 }
 
+/// What a new App says beside its package and its site.
+#[derive(clap::Args, Default, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Placement {
+    /// Follow newer packages of the application, where their metadata allows it
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    auto_update: bool,
+    /// The namespace of a plain chart or a kustomize folder [default: the application's name]
+    #[arg(long, value_name = "NAMESPACE")]
+    target_namespace: Option<String>,
+    /// Its Helm release's name [default: the application's name]
+    #[arg(long, value_name = "NAME")]
+    release_name: Option<String>,
+}
+
 impl App {
     fn permit(&self, verb: Verb) -> Result<()> {
+        if let Some(set) = self.object.label(farside_api::app_set::SET) {
+            bail!(
+                "{} belongs to the AppSet {set}; change that, or use `farside rollout`",
+                self.object.name()
+            );
+        }
         match refusal(self.status.state, verb) {
             Some(why) => bail!("cannot {verb} {}: {why}", self.application()),
             None => Ok(()),
@@ -43,7 +67,7 @@ impl App {
 }
 
 impl Apps {
-    pub async fn upload(&self, source: &Source, auto_update: bool) -> Result<App> {
+    pub async fn upload(&self, source: &Source, placement: Placement) -> Result<App> {
         let (contents, site) = (&source.package.contents, self.site.as_deref());
         let is_it =
             |app: &App| app.spec.site == self.site && app.application() == contents.application;
@@ -57,9 +81,13 @@ impl Apps {
             );
         }
         refuse_retired(self.cluster(), &self.hub.namespace, site, contents).await?;
+        let mut spec = json!(placement);
+        source.package.placed(&serde_json::from_value(spec.clone())?)?;
         self.with_package(source, async |package| {
-            let spec = json!({"package": package, "site": site, "autoUpdate": auto_update.then_some(true)});
-            let mut manifest = self.name(kinds::APP, &names::app(&contents.application, site)).manifest(json!({"spec": spec}));
+            (spec["package"], spec["site"]) = (json!(package), json!(site));
+            let mut manifest = self
+                .name(kinds::APP, &names::app(&contents.application, site))
+                .manifest(json!({"spec": spec}));
             drop_nulls(&mut manifest);
             self.heard(&self.cluster().create(&Object::from_value(manifest)?).await?).await
         })
@@ -146,7 +174,7 @@ impl Apps {
                 let Revision { package, declared, .. } =
                     Revision::read(self.cluster(), &app.object.reference(), number).await?;
                 self.shelved(&package).await?;
-                let mut spec = json!({"state": Goal::Applied, "package": package, "overrides": declared, "restore": number, "autoUpdate": null});
+                let mut spec = json!({"state": Goal::Applied, "package": package, "values": null, "overrides": declared, "restore": number, "autoUpdate": null});
                 super::warn(&Vec::from_iter(app.spec.auto_update.then(|| STOPS_FOLLOWING.into())));
                 spec["overrides"]
                     .as_array_mut()
@@ -165,6 +193,11 @@ impl Apps {
         let (name, mut app) = (app.object.reference(), app.clone());
         let mut spec = json!({"attempt": app.spec.attempt.wrapping_add(1), "abort": null, "force": null, "restore": null});
         farside_manifest::merge_values(&mut spec, fields);
+        // An App has a package or a source, and one that names the same keeps its source.
+        if app.spec.source.is_some() && spec["package"].is_string() {
+            let unset = if spec["package"] == app.spec.package { "package" } else { "source" };
+            spec[unset] = Value::Null;
+        }
         let changed = loop {
             app.permit(verb)?;
             let patch = json!({"metadata": {"resourceVersion": app.object.metadata.resource_version}, "spec": spec});
@@ -197,7 +230,7 @@ impl Apps {
     pub async fn heard(&self, app: &Object) -> Result<App> {
         let has_heard =
             |found: &Object| found.integer("/status/observedGeneration") >= Some(app.generation());
-        App::of(self.until(&app.reference(), PATIENCE, has_heard).await?)
+        App::of(self.hub.until(&app.reference(), PATIENCE, has_heard).await?)
     }
 
     pub async fn delete(&self, name: &str, force: bool) -> Result<()> {

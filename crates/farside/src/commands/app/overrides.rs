@@ -121,7 +121,7 @@ pub(super) fn clear(chart: &mut StoredChart) -> Result<()> {
 
 /// An App's charts, as the next apply would have them.
 pub(super) struct Charts {
-    package: Package,
+    package: std::sync::Arc<Package>,
     revision: Revision,
 }
 
@@ -140,7 +140,7 @@ impl Apps {
     pub async fn charts(&self, name: &str) -> Result<Charts> {
         let app = self.find(name).await?;
         let (package, clusters) = (
-            self.fetch(app.package()).await?.package,
+            self.fetch(app.package()).await?.package.placed(&app.spec)?,
             self.hub.own_clusters(&self.hub.namespace).await,
         );
         let (observer, spec) =
@@ -170,7 +170,7 @@ impl Apps {
             .as_ref()
             .is_some_and(|operation| operation.package != app.package());
         ensure!(!is_moving, "{}; wait for that to end", app.summary());
-        let package = self.fetch(app.package()).await?.package;
+        let package = self.fetch(app.package()).await?.package.placed(&app.spec)?;
         let release =
             &package.releases[package.release(&chart.chart, chart.chart_namespace.as_deref())?];
         loop {

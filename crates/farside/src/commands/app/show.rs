@@ -11,7 +11,7 @@ use crate::output::{Output, table};
 impl Apps {
     /// What to say of each App's progress, given whether a hub keeps that true.
     pub async fn progress(&self) -> Result<impl Fn(&App) -> String> {
-        let absent = self.absent_hub().await?;
+        let absent = self.hub.absence().await?;
         Ok(move |app: &App| {
             absent.map_or_else(|| app.message(), |hub| format!("unknown, as the hub is {hub}"))
         })

@@ -1,7 +1,7 @@
 //! `farside release export` and `import`: a Release as one tar file, laid out as its folder is.
 
 use std::collections::BTreeSet;
-use std::io::Read;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -9,11 +9,11 @@ use farside_api::Digest;
 use farside_artifacts::PublicKey;
 
 use super::Folder;
+use crate::commands::blob_archive::BlobArchive;
 use crate::connection::Connection;
 use crate::output::print;
 
-const BLOBS: &str = "blobs/v1/sha256/";
-const MAX_DESCRIPTION_BYTES: u64 = 4 << 20;
+const LAYOUT: BlobArchive = BlobArchive { description: "release.yaml", blobs: "blobs/v1/sha256/" };
 
 /// The files of the signed Release in a folder.
 fn digests(folder: &Folder) -> Result<BTreeSet<Digest>> {
@@ -28,23 +28,7 @@ fn digests(folder: &Folder) -> Result<BTreeSet<Digest>> {
 
 pub(super) fn export(folder: &Folder, out: &Path) -> Result<()> {
     let digests = digests(folder)?;
-    let write = || {
-        let mut archive = tar::Builder::new(tempfile::NamedTempFile::new_in(
-            std::path::absolute(out)?.parent().unwrap_or(out),
-        )?);
-        archive.append_path_with_name(folder.file(), "release.yaml")?;
-        for digest in &digests {
-            let added = archive.append_path_with_name(
-                folder.blobs().path(digest),
-                format!("{BLOBS}{}", digest.hex()),
-            );
-            added.with_context(|| format!("the Release's file {digest}"))?;
-        }
-        let file = archive.into_inner()?;
-        file.as_file().sync_all()?;
-        anyhow::Ok(file.persist(out)?)
-    };
-    write().with_context(|| format!("cannot write {}", out.display()))?;
+    LAYOUT.write(out, &std::fs::read(folder.file())?, &folder.blobs(), &digests)?;
     print(&format!("Wrote {}", out.display()))
 }
 
@@ -71,28 +55,8 @@ pub(super) async fn import(
     }
 }
 
-/// No path in the archive is used as one: each file is known by its name, and checked against it.
 fn unpack(file: &Path, folder: &Folder) -> Result<()> {
-    let (mut archive, mut description) =
-        (tar::Archive::new(std::fs::File::open(file)?), Vec::new());
-    for entry in archive.entries()? {
-        let mut entry = entry.context("it is not a whole tar file")?;
-        let name = String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
-        if name == "release.yaml" {
-            entry.take(MAX_DESCRIPTION_BYTES).read_to_end(&mut description)?;
-        } else if let Some(Ok(digest)) =
-            name.strip_prefix(BLOBS).map(|hex| Digest::try_from(format!("sha256:{hex}")))
-        {
-            let (mut blob, mut buffer) = (folder.blobs().receive(&digest)?, vec![0; 1 << 20]);
-            blob.start_over()?;
-            while let length @ 1.. = entry.read(&mut buffer)? {
-                blob.write(&buffer[..length])?;
-            }
-            blob.finish()?;
-        }
-    }
-    ensure!(!description.is_empty(), "it holds no release.yaml");
-    farside_node::write_private(folder.file(), description)?;
+    farside_node::write_private(folder.file(), LAYOUT.unpack(file, &folder.blobs())?)?;
     let checked = digests(folder).and_then(|digests| {
         match digests.iter().find(|digest| !folder.blobs().has(digest)) {
             Some(lacking) => anyhow::bail!("it lacks {lacking}"),

@@ -5,7 +5,7 @@ use farside_api::site::{Mode, SiteSpec};
 use serde_json::json;
 
 use super::manage::ensure_site;
-use super::token::{Way, mint};
+use super::token::{Way, announce, mint};
 use crate::connection::Hub;
 use crate::output::print;
 
@@ -29,6 +29,7 @@ pub(super) async fn run(hub: &Hub, args: Args) -> Result<()> {
         ..SiteSpec::default()
     };
     let token = mint(hub, &ensure_site(hub, &args.site, spec).await?, args.way, |_| {}).await?;
+    announce(&token);
     // A JSON string is a YAML string, whatever it holds.
     print(
         &include_str!("agent.yaml")

@@ -10,20 +10,6 @@ use serde_json::json;
 use crate::connection::Hub;
 use crate::output::print;
 
-#[derive(clap::Args)]
-pub struct CreateArgs {
-    site: String,
-    /// The Release that its nodes run [default: the hub's only one]
-    #[arg(long)]
-    release: Option<String>,
-    /// Wait for three nodes, and make them all control nodes
-    #[arg(long)]
-    ha: bool,
-    /// Admit each node only once `farside site approve` names it
-    #[arg(long)]
-    require_approval: bool,
-}
-
 /// Creates a Site, or gives the one that is already just so.
 pub(super) async fn ensure_site(hub: &Hub, site: &str, spec: SiteSpec) -> Result<Object> {
     let name = hub.site_name(site);
@@ -41,41 +27,6 @@ pub(super) async fn ensure_site(hub: &Hub, site: &str, spec: SiteSpec) -> Result
     let mut manifest = name.manifest(json!({"spec": spec}));
     farside_cluster::drop_nulls(&mut manifest);
     Ok(hub.cluster.create(&Object::from_value(manifest)?).await?)
-}
-
-pub(super) async fn create(hub: &Hub, args: CreateArgs) -> Result<()> {
-    let release = match args.release {
-        Some(release) => release,
-        None => match hub.cluster.list(&kinds::RELEASE, "", "").await?.as_slice() {
-            [only] => only.name().into(),
-            [] => bail!(
-                "the hub has no Release; run `farside release push`, or use `site attach` for a cluster that exists"
-            ),
-            all => bail!(
-                "choose a --release: {}",
-                all.iter().map(Object::name).collect::<Vec<_>>().join(", ")
-            ),
-        },
-    };
-
-    let found = hub.cluster.get(&farside_api::ObjectRef::new(kinds::RELEASE, "", &release)).await;
-    ensure!(
-        found != Ok(None),
-        "there is no Release {release:?}; `kubectl get releases.farside.dev` lists them"
-    );
-    let spec = SiteSpec {
-        mode: Mode::Managed,
-        high_availability: args.ha,
-        release: Some(release),
-        require_approval: args.require_approval,
-        ..SiteSpec::default()
-    };
-    let site = ensure_site(hub, &args.site, spec).await?;
-    print(&format!(
-        "{} is waiting for nodes; `farside site token {}` lets them in",
-        site.reference(),
-        args.site
-    ))
 }
 
 pub(super) async fn import(hub: &Hub, site: &str, file: &Path) -> Result<()> {

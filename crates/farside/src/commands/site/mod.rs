@@ -1,6 +1,8 @@
 //! `farside site`.
 
 mod attach;
+mod create;
+pub mod inventory;
 mod manage;
 mod repair;
 mod show;
@@ -20,8 +22,8 @@ use crate::output::{Output, print};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Create a site, to be built from bare nodes
-    Create(manage::CreateArgs),
+    /// Create a site, or those of an inventory, to be built from bare nodes
+    Create(create::Args),
     /// Print a token with which nodes join a site, or revoke one
     Token(token::Args),
     /// Give this machine its token, typed on standard input
@@ -70,8 +72,10 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Move a site to another Release
+    /// Move a site to another Release, and pin it there
     Upgrade(upgrade::Args),
+    /// Let a site follow rollouts of Releases again; it keeps what it runs
+    Unpin { site: String },
     /// Try again a Release that has failed at a site
     Retry(upgrade::Target),
     /// Return a site to its last good Release, where that is safe
@@ -100,7 +104,7 @@ pub async fn run(command: Command, connection: &Connection) -> Result<()> {
     let hub = connection.open();
     match command {
         Command::Enrol { state_dir } => enrol(&state_dir),
-        Command::Create(args) => manage::create(&hub.await?, args).await,
+        Command::Create(args) => create::run(&hub.await?, args).await,
         Command::Token(args) => token::run(&hub.await?, args).await,
         Command::Attach(args) => attach::run(&hub.await?, args).await,
         Command::Import { site, from } => manage::import(&hub.await?, &site, &from).await,
@@ -114,6 +118,7 @@ pub async fn run(command: Command, connection: &Connection) -> Result<()> {
             manage::remove_node(&hub.await?, &site, &node, force).await
         }
         Command::Upgrade(args) => upgrade::upgrade(&hub.await?, args).await,
+        Command::Unpin { site } => upgrade::unpin(&hub.await?, &site).await,
         Command::Retry(target) => upgrade::retry(&hub.await?, target).await,
         Command::Rollback(target) => upgrade::rollback(&hub.await?, target).await,
         Command::Backup(args) => repair::backup(&hub.await?, args).await,

@@ -27,7 +27,7 @@ pub struct Summary {
 impl Summary {
     pub fn of(site: &Object, hub: HubState) -> Self {
         let (spec, status) = (
-            site.spec::<SiteSpec>().unwrap_or_default(),
+            SiteSpec::in_effect(site).unwrap_or_default(),
             site.status::<SiteStatus>().unwrap_or_default(),
         );
         let mut message = status

@@ -25,22 +25,9 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub struct Args {
     site: String,
     #[command(flatten)]
-    way: Way,
-    /// How to print it
-    #[arg(long, value_enum, default_value_t = Format::Bare)]
-    format: Format,
-    /// The node's static address, in place of DHCP
-    #[arg(long, value_name = "ADDRESS/PREFIX")]
-    address: Option<ipnet::Ipv4Net>,
-    /// The node's default gateway
-    #[arg(long)]
-    gateway: Option<Ipv4Addr>,
-    /// A DNS server for the node; may repeat
-    #[arg(long, value_name = "ADDRESS")]
-    dns: Vec<IpAddr>,
-    /// The public key that the node trusts for life [default: the one that signed the site's Release]
-    #[arg(long, value_name = "FILE")]
-    release_key: Option<PathBuf>,
+    minting: Minting,
+    #[command(flatten)]
+    network: Network,
     /// Revoke the token with this id, and print none
     #[arg(long, value_name = "ID", conflicts_with_all = MINTING)]
     revoke: Option<String>,
@@ -52,8 +39,33 @@ pub struct Args {
 const MINTING: [&str; 8] =
     ["format", "address", "gateway", "dns", "release_key", "valid_for", "hub_address", "proxy"];
 
-/// How, and for how long, a token's bearer may come to the hub.
 #[derive(clap::Args)]
+pub(super) struct Minting {
+    #[command(flatten)]
+    way: Way,
+    /// The form of a token
+    #[arg(long, value_enum, default_value_t = Format::Bare)]
+    format: Format,
+    /// The public key that the node trusts for life [default: the one that signed the site's Release]
+    #[arg(long, value_name = "FILE")]
+    release_key: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Network {
+    /// The node's static address, in place of DHCP
+    #[arg(long, value_name = "ADDRESS/PREFIX")]
+    pub address: Option<ipnet::Ipv4Net>,
+    /// The node's default gateway
+    #[arg(long)]
+    pub gateway: Option<Ipv4Addr>,
+    /// A DNS server for the node; may repeat
+    #[arg(long, value_name = "ADDRESS")]
+    pub dns: Vec<IpAddr>,
+}
+
+/// How, and for how long, a token's bearer may come to the hub.
+#[derive(clap::Args, Clone)]
 pub(super) struct Way {
     /// How long the token lets nodes in
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = |text: &str| GoDuration::try_from(text.to_owned()))]
@@ -121,8 +133,11 @@ pub(super) async fn mint(
     let now = Timestamp::now();
     let token =
         Token::mint(ticket, &key.unwrap_or_default(), now, now.checked_add(way.valid_for.0)?)?;
-    eprintln!("Token {} is valid until {:.0}", token.claims.id, token.claims.expires);
     Ok(token)
+}
+
+pub(super) fn announce(token: &Token) {
+    eprintln!("Token {} is valid until {:.0}", token.claims.id, token.claims.expires);
 }
 
 pub(super) async fn run(hub: &Hub, args: Args) -> Result<()> {
@@ -130,45 +145,77 @@ pub(super) async fn run(hub: &Hub, args: Args) -> Result<()> {
     if args.revoke.is_some() || args.revoke_all {
         return revoke(hub, &site, args.revoke).await;
     }
-    if let Some((address, gateway)) = args.address.zip(args.gateway) {
+    if let Some((address, gateway)) = args.network.address.zip(args.network.gateway) {
         ensure!(address.contains(&gateway), "the gateway {gateway} is not within {address}");
     }
-    let release_key = match (args.release_key, site.spec::<SiteSpec>()?) {
-        (_, SiteSpec { mode: Mode::Attached, .. }) => anyhow::bail!(
-            "{} is attached; `farside site attach` prints its token",
-            site.reference()
-        ),
-        (Some(file), _) => {
-            let text = std::fs::read_to_string(&file).map_err(anyhow::Error::from);
-            let key = text.and_then(|text| PublicKey::try_from(text).map_err(|why| anyhow!(why)));
-            Some(key.with_context(|| format!("cannot use {}", file.display()))?)
+    let (text, token) = args.minting.render(hub, &site, args.network).await?;
+    announce(&token);
+    print(&text)
+}
+
+impl Minting {
+    pub fn is_usual(&self) -> bool {
+        let Way { valid_for, hub_address, proxy } = &self.way;
+        matches!(self.format, Format::Bare)
+            && (hub_address, proxy, &self.release_key) == (&None, &None, &None)
+            && valid_for.0 == Duration::from_secs(24 * 3600)
+    }
+
+    pub fn extension(&self) -> &str {
+        match self.format {
+            Format::Bare => "token",
+            Format::CloudInit => "user-data",
+            Format::Guestinfo => "guestinfo",
         }
-        (None, SiteSpec { mode: Mode::Imported, .. }) => None,
-        (None, SiteSpec { release, .. }) => {
-            let name = ObjectRef::new(
-                kinds::RELEASE,
-                "",
-                &release.context("the site names no Release yet; give --release-key")?,
-            );
-            let release = hub.cluster.get(&name).await.ok().flatten();
-            let release = release
-                .with_context(|| format!("cannot read {name}; give its key with --release-key"))?;
-            Some(PublicKey::named_in(release.name(), &release.body["spec"])?)
-        }
-    };
-    let complete = |ticket: &mut Ticket| {
-        (ticket.release_key, ticket.address, ticket.gateway, ticket.dns) =
-            (release_key, args.address, args.gateway, args.dns);
-    };
-    let token = mint(hub, &site, args.way, complete).await?;
-    let token = token.expose();
-    print(&match args.format {
-        Format::Bare => token.into(),
-        Format::CloudInit => format!(
-            "#cloud-config\nwrite_files:\n  - path: /etc/vpm/user_data\n    owner: root\n    permissions: \"0600\"\n    content: |\n      token: {token}"
-        ),
-        Format::Guestinfo => format!("guestinfo.farside.token = \"{token}\""),
-    })
+    }
+
+    /// A new token for a managed site, in the form that is asked for.
+    pub async fn render(
+        &self,
+        hub: &Hub,
+        site: &Object,
+        network: Network,
+    ) -> Result<(String, Token)> {
+        let release_key = match (&self.release_key, SiteSpec::in_effect(site)?) {
+            (_, SiteSpec { mode: Mode::Attached, .. }) => anyhow::bail!(
+                "{} is attached; `farside site attach` prints its token",
+                site.reference()
+            ),
+            (Some(file), _) => {
+                let text = std::fs::read_to_string(file).map_err(anyhow::Error::from);
+                let key =
+                    text.and_then(|text| PublicKey::try_from(text).map_err(|why| anyhow!(why)));
+                Some(key.with_context(|| format!("cannot use {}", file.display()))?)
+            }
+            (None, SiteSpec { mode: Mode::Imported, .. }) => None,
+            (None, SiteSpec { release, .. }) => {
+                let name = ObjectRef::new(
+                    kinds::RELEASE,
+                    "",
+                    &release.context("the site names no Release yet; give --release-key")?,
+                );
+                let release = hub.cluster.get(&name).await.ok().flatten();
+                let release = release.with_context(|| {
+                    format!("cannot read {name}; give its key with --release-key")
+                })?;
+                Some(PublicKey::named_in(release.name(), &release.body["spec"])?)
+            }
+        };
+        let complete = |ticket: &mut Ticket| {
+            (ticket.release_key, ticket.address, ticket.gateway, ticket.dns) =
+                (release_key, network.address, network.gateway, network.dns);
+        };
+        let minted = mint(hub, site, self.way.clone(), complete).await?;
+        let token = minted.expose();
+        let text = match self.format {
+            Format::Bare => token.into(),
+            Format::CloudInit => format!(
+                "#cloud-config\nwrite_files:\n  - path: /etc/vpm/user_data\n    owner: root\n    permissions: \"0600\"\n    content: |\n      token: {token}"
+            ),
+            Format::Guestinfo => format!("guestinfo.farside.token = \"{token}\""),
+        };
+        Ok((text, minted))
+    }
 }
 
 async fn revoke(hub: &Hub, site: &Object, id: Option<String>) -> Result<()> {

@@ -55,7 +55,7 @@ struct Standing {
 impl Standing {
     async fn of(hub: &Hub, site: &str) -> Result<Self> {
         let site = hub.site(site).await?;
-        let (spec, status): (SiteSpec, SiteStatus) = (site.spec()?, site.status()?);
+        let (spec, status): (SiteSpec, SiteStatus) = (SiteSpec::in_effect(&site)?, site.status()?);
         ensure!(
             spec.mode == Mode::Managed,
             "{} is {}, so whoever runs its cluster upgrades it",
@@ -106,7 +106,7 @@ impl Standing {
 
     async fn ask(&self, hub: &Hub, spec: Value, target: &Target) -> Result<()> {
         let changed = hub.cluster.merge(&self.site.reference(), &json!({"spec": spec})).await?;
-        let release = changed.text("/spec/release").unwrap_or_default();
+        let release = SiteSpec::in_effect(&changed)?.release.unwrap_or_default();
         if !target.wait {
             return print(&format!(
                 "{} is to run {release}; `farside site show {0}` says how far it is",
@@ -152,7 +152,21 @@ pub(super) async fn upgrade(hub: &Hub, args: Args) -> Result<()> {
 pub(super) async fn retry(hub: &Hub, target: Target) -> Result<()> {
     let now = Standing::of(hub, &target.site).await?;
     ensure!(now.status.upgrade.is_some(), "{} has no upgrade to try again", target.site);
-    now.ask(hub, json!({"attempt": now.spec.attempt.wrapping_add(1)}), &target).await
+    now.ask(hub, json!({"attempt": now.site.spec::<SiteSpec>()?.attempt.wrapping_add(1)}), &target)
+        .await
+}
+
+pub(super) async fn unpin(hub: &Hub, site: &str) -> Result<()> {
+    let Standing { site, spec, status, .. } = Standing::of(hub, site).await?;
+    ensure!(
+        site.at("/spec/release").is_none() || spec.release == status.release,
+        "{} has not reached the Release that it is pinned to; wait for that, or roll it back",
+        site.name()
+    );
+    hub.cluster
+        .merge(&site.reference(), &json!({"spec": {"release": null, "permit": null}}))
+        .await?;
+    print(&format!("{} follows rollouts", site.name()))
 }
 
 pub(super) async fn rollback(hub: &Hub, target: Target) -> Result<()> {
@@ -321,7 +335,7 @@ fn steps(
 /// Passing stages are only in the hub's memory, so they are asked for, and not watched.
 async fn follow(hub: &Hub, asked: &Object) -> Result<()> {
     let (nodes, spec, mut said) =
-        (Nodes::of(hub, asked).await?, asked.spec::<SiteSpec>()?, BTreeMap::new());
+        (Nodes::of(hub, asked).await?, SiteSpec::in_effect(asked)?, BTreeMap::new());
     let mut say = |who: &str, what: String| {
         if said.insert(who.to_owned(), what.clone()).as_ref() != Some(&what) {
             eprintln!("{}", printable(&format!("{who}: {what}")));
@@ -339,7 +353,7 @@ async fn follow(hub: &Hub, asked: &Object) -> Result<()> {
                     .map(|upgrade| &upgrade.release)
                     .or(status.release.as_ref());
                 ensure!(
-                    site.text("/spec/release") == spec.release.as_deref(),
+                    SiteSpec::in_effect(&site)?.release == spec.release,
                     "someone has given {} another Release",
                     site.name()
                 );

@@ -3,6 +3,7 @@
 mod commands;
 mod declared;
 mod offline;
+mod plain;
 mod updates;
 mod upgrades;
 
@@ -142,7 +143,7 @@ impl Case {
 }
 
 #[track_caller]
-fn holds(text: &str, words: &[&str]) {
+pub fn holds(text: &str, words: &[&str]) {
     for word in words {
         assert!(text.contains(word), "{word:?} is not in:\n{text}");
     }

@@ -13,17 +13,25 @@ use serde_json::{Value, json};
 
 use crate::lab::{Case, FARSIDE, Own, failed, logged, succeeded};
 
-/// `settings` are variables for `farside release build`.
 pub async fn own_site(name: &'static str, nodes: u8, settings: &[(&str, &str)]) -> (Case, Own) {
+    own_sandbox(name, [1, nodes], settings).await
+}
+
+/// `settings` are variables for `farside release build`.
+pub async fn own_sandbox(
+    name: &'static str,
+    [sites, nodes]: [u8; 2],
+    settings: &[(&str, &str)],
+) -> (Case, Own) {
     let own = Own::folder(name).await;
     let mut up = Command::new(FARSIDE);
-    up.args(["sandbox", "up", "--sites=1", &format!("--nodes={nodes}"), "--dir"])
+    up.args(["sandbox", "up", &format!("--sites={sites}"), &format!("--nodes={nodes}"), "--dir"])
         .arg(own.layout.root());
     succeeded(up.envs(settings.iter().copied()).output().unwrap());
     (Case::on(own.layout, name, None).await, own)
 }
 
-fn closed_window() -> Value {
+pub fn closed_window() -> Value {
     let start = jiff::Timestamp::now() + jiff::SignedDuration::from_hours(12);
     json!({"start": start.strftime("%H:%M").to_string(), "duration": "1h", "timeZone": "UTC"})
 }
@@ -64,7 +72,7 @@ impl Case {
         self.farside(&format!("release push --dir {name}"));
     }
 
-    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         std::fs::write(self.layout.root().join(name), content).unwrap();
     }
 

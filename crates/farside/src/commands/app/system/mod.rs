@@ -11,9 +11,10 @@ use farside_manifest::to_yaml;
 use serde_json::{Value, json};
 
 use self::tables::{Layout, grid, record};
-use super::client::{App, Apps, Source};
+use super::client::{App, Apps};
 use super::operations::{Change, Reuse};
 use super::overrides::{Chart, Values, clear, switch};
+use super::packages::Origin;
 use super::{Place, ShortIdentity, warn};
 use crate::connection::Connection;
 use crate::output::print;
@@ -195,7 +196,9 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
             warn(&Vec::from_iter(images.then(|| {
                 "--images stores nothing; put images in the site's Release, or in a registry".into()
             })));
-            apps.upload(&Source::read(&tarfile, identity.identity.hints()).await?, false).await?
+            let source =
+                apps.source(&tarfile, identity.identity.hints(), &Origin::default()).await?;
+            apps.upload(&source, Default::default()).await?
         }
         Command::ApplicationApply { mode: Some(mode), .. } => {
             bail!(
@@ -209,7 +212,11 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
             apps.change(&apps.find(&name).await?, Change::Apply).await?
         }
         Command::ApplicationUpdate { tarfile, identity, reuse } => {
-            apps.update(&apps.source(&tarfile, identity.identity.hints()).await?, reuse).await?
+            apps.update(
+                &apps.source(&tarfile, identity.identity.hints(), &Origin::default()).await?,
+                reuse,
+            )
+            .await?
         }
         Command::ApplicationRemove(Forced { name, force }) => {
             apps.change(&apps.find(&name).await?, Change::Remove { force }).await?

@@ -1,5 +1,7 @@
 //! The engine against other projects' own servers and tools, which `.ci/servers` installs.
 
+mod closed_networks;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 

@@ -1,0 +1,148 @@
+//! AppSet: one App for each of the sites that a selector picks.
+
+mod blanks;
+mod render;
+
+use std::collections::BTreeMap;
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub use self::render::{REVISION, Renderer, Revision, SET};
+use crate::app::{AppPackageSpec, Override, PodSecurity};
+use crate::flux::any_map;
+use crate::rollout::Strategy;
+use crate::{Conditions, GoDuration, LabelSelector};
+
+/// The annotation that confirms a removal. Its value is the token in the status.
+pub const CONFIRMATION: &str = "farside.dev/confirm-removal";
+
+/// What each site runs, and how a change reaches them.
+#[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "farside.dev",
+    version = "v1alpha1",
+    kind = "AppSet",
+    doc = "One App for each of the sites that a selector picks.",
+    namespaced,
+    status = "AppSetStatus",
+    printcolumn = r#"{"name":"Sites","type":"integer","jsonPath":".status.sites"}"#,
+    printcolumn = r#"{"name":"Current","type":"integer","jsonPath":".status.current"}"#,
+    printcolumn = r#"{"name":"Rollout","type":"string","jsonPath":".status.rollout"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct AppSetSpec {
+    /// The Sites, in this namespace. An empty selector picks all.
+    pub selector: LabelSelector,
+    /// What every site's App has. Its values are the lowest layer.
+    pub template: Template,
+    /// Layers for the sites that have certain labels. A later one wins.
+    #[serde(default)]
+    pub groups: Vec<Group>,
+    /// The top layer, by the site's name.
+    #[serde(default)]
+    pub sites: BTreeMap<String, Layer>,
+    /// How a change to the template, groups or sites moves across the fleet.
+    #[serde(default)]
+    pub rollout: Strategy,
+    /// Such a change waits for `farside rollout start`.
+    #[serde(default)]
+    pub manual: bool,
+    /// From how many sites the App may be removed at once with no confirmation; 1 by default.
+    pub removal_limit: Option<u32>,
+}
+
+/// The fields of an App that an AppSet gives.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Template {
+    /// The AppPackage, in this namespace.
+    pub package: Option<String>,
+    /// Where the hub fetches the package, in place of `package`.
+    pub source: Option<AppPackageSpec>,
+    /// The namespace of a plain chart or a kustomize folder; by default the application's name.
+    pub target_namespace: Option<String>,
+    /// Its Helm release's name; by default the application's name.
+    pub release_name: Option<String>,
+    /// How long it may take to turn healthy; 5m by default.
+    pub timeout: Option<GoDuration>,
+    /// Values, for a package that has one chart.
+    #[schemars(schema_with = "any_map")]
+    pub values: Map<String, Value>,
+    /// Values and switches for each of its charts.
+    pub overrides: Vec<Override>,
+    /// A Secret with more overrides, which win. Its name may have blanks, such as `${site.name}`.
+    pub overrides_from: Option<String>,
+    /// The pod-security level for its namespaces.
+    pub pod_security: Option<PodSecurity>,
+    /// A Secret to copy to each namespace as `default-registry-key`. Its name may have blanks.
+    pub pull_secret: Option<String>,
+}
+
+/// Values for some sites.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Group {
+    /// What `appset render` calls it.
+    pub name: String,
+    /// The sites that get it.
+    pub selector: LabelSelector,
+    /// Values, for a package that has one chart.
+    #[serde(default)]
+    #[schemars(schema_with = "any_map")]
+    pub values: Map<String, Value>,
+    /// Values and switches for each of its charts.
+    #[serde(default)]
+    pub overrides: Vec<Override>,
+}
+
+/// Values for one site.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Layer {
+    /// Values, for a package that has one chart.
+    #[schemars(schema_with = "any_map")]
+    pub values: Map<String, Value>,
+    /// Values and switches for each of its charts.
+    pub overrides: Vec<Override>,
+}
+
+/// The observed state of an AppSet.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AppSetStatus {
+    /// The generation that this status describes.
+    pub observed_generation: i64,
+    /// The revision that the spec amounts to.
+    pub revision: Option<String>,
+    /// The last revision for which it started a Rollout.
+    pub started: Option<String>,
+    /// Its newest Rollout.
+    pub rollout: Option<String>,
+    /// How many sites the selector picks.
+    pub sites: u32,
+    /// How many of them have that revision.
+    pub current: u32,
+    /// How many sites cannot be given their values.
+    pub blocked: u32,
+    /// The first of those, each with its cause.
+    pub blockages: Vec<String>,
+    /// A removal that waits for confirmation.
+    pub removal: Option<Removal>,
+    /// Ready, with Reconciling or Stalled where they apply.
+    pub conditions: Conditions,
+}
+
+/// Apps that are to go.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Removal {
+    /// From how many sites.
+    pub count: u32,
+    /// The first of those.
+    pub sites: Vec<String>,
+    /// What the annotation `farside.dev/confirm-removal` must say. It stands for just these Apps.
+    pub token: String,
+}

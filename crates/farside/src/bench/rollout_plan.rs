@@ -1,0 +1,100 @@
+//! One pass of a Rollout over a large fleet: from the objects that watches hold, to the changes and
+//! the status.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, ensure};
+use farside_api::app_set::{REVISION, Renderer, SET};
+use farside_api::rollout::{Assignment, Known, Outcome, Track};
+use farside_api::{LabelSelector, Object};
+use farside_rollout::{Cargo, Clocks, Snapshot, decide};
+use jiff::Timestamp;
+use serde_json::{Value, from_value, json};
+
+use super::Measurement;
+
+const SITES: usize = 10_000;
+const ROUNDS: usize = 21;
+const TARGET_MS: f64 = 50.0;
+
+fn each(make: impl Fn(usize, String) -> Value) -> Result<Vec<Arc<Object>>> {
+    (0..SITES).map(|at| Ok(Object::from_value(make(at, format!("site-{at:05}")))?.into())).collect()
+}
+
+/// In its last wave: a quarter of the sites are done, one in fifty is out of reach, and a third
+/// have windows.
+fn fleet(now: Timestamp) -> Result<Snapshot> {
+    let revision = |at| if at < SITES / 4 { "new" } else { "old" };
+    let conditions = json!([{"type": "Ready", "status": "True", "reason": "Ready", "message": "all is well", "lastTransitionTime": now}]);
+    let sites = each(|at, name| {
+        let assigned = Assignment {
+            rollout: format!("web-{}", revision(at)),
+            born: now,
+            round: 0,
+            wave: at.min(3),
+            attempt: 1,
+            goal: Some(revision(at).into()),
+            previous: None,
+            undoes: false,
+            at: now,
+            outcome: Some(Outcome::Succeeded),
+        };
+        let labels = json!({"region": format!("r{}", at % 20), "pair": format!("p{}", at / 2)});
+        let window =
+            json!({"start": format!("{:02}:00", at % 24), "duration": "2h", "timeZone": "UTC"});
+        json!({
+            "metadata": {"name": name, "labels": labels, "annotations": {Track::AppSet("web").assigned(): assigned.to_string()}},
+            "spec": {"variables": {"vlan": at.to_string()}, "maintenanceWindow": (at % 3 == 0).then_some(window)},
+            "status": {"state": if at % 50 == 49 { "Unknown" } else { "Ready" }, "conditions": conditions},
+        })
+    })?;
+    let apps = each(|at, name| {
+        json!({
+            "metadata": {"name": format!("web.{name}"), "labels": {SET: "web"}, "annotations": {REVISION: revision(at)}},
+            "spec": {"site": name, "attempt": 1},
+            "status": {"conditions": conditions},
+        })
+    })?;
+    let functions = each(|_, name| {
+        json!({
+            "metadata": {"name": format!("web.{name}")},
+            "status": {"deployedCluster": name, "nfoNfDeploymentStatus": "Ready", "conditions": conditions},
+        })
+    })?;
+    let waves = json!([{"count": 1}, {"count": 1}]);
+    let strategy = json!({"waves": waves, "maxInProgress": 200, "budgets": [{"label": "pair"}, {"label": "region", "maxDown": 400}]});
+    let spec = from_value(json!({"appSet": "web", "revision": "new", "strategy": strategy}))?;
+    let template = json!({"package": "web", "values": {"vlan": "${vlan:int}", "name": "${site.name}.${labels.region}"}});
+    let renderer =
+        Renderer::new(from_value(json!({"template": template, "groups": [], "sites": {}}))?);
+    Ok(Snapshot {
+        sites,
+        apps,
+        functions,
+        rollouts: vec![Known {
+            name: "web-new".into(),
+            born: now,
+            spec,
+            status: from_value(json!({"wave": 3}))?,
+        }],
+        selector: LabelSelector::default(),
+        cargo: Cargo::Revision(renderer.map_err(|why| anyhow!(why))?.into()),
+    })
+}
+
+pub(super) fn run() -> Result<Measurement> {
+    let now = Timestamp::now();
+    let (snapshot, mut times) = (fleet(now)?, Vec::new());
+    for _ in 0..ROUNDS {
+        let started = Instant::now();
+        let decision = decide(&snapshot, &snapshot.rollouts[0], &mut Clocks::default(), now);
+        times.push(started.elapsed());
+        ensure!(
+            decision.changes.len() == 200,
+            "the pass did not start its sites, so it shows nothing"
+        );
+    }
+    let median = times.select_nth_unstable(ROUNDS / 2).1;
+    Ok(Measurement::at_most("rollout-plan", median.as_secs_f64() * 1000.0, "ms", TARGET_MS))
+}

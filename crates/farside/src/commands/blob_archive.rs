@@ -1,0 +1,70 @@
+//! A tar file of one description and the blobs that it names.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use farside_api::Digest;
+use farside_artifacts::Blobs;
+
+const MAX_DESCRIPTION_BYTES: u64 = 4 << 20;
+
+/// Where the two lie in the file.
+pub struct BlobArchive {
+    pub description: &'static str,
+    pub blobs: &'static str,
+}
+
+impl BlobArchive {
+    pub fn write<'a>(
+        &self,
+        out: &Path,
+        description: &[u8],
+        blobs: &Blobs,
+        digests: impl IntoIterator<Item = &'a Digest>,
+    ) -> Result<()> {
+        let write = || {
+            let file =
+                tempfile::NamedTempFile::new_in(std::path::absolute(out)?.parent().unwrap_or(out))?;
+            let (mut archive, mut header) = (tar::Builder::new(file), tar::Header::new_gnu());
+            header.set_size(description.len() as u64);
+            header.set_mode(0o644);
+            archive.append_data(&mut header, self.description, description)?;
+            for digest in digests {
+                let name = format!("{}{}", self.blobs, digest.hex());
+                let added = archive.append_path_with_name(blobs.path(digest), name);
+                added.with_context(|| format!("the file {digest}"))?;
+            }
+            let file = archive.into_inner()?;
+            file.as_file().sync_all()?;
+            anyhow::Ok(file.persist(out).map(drop)?)
+        };
+        write().with_context(|| format!("cannot write {}", out.display()))
+    }
+
+    /// Gives the description. No path in the archive is used as one: each blob is known by its
+    /// name, and checked against it.
+    pub fn unpack(&self, file: &Path, to: &Blobs) -> Result<Vec<u8>> {
+        let (mut archive, mut description) =
+            (tar::Archive::new(std::fs::File::open(file)?), Vec::new());
+        for entry in archive.entries()? {
+            let mut entry = entry.ok().context("it is not a whole, uncompressed tar file")?;
+            let name =
+                String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
+            if name == self.description {
+                entry.take(MAX_DESCRIPTION_BYTES).read_to_end(&mut description)?;
+            } else if let Some(Ok(digest)) =
+                name.strip_prefix(self.blobs).map(|hex| Digest::try_from(format!("sha256:{hex}")))
+            {
+                let (mut blob, mut buffer) = (to.receive(&digest)?, vec![0; 1 << 20]);
+                blob.start_over()?;
+                while let length @ 1.. = entry.read(&mut buffer)? {
+                    blob.write(&buffer[..length])?;
+                }
+                blob.finish()?;
+            }
+        }
+        ensure!(!description.is_empty(), "it holds no {}", self.description);
+        Ok(description)
+    }
+}

@@ -1,0 +1,198 @@
+//! `farside rollout`.
+
+mod start;
+mod status;
+
+use anyhow::{Context, Result, ensure};
+use farside_api::app_set::AppSetStatus;
+use farside_api::rollout::{Known, Phase};
+use farside_api::{GoDuration, Object, ObjectRef, READY, STALLED, kinds};
+use serde_json::{Value, json};
+
+use crate::connection::{Connection, Hub, PATIENCE};
+use crate::output::Output;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show the waves that a rollout would have, and change nothing
+    Plan {
+        #[command(flatten)]
+        proposal: start::Proposal,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Move an AppSet's present revision, or a Release, across the fleet
+    Start {
+        #[command(flatten)]
+        proposal: start::Proposal,
+        #[command(flatten)]
+        waiting: Waiting,
+    },
+    /// Show one rollout, or list them all
+    Status {
+        /// A Rollout, or appset/NAME for that AppSet's newest
+        name: Option<String>,
+        /// Show its progress until it ends, and exit 1 unless it completes
+        #[arg(short = 'w', long, requires = "name")]
+        watch: bool,
+        /// When to stop watching
+        #[arg(long, default_value = "720h", requires = "watch", value_parser = duration)]
+        timeout: GoDuration,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Start no more sites for now
+    Pause(Target),
+    /// Go on after a pause, or try again the sites that have failed
+    Resume(Target),
+    /// Let the wave that waits go ahead
+    Approve(Target),
+    /// Start no more sites, for good; those that are done stay so
+    Abort(Target),
+    /// Take each site that it has changed back to what that had before
+    Undo(Target),
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// A Rollout, or appset/NAME for that AppSet's newest
+    name: String,
+    #[command(flatten)]
+    waiting: Waiting,
+}
+
+#[derive(clap::Args)]
+pub struct Waiting {
+    /// Show its progress until it ends, and exit 1 unless it ends as asked
+    #[arg(long)]
+    wait: bool,
+    /// When to stop waiting
+    #[arg(long, default_value = "720h", requires = "wait", value_parser = duration)]
+    timeout: GoDuration,
+}
+
+fn duration(text: &str) -> Result<GoDuration, String> {
+    GoDuration::try_from(text.to_owned())
+}
+
+fn known(rollout: &Object) -> Result<Known> {
+    Known::of(rollout).with_context(|| format!("cannot read {}", rollout.reference()))
+}
+
+impl Hub {
+    /// An AppSet, once the hub has looked at its present spec and has what that names.
+    async fn settled_set(&self, name: &str) -> Result<(std::sync::Arc<Object>, AppSetStatus)> {
+        let name = ObjectRef::new(kinds::APP_SET, &self.namespace, name);
+        let found = self
+            .cluster
+            .get(&name)
+            .await?
+            .with_context(|| format!("{name} does not exist; check the name, and -n"))?;
+        let is_settled = |set: &Object| {
+            let status: AppSetStatus = set.status().unwrap_or_default();
+            let has_acted = status.started == status.revision || set.body["spec"]["manual"] == true;
+            status.observed_generation >= found.generation()
+                && (has_acted || status.conditions.is_true(STALLED))
+        };
+        let set = self.until(&name, PATIENCE, is_settled).await?;
+        let status: AppSetStatus = set.status()?;
+        let fault = status.conditions.get(READY).filter(|ready| ready.reason == "Invalid");
+        fault.map_or(Ok(()), |ready| Err(anyhow::anyhow!("{name}: {}", ready.message)))?;
+        Ok((set, status))
+    }
+
+    async fn rollout(&self, name: &str) -> Result<Object> {
+        let name = match name.strip_prefix("appset/") {
+            Some(set) => {
+                self.settled_set(set).await?;
+                let all =
+                    Known::all(&self.cluster.list(&kinds::ROLLOUT, &self.namespace, "").await?);
+                let newest = all.into_iter().rfind(|own| own.spec.app_set.as_deref() == Some(set));
+                newest
+                    .with_context(|| {
+                        format!("{name} has no Rollout; `farside rollout start` makes one")
+                    })?
+                    .name
+            }
+            None => name.strip_prefix("rollout/").unwrap_or(name).into(),
+        };
+        let name = ObjectRef::new(kinds::ROLLOUT, &self.namespace, &name);
+        let found = self.cluster.get(&name).await?;
+        found.with_context(|| {
+            format!("{name} does not exist; `farside rollout status` lists those that do")
+        })
+    }
+}
+
+/// The change to the spec, and the phase that it leads to.
+fn change(command: &Command, Known { spec, status, .. }: &Known) -> Result<(Value, Phase)> {
+    let phase = status.phase.unwrap_or(Phase::Running);
+    let undoes = spec.undo || status.undoing;
+    ensure!(phase != Phase::Superseded, "a newer Rollout has taken over; use that");
+    ensure!(
+        !spec.aborted || undoes || matches!(command, Command::Undo(_)),
+        "it is aborted; undo it, or start another"
+    );
+    Ok(match command {
+        Command::Pause(_) => (json!({"paused": true}), Phase::Paused),
+        Command::Abort(_) => {
+            ensure!(!undoes, "it is being undone; pause it, or start another");
+            (json!({"aborted": true}), Phase::Aborted)
+        }
+        Command::Undo(_) => (json!({"undo": true, "paused": false}), Phase::Undone),
+        Command::Approve(_) => {
+            ensure!(
+                phase == Phase::AwaitingApproval,
+                "it is {phase}, and no wave waits for approval"
+            );
+            let waves = spec.strategy.all_waves();
+            let waits = |wave: &u32| waves[*wave as usize].approval && Some(*wave) > spec.approved;
+            (json!({"approved": (status.wave..waves.len() as u32).find(waits)}), Phase::Completed)
+        }
+        _ => {
+            ensure!(
+                spec.paused || status.counts.failed > 0,
+                "it is {phase}, and is neither paused nor has a failed site"
+            );
+            let retries = !spec.paused || phase == Phase::Stopped;
+            let end = if undoes { Phase::Undone } else { Phase::Completed };
+            (json!({"paused": false, "attempt": spec.attempt.wrapping_add(retries.into())}), end)
+        }
+    })
+}
+
+pub async fn run(command: Command, connection: &Connection) -> Result<()> {
+    let hub = connection.open().await?;
+    let Target { name, waiting } = match &command {
+        Command::Plan { proposal, output } => return proposal.plan(&hub, output).await,
+        Command::Start { proposal, waiting } => {
+            return status::report(&hub, &proposal.start(&hub).await?, waiting, Phase::Completed)
+                .await;
+        }
+        Command::Status { name: None, output, .. } => return status::list(&hub, output).await,
+        Command::Status { name: Some(name), watch, timeout, output } => {
+            return status::show(
+                &hub,
+                &hub.rollout(name).await?,
+                watch.then_some(*timeout),
+                output,
+            )
+            .await;
+        }
+        Command::Pause(target)
+        | Command::Resume(target)
+        | Command::Approve(target)
+        | Command::Abort(target)
+        | Command::Undo(target) => target,
+    };
+    let rollout = hub.rollout(name).await?;
+    let (spec, end) =
+        change(&command, &known(&rollout)?).with_context(|| rollout.reference().to_string())?;
+    status::report(
+        &hub,
+        &hub.cluster.merge(&rollout.reference(), &json!({"spec": spec})).await?,
+        waiting,
+        end,
+    )
+    .await
+}

@@ -1,0 +1,133 @@
+//! `farside rollout status`, and following a rollout to its end.
+
+use std::fmt::Write;
+
+use anyhow::{Result, ensure};
+use farside_api::rollout::{Counts, Known, Phase, RolloutStatus};
+use farside_api::{GoDuration, Object, READY, RECONCILING, kinds};
+use serde_json::json;
+
+use super::{Waiting, known};
+use crate::connection::{Hub, PATIENCE};
+use crate::output::{Output, print, printable, table};
+
+fn message(status: &RolloutStatus) -> &str {
+    status.conditions.get(READY).map_or("the hub has not looked at it yet", |ready| &ready.message)
+}
+
+/// With no hub running, nothing keeps a status true.
+fn phase(own: &Known, has_hub: bool) -> String {
+    own.status.phase.filter(|_| has_hub).map_or("Unknown".into(), |phase| phase.to_string())
+}
+
+fn carried(own: &Known) -> String {
+    match &own.spec.app_set {
+        Some(set) => format!("appset/{set} {}", own.spec.goal()),
+        None => format!("release/{}", own.spec.goal()),
+    }
+}
+
+fn describe(own: &Known, has_hub: bool) -> String {
+    let Counts { succeeded, failed, in_progress, pending, unreachable, skipped } =
+        own.status.counts;
+    let said =
+        if has_hub { message(&own.status) } else { "no hub is running; start `farside hub`" };
+    let mut text = format!(
+        "Rollout {} of {} is {}: {said}\n{succeeded} succeeded, {failed} failed, {in_progress} in progress, {pending} pending, {unreachable} unreachable, {skipped} skipped\n",
+        own.name,
+        carried(own),
+        phase(own, has_hub)
+    );
+    for (heading, causes) in [("Failed", &own.status.failures), ("Waiting", &own.status.waits)] {
+        for cause in causes.iter().filter(|cause| !said.contains(&cause.to_string())) {
+            let _ = writeln!(text, "{heading}: {cause}");
+        }
+    }
+    text
+}
+
+async fn follow(hub: &Hub, rollout: &Object, timeout: GoDuration, end: Phase) -> Result<Known> {
+    let mut said = String::new();
+    let has_ended = |found: &Object| {
+        let status: RolloutStatus = found.status().unwrap_or_default();
+        let is_current = status.observed_generation >= rollout.generation();
+        let is_over =
+            is_current && (!status.conditions.is_true(RECONCILING) || status.phase == Some(end));
+        if is_current && !is_over && said != message(&status) {
+            said = message(&status).into();
+            eprintln!("{}", printable(&said));
+        }
+        is_over
+    };
+    known(&*hub.until(&rollout.reference(), timeout, has_ended).await?)
+}
+
+fn ended_as(own: &Known, end: Phase) -> Result<()> {
+    let is_whole =
+        end != Phase::Undone || own.status.counts.failed + own.status.counts.skipped == 0;
+    ensure!(own.status.phase == Some(end) && is_whole, "{}", describe(own, true).trim_end());
+    Ok(())
+}
+
+/// Says where a rollout stands; with `--wait`, where it ends, which must be `end`.
+pub(super) async fn report(
+    hub: &Hub,
+    rollout: &Object,
+    waiting: &Waiting,
+    end: Phase,
+) -> Result<()> {
+    let has_hub = hub.absence().await?.is_none();
+    let own = if waiting.wait {
+        let own = follow(hub, rollout, waiting.timeout, end).await?;
+        ended_as(&own, end).map(|()| own)?
+    } else if has_hub {
+        let has_heard = |found: &Object| {
+            found.integer("/status/observedGeneration") >= Some(rollout.generation())
+        };
+        known(&*hub.until(&rollout.reference(), PATIENCE, has_heard).await?)?
+    } else {
+        known(rollout)?
+    };
+    print(&printable(&describe(&own, has_hub || waiting.wait)))
+}
+
+pub(super) async fn show(
+    hub: &Hub,
+    rollout: &Object,
+    watch: Option<GoDuration>,
+    output: &Output,
+) -> Result<()> {
+    let own = match watch {
+        Some(timeout) => follow(hub, rollout, timeout, Phase::Completed).await?,
+        None => known(rollout)?,
+    };
+    let has_hub = hub.absence().await?.is_none();
+    let mut data = json!(own.status);
+    (data["name"], data["phase"]) = (json!(own.name), json!(phase(&own, has_hub)));
+    output.print(&data, || describe(&own, has_hub))?;
+    let is_good = watch.is_none() || own.status.phase == Some(Phase::Completed);
+    ensure!(is_good, "{} did not complete", rollout.reference());
+    Ok(())
+}
+
+pub(super) async fn list(hub: &Hub, output: &Output) -> Result<()> {
+    let all = Known::all(&hub.cluster.list(&kinds::ROLLOUT, &hub.namespace, "").await?);
+    let has_hub = hub.absence().await?.is_none();
+    let brief = |own: &Known| json!({"name": own.name, "carries": carried(own), "phase": phase(own, has_hub), "counts": own.status.counts});
+    output.print(&all.iter().map(brief).collect::<Vec<_>>(), || {
+        let row = |own: &Known| {
+            let counts = own.status.counts;
+            let [a, b, c, d] =
+                [counts.succeeded, counts.failed, counts.pending, counts.unreachable]
+                    .map(|n| n.to_string());
+            [own.name.clone(), carried(own), phase(own, has_hub), a, b, c, d]
+        };
+        match &all[..] {
+            [] => "No rollouts.".into(),
+            all => table(
+                ["NAME", "CARRIES", "PHASE", "SUCCEEDED", "FAILED", "PENDING", "UNREACHABLE"],
+                all.iter().map(row),
+            ),
+        }
+    })
+}

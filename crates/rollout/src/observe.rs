@@ -1,0 +1,324 @@
+//! How far each site is in one Rollout, and how well it serves.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound;
+use std::time::Duration;
+
+use farside_api::release::ReleaseSpec;
+use farside_api::rollout::{Assignment, Known, Outcome, Phase, Strategy, Track};
+use farside_api::upgrade::{Window, minor, path};
+use farside_api::{GoDuration, Object};
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::plan::{Site, Stage, Standing};
+use crate::signs::{Place, Sign};
+use crate::{Cargo, Snapshot};
+
+/// By site. They are only in memory: time that no hub watched counts neither for a soak nor against
+/// a timeout.
+#[derive(Default)]
+pub struct Clocks(HashMap<String, Clock>);
+
+#[derive(Debug)]
+struct Clock {
+    attempt: u32,
+    since: Timestamp,
+    good_since: Option<Timestamp>,
+}
+
+/// A site, with what is needed to write to it.
+pub(crate) struct Observed<'a> {
+    pub place: Place<'a>,
+    pub assigned: Option<Assignment>,
+    /// What it is to have.
+    pub goal: Option<String>,
+    /// Another Rollout has the say there.
+    pub is_foreign: bool,
+}
+
+pub(crate) struct Observer<'a> {
+    snapshot: &'a Snapshot,
+    own: &'a Known,
+    strategy: &'a Strategy,
+    newer: Vec<&'a Known>,
+    now: Timestamp,
+    /// The windows that have been looked at, and when each opens. A fleet has few.
+    windows: Vec<(&'a Value, Result<Option<Timestamp>, String>)>,
+    /// When time alone next changes something.
+    pub due: Option<Timestamp>,
+}
+
+fn after(time: Timestamp, pause: Duration) -> Timestamp {
+    time.checked_add(pause).unwrap_or(Timestamp::MAX)
+}
+
+impl Clock {
+    /// Also gives the time at which that changes by itself.
+    fn stage(
+        &mut self,
+        sign: Sign,
+        [soak, timeout]: [Duration; 2],
+        now: Timestamp,
+    ) -> (Stage, Option<Timestamp>) {
+        let (was_good, deadline) = (self.good_since.take(), after(self.since, timeout));
+        match sign {
+            Sign::Failed(cause) => (Stage::Failed(cause), None),
+            Sign::Unwell(cause) if was_good.is_some() => {
+                (Stage::Failed(format!("it did not stay healthy: {cause}")), None)
+            }
+            Sign::Good(since) => {
+                let since = was_good.unwrap_or(now).max(since.unwrap_or(Timestamp::MIN).min(now));
+                (self.good_since, self.since) = (Some(since), now);
+                match after(since, soak) {
+                    end if end <= now => (Stage::Succeeded, None),
+                    end => (Stage::Soaking, Some(end)),
+                }
+            }
+            Sign::Dormant => {
+                self.since = now;
+                (Stage::Working("its maintenance window is closed".into()), None)
+            }
+            sign => {
+                let what = match sign {
+                    Sign::Working(what) | Sign::Unwell(what) => what,
+                    _ => "nothing is known of its workloads".into(),
+                };
+                if now < deadline {
+                    return (Stage::Working(what), Some(deadline));
+                }
+                (Stage::Failed(format!("not healthy after {}: {what}", GoDuration(timeout))), None)
+            }
+        }
+    }
+}
+
+/// Why the nodes of a site would refuse a Release, or should.
+fn obstacle(all: &[(String, ReleaseSpec)], from: &str, to: &str, undoes: bool) -> Option<String> {
+    let find = |name| all.iter().find(|(own, _)| own == name).map(|(_, release)| release);
+    let (old, Some(new)) = (find(from)?, find(to)) else {
+        return Some(format!("the hub lacks {to}"));
+    };
+    let goes_back = [(&old.kubernetes, &new.kubernetes), (&old.etcd, &new.etcd)]
+        .iter()
+        .any(|(old, new)| minor(&new.version) < minor(&old.version));
+    let is_new =
+        |own: &&farside_api::release::File| !new.migrations.iter().any(|m| m.name == own.name);
+    match old.migrations.iter().find(is_new) {
+        _ if !undoes && new.serial < old.serial => Some(format!("it runs {from}, which is newer")),
+        _ if goes_back => {
+            Some(format!("a minor version of Kubernetes or etcd cannot go back to {to}"))
+        }
+        Some(migration) if undoes => Some(format!(
+            "the migration {} may have changed stored data; `farside site upgrade` goes back all the same",
+            migration.name
+        )),
+        _ => path(old, (to, new), all).err(),
+    }
+}
+
+impl<'a> Observer<'a> {
+    pub fn new(
+        snapshot: &'a Snapshot,
+        own: &'a Known,
+        strategy: &'a Strategy,
+        now: Timestamp,
+    ) -> Self {
+        let later = snapshot.rollouts.iter().skip_while(|other| other.name != own.name).skip(1);
+        let newer = later.filter(|other| other.spec.track() == own.spec.track()).collect();
+        Self { snapshot, own, strategy, newer, now, windows: Vec::new(), due: None }
+    }
+
+    pub fn has_newer(&self) -> bool {
+        !self.newer.is_empty()
+    }
+
+    fn wake_at(&mut self, time: Option<Timestamp>) {
+        self.due = self.due.into_iter().chain(time).min();
+    }
+
+    pub fn look(&mut self, place: Place<'a>, clocks: &mut Clocks) -> (Site<'a>, Observed<'a>) {
+        static NO_LABELS: BTreeMap<String, String> = BTreeMap::new();
+        let (site, track) = (place.site, self.own.spec.track());
+        let assigned = track.assignment(site);
+        let takes =
+            |newer: &&Known| newer.spec.selector.as_ref().is_none_or(|own| own.matches(site));
+        let is_foreign = self.newer.iter().any(takes)
+            || assigned.as_ref().is_some_and(|assigned| assigned.born > self.own.born);
+        let mut observed = Observed { place, assigned, goal: None, is_foreign };
+        let mut stage = self.stage(&mut observed, clocks);
+        let assigned = observed.assigned.as_ref();
+        let has_failed =
+            assigned.is_some_and(|own| matches!(own.outcome, Some(Outcome::Failed(_))));
+        let standing = match stage {
+            Stage::Working(_) | Stage::Soaking => Standing::Busy,
+            _ if place.state() == "Upgrading" || self.is_claimed(site, is_foreign) => {
+                Standing::Busy
+            }
+            _ if !place.is_reachable() || place.is_broken(track) => Standing::Broken,
+            _ if place.is_well() => Standing::Up,
+            _ if has_failed => Standing::Broken,
+            _ => Standing::Ailing,
+        };
+        // What a change has broken is put back at once.
+        let is_urgent = self.own.is_undoing() && standing == Standing::Broken;
+        let mut is_window_closed = false;
+        if stage == Stage::Pending && !is_urgent {
+            match self.opens(site) {
+                Ok(opens) => is_window_closed = opens.is_some(),
+                Err(why) => stage = Stage::Skipped(why),
+            }
+        }
+        let is_started = !matches!(stage, Stage::Pending | Stage::Outside | Stage::Skipped(_));
+        let wave =
+            assigned.filter(|own| is_started && own.rollout == self.own.name).map(|own| own.wave);
+        let (name, labels) = (site.name(), site.metadata.labels.as_ref().unwrap_or(&NO_LABELS));
+        let is_reachable = place.is_reachable();
+        (
+            Site {
+                name,
+                labels,
+                is_reachable,
+                standing,
+                stage,
+                wave,
+                is_window_closed,
+                has_failed,
+            },
+            observed,
+        )
+    }
+
+    fn stage(&mut self, observed: &mut Observed, clocks: &mut Clocks) -> Stage {
+        let (own, place, undoes) = (self.own, observed.place, self.own.is_undoing());
+        let (site, track, assigned) = (place.site, own.spec.track(), observed.assigned.as_ref());
+        let is_fit = track != Track::Release
+            || site.body["spec"]["mode"].as_str().is_none_or(|mode| mode == "Managed");
+        if observed.is_foreign
+            || !is_fit
+            || site.is_deleting()
+            || !self.snapshot.selector.matches(site)
+        {
+            return Stage::Outside;
+        }
+        if track == Track::Release && !site.body["spec"]["release"].is_null() {
+            return Stage::Skipped(
+                "spec.release pins it; `farside site unpin` lets it follow".into(),
+            );
+        }
+        observed.goal = match assigned {
+            _ if !undoes => Some(own.spec.goal().into()),
+            Some(assigned) if assigned.undoes && assigned.rollout == own.name => {
+                assigned.goal.clone()
+            }
+            Some(assigned)
+                if !assigned.undoes && assigned.goal.as_deref() == Some(own.spec.goal()) =>
+            {
+                assigned.previous.clone()
+            }
+            _ => return Stage::Outside,
+        };
+        let goal = observed.goal.as_deref();
+        let is_own = |assigned: &Assignment| {
+            assigned.rollout == own.name
+                && assigned.round == own.spec.attempt
+                && assigned.undoes == undoes
+        };
+        match assigned
+            .filter(|assigned| assigned.goal.as_deref() == goal && (!undoes || assigned.undoes))
+        {
+            Some(assigned) => match &assigned.outcome {
+                None => return self.follow(place, assigned, clocks),
+                Some(Outcome::Succeeded) => return Stage::Succeeded,
+                Some(Outcome::Failed(cause)) if is_own(assigned) => {
+                    return Stage::Failed(cause.clone());
+                }
+                Some(Outcome::Failed(_)) => {}
+            },
+            None if assigned.is_none() && place.runs(track) == goal => {
+                return match place.is_reachable() && !place.is_broken(track) {
+                    true => Stage::Succeeded,
+                    false => Stage::Skipped("it has that already, and is not healthy".into()),
+                };
+            }
+            None => {}
+        }
+        let obstacle = match (&self.snapshot.cargo, place.runs(track).zip(goal)) {
+            (Cargo::Revision(renderer), _) => renderer.check(site).err().filter(|_| !undoes),
+            (Cargo::Releases(all), Some((from, to))) => obstacle(all, from, to, undoes),
+            (Cargo::Releases(_), None) => None,
+        };
+        obstacle.map_or(Stage::Pending, Stage::Skipped)
+    }
+
+    fn follow(&mut self, place: Place, assigned: &Assignment, clocks: &mut Clocks) -> Stage {
+        let (now, name, timeout) = (self.now, place.site.name(), self.strategy.timeout().0);
+        if !place.is_reachable() {
+            // It has the whole of its time again when it returns.
+            clocks.0.remove(name);
+            let deadline =
+                after(assigned.at.max(place.last_contact().unwrap_or(assigned.at)), timeout);
+            if now >= deadline {
+                return Stage::Lost;
+            }
+            self.wake_at(Some(deadline));
+            return Stage::Working("it is out of reach".into());
+        }
+        let fresh = || Clock { attempt: assigned.attempt, since: now, good_since: None };
+        let clock = clocks.0.entry(name.into()).or_insert_with(fresh);
+        if clock.attempt != assigned.attempt {
+            *clock = fresh();
+        }
+        let soak = self
+            .strategy
+            .soak_of(Some(assigned.wave).filter(|_| assigned.rollout == self.own.name));
+        let (stage, due) =
+            clock.stage(place.sign(self.own.spec.track(), assigned), [soak, timeout], now);
+        self.wake_at(due);
+        stage
+    }
+
+    /// Whether another Rollout is changing or soaking the site.
+    fn is_claimed(&mut self, site: &Object, is_foreign: bool) -> bool {
+        let Some(annotations) = &site.metadata.annotations else { return false };
+        let from = (Bound::Included(Track::ASSIGNED), Bound::Unbounded);
+        let all = annotations
+            .range::<str, _>(from)
+            .take_while(|(key, _)| key.starts_with(Track::ASSIGNED));
+        let open = all.filter_map(|(_, text)| Assignment::open(text));
+        let end = |assigned: Assignment| {
+            let other =
+                self.snapshot.rollouts.iter().find(|other| other.name == assigned.rollout)?;
+            let (is_apart, strategy) =
+                (other.spec.track() != self.own.spec.track(), &other.spec.strategy);
+            let is_alive =
+                other.status.phase != Some(Phase::Superseded) && (is_apart || is_foreign);
+            // Past this, the site's own state says enough.
+            let longest = strategy.timeout().0 + strategy.soak_of(Some(assigned.wave));
+            Some(after(assigned.at, longest)).filter(|end| is_alive && *end > self.now)
+        };
+        let end = open.filter_map(end).max();
+        self.wake_at(end);
+        end.is_some()
+    }
+
+    /// `None` while the site's window is open.
+    fn opens(&mut self, site: &'a Object) -> Result<Option<Timestamp>, String> {
+        let window = &site.body["spec"]["maintenanceWindow"];
+        if window.is_null() {
+            return Ok(None);
+        }
+        if let Some((_, known)) = self.windows.iter().find(|(known, _)| *known == window) {
+            return known.clone();
+        }
+        let opens =
+            Window::deserialize(window).map_err(|error| format!("its maintenance window: {error}"));
+        let opens = opens.and_then(|window| window.opens(self.now));
+        self.wake_at(opens.clone().ok().flatten());
+        if self.windows.len() < 32 {
+            self.windows.push((window, opens.clone()));
+        }
+        opens
+    }
+}

@@ -1,0 +1,360 @@
+//! One pass of a Rollout: from a snapshot to changes to Sites, and a status.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use farside_api::rollout::{
+    Assignment, Budget, Cause, Counts, Known, Outcome, Phase, RolloutStatus, Strategy, Track, Wave,
+};
+use farside_api::{GoDuration, group_causes};
+use farside_cluster::Report;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::observe::{Observed, Observer};
+use crate::plan::{Gate, Plan, Site, Stage, Standing, Terms, plan};
+use crate::signs::Index;
+use crate::{Cargo, Clocks, Snapshot};
+
+const CAUSES_SHOWN: usize = 8;
+const SITES_SHOWN: usize = 5;
+const MAX_CAUSE_BYTES: usize = 1000;
+
+/// New values for a Site's annotations. `None` removes one.
+pub type Annotations = BTreeMap<String, Option<String>>;
+
+pub struct Decision {
+    /// Each with the site's place in the snapshot.
+    pub changes: Vec<(usize, Annotations)>,
+    /// All but the conditions.
+    pub status: RolloutStatus,
+    pub report: Report,
+    pub due: Option<Timestamp>,
+}
+
+/// An undo has no canaries and no soak, and goes on past a failure.
+fn strategy_of(own: &Known) -> Strategy {
+    let given = own.spec.strategy.clone();
+    if !own.is_undoing() {
+        return given;
+    }
+    Strategy {
+        canaries: Some(Wave { count: Some(0), ..Wave::default() }),
+        waves: Vec::new(),
+        soak: Some(GoDuration(Default::default())),
+        tolerate: Some(u32::MAX),
+        ..given
+    }
+}
+
+fn budgets(snapshot: &Snapshot, own: &Known) -> Vec<Budget> {
+    let others =
+        snapshot.rollouts.iter().filter(|other| other.status.phase != Some(Phase::Superseded));
+    let all: BTreeSet<_> = others.chain([own]).flat_map(|one| &one.spec.strategy.budgets).collect();
+    all.into_iter().cloned().collect()
+}
+
+fn count(sites: &[Site]) -> Counts {
+    let mut counts = Counts::default();
+    for site in sites {
+        *match site.stage {
+            Stage::Outside => continue,
+            Stage::Succeeded => &mut counts.succeeded,
+            Stage::Failed(_) => &mut counts.failed,
+            Stage::Skipped(_) => &mut counts.skipped,
+            Stage::Working(_) | Stage::Soaking => &mut counts.in_progress,
+            Stage::Pending if site.is_reachable => &mut counts.pending,
+            Stage::Pending | Stage::Lost => &mut counts.unreachable,
+        } += 1;
+    }
+    counts
+}
+
+fn waits(sites: &[Site], plan: &Plan, most_causes: usize) -> Vec<Cause> {
+    let own = sites.iter().filter_map(|site| match &site.stage {
+        Stage::Working(what) | Stage::Skipped(what) => Some((site.name, what.as_str())),
+        Stage::Soaking => Some((site.name, "it is healthy, and soaking")),
+        Stage::Lost => Some((site.name, "it went out of reach during its change")),
+        Stage::Pending if !site.is_reachable => {
+            Some((site.name, "it is out of reach, and will catch up"))
+        }
+        _ => None,
+    });
+    let held = plan.waits.iter().map(|(at, why)| (sites[*at].name, why.as_ref()));
+    group_causes(own.chain(held), most_causes, SITES_SHOWN)
+}
+
+pub fn decide(snapshot: &Snapshot, own: &Known, clocks: &mut Clocks, now: Timestamp) -> Decision {
+    let (strategy, index) = (strategy_of(own), Index::of(snapshot, own.spec.track()));
+    let mut observer = Observer::new(snapshot, own, &strategy, now);
+    let (mut sites, observed): (Vec<_>, Vec<_>) =
+        snapshot.sites.iter().map(|site| observer.look(index.place(site), clocks)).unzip();
+    let (spec, undoes) = (&own.spec, own.is_undoing());
+    let mut status = RolloutStatus { undoing: undoes, ..own.status.clone() };
+    if observer.has_newer() && sites.iter().all(|site| site.stage == Stage::Outside) {
+        (status.phase, status.waits) = (Some(Phase::Superseded), Vec::new());
+        let report = Report::Stalled("Superseded", "a newer Rollout has taken over".into());
+        return Decision { changes: Vec::new(), status, report, due: None };
+    }
+    let terms = Terms {
+        strategy: &strategy,
+        budgets: &budgets(snapshot, own),
+        reached: if undoes { 0 } else { status.wave as usize },
+        approved: spec.approved.map(|wave| wave as usize),
+        is_halted: spec.paused || (spec.aborted && !undoes),
+    };
+    let plan = plan(&terms, &sites);
+    let writer = Writer { snapshot, own, now };
+    let changes = writer.changes(&sites, &observed, &plan, terms.is_halted);
+    for (at, _) in &plan.starts {
+        sites[*at].stage = Stage::Working("it has just been started".into());
+    }
+
+    let failed = sites.iter().filter_map(|site| match &site.stage {
+        Stage::Failed(cause) => Some((site.name, cause)),
+        _ => None,
+    });
+    status.failures = group_causes(failed, CAUSES_SHOWN, SITES_SHOWN);
+    (status.counts, status.waits) = (count(&sites), waits(&sites, &plan, CAUSES_SHOWN));
+    if !undoes {
+        status.wave = plan.wave as u32;
+    }
+    let report = conclude(own, plan.gate, &mut status, now);
+    Decision { changes, status, report, due: observer.due }
+}
+
+/// Sets the phase.
+fn conclude(own: &Known, gate: Gate, status: &mut RolloutStatus, now: Timestamp) -> Report {
+    let (spec, Counts { succeeded, failed, in_progress, pending, unreachable, skipped }) =
+        (&own.spec, status.counts);
+    let all = succeeded + failed + in_progress + pending + unreachable + skipped;
+    let first =
+        |causes: &[Cause]| causes.first().map(|cause| format!("; {cause}")).unwrap_or_default();
+    let (failure, wait) = (first(&status.failures), first(&status.waits));
+    let done = format!("{succeeded} of {all} sites");
+    let stop = match status.wave {
+        0 => format!("a canary failed{failure}"),
+        wave => format!("{failed} failed by wave {wave}{failure}"),
+    };
+    // Long after the end, one late site must not take the whole fleet back.
+    if gate == Gate::Failure
+        && spec.strategy.roll_back
+        && status.completed_at.is_none()
+        && !spec.aborted
+    {
+        status.undoing = true;
+    }
+    if gate == Gate::Failure {
+        status.cause = Some(stop.clone());
+    } else if !status.undoing {
+        status.cause = None;
+    }
+    let cause = status.cause.as_ref().map(|cause| format!(", as {cause}")).unwrap_or_default();
+    let (phase, message) = match gate {
+        Gate::End if status.undoing => {
+            (Phase::Undone, format!("{done} are back{failure}{wait}{cause}"))
+        }
+        _ if spec.aborted && !status.undoing => {
+            (Phase::Aborted, format!("{done} have it{failure}"))
+        }
+        Gate::Failure if !status.undoing => (Phase::Stopped, stop),
+        Gate::End => (Phase::Completed, format!("{done} have it{failure}{wait}")),
+        _ if spec.paused => {
+            (Phase::Paused, format!("{done} are done; `farside rollout resume` goes on"))
+        }
+        _ if status.undoing => (Phase::Undoing, format!("going back{cause}")),
+        Gate::Approval(wave) => (
+            Phase::AwaitingApproval,
+            format!("{done} are done; wave {wave} waits for `farside rollout approve`"),
+        ),
+        Gate::NoCanary => (Phase::Running, format!("no site can be a canary{wait}")),
+        _ => (Phase::Running, format!("wave {}: {done} are done{wait}", status.wave)),
+    };
+    status.phase = Some(phase);
+    if phase == Phase::Completed {
+        status.completed_at.get_or_insert(Timestamp::from_second(now.as_second()).unwrap_or(now));
+    }
+    match phase {
+        Phase::Completed => Report::Ready("Completed", message),
+        Phase::Stopped => Report::Stalled("Stopped", message),
+        Phase::Aborted => Report::Stalled("Aborted", message),
+        Phase::Undone => Report::Stalled("Undone", message),
+        _ => Report::Working(message),
+    }
+}
+
+struct Writer<'a> {
+    snapshot: &'a Snapshot,
+    own: &'a Known,
+    now: Timestamp,
+}
+
+impl Writer<'_> {
+    fn changes(
+        &self,
+        sites: &[Site],
+        observed: &[Observed],
+        plan: &Plan,
+        is_halted: bool,
+    ) -> Vec<(usize, Annotations)> {
+        let (spec, undoes) = (&self.own.spec, self.own.is_undoing());
+        let (assigned_key, ahead_key) = (spec.track().assigned(), spec.track().ahead());
+        let download = match &self.snapshot.cargo {
+            Cargo::Releases(_) => spec.goal().into(),
+            Cargo::Revision(renderer) => renderer.package(),
+        };
+        let goes_on = !undoes && !spec.aborted && plan.gate != Gate::Failure;
+        let starts: BTreeMap<_, _> = plan.starts.iter().copied().collect();
+        let next: BTreeSet<_> = plan.ahead.iter().copied().filter(|_| !is_halted).collect();
+        let mut changes = Vec::new();
+        for (at, (site, seen)) in
+            sites.iter().zip(observed).enumerate().filter(|(_, (_, seen))| !seen.is_foreign)
+        {
+            let (mut change, object) = (Annotations::new(), seen.place.site);
+            let assigned = match starts.get(&at) {
+                Some(wave) => Some(Some(self.assignment(seen, *wave))),
+                None => self.amended(site, seen),
+            };
+            if let Some(assigned) = assigned {
+                change.insert(assigned_key.clone(), assigned.map(|own| own.to_string()));
+            }
+            let had = object.annotation(&ahead_key);
+            let can_fetch =
+                spec.track() == Track::Release || object.body["spec"]["pullFromHub"] == true;
+            let is_waiting = goes_on && site.stage == Stage::Pending && !starts.contains_key(&at);
+            let wanted =
+                is_waiting && (had == Some(&download) || (next.contains(&at) && can_fetch));
+            if had != wanted.then_some(&download) {
+                change.insert(ahead_key.clone(), wanted.then(|| download.clone()));
+            }
+            if !change.is_empty() {
+                changes.push((at, change));
+            }
+        }
+        changes
+    }
+
+    /// An outcome to record, or an assignment to take away.
+    fn amended(&self, site: &Site, seen: &Observed) -> Option<Option<Assignment>> {
+        let (assigned, object) = (seen.assigned.as_ref()?, seen.place.site);
+        let is_void = match self.own.spec.track() {
+            // Otherwise unpinning would take the site back there, outside any budget.
+            Track::Release => !object.body["spec"]["release"].is_null(),
+            Track::AppSet(_) => seen.place.app.is_none() && !self.snapshot.selector.matches(object),
+        };
+        let outcome = match &site.stage {
+            _ if is_void => return Some(None),
+            _ if assigned.outcome.is_some() => return None,
+            Stage::Succeeded => Outcome::Succeeded,
+            Stage::Failed(why) => {
+                Outcome::Failed(why[..why.floor_char_boundary(MAX_CAUSE_BYTES)].into())
+            }
+            _ => return None,
+        };
+        let (rollout, round, undoes) =
+            (self.own.name.clone(), self.own.spec.attempt, self.own.is_undoing());
+        // One that was begun by an earlier Rollout ends as this one's, in its last wave.
+        let wave = site.wave.unwrap_or(self.own.spec.strategy.waves.len() + 1);
+        Some(Some(Assignment {
+            rollout,
+            round,
+            undoes,
+            wave,
+            outcome: Some(outcome),
+            ..assigned.clone()
+        }))
+    }
+
+    fn assignment(&self, seen: &Observed, wave: usize) -> Assignment {
+        let (own, track) = (self.own, self.own.spec.track());
+        let proven = || {
+            let earlier = self.snapshot.rollouts.iter().rev().filter(|other| {
+                other.spec.track() == track
+                    && other.is_proven()
+                    && other.spec.goal() != own.spec.goal()
+            });
+            earlier.map(|other| other.spec.goal().into()).next()
+        };
+        let previous = match (&seen.assigned, seen.place.runs(track)) {
+            (Some(last), Some(_)) if last.outcome != Some(Outcome::Succeeded) => {
+                last.previous.clone()
+            }
+            (_, Some(runs)) => Some(runs.into()),
+            (_, None) => proven(),
+        };
+        let of_app =
+            seen.place.app.and_then(|app| u32::try_from(app.integer("/spec/attempt")?).ok());
+        let attempt = seen.assigned.as_ref().map(|last| last.attempt).max(of_app).unwrap_or(0);
+        Assignment {
+            rollout: own.name.clone(),
+            born: own.born,
+            round: own.spec.attempt,
+            wave,
+            attempt: attempt.wrapping_add(1),
+            previous: if own.is_undoing() { seen.goal.clone() } else { previous },
+            goal: seen.goal.clone(),
+            undoes: own.is_undoing(),
+            at: Timestamp::from_second(self.now.as_second()).unwrap_or(self.now),
+            outcome: None,
+        }
+    }
+}
+
+/// What a Rollout would do, if every site that it started succeeded.
+#[derive(Debug, Serialize)]
+pub struct Rehearsal {
+    /// Each wave's sites, from the canaries on.
+    pub waves: Vec<Vec<String>>,
+    /// The sites that have it already.
+    pub current: u32,
+    /// Those that would first wait for their windows.
+    pub closed: Vec<String>,
+    /// Those that it would not reach.
+    pub left: Vec<Cause>,
+    /// It would never get past its canaries.
+    pub lacks_canary: bool,
+}
+
+pub fn rehearse(snapshot: &Snapshot, own: &Known, now: Timestamp) -> Rehearsal {
+    let strategy = Strategy { max_in_progress: Some(u32::MAX), ..own.spec.strategy.clone() };
+    let (index, mut clocks) = (Index::of(snapshot, own.spec.track()), Clocks::default());
+    let mut observer = Observer::new(snapshot, own, &strategy, now);
+    let mut sites: Vec<_> =
+        snapshot.sites.iter().map(|site| observer.look(index.place(site), &mut clocks).0).collect();
+    let closed =
+        sites.iter().filter(|site| site.is_window_closed).map(|site| site.name.into()).collect();
+    let (current, budgets) = (count(&sites).succeeded, budgets(snapshot, own));
+    let mut terms = Terms {
+        strategy: &strategy,
+        budgets: &budgets,
+        reached: 0,
+        approved: Some(usize::MAX),
+        is_halted: false,
+    };
+    let mut waves = vec![Vec::new(); strategy.all_waves().len()];
+    loop {
+        for site in &mut sites {
+            site.is_window_closed = false;
+            if site.standing == Standing::Busy {
+                site.standing = Standing::Up;
+            }
+            if matches!(site.stage, Stage::Working(_) | Stage::Soaking) {
+                site.stage = Stage::Succeeded;
+            }
+        }
+        let plan = plan(&terms, &sites);
+        if plan.starts.is_empty() {
+            let (left, lacks_canary) =
+                (waits(&sites, &plan, usize::MAX), plan.gate == Gate::NoCanary);
+            return Rehearsal { waves, current, closed, left, lacks_canary };
+        }
+        terms.reached = plan.wave;
+        for (at, wave) in plan.starts {
+            waves[wave].push(sites[at].name.into());
+            (sites[at].stage, sites[at].standing, sites[at].wave) =
+                (Stage::Succeeded, Standing::Up, Some(wave));
+        }
+    }
+}

@@ -1,0 +1,267 @@
+use std::sync::Arc;
+
+use farside_api::app::APP_REVISION;
+use farside_api::app_set::{REVISION, Renderer, SET};
+use farside_api::{LabelSelector, Object};
+use serde_json::{Value, from_value, json};
+
+use super::*;
+
+const WEB: Track = Track::AppSet("web");
+
+/// Sites `s0`, `s1` and so on, in pairs, that all run the revision `old`.
+struct Fleet {
+    snapshot: Snapshot,
+    clocks: Clocks,
+    now: Timestamp,
+}
+
+fn object(value: Value) -> Arc<Object> {
+    Object::from_value(value).unwrap().into()
+}
+
+fn ready(status: &str, reason: &str, message: &str) -> Value {
+    json!([{"type": "Ready", "status": status, "reason": reason, "message": message}])
+}
+
+impl Fleet {
+    fn new(size: usize, strategy: Value) -> Self {
+        let site = |at: usize| {
+            let metadata =
+                json!({"name": format!("s{at}"), "labels": {"pair": (at / 2).to_string()}});
+            object(
+                json!({"metadata": metadata, "spec": {"variables": {"v": "1"}}, "status": {"state": "Ready"}}),
+            )
+        };
+        let revision = json!({"template": {"package": "p", "values": {"a": "${v}"}}, "groups": [], "sites": {}});
+        let snapshot = Snapshot {
+            sites: (0..size).map(site).collect(),
+            apps: vec![Arc::default(); size],
+            functions: vec![Arc::default(); size],
+            rollouts: Vec::new(),
+            selector: LabelSelector::default(),
+            cargo: Cargo::Revision(Renderer::new(from_value(revision).unwrap()).unwrap().into()),
+        };
+        let mut fleet = Self { snapshot, clocks: Clocks::default(), now: Timestamp::UNIX_EPOCH };
+        (0..size).for_each(|at| fleet.show(at, ready("True", "Applied", ""), "Ready"));
+        fleet.start("web", "new", strategy);
+        fleet
+    }
+
+    fn start(&mut self, set: &str, revision: &str, strategy: Value) {
+        let spec =
+            from_value(json!({"appSet": set, "revision": revision, "strategy": strategy})).unwrap();
+        let name = Known::next_name(set, &self.snapshot.rollouts);
+        self.snapshot.rollouts.push(Known {
+            name,
+            born: self.now,
+            spec,
+            status: RolloutStatus::default(),
+        });
+    }
+
+    fn assigned(&self, at: usize) -> Option<Assignment> {
+        WEB.assignment(&self.snapshot.sites[at])
+    }
+
+    /// The site's App and NFDeployment say this, of whatever it has been assigned.
+    fn show(&mut self, at: usize, app: Value, function: &str) {
+        let (goal, attempt) =
+            self.assigned(at).map_or(("old".into(), 0), |own| (own.goal.unwrap(), own.attempt));
+        let (name, site) = (format!("web.s{at}"), format!("s{at}"));
+        self.snapshot.apps[at] = object(json!({
+            "metadata": {"name": name, "generation": 1, "labels": {SET: "web"}, "annotations": {REVISION: goal}},
+            "spec": {"site": site, "attempt": attempt},
+            "status": {"observedGeneration": 1, "revision": attempt, "releases": [{}], "conditions": app},
+        }));
+        self.snapshot.functions[at] = object(json!({
+            "metadata": {"name": name, "generation": 1, "annotations": {APP_REVISION: attempt.to_string()}},
+            "status": {"observedGeneration": 1, "deployedCluster": site, "nfoNfDeploymentStatus": function},
+        }));
+    }
+
+    fn heal(&mut self, at: usize) {
+        self.show(at, ready("True", "Applied", ""), "Ready");
+    }
+
+    fn fail(&mut self, at: usize, cause: &str) {
+        self.show(at, ready("False", "ApplyFailed", cause), "Failed");
+    }
+
+    fn site(&mut self, at: usize) -> &mut Object {
+        Arc::make_mut(&mut self.snapshot.sites[at])
+    }
+
+    /// One pass of a Rollout, some seconds on.
+    fn pass_of(&mut self, rollout: usize, seconds: i64) -> RolloutStatus {
+        self.now += jiff::SignedDuration::from_secs(seconds);
+        let decision =
+            decide(&self.snapshot, &self.snapshot.rollouts[rollout], &mut self.clocks, self.now);
+        for (at, change) in decision.changes {
+            let annotations = self.site(at).metadata.annotations.get_or_insert_default();
+            for (key, value) in change {
+                annotations.remove(&key);
+                annotations.extend(value.map(|value| (key, value)));
+            }
+        }
+        self.snapshot.rollouts[rollout].status = decision.status.clone();
+        decision.status
+    }
+
+    fn pass(&mut self, seconds: i64) -> RolloutStatus {
+        self.pass_of(self.snapshot.rollouts.len() - 1, seconds)
+    }
+
+    fn goals(&self) -> String {
+        let goal = |at| self.assigned(at).and_then(|own| own.goal).unwrap_or("-".into());
+        (0..self.snapshot.sites.len()).map(goal).collect::<Vec<_>>().join(" ")
+    }
+}
+
+#[test]
+fn a_ready_that_is_left_over_counts_for_nothing() {
+    let mut fleet = Fleet::new(2, json!({"soak": "0s"}));
+    let old = fleet.snapshot.functions[0].clone();
+    assert_eq!((fleet.pass(0).counts.in_progress, fleet.pass(1).counts.succeeded), (1, 0));
+    fleet.heal(0);
+    let new = std::mem::replace(&mut fleet.snapshot.functions[0], old);
+    assert_eq!(fleet.pass(1).counts.succeeded, 0);
+    fleet.snapshot.functions[0] = new.clone();
+    Arc::make_mut(&mut fleet.snapshot.functions[0]).metadata.generation = Some(2);
+    assert_eq!(fleet.pass(1).counts.succeeded, 0);
+    fleet.snapshot.functions[0] = new;
+    assert_eq!((fleet.pass(1).counts.succeeded, fleet.goals().as_str()), (1, "new new"));
+}
+
+#[test]
+fn a_soak_must_be_watched_whole_and_a_failure_in_it_stands() {
+    let mut fleet = Fleet::new(2, json!({"soak": "10s"}));
+    fleet.pass(0);
+    fleet.heal(0);
+    fleet.pass(1);
+    // A restart, and then a site out of sight, each start the soak again.
+    fleet.clocks = Clocks::default();
+    assert_eq!(fleet.pass(60).counts.succeeded, 0);
+    fleet.show(0, ready("Unknown", "Unknown", ""), "Unknown");
+    fleet.pass(5);
+    fleet.heal(0);
+    assert_eq!((fleet.pass(6).counts.succeeded, fleet.pass(9).counts.succeeded), (0, 0));
+    fleet.show(0, ready("True", "Applied", ""), "Not Ready");
+    assert!(fleet.pass(0).failures[0].message.starts_with("it did not stay healthy"));
+    fleet.heal(0);
+    assert_eq!((fleet.pass(60).phase, fleet.goals().as_str()), (Some(Phase::Stopped), "new -"));
+    fleet.snapshot.rollouts[0].spec.attempt = 1;
+    assert_eq!(
+        (fleet.pass(0).phase, fleet.assigned(0).unwrap().attempt),
+        (Some(Phase::Running), 2)
+    );
+}
+
+#[test]
+fn a_slow_site_fails_and_a_lost_one_does_not() {
+    let mut fleet = Fleet::new(
+        4,
+        json!({"canaries": {"count": 0}, "timeout": "1m", "soak": "0s", "tolerate": 1, "maxInProgress": 2}),
+    );
+    fleet.pass(0);
+    fleet.show(0, ready("Unknown", "Progressing", "cannot pull"), "Deploying");
+    fleet.site(1).body["status"]["state"] = "Unknown".into();
+    fleet.site(3).body["spec"]["variables"] = json!({});
+    assert_eq!((fleet.pass(0).counts.in_progress, fleet.pass(59).counts.in_progress), (2, 2));
+    let status = fleet.pass(1);
+    assert_eq!(
+        status.counts,
+        Counts { failed: 1, unreachable: 1, in_progress: 1, skipped: 1, ..Counts::default() }
+    );
+    assert_eq!(status.failures[0].to_string(), "s0: not healthy after 1m: cannot pull");
+    assert!(status.waits.iter().any(|wait| wait.to_string() == "s3: it lacks the variable v"));
+    fleet.heal(2);
+    assert_eq!(fleet.pass(1).phase, Some(Phase::Completed));
+    fleet.site(1).body["status"]["state"] = "Ready".into();
+    assert_eq!(fleet.pass(3600).counts.in_progress, 1);
+    fleet.heal(1);
+    assert_eq!(fleet.pass(1).counts.succeeded, 2);
+}
+
+#[test]
+fn one_rollouts_budget_binds_another() {
+    let mut fleet = Fleet::new(4, json!({"budgets": [{"label": "pair"}], "soak": "0s"}));
+    fleet.pass(0);
+    fleet.start("db", "x", json!({"canaries": {"count": 0}}));
+    let has_db = |fleet: &Fleet| {
+        fleet
+            .snapshot
+            .sites
+            .iter()
+            .map(|site| Track::AppSet("db").assignment(site).is_some())
+            .collect::<Vec<_>>()
+    };
+    fleet.pass(0);
+    assert_eq!(has_db(&fleet), [false, false, true, false]);
+    fleet.heal(0);
+    fleet.pass_of(0, 1);
+    assert_eq!(fleet.goals(), "new new - -");
+}
+
+#[test]
+fn it_rolls_back_by_itself_and_a_newer_change_takes_over() {
+    let mut fleet = Fleet::new(4, json!({"soak": "0s", "rollBack": true, "waves": [{"count": 1}]}));
+    fleet.pass(0);
+    fleet.heal(0);
+    fleet.pass(1);
+    fleet.fail(1, "no such key");
+    assert_eq!(
+        (fleet.pass(1).phase, fleet.goals().as_str()),
+        (Some(Phase::Undoing), "new new - -")
+    );
+    assert_eq!((fleet.pass(0).counts.in_progress, fleet.goals().as_str()), (2, "old old - -"));
+    fleet.heal(0);
+    fleet.fail(1, "still no such key");
+    let status = fleet.pass(1);
+    assert_eq!(
+        (status.phase, status.cause.as_deref()),
+        (Some(Phase::Undone), Some("1 failed by wave 1; s1: no such key"))
+    );
+
+    fleet.start("web", "fix", json!({"budgets": [{"label": "pair"}]}));
+    assert_eq!(fleet.pass_of(0, 1).phase, Some(Phase::Superseded));
+    fleet.pass(0);
+    assert_eq!(
+        (fleet.goals().as_str(), fleet.assigned(1).unwrap().previous.as_deref()),
+        ("old fix - -", Some("old"))
+    );
+}
+
+#[test]
+fn a_window_holds_a_site_back_and_it_downloads_meanwhile() {
+    let mut fleet = Fleet::new(1, json!({}));
+    let window = json!({"start": "01:00", "duration": "1h", "timeZone": "UTC"});
+    (fleet.site(0).body["spec"]["maintenanceWindow"], fleet.site(0).body["spec"]["pullFromHub"]) =
+        (window, true.into());
+    let due =
+        decide(&fleet.snapshot, &fleet.snapshot.rollouts[0], &mut Clocks::default(), fleet.now).due;
+    assert_eq!(due.unwrap().as_second(), 3600);
+    fleet.pass(3599);
+    assert_eq!(
+        (fleet.goals().as_str(), fleet.snapshot.sites[0].annotation(&WEB.ahead())),
+        ("-", Some("p"))
+    );
+    fleet.pass(1);
+    assert_eq!(
+        (fleet.goals().as_str(), fleet.snapshot.sites[0].annotation(&WEB.ahead())),
+        ("new", None)
+    );
+}
+
+#[test]
+fn the_status_stays_small_at_ten_thousand_sites() {
+    let strategy = json!({"canaries": {"count": 0}, "maxInProgress": 5000, "toleratePercent": 100, "budgets": [{"label": "pair"}]});
+    let mut fleet = Fleet::new(10_000, strategy);
+    fleet.pass(0);
+    for at in (0..10_000).step_by(2) {
+        fleet.fail(at, &format!("cause {at} {}", "x".repeat(2000)));
+    }
+    let status = fleet.pass(1);
+    assert_eq!((status.counts.failed, status.counts.pending), (5000, 5000));
+    assert!(json!(status).to_string().len() < 8 << 10, "{status:?}");
+}

@@ -1,0 +1,206 @@
+//! What the objects on the hub say of one site.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use farside_api::app::APP_REVISION;
+use farside_api::app_set::{REVISION, SET};
+use farside_api::rollout::{Assignment, Track};
+use farside_api::{Object, READY};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::Snapshot;
+
+/// What a site shows of the change that it was assigned.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Sign {
+    /// Since this time at the latest.
+    Good(Option<Timestamp>),
+    Working(String),
+    /// It is in place, and not healthy.
+    Unwell(String),
+    /// It waits for its maintenance window, which is no fault of the change.
+    Dormant,
+    Unseen,
+    Failed(String),
+}
+
+/// One site's objects.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    pub site: &'a Object,
+    /// That of the Rollout's AppSet.
+    pub app: Option<&'a Object>,
+    functions: &'a [&'a Object],
+}
+
+/// Apps and NFDeployments, by site.
+pub(crate) struct Index<'a> {
+    apps: HashMap<&'a str, &'a Object>,
+    functions: HashMap<&'a str, Vec<&'a Object>>,
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn ready(object: &Object) -> &Value {
+    let mut all = object.body["status"]["conditions"].as_array().into_iter().flatten();
+    all.find(|condition| condition["type"] == READY).unwrap_or(&Value::Null)
+}
+
+fn message(object: &Object) -> String {
+    text(&ready(object)["message"]).into()
+}
+
+fn since(object: &Object) -> Option<Timestamp> {
+    text(&ready(object)["lastTransitionTime"]).parse().ok()
+}
+
+fn is_observed(object: &Object) -> bool {
+    object.body["status"]["observedGeneration"] == object.generation()
+}
+
+fn state_of(function: &Object) -> &str {
+    text(&function.body["status"]["nfoNfDeploymentStatus"])
+}
+
+fn sign_of(function: &Object) -> Sign {
+    let said = || format!("{}: {}", function.reference(), message(function));
+    match state_of(function) {
+        _ if !is_observed(function) => {
+            Sign::Working(format!("waiting for {}", function.reference()))
+        }
+        "Ready" => Sign::Good(since(function)),
+        "Deploying" => Sign::Working(said()),
+        "Unknown" => Sign::Unseen,
+        _ => Sign::Unwell(said()),
+    }
+}
+
+impl<'a> Index<'a> {
+    pub fn of(snapshot: &'a Snapshot, track: Track) -> Self {
+        let is_own = |app: &&Arc<Object>| app.label(SET).map(Track::AppSet) == Some(track);
+        let apps = snapshot.apps.iter().filter(is_own);
+        let mut functions = HashMap::<_, Vec<_>>::with_capacity(snapshot.sites.len());
+        for function in snapshot.functions.iter().filter(|function| !function.is_deleting()) {
+            let places = text(&function.body["status"]["deployedCluster"]);
+            // One site out of reach would otherwise count against all that share a function.
+            if !places.contains(',') || state_of(function) != "Unknown" {
+                places
+                    .split(',')
+                    .for_each(|site| functions.entry(site).or_default().push(&**function));
+            }
+        }
+        Self {
+            apps: apps.map(|app| (text(&app.body["spec"]["site"]), &**app)).collect(),
+            functions,
+        }
+    }
+
+    pub fn place(&'a self, site: &'a Object) -> Place<'a> {
+        let functions = self.functions.get(site.name()).map_or(&[][..], Vec::as_slice);
+        Place { site, app: self.apps.get(site.name()).copied(), functions }
+    }
+}
+
+impl<'a> Place<'a> {
+    pub fn state(&self) -> &'a str {
+        text(&self.site.body["status"]["state"])
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        matches!(self.state(), "Ready" | "Degraded" | "Blocked" | "Upgrading")
+    }
+
+    pub fn last_contact(&self) -> Option<Timestamp> {
+        text(&self.site.body["status"]["lastContact"]).parse().ok()
+    }
+
+    pub fn is_well(&self) -> bool {
+        self.state() == "Ready"
+            && self.functions.iter().all(|function| state_of(function) == "Ready")
+    }
+
+    /// Whether what a Rollout on this track carries is failing.
+    pub fn is_broken(&self, track: Track) -> bool {
+        match track {
+            Track::Release => self.state() != "Ready",
+            Track::AppSet(_) => self.app.is_some_and(|app| ready(app)["status"] != "True"),
+        }
+    }
+
+    /// The Release or the revision that it has.
+    pub fn runs(&self, track: Track) -> Option<&'a str> {
+        match track {
+            Track::Release => self.site.body["status"]["release"].as_str(),
+            Track::AppSet(_) => self.app?.annotation(REVISION),
+        }
+    }
+
+    pub fn sign(&self, track: Track, assigned: &Assignment) -> Sign {
+        match track {
+            _ if !self.is_reachable() => Sign::Unseen,
+            Track::Release => self.sign_of_release(assigned),
+            Track::AppSet(_) => self.sign_of_app(assigned),
+        }
+    }
+
+    fn sign_of_release(&self, assigned: &Assignment) -> Sign {
+        let status = &self.site.body["status"];
+        let upgrade = &status["upgrade"];
+        match self.state() {
+            _ if status["assignment"] != assigned.attempt => {
+                Sign::Working("waiting for its upgrade to start".into())
+            }
+            "Blocked" => Sign::Failed(message(self.site)),
+            _ if !upgrade.is_null() && upgrade["startedAt"].is_null() => Sign::Dormant,
+            _ if !upgrade.is_null() || self.runs(Track::Release) != assigned.goal.as_deref() => {
+                Sign::Working(message(self.site))
+            }
+            "Ready" => self.functions.iter().fold(Sign::Good(since(self.site)), |all, function| {
+                match (all, sign_of(function)) {
+                    (Sign::Good(a), Sign::Good(b)) => Sign::Good(a.max(b)),
+                    (Sign::Good(_), worse) | (_, worse @ Sign::Unwell(_)) | (worse, _) => worse,
+                }
+            }),
+            _ => Sign::Unwell(message(self.site)),
+        }
+    }
+
+    fn sign_of_app(&self, assigned: &Assignment) -> Sign {
+        let is_assigned = |app: &Object| {
+            app.annotation(REVISION) == assigned.goal.as_deref()
+                && app.body["spec"]["attempt"] == assigned.attempt
+                && is_observed(app)
+        };
+        let app = match self.app {
+            None if assigned.goal.is_none() => return Sign::Good(None),
+            Some(app) if is_assigned(app) => app,
+            _ => return Sign::Working("waiting for its App to be changed".into()),
+        };
+        let (status, ready) = (&app.body["status"], ready(app));
+        match (text(&ready["status"]), text(&ready["reason"])) {
+            _ if let Some(cause) = status["operation"]["failure"].as_str() => {
+                Sign::Failed(cause.into())
+            }
+            (_, "Progressing") => Sign::Working(message(app)),
+            (_, "NotReady") => Sign::Unwell(message(app)),
+            ("False", _) => Sign::Failed(message(app)),
+            ("True", _) if app.items("/status/releases").is_empty() => Sign::Good(None),
+            ("True", _) => {
+                let is_current = |function: &&&Object| {
+                    function.name() == app.name()
+                        && (function.annotation(APP_REVISION))
+                            .is_none_or(|own| own.parse().ok() == status["revision"].as_u64())
+                };
+                match self.functions.iter().find(is_current) {
+                    Some(function) => sign_of(function),
+                    None => Sign::Working("waiting for its NFDeployment".into()),
+                }
+            }
+            _ => Sign::Unseen,
+        }
+    }
+}
