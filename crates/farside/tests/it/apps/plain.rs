@@ -48,7 +48,7 @@ async fn a_chart_is_an_app_from_a_tarball_or_a_repository() {
     );
     holds(
         &case.farside(&format!("app diff plain {remote} --secret plain -v 2.0.0")),
-        &["- data.key: mine 1.0.0", "+ data.key: mine 2.0.0"],
+        &["- data.key: \"mine 1.0.0", "+ data.key: \"mine 2.0.0"],
     );
     case.farside(&format!("app update {remote} --secret plain -v 2.0.0 --wait"));
     assert_eq!(case.key("a").await, "mine 2.0.0 own");
@@ -107,7 +107,7 @@ async fn a_kustomize_folder_is_an_app() {
             && !case.site_has(kinds::CONFIG_MAP, "old").await
     );
     case.farside("app override set folder folder --set substitute.word=mine");
-    holds(&case.farside("app diff folder"), &["+ data.key: mine"]);
+    holds(&case.farside("app diff folder"), &["+ data.key: \"mine"]);
     case.farside("app rollback folder --wait");
     assert_eq!(case.key("a").await, text);
     case.farside("app override set folder folder --set substitute.wrod=mine");

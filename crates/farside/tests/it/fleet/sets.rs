@@ -45,7 +45,10 @@ async fn sites_follow_their_labels_and_a_removal_needs_confirming() {
     );
     std::fs::write(case.file("next.json"), next.to_string()).unwrap();
     let diff = case.farside("appset diff -f follow-next.json");
-    holds(&diff, &["~ follow changes at site-1", "- values.word: north one", "+ values.word: own"]);
+    holds(
+        &diff,
+        &["~ follow changes at site-1", "- values.word: \"north one", "+ values.word: \"own"],
+    );
     assert!(!diff.contains("right-horse"), "{diff}");
     case.apply(next).await;
     case.says(&set, "Progressing", "waits for `farside rollout start").await;

@@ -185,7 +185,7 @@ mod tests {
             (b"name,address,gateway\na,10.0.0.2/24,10.1.0.1", "not within"),
             (b"name\ntroms\xf8", "not UTF-8"),
             (b"PK\x03\x04", "workbook"),
-            (b"- {name: a, lables: {}}", "lables"),
+            (b"- {name: a, lables: {}}", "line 1, column 13: unknown field"),
         ] {
             let said = sites(text).unwrap_err();
             assert!(said.contains(words), "{said}");
