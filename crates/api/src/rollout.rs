@@ -45,6 +45,8 @@ pub struct RolloutSpec {
     pub aborted: bool,
     /// Takes each site that it has changed back to what that had before.
     pub undo: bool,
+    /// Lets an undo remove the App from more sites than the AppSet's `removalLimit`.
+    pub confirm_removal: bool,
     /// The number of the last wave that a person has approved.
     pub approved: Option<u32>,
     /// The sites that have failed are tried again when this changes.
@@ -150,8 +152,10 @@ pub struct RolloutStatus {
     pub failures: Vec<Cause>,
     /// The commonest reasons why a site is not started or not done.
     pub waits: Vec<Cause>,
-    /// The failure that it stopped for, once it is being undone.
+    /// The failure that it stopped for.
     pub cause: Option<String>,
+    /// It stays stopped while the spec has this `attempt`.
+    pub stopped_attempt: Option<u32>,
     /// When it first reached every site that it could.
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
     pub completed_at: Option<Timestamp>,

@@ -190,7 +190,7 @@ mod tests {
             for (revision, (removes, succeeds)) in (1..).zip(steps) {
                 let kind = if removes { OperationKind::Remove } else { OperationKind::Update };
                 let past = PastOperation {
-                    operation: Operation { kind, revision, package: "p".into(), version: "1".into(), failure: None },
+                    operation: Operation { kind, revision, package: "p".into(), version: "1".into(), attempt: 0, failure: None },
                     outcome: if succeeds { Outcome::Succeeded } else { Outcome::Failed },
                     finished_at: jiff::Timestamp::UNIX_EPOCH,
                 };

@@ -26,6 +26,7 @@ struct Clock {
     attempt: u32,
     since: Timestamp,
     good_since: Option<Timestamp>,
+    was_dormant: bool,
 }
 
 /// A site, with what is needed to write to it.
@@ -62,6 +63,9 @@ impl Clock {
         [soak, timeout]: [Duration; 2],
         now: Timestamp,
     ) -> (Stage, Option<Timestamp>) {
+        if std::mem::replace(&mut self.was_dormant, sign == Sign::Dormant) {
+            self.since = now;
+        }
         let (was_good, deadline) = (self.good_since.take(), after(self.since, timeout));
         match sign {
             Sign::Failed(cause) => (Stage::Failed(cause), None),
@@ -76,10 +80,7 @@ impl Clock {
                     end => (Stage::Soaking, Some(end)),
                 }
             }
-            Sign::Dormant => {
-                self.since = now;
-                (Stage::Working("its maintenance window is closed".into()), None)
-            }
+            Sign::Dormant => (Stage::Working("its maintenance window is closed".into()), None),
             sign => {
                 let what = match sign {
                     Sign::Working(what) | Sign::Unwell(what) => what,
@@ -212,11 +213,7 @@ impl<'a> Observer<'a> {
             Some(assigned) if assigned.undoes && assigned.rollout == own.name => {
                 assigned.goal.clone()
             }
-            Some(assigned)
-                if !assigned.undoes && assigned.goal.as_deref() == Some(own.spec.goal()) =>
-            {
-                assigned.previous.clone()
-            }
+            Some(assigned) if self.answers_for(assigned) => assigned.previous.clone(),
             _ => return Stage::Outside,
         };
         let goal = observed.goal.as_deref();
@@ -245,11 +242,20 @@ impl<'a> Observer<'a> {
             None => {}
         }
         let obstacle = match (&self.snapshot.cargo, place.runs(track).zip(goal)) {
-            (Cargo::Revision(renderer), _) => renderer.check(site).err().filter(|_| !undoes),
+            (Cargo::Revision { renderer, .. }, _) => renderer.check(site).err().filter(|_| !undoes),
             (Cargo::Releases(all), Some((from, to))) => obstacle(all, from, to, undoes),
             (Cargo::Releases(_), None) => None,
         };
         obstacle.map_or(Stage::Pending, Stage::Skipped)
+    }
+
+    /// What an earlier Rollout completed stays, even if this one carries the same again.
+    fn answers_for(&self, assigned: &Assignment) -> bool {
+        let is_unfinished = |other: &Known| other.name == assigned.rollout && !other.is_proven();
+        !assigned.undoes
+            && assigned.goal.as_deref() == Some(self.own.spec.goal())
+            && (assigned.rollout == self.own.name
+                || self.snapshot.rollouts.iter().any(is_unfinished))
     }
 
     fn follow(&mut self, place: Place, assigned: &Assignment, clocks: &mut Clocks) -> Stage {
@@ -265,7 +271,12 @@ impl<'a> Observer<'a> {
             self.wake_at(Some(deadline));
             return Stage::Working("it is out of reach".into());
         }
-        let fresh = || Clock { attempt: assigned.attempt, since: now, good_since: None };
+        let fresh = || Clock {
+            attempt: assigned.attempt,
+            since: now,
+            good_since: None,
+            was_dormant: false,
+        };
         let clock = clocks.0.entry(name.into()).or_insert_with(fresh);
         if clock.attempt != assigned.attempt {
             *clock = fresh();
@@ -282,6 +293,13 @@ impl<'a> Observer<'a> {
     /// Whether another Rollout is changing or soaking the site.
     fn is_claimed(&mut self, site: &Object, is_foreign: bool) -> bool {
         let Some(annotations) = &site.metadata.annotations else { return false };
+        // It goes on by itself when its window opens, however long ago it was told to.
+        if (is_foreign || self.own.spec.track() != Track::Release)
+            && !site.body["status"]["upgrade"].is_null()
+            && site.annotation(&Track::Release.assigned()).and_then(Assignment::open).is_some()
+        {
+            return true;
+        }
         let from = (Bound::Included(Track::ASSIGNED), Bound::Unbounded);
         let all = annotations
             .range::<str, _>(from)

@@ -181,7 +181,18 @@ impl<'a> Place<'a> {
             _ => return Sign::Working("waiting for its App to be changed".into()),
         };
         let (status, ready) = (&app.body["status"], ready(app));
+        // A recovery runs to its end, and its failure is not that of the change which waits.
+        let last = status.get("operation").unwrap_or(&status["history"][0]);
+        let is_earlier =
+            last["attempt"].as_u64().is_some_and(|own| own != u64::from(assigned.attempt));
         match (text(&ready["status"]), text(&ready["reason"])) {
+            (_, reason)
+                if is_earlier
+                    && (last["failure"].is_string() || reason.ends_with("Failed"))
+                    && reason != "Refused" =>
+            {
+                Sign::Working("its App is ending an earlier operation".into())
+            }
             _ if let Some(cause) = status["operation"]["failure"].as_str() => {
                 Sign::Failed(cause.into())
             }

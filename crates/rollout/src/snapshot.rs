@@ -23,7 +23,10 @@ pub struct Snapshot {
 pub enum Cargo {
     /// All that the hub has.
     Releases(Vec<(String, ReleaseSpec)>),
-    Revision(Box<Renderer>),
+    Revision {
+        renderer: Box<Renderer>,
+        removal_limit: u32,
+    },
 }
 
 impl Snapshot {
@@ -78,5 +81,7 @@ fn revision(
     let stored = stored.filter(|stored| stored.is_owned_by(&set));
     let stored =
         stored.ok_or_else(|| format!("{name} has no such revision; its status has the newest"))?;
-    Ok((spec.selector, Cargo::Revision(Renderer::new(Revision::read(&stored)?)?.into())))
+    let (renderer, removal_limit) =
+        (Renderer::new(Revision::read(&stored)?)?.into(), spec.removal_limit());
+    Ok((spec.selector, Cargo::Revision { renderer, removal_limit }))
 }

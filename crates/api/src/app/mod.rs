@@ -217,6 +217,9 @@ pub struct Operation {
     pub package: String,
     /// That package's version.
     pub version: String,
+    /// The spec's `attempt` when it began.
+    #[serde(default)]
+    pub attempt: u32,
     /// Why it failed, while the old version is being brought back.
     pub failure: Option<String>,
 }

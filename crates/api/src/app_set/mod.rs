@@ -56,6 +56,12 @@ pub struct AppSetSpec {
     pub removal_limit: Option<u32>,
 }
 
+impl AppSetSpec {
+    pub fn removal_limit(&self) -> u32 {
+        self.removal_limit.unwrap_or(1)
+    }
+}
+
 /// The fields of an App that an AppSet gives.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]

@@ -182,7 +182,14 @@ impl Pass<'_> {
     async fn start(&mut self, kind: OperationKind, package: String, version: String) -> Result<()> {
         let revision = self.next_number();
         self.close(Outcome::Superseded);
-        self.status.operation = Some(Operation { kind, revision, package, version, failure: None });
+        self.status.operation = Some(Operation {
+            kind,
+            revision,
+            package,
+            version,
+            attempt: self.spec.attempt,
+            failure: None,
+        });
         // However it is cut short, some of it may be at the site from now on.
         if !self.status.settled_state.is_installed() {
             self.status.settled_state = AppState::ApplyFailed;

@@ -42,8 +42,12 @@ fn choose_revision(
         let attempt = app.integer("/spec/attempt").and_then(|attempt| attempt.try_into().ok());
         return (app.annotation(REVISION).map(String::from), attempt.unwrap_or(0));
     }
-    // The newest Rollout takes a new site in its stride, unless what it carries is not yet proven.
-    let proven = rollouts.iter().rposition(Known::is_proven).filter(|at| at + 1 < rollouts.len());
+    // A site that has just been made does not wait for a Rollout that is yet to prove itself.
+    let made = site.metadata.creation_timestamp.as_ref().map(|time| time.0);
+    let is_new =
+        site.at("/spec/maintenanceWindow").is_none() && made > rollouts.last().map(|own| own.born);
+    let proven =
+        rollouts.iter().rposition(Known::is_proven).filter(|at| is_new && at + 1 < rollouts.len());
     (proven.and_then(|at| rollouts[at].spec.revision.clone()), 0)
 }
 
@@ -184,7 +188,7 @@ impl Pass<'_> {
         let doomed: Vec<_> = unpicked.iter().copied().filter(|app| !app.is_deleting()).collect();
         let token = removal_token(&doomed);
         let is_allowed = doomed.is_empty()
-            || unpicked.len() <= self.spec.removal_limit.unwrap_or(1) as usize
+            || unpicked.len() <= self.spec.removal_limit() as usize
             || self.set.annotation(CONFIRMATION) == Some(&token);
         let sites = doomed.iter().take(NAMES_SHOWN).map(|app| site_of(app).into()).collect();
         self.status.removal =

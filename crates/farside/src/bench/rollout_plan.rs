@@ -79,7 +79,10 @@ fn fleet(now: Timestamp) -> Result<Snapshot> {
             status: from_value(json!({"wave": 3}))?,
         }],
         selector: LabelSelector::default(),
-        cargo: Cargo::Revision(renderer.map_err(|why| anyhow!(why))?.into()),
+        cargo: Cargo::Revision {
+            renderer: renderer.map_err(|why| anyhow!(why))?.into(),
+            removal_limit: 1,
+        },
     })
 }
 

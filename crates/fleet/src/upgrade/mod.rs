@@ -104,7 +104,13 @@ pub(crate) async fn advance(
         |upgrade: &Upgrade| status.release.as_ref().is_none_or(|own| *own == upgrade.release);
     let Some(mut upgrade) = status.upgrade.clone() else { return Ok(delay) };
     if upgrade.started_at.is_none() {
-        let window = spec.maintenance_window.as_ref().filter(|_| !is_first_or_off(&upgrade));
+        // The Rollout has judged whether its undo can wait for the window.
+        let undoes = site.at("/spec/release").is_none()
+            && Track::Release
+                .assignment(site)
+                .is_some_and(|own| own.undoes && own.outcome.is_none());
+        let window =
+            spec.maintenance_window.as_ref().filter(|_| !undoes && !is_first_or_off(&upgrade));
         match window.map_or(Ok(None), |window| window.opens(now)) {
             Ok(_) if ahead.is_some() => {}
             Ok(None) => upgrade.started_at = Some(now),

@@ -98,12 +98,22 @@ pub fn decide(snapshot: &Snapshot, own: &Known, clocks: &mut Clocks, now: Timest
         let report = Report::Stalled("Superseded", "a newer Rollout has taken over".into());
         return Decision { changes: Vec::new(), status, report, due: None };
     }
+    let is_removed =
+        |(site, seen): &(&Site, &Observed)| site.stage != Stage::Outside && seen.goal.is_none();
+    let removals = match &snapshot.cargo {
+        Cargo::Revision { removal_limit, .. } if undoes && !spec.confirm_removal => {
+            Some(sites.iter().zip(&observed).filter(is_removed).count())
+                .filter(|count| *count > *removal_limit as usize)
+        }
+        _ => None,
+    };
     let terms = Terms {
         strategy: &strategy,
         budgets: &budgets(snapshot, own),
         reached: if undoes { 0 } else { status.wave as usize },
         approved: spec.approved.map(|wave| wave as usize),
-        is_halted: spec.paused || (spec.aborted && !undoes),
+        is_halted: spec.paused || (spec.aborted && !undoes) || removals.is_some(),
+        is_stopped: !undoes && status.stopped_attempt == Some(spec.attempt),
     };
     let plan = plan(&terms, &sites);
     let writer = Writer { snapshot, own, now };
@@ -121,7 +131,16 @@ pub fn decide(snapshot: &Snapshot, own: &Known, clocks: &mut Clocks, now: Timest
     if !undoes {
         status.wave = plan.wave as u32;
     }
-    let report = conclude(own, plan.gate, &mut status, now);
+    let mut report = conclude(own, plan.gate, &mut status, now);
+    if let Some(count) = removals.filter(|_| status.phase == Some(Phase::Undoing)) {
+        status.phase = Some(Phase::AwaitingApproval);
+        report = Report::Stalled(
+            "ConfirmationNeeded",
+            format!(
+                "going back removes the App from {count} sites; `farside rollout approve` allows that"
+            ),
+        );
+    }
     Decision { changes, status, report, due: observer.due }
 }
 
@@ -135,6 +154,7 @@ fn conclude(own: &Known, gate: Gate, status: &mut RolloutStatus, now: Timestamp)
     let (failure, wait) = (first(&status.failures), first(&status.waits));
     let done = format!("{succeeded} of {all} sites");
     let stop = match status.wave {
+        _ if failed == 0 => status.cause.clone().unwrap_or_default(),
         0 => format!("a canary failed{failure}"),
         wave => format!("{failed} failed by wave {wave}{failure}"),
     };
@@ -146,6 +166,7 @@ fn conclude(own: &Known, gate: Gate, status: &mut RolloutStatus, now: Timestamp)
     {
         status.undoing = true;
     }
+    status.stopped_attempt = (gate == Gate::Failure).then_some(spec.attempt);
     if gate == Gate::Failure {
         status.cause = Some(stop.clone());
     } else if !status.undoing {
@@ -173,7 +194,7 @@ fn conclude(own: &Known, gate: Gate, status: &mut RolloutStatus, now: Timestamp)
         _ => (Phase::Running, format!("wave {}: {done} are done{wait}", status.wave)),
     };
     status.phase = Some(phase);
-    if phase == Phase::Completed {
+    if phase == Phase::Completed && succeeded > 0 {
         status.completed_at.get_or_insert(Timestamp::from_second(now.as_second()).unwrap_or(now));
     }
     match phase {
@@ -203,7 +224,7 @@ impl Writer<'_> {
         let (assigned_key, ahead_key) = (spec.track().assigned(), spec.track().ahead());
         let download = match &self.snapshot.cargo {
             Cargo::Releases(_) => spec.goal().into(),
-            Cargo::Revision(renderer) => renderer.package(),
+            Cargo::Revision { renderer, .. } => renderer.package(),
         };
         let goes_on = !undoes && !spec.aborted && plan.gate != Gate::Failure;
         let starts: BTreeMap<_, _> = plan.starts.iter().copied().collect();
@@ -277,10 +298,16 @@ impl Writer<'_> {
             });
             earlier.map(|other| other.spec.goal().into()).next()
         };
+        // A site may have come right after it was counted as failed.
+        let has_held = |last: &Assignment, runs: &str| {
+            let was_proven = |other: &Known| other.name == last.rollout && other.is_proven();
+            last.outcome == Some(Outcome::Succeeded)
+                || (last.goal.as_deref() == Some(runs)
+                    && !seen.place.is_broken(track)
+                    && self.snapshot.rollouts.iter().any(was_proven))
+        };
         let previous = match (&seen.assigned, seen.place.runs(track)) {
-            (Some(last), Some(_)) if last.outcome != Some(Outcome::Succeeded) => {
-                last.previous.clone()
-            }
+            (Some(last), Some(runs)) if !has_held(last, runs) => last.previous.clone(),
             (_, Some(runs)) => Some(runs.into()),
             (_, None) => proven(),
         };
@@ -332,6 +359,7 @@ pub fn rehearse(snapshot: &Snapshot, own: &Known, now: Timestamp) -> Rehearsal {
         reached: 0,
         approved: Some(usize::MAX),
         is_halted: false,
+        is_stopped: false,
     };
     let mut waves = vec![Vec::new(); strategy.all_waves().len()];
     loop {

@@ -40,7 +40,10 @@ impl Fleet {
             functions: vec![Arc::default(); size],
             rollouts: Vec::new(),
             selector: LabelSelector::default(),
-            cargo: Cargo::Revision(Renderer::new(from_value(revision).unwrap()).unwrap().into()),
+            cargo: Cargo::Revision {
+                renderer: Renderer::new(from_value(revision).unwrap()).unwrap().into(),
+                removal_limit: 1,
+            },
         };
         let mut fleet = Self { snapshot, clocks: Clocks::default(), now: Timestamp::UNIX_EPOCH };
         (0..size).for_each(|at| fleet.show(at, ready("True", "Applied", ""), "Ready"));
@@ -264,4 +267,100 @@ fn the_status_stays_small_at_ten_thousand_sites() {
     let status = fleet.pass(1);
     assert_eq!((status.counts.failed, status.counts.pending), (5000, 5000));
     assert!(json!(status).to_string().len() < 8 << 10, "{status:?}");
+}
+
+#[test]
+fn a_stop_holds_when_the_failed_site_leaves() {
+    let mut fleet = Fleet::new(3, json!({"soak": "0s"}));
+    fleet.pass(0);
+    fleet.fail(0, "no such key");
+    fleet.pass(1);
+    fleet.snapshot.selector = "pair=1".parse().unwrap();
+    let status = fleet.pass(1);
+    assert_eq!(
+        (status.phase, status.cause.as_deref()),
+        (Some(Phase::Stopped), Some("a canary failed; s0: no such key"))
+    );
+    assert_eq!(fleet.goals(), "new - -");
+    fleet.snapshot.rollouts[0].spec.attempt = 1;
+    assert_eq!((fleet.pass(1).wave, fleet.goals().as_str()), (0, "new - new"));
+}
+
+#[test]
+fn sites_that_turn_up_late_still_meet_the_canary_and_the_approval() {
+    let mut fleet = Fleet::new(3, json!({"soak": "0s", "waves": [{"approval": true}]}));
+    let give = |fleet: &mut Fleet, variables: Value| {
+        (0..3).for_each(|at| fleet.site(at).body["spec"]["variables"] = variables.clone())
+    };
+    give(&mut fleet, json!({}));
+    assert_eq!(fleet.pass(0).completed_at, None);
+    give(&mut fleet, json!({"v": "1"}));
+    fleet.pass(1);
+    fleet.heal(0);
+    assert_eq!(
+        (fleet.pass(1).phase, fleet.goals().as_str()),
+        (Some(Phase::AwaitingApproval), "new - -")
+    );
+}
+
+#[test]
+fn undoing_a_revert_leaves_what_was_there_before_it() {
+    let all_at_once = json!({"soak": "0s", "canaries": {"count": 0}});
+    let mut fleet = Fleet::new(2, all_at_once.clone());
+    fleet.pass(0);
+    (0..2).for_each(|at| fleet.heal(at));
+    fleet.pass(1);
+    fleet.start("web", "bad", json!({}));
+    fleet.pass(1);
+    fleet.fail(0, "no such key");
+    fleet.pass(1);
+    fleet.start("web", "new", all_at_once);
+    fleet.pass(1);
+    fleet.snapshot.rollouts[2].spec.undo = true;
+    fleet.pass(1);
+    assert_eq!(fleet.goals(), "new new");
+}
+
+#[test]
+fn an_undo_that_removes_many_apps_waits_for_approval() {
+    let mut fleet = Fleet::new(2, json!({"soak": "0s", "canaries": {"count": 0}}));
+    fleet.snapshot.apps = vec![Arc::default(); 2];
+    fleet.pass(0);
+    (0..2).for_each(|at| fleet.heal(at));
+    fleet.snapshot.rollouts[0].spec.undo = true;
+    assert_eq!(
+        (fleet.pass(1).phase, fleet.goals().as_str()),
+        (Some(Phase::AwaitingApproval), "new new")
+    );
+    fleet.snapshot.rollouts[0].spec.confirm_removal = true;
+    assert_eq!((fleet.pass(1).phase, fleet.goals().as_str()), (Some(Phase::Undoing), "- -"));
+}
+
+#[test]
+fn the_failure_of_an_earlier_operation_is_not_charged_to_the_fix() {
+    for (attempt, phase) in [(0, Phase::Running), (1, Phase::Stopped)] {
+        let mut fleet = Fleet::new(1, json!({}));
+        fleet.pass(0);
+        fleet.show(0, ready("Unknown", "Progressing", ""), "Deploying");
+        Arc::make_mut(&mut fleet.snapshot.apps[0]).body["status"]["operation"] =
+            json!({"attempt": attempt, "failure": "x"});
+        assert_eq!(fleet.pass(1).phase, Some(phase));
+    }
+}
+
+#[test]
+fn a_release_that_waits_for_a_window_keeps_its_time_and_its_budget() {
+    let mut fleet = Fleet::new(2, json!({"budgets": [{"label": "pair"}], "timeout": "1m"}));
+    fleet.snapshot.rollouts[0].spec.app_set = None;
+    let revision = std::mem::replace(&mut fleet.snapshot.cargo, Cargo::Releases(Vec::new()));
+    fleet.pass(0);
+    fleet.site(0).body["status"] = json!({"state": "Ready", "assignment": 1, "upgrade": {}});
+    fleet.pass(1);
+
+    let releases = std::mem::replace(&mut fleet.snapshot.cargo, revision);
+    fleet.start("web", "new", json!({}));
+    assert_eq!((fleet.pass(72_000).counts.pending, fleet.goals().as_str()), (2, "- -"));
+    fleet.snapshot.cargo = releases;
+    fleet.site(0).body["status"]["upgrade"]["startedAt"] = json!(fleet.now);
+    assert_eq!((fleet.pass_of(0, 1).counts.failed, fleet.pass_of(0, 60).counts.failed), (0, 1));
 }

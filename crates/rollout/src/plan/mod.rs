@@ -63,6 +63,8 @@ pub(crate) struct Terms<'a> {
     pub reached: usize,
     pub approved: Option<usize>,
     pub is_halted: bool,
+    /// A failure has stopped it, though that site may have left it since.
+    pub is_stopped: bool,
 }
 
 /// Why it goes no further for now.
@@ -96,12 +98,15 @@ impl Site<'_> {
     fn is_under_way(&self) -> bool {
         matches!(self.stage, Stage::Working(_) | Stage::Soaking)
     }
+}
 
-    /// One that had the change before this Rollout began counts while it is seen to be well.
-    fn vouches_for(&self, canaries: &Wave) -> bool {
-        let had_it = self.wave.is_none() && self.standing == Standing::Up && self.is_in(canaries);
-        self.stage == Stage::Succeeded && (self.wave == Some(0) || had_it)
-    }
+/// Until a canary has been started, a site that had the change before counts, while it is well.
+fn is_vouched_for(canaries: &Wave, sites: &[Site]) -> bool {
+    let has_own = sites.iter().any(|site| site.wave == Some(0));
+    let had_it =
+        |site: &Site| site.wave.is_none() && site.standing == Standing::Up && site.is_in(canaries);
+    let counts = |site: &Site| if has_own { site.wave == Some(0) } else { had_it(site) };
+    sites.iter().any(|site| site.stage == Stage::Succeeded && counts(site))
 }
 
 fn share(percent: u32, of: usize) -> usize {
@@ -131,7 +136,7 @@ pub(crate) fn plan(terms: &Terms, sites: &[Site]) -> Plan {
         wave: terms.reached.min(waves.len() - 1),
         gate: Gate::Failure,
     };
-    if has_failed(terms.strategy, sites) {
+    if terms.is_stopped || has_failed(terms.strategy, sites) {
         return plan;
     }
     let working = sites.iter().filter(|site| matches!(site.stage, Stage::Working(_))).count();
@@ -149,6 +154,10 @@ pub(crate) fn plan(terms: &Terms, sites: &[Site]) -> Plan {
     };
     let mut gate = Gate::End;
     for (number, wave) in waves.iter().enumerate() {
+        // Sites that turn up later must find the remaining gates still shut.
+        if !has_pending && number > planner.plan.wave {
+            break;
+        }
         let is_passed = number < planner.plan.wave;
         if has_pending && wave.approval && terms.approved < Some(number) && !is_passed {
             gate = Gate::Approval(number);
@@ -159,9 +168,7 @@ pub(crate) fn plan(terms: &Terms, sites: &[Site]) -> Plan {
             (size(wave, sites), || sites.iter().filter(|s| s.wave == Some(number)));
         let is_open = planner.fill(number, wave, size.saturating_sub(members().count()))
             || members().any(Site::is_under_way);
-        let is_unproven = || {
-            number == 0 && wave.count != Some(0) && !sites.iter().any(|site| site.vouches_for(wave))
-        };
+        let is_unproven = || number == 0 && wave.count != Some(0) && !is_vouched_for(wave, sites);
         if !is_passed && (is_open || (has_pending && is_unproven())) {
             gate = if is_open { Gate::Working } else { Gate::NoCanary };
             break;

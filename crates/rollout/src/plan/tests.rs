@@ -32,6 +32,7 @@ fn plan_of(strategy: Value, reached: usize, states: &str) -> (String, Gate, Vec<
             'X' => (Stage::Failed(String::new()), Standing::Broken, Some(0)),
             'L' => (Stage::Lost, Standing::Broken, Some(0)),
             'S' => (Stage::Soaking, Standing::Busy, Some(0)),
+            'h' => (Stage::Succeeded, Standing::Up, None),
             'w' => (Stage::Working(String::new()), Standing::Busy, Some(1)),
             's' => (Stage::Soaking, Standing::Busy, Some(1)),
             'd' => (Stage::Succeeded, Standing::Up, Some(1)),
@@ -60,6 +61,7 @@ fn plan_of(strategy: Value, reached: usize, states: &str) -> (String, Gate, Vec<
         reached,
         approved: None,
         is_halted: false,
+        is_stopped: false,
     };
     let plan = plan(&terms, &sites);
     let starts = plan.starts.iter().map(|(at, wave)| format!("{}{wave}", name(*at))).collect();
@@ -86,6 +88,7 @@ fn each_rule_chooses_its_sites() {
         (json!({}), 0, "?zb.", "d0", Working),
         (json!({}), 0, "..f.", "c0", Working),
         (json!({}), 0, "L...", "", NoCanary),
+        (json!({}), 0, "Lh..", "", NoCanary),
         (json!({"canaries": named("b")}), 0, ".?..", "", NoCanary),
         (json!({"canaries": {"count": 2}}), 0, "LC..", "c1d1", Working),
         (json!({"waves": [{"percent": 34}]}), 0, "C.....", "b1c1d1", Working),
@@ -135,6 +138,7 @@ fn simulate(lots: &[Lot], strategy: &Strategy) -> Result<(), TestCaseError> {
         reached: 0,
         approved: None,
         is_halted: false,
+        is_stopped: false,
     };
     let mut ends = vec![0; lots.len()];
     let down = |sites: &[Site], budget: &Budget, floor: Standing| {

@@ -86,7 +86,7 @@ pub(super) async fn run(hub: &Hub, sets: &[Given], output: &Output) -> Result<()
             all.extend((at == all.len()).then_some(touch));
             all[at].sites.push(site.name().into());
         }
-        let limit = set.spec.removal_limit.unwrap_or(1) as usize;
+        let limit = set.spec.removal_limit() as usize;
         for touch in all[first..]
             .iter_mut()
             .filter(|own| own.action == Action::Remove && own.sites.len() > limit)

@@ -140,6 +140,9 @@ fn change(command: &Command, Known { spec, status, .. }: &Known) -> Result<(Valu
             (json!({"aborted": true}), Phase::Aborted)
         }
         Command::Undo(_) => (json!({"undo": true, "paused": false}), Phase::Undone),
+        Command::Approve(_) if undoes && phase == Phase::AwaitingApproval => {
+            (json!({"confirmRemoval": true}), Phase::Undone)
+        }
         Command::Approve(_) => {
             ensure!(
                 phase == Phase::AwaitingApproval,
@@ -151,7 +154,7 @@ fn change(command: &Command, Known { spec, status, .. }: &Known) -> Result<(Valu
         }
         _ => {
             ensure!(
-                spec.paused || status.counts.failed > 0,
+                spec.paused || status.counts.failed > 0 || phase == Phase::Stopped,
                 "it is {phase}, and is neither paused nor has a failed site"
             );
             let retries = !spec.paused || phase == Phase::Stopped;

@@ -97,9 +97,14 @@ async fn many(hub: &Hub, args: &Args, file: &Path, releases: Option<&[Object]>) 
         all.iter().map(|site| (site.name(), site)).collect();
     let place = |entry: &Entry| format!("{}: {}", file.display(), entry.name);
     for entry in &mut entries {
+        // What a site has stays, unless its row says otherwise.
+        let set = |flag: bool, pointer| {
+            let has = known.get(entry.name.as_str()).and_then(|site| site.at(pointer)?.as_bool());
+            flag.then_some(true).or(has)
+        };
         (entry.ha, entry.require_approval) = (
-            entry.ha.or(args.ha.then_some(true)),
-            entry.require_approval.or(args.require_approval.then_some(true)),
+            entry.ha.or(set(args.ha, "/spec/highAvailability")),
+            entry.require_approval.or(set(args.require_approval, "/spec/requireApproval")),
         );
         entry.release = match known.get(entry.name.as_str()) {
             Some(site) => site.text("/spec/initialRelease").map(String::from),

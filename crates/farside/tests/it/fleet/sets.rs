@@ -105,6 +105,9 @@ async fn an_inventory_can_be_run_again_and_status_groups_its_sites() {
     );
     holds(&String::from_utf8(claims.unwrap()).unwrap(), &["\"oslo\"", "10.0.0.2/24"]);
 
+    holds(&succeeded(create("name,requireApproval\nrome,yes\n")), &["1 changed"]);
+    holds(&succeeded(create("name\nrome\n")), &["1 unchanged"]);
+
     // One that the server refuses keeps the others from being written.
     holds(
         &failed(create("name,ha\nbern,\nrome,true\n")),

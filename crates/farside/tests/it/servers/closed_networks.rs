@@ -26,10 +26,13 @@ async fn push(port: u16, tag: &str) -> Vec<u8> {
     let busybox =
         [std::fs::read(programs.path(Program::Busybox).unwrap()).unwrap(), tag.into()].concat();
     let archive = busybox_image(&format!("vendor.test/upf:{tag}"), &busybox).unwrap();
-    let (files, client) = (
-        Tree::unpack_whole(&archive).unwrap(),
-        reqwest::Client::builder().no_proxy().build().unwrap(),
-    );
+    let (mut files, client) =
+        (Tree::default(), reqwest::Client::builder().no_proxy().build().unwrap());
+    for mut entry in tar::Archive::new(&archive[..]).entries().unwrap().flatten() {
+        let mut content = Vec::new();
+        std::io::copy(&mut entry, &mut content).unwrap();
+        files.insert(entry.path().unwrap().to_str().unwrap(), content).unwrap();
+    }
     let index: Value = serde_json::from_slice(files.get("index.json").unwrap()).unwrap();
     let base = format!("http://127.0.0.1:{port}/v2/upf");
     for (path, content) in files.under("blobs") {
