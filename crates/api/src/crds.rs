@@ -3,20 +3,44 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-use crate::{app, app_set, flux, nephio, release, rollout, site};
+use crate::{app, app_set, flux, nephio, product, release, rollout, site};
 
 /// The label, with the value `farside`, on a CRD that Farside installed and so may update.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
+fn rule(rule: &str, message: &str) -> Value {
+    json!({"rule": rule, "message": message})
+}
+
+fn fixed(field: &str, default: &str) -> Value {
+    let [new, old] = ["self", "oldSelf"]
+        .map(|spec| format!("(has({spec}.{field}) ? {spec}.{field} : {default})"));
+    rule(&format!("{new} == {old}"), &format!("{field} cannot be changed"))
+}
+
+fn name(pattern: &str, message: &str) -> Vec<Value> {
+    vec![rule(&format!("self.metadata.name.matches('^{pattern}$')"), message)]
+}
+
+/// Adds rules of the spec, and of the name.
+fn with_rules((mut crd, of_spec, of_name): (Value, Vec<Value>, Vec<Value>)) -> Value {
+    if let Some(schema) = crd.pointer_mut(SCHEMA) {
+        if !of_spec.is_empty() {
+            schema["properties"]["spec"]["x-kubernetes-validations"] = of_spec.into();
+        }
+        // These are the kinds that people write, and wait on by kstatus.
+        if !of_name.is_empty() {
+            schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+            schema["x-kubernetes-validations"] = of_name.into();
+        }
+    }
+    crd
+}
+
+/// The hub's kinds.
 pub fn farside_crds() -> Vec<Value> {
-    let rule = |rule: &str, message: &str| json!({"rule": rule, "message": message});
-    let fixed = |field: &str, default: &str| {
-        let [new, old] = ["self", "oldSelf"]
-            .map(|spec| format!("(has({spec}.{field}) ? {spec}.{field} : {default})"));
-        rule(&format!("{new} == {old}"), &format!("{field} cannot be changed"))
-    };
     let site_rules = vec![
         fixed("mode", "'Managed'"),
         fixed("highAvailability", "false"),
@@ -90,9 +114,6 @@ pub fn farside_crds() -> Vec<Value> {
         ),
         one_origin.clone(),
     ];
-    let name = |pattern: &str, message| {
-        vec![rule(&format!("self.metadata.name.matches('^{pattern}$')"), message)]
-    };
     let site_name = name(
         "[a-z0-9-]{1,50}",
         "a site's name has at most 50 lower-case letters, digits and dashes",
@@ -125,20 +146,34 @@ pub fn farside_crds() -> Vec<Value> {
         (set, Vec::new(), set_name),
         (generate::<rollout::Rollout>(), rollout_rules, short_name),
     ];
-    let with_rules = |(mut crd, of_spec, of_name): (Value, Vec<Value>, Vec<Value>)| {
-        if let Some(schema) = crd.pointer_mut(SCHEMA) {
-            if !of_spec.is_empty() {
-                schema["properties"]["spec"]["x-kubernetes-validations"] = of_spec.into();
-            }
-            // These are the kinds that people write, and wait on by kstatus.
-            if !of_name.is_empty() {
-                schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
-                schema["x-kubernetes-validations"] = of_name.into();
-            }
-        }
-        crd
-    };
     kinds.map(with_rules).into()
+}
+
+/// The operator's kinds.
+pub fn product_crds() -> Vec<Value> {
+    let frozen = rule(
+        "self == oldSelf",
+        "a Product cannot be changed; make a new version, or delete this one first",
+    );
+    // A release is named after its instance and its part, in 53 characters.
+    let short = name(
+        "[a-z0-9-]{1,24}",
+        "an instance's name has at most 24 lower-case letters, digits and dashes",
+    );
+    let mut crds = [
+        (generate::<product::Product>(), vec![frozen], Vec::new()),
+        (generate::<product::ProductInstance>(), vec![fixed("product", "''")], short),
+        (generate::<product::Component>(), Vec::new(), Vec::new()),
+    ]
+    .map(with_rules);
+    let unseen = |type_| json!({"type": type_, "status": "Unknown", "reason": "Pending", "message": "waiting for `farside operator`"});
+    let conditions = [product::RECONCILED, product::AVAILABLE].map(unseen);
+    for status in
+        crds.iter_mut().filter_map(|crd| crd.pointer_mut(&format!("{SCHEMA}/properties/status")))
+    {
+        status["default"] = json!({"observedGeneration": -1, "conditions": conditions});
+    }
+    crds.into()
 }
 
 pub fn nephio_crds() -> Vec<Value> {
@@ -247,7 +282,7 @@ mod tests {
 
     #[test]
     fn every_field_has_a_description() {
-        for mut crd in [nephio_crds(), flux_crds(), farside_crds()].concat() {
+        for mut crd in [nephio_crds(), flux_crds(), farside_crds(), product_crds()].concat() {
             let name = crd["metadata"]["name"].clone();
             each_schema(crd.pointer_mut(SCHEMA).unwrap(), &|schema| {
                 for (field, property) in

@@ -40,6 +40,7 @@ impl Kind {
 
 pub const CONFIG_MAP: Kind = Kind::known("v1", "ConfigMap");
 pub const NAMESPACE: Kind = Kind::known("v1", "Namespace");
+pub const NODE: Kind = Kind::known("v1", "Node");
 pub const POD: Kind = Kind::known("v1", "Pod");
 pub const SECRET: Kind = Kind::known("v1", "Secret");
 pub const VOLUME_CLAIM: Kind = Kind::known("v1", "PersistentVolumeClaim");
@@ -63,6 +64,9 @@ pub const APP: Kind = Kind::known("farside.dev/v1alpha1", "App");
 pub const APP_PACKAGE: Kind = Kind::known("farside.dev/v1alpha1", "AppPackage");
 pub const APP_SET: Kind = Kind::known("farside.dev/v1alpha1", "AppSet");
 pub const ROLLOUT: Kind = Kind::known("farside.dev/v1alpha1", "Rollout");
+pub const PRODUCT: Kind = Kind::known("farside.dev/v1alpha1", "Product");
+pub const PRODUCT_INSTANCE: Kind = Kind::known("farside.dev/v1alpha1", "ProductInstance");
+pub const COMPONENT: Kind = Kind::known("farside.dev/v1alpha1", "Component");
 pub const RELEASE: Kind = Kind::known("farside.dev/v1alpha1", "Release");
 
 pub const NF_DEPLOYMENT: Kind = Kind::known("workload.nephio.org/v1alpha2", "NFDeployment");

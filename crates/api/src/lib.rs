@@ -10,6 +10,7 @@ pub mod flux;
 pub mod kinds;
 pub mod nephio;
 mod object;
+pub mod product;
 pub mod registry;
 pub mod release;
 pub mod rollout;
@@ -19,7 +20,7 @@ pub mod upgrade;
 
 pub use causes::{group_causes, some_of};
 pub use condition::{Condition, Conditions, READY, RECONCILING, STALLED, Truth};
-pub use crds::{MANAGED_BY, farside_crds, flux_crds, nephio_crds};
+pub use crds::{MANAGED_BY, farside_crds, flux_crds, nephio_crds, product_crds};
 pub use duration::GoDuration;
 pub use kinds::Kind;
 pub use object::{DecodeError, Object, ObjectRef};

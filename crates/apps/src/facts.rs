@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use farside_api::{Kind, Object, ObjectRef, kinds};
+use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::Cluster;
 use serde_json::{Value, json};
 
@@ -24,7 +24,7 @@ pub(crate) async fn gather(
         None => None,
     };
     let nodes =
-        site.list(&Kind::new("v1", "Node"), "", "").await.context("cannot count the nodes")?;
+        site.list(&farside_api::kinds::NODE, "", "").await.context("cannot count the nodes")?;
     Ok(of(&record.unwrap_or_default(), &nodes, &kubernetes_version(site).await?))
 }
 

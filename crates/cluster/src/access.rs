@@ -20,7 +20,7 @@ pub enum Trust {
 }
 
 impl Trust {
-    fn covers(&self, namespace: &str) -> bool {
+    pub fn covers(&self, namespace: &str) -> bool {
         match self {
             Self::Namespaces(trusted) => trusted.contains(namespace),
             Self::Everyone => true,

@@ -193,6 +193,7 @@ impl Cluster {
         pod: &ObjectRef,
         container: &str,
         lines: usize,
+        most_bytes: usize,
     ) -> Result<String, ClusterError> {
         let pods =
             Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.client.clone(), &pod.namespace);
@@ -200,7 +201,7 @@ impl Cluster {
         let params = kube::api::LogParams {
             container,
             tail_lines,
-            limit_bytes: Some(8 << 10),
+            limit_bytes: Some(most_bytes as i64),
             ..Default::default()
         };
         self.send(pods.logs(&pod.name, &params)).await

@@ -7,6 +7,8 @@ use farside_api::{Condition, Conditions, READY, RECONCILING, STALLED, Truth};
 pub enum Report {
     Ready(&'static str, String),
     Working(String),
+    /// The same, for a kind whose conditions are never Unknown.
+    Pending(String),
     Stalled(&'static str, String),
     Unhealthy(&'static str, String),
     Unknown(String),
@@ -17,6 +19,7 @@ impl Report {
         let (truth, reason, message, also) = match self {
             Self::Ready(reason, message) => (Truth::True, *reason, message, None),
             Self::Working(message) => (Truth::Unknown, "Progressing", message, Some(RECONCILING)),
+            Self::Pending(message) => (Truth::False, "Progressing", message, Some(RECONCILING)),
             Self::Stalled(reason, message) => (Truth::False, *reason, message, Some(STALLED)),
             Self::Unhealthy(reason, message) => (Truth::False, *reason, message, None),
             Self::Unknown(message) => (Truth::Unknown, "Unknown", message, None),

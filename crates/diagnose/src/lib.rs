@@ -18,4 +18,5 @@ pub use flux::{
     source_finding,
 };
 pub use local::{BY_REPORT, BY_WORKLOADS, LocalFunction};
+pub use pod::trouble as pod_trouble;
 pub use workload::{examine, health, is_workload};

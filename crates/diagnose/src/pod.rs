@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::{Finding, State};
 
 /// What holds a pod back, unless it is only starting.
-pub(crate) fn trouble(pod: &Object) -> Option<Finding> {
+pub fn trouble(pod: &Object) -> Option<Finding> {
     if pod.is_deleting() {
         return None;
     }

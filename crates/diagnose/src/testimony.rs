@@ -44,7 +44,7 @@ pub(crate) async fn of(cluster: &Cluster, object: &Object) -> Vec<String> {
         let has_run = container["state"]["waiting"].is_null()
             || container["lastState"]["terminated"].is_object();
         let Some(name) = container["name"].as_str().filter(|_| has_run) else { continue };
-        match cluster.log_tail(&object.reference(), name, LOG_LINES).await {
+        match cluster.log_tail(&object.reference(), name, LOG_LINES, 8 << 10).await {
             Ok(log) => lines.extend(log.lines().map(|line| format!("log {name}: {line}"))),
             Err(error) => lines.push(format!("cannot read the log of {name}: {error}")),
         }

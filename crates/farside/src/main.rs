@@ -13,8 +13,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    app, app_set, crds, health, hub, image, install, nf, node, operator, programs, release,
-    rollout, sandbox, site, status, why,
+    app, app_set, crds, health, hub, image, install, nf, node, operator, product, programs,
+    release, rollout, sandbox, site, status, why,
 };
 
 /// Runs network functions on a fleet of edge Kubernetes sites.
@@ -54,6 +54,9 @@ enum Command {
     App(app::Args),
     /// The same, with StarlingX's own commands; a link called `system` runs them too
     System(app::system::Args),
+    /// Work with products that have many parts
+    #[command(subcommand)]
+    Product(product::Command),
     /// Work with network functions
     #[command(subcommand)]
     Nf(nf::Command),
@@ -61,7 +64,7 @@ enum Command {
     Health(health::Args),
     /// Run the hub's controllers against a cluster
     Hub(hub::Args),
-    /// Run a site's own controllers: the engine, conversion, and local NFDeployments
+    /// Run a site's own controllers: products, the engine, conversion, and local NFDeployments
     Operator(operator::Args),
     /// Install the CRDs on a cluster
     Install(install::Args),
@@ -144,6 +147,7 @@ async fn run(command: Command, connection: &connection::Connection) -> Result<()
         Command::AppSet(command) => app_set::run(command, connection).await,
         Command::Rollout(command) => rollout::run(command, connection).await,
         Command::System(args) => app::system::run(args, connection).await,
+        Command::Product(command) => product::run(command, connection).await,
         Command::Nf(command) => nf::run(command, connection).await,
         Command::Health(args) => health::run(&args),
         Command::Hub(args) => hub::run(args, connection).await,

@@ -47,12 +47,17 @@ pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    wide_table(header.map(String::from).into(), rows.into_iter().map(Vec::from))
+}
+
+/// The same, with as many columns as it turns out to need.
+pub fn wide_table(header: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let cell = |text: String| {
         if text.is_empty() { "-".into() } else { text.replace(char::is_control, " ") }
     };
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(cell)));
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(cell)));
     for column in table.column_iter_mut() {
         column.set_padding((0, 3));
     }

@@ -2,6 +2,7 @@
 
 mod input;
 mod leaves;
+mod order;
 mod secrets;
 mod set;
 mod tree;
@@ -11,6 +12,7 @@ mod yaml;
 
 pub use input::{Document, InputError, objects_in, read_inputs};
 pub use leaves::{Leaf, leaves};
+pub use order::dependency_order;
 pub use secrets::Secrets;
 pub use set::{SetError, SetMode, set_value, set_values};
 pub use tree::{Tree, TreeError, clean_path};

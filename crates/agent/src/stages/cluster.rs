@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use farside_api::ObjectRef;
 use farside_api::upgrade::minor;
-use farside_api::{Kind, ObjectRef};
 use farside_cluster::Cluster;
 use farside_node::etcd::{Etcd, Membership};
 use farside_node::{Component, PAUSE_IMAGE, Ports, Worker};
@@ -15,7 +15,7 @@ use super::{Node, host_of, monitor};
 const PORTS: Ports = Ports::STANDARD;
 
 pub(crate) fn node_named(name: &str) -> ObjectRef {
-    ObjectRef::new(Kind::new("v1", "Node"), "", name)
+    ObjectRef::new(farside_api::kinds::NODE, "", name)
 }
 
 impl Node {

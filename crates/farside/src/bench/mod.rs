@@ -3,6 +3,7 @@
 mod agent;
 mod apps;
 mod dependencies;
+mod product;
 mod proxy;
 mod rollout_plan;
 mod status;
@@ -40,6 +41,8 @@ enum Benchmark {
     Apps,
     /// How long one planning pass of a Rollout takes, over 10,000 sites
     RolloutPlan,
+    /// How soon a product is Available after its last pod, and what a quiet discovery run writes
+    Product,
 }
 
 #[derive(Serialize)]
@@ -69,6 +72,10 @@ pub async fn run(args: Args) -> Result<()> {
             Benchmark::Apps => {
                 measured.push(apps::plan(args.package.as_deref()).await?);
                 measured.extend(with_sandbox(place(1), &mut stop, apps::apply).await?);
+                continue;
+            }
+            Benchmark::Product => {
+                measured.extend(with_sandbox(place(1), &mut stop, product::run).await?);
                 continue;
             }
             Benchmark::RolloutPlan => rollout_plan::run()?,

@@ -1,7 +1,7 @@
 //! `farside crds`.
 
 use anyhow::Result;
-use farside_api::{farside_crds, flux_crds, nephio_crds};
+use farside_api::{farside_crds, flux_crds, nephio_crds, product_crds};
 use farside_manifest::to_yaml;
 use serde_json::json;
 
@@ -18,9 +18,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     if args.markdown {
-        return print(&super::reference::page(&[nephio_crds(), farside_crds()].concat()));
+        return print(&super::reference::page(
+            &[nephio_crds(), farside_crds(), product_crds()].concat(),
+        ));
     }
-    let crds = [farside_crds(), nephio_crds(), flux_crds()].concat();
+    let crds = [farside_crds(), product_crds(), nephio_crds(), flux_crds()].concat();
     print(&match args.output.format {
         Some(Format::Json) => serde_json::to_string_pretty(
             &json!({"apiVersion": "v1", "kind": "List", "items": crds}),

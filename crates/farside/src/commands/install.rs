@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farside_api::{MANAGED_BY, ObjectRef, farside_crds, flux_crds, nephio_crds};
+use farside_api::{MANAGED_BY, ObjectRef, farside_crds, flux_crds, nephio_crds, product_crds};
 use farside_cluster::lease::{HubState, hub_state};
 use farside_cluster::{Observer, ensure_crds};
 use farside_nf::conversion::{Adoption, adopt, is_settled};
@@ -31,7 +31,7 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     if is_ours == Some(true) {
         crds.remove(0);
     }
-    crds.extend(farside_crds());
+    crds.extend([farside_crds(), product_crds()].concat());
     if !farside_delivery::flux_is_deployed(&observer, &cluster).await? {
         crds.extend(flux_crds());
     }

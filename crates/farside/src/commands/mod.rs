@@ -14,6 +14,7 @@ pub mod install;
 pub mod nf;
 pub mod node;
 pub mod operator;
+pub mod product;
 pub mod programs;
 mod reference;
 pub mod release;

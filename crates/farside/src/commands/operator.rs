@@ -9,9 +9,10 @@ use anyhow::{Context, Result};
 use axum::http::StatusCode;
 use axum::routing::get;
 use farside_cluster::lease::Seat;
-use farside_cluster::{Clusters, Observer};
+use farside_cluster::{Clusters, Observer, ensure_crds};
 use farside_link::HubInfo;
 use farside_nf::conversion::{Reach, Webhook};
+use farside_products::Operator;
 
 use super::controllers::{Controllers, host_and_port, listen};
 use crate::connection::Connection;
@@ -29,6 +30,9 @@ pub struct Args {
     /// The API server reaches it through the Service farside-system/farside-operator
     #[arg(long, conflicts_with = "webhook_address")]
     webhook_service: bool,
+    /// An image of this program, for products' Jobs [default: the one that Farside runs on the cluster]
+    #[arg(long)]
+    image: Option<String>,
     /// Answer /healthz and /readyz on this port
     #[arg(long, value_name = "PORT")]
     health_port: Option<u16>,
@@ -74,6 +78,12 @@ impl Args {
         state: &Path,
         is_ready: &AtomicBool,
     ) -> Result<()> {
+        ensure_crds(clusters.hub(), farside_api::product_crds()).await?;
+        let products = Operator {
+            clusters: clusters.clone(),
+            fetch: super::product::fetch(),
+            image: self.image.clone(),
+        };
         let observer = Observer::default();
         let has_hub = async || {
             observer.get(clusters.hub(), &HubInfo::name()).await.map(|found| found.is_some())
@@ -96,6 +106,7 @@ impl Args {
         };
         tokio::select! {
             outcome = beside_hub => outcome,
+            () = products.run() => Ok(()),
             () = farside_nf::provide(clusters.clone()) => Ok(()),
         }
     }

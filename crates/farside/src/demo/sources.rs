@@ -1,8 +1,8 @@
 //! Beacon, the tour's network function: a directory and a registrar from Git, and a gateway from a chart.
-//! Beside it, Pager is a StarlingX application.
+//! Beside it, Pager is a StarlingX application, and Relay is the example product.
 
 use anyhow::Result;
-use farside_manifest::Tree;
+use farside_manifest::{Tree, to_yaml};
 use farside_sandbox::{BUSYBOX_IMAGE, Layout, Origin};
 
 /// Each version of the gateway, and its image. The second names one that was never pushed.
@@ -56,6 +56,13 @@ pub(super) fn publish(layout: &Layout) -> Result<()> {
     let pager = files!("": "pager/metadata.yaml", "pager/manifest.yaml", "pager/charts/pager/Chart.yaml", "pager/charts/pager/values.yaml", "pager/charts/pager/templates/pager.yaml");
     manifests.graft("", &tree(&pager, &[("image", BUSYBOX_IMAGE)])?)?;
     origin.publish_chart("charts/beacon", &manifests.within("pager/charts/pager"))?;
+    let (server, product) = crate::commands::product::example::in_sandbox(&origin, "relay")?;
+    for (file, objects) in [("relay-charts.yaml", &server[..]), ("relay.yaml", &product)] {
+        manifests.insert(
+            file,
+            objects.iter().map(to_yaml).collect::<Result<Vec<_>, _>>()?.join("---\n"),
+        )?;
+    }
     for site in ["site-1", "site-2"] {
         manifests.insert(
             &format!("{site}.yaml"),

@@ -78,6 +78,17 @@ pub(super) async fn fleet(guide: &Guide<'_>) -> Result<()> {
     guide.run("farside site upgrade site-2 --to next --wait --timeout 5m").await?;
     guide.run(&page("site-2")).await?;
 
+    heading("Ask whether the sites could run a product in five parts; one check fails")?;
+    let at_site = |line: &str| format!("kubectl --kubeconfig site-1.kubeconfig {line}");
+    guide.run(&at_site("apply -f beacon/relay-charts.yaml")).await?;
+    guide.run_to_failure("farside product check -f beacon/relay.yaml --all-sites").await?;
+
+    heading("Mend that at one site, and install the product there with one resource")?;
+    guide.run(&at_site("label node node-1 relay.example/clock=ptp")).await?;
+    guide.run(&at_site("apply -f beacon/relay.yaml")).await?;
+    guide.run(&at_site("wait productinstance/relay --for=condition=Ready --timeout=3m")).await?;
+    guide.run(&at_site("get productinstances,components")).await?;
+
     heading(
         "Put a plain chart on every site with one AppSet, each with its own values, canary first",
     )?;

@@ -24,7 +24,7 @@ async fn a_site_of_four_nodes_forms_and_outlives_one() {
 
     let roster = case.says(&site(), "Ready", "4 of 4").await.status::<SiteStatus>().unwrap().nodes;
     assert_eq!(case.hub.list(&kinds::REGISTRATION, "default", "").await.unwrap().len(), 4);
-    let nodes = case.site.list(&Kind::new("v1", "Node"), "", "").await.unwrap();
+    let nodes = case.site.list(&farside_api::kinds::NODE, "", "").await.unwrap();
     assert_eq!(nodes.iter().filter(|node| node.conditions().is_true("Ready")).count(), 4);
     let [founder, second, _, worker] = [0, 1, 2, 3].map(|index| roster[index].name.as_str());
     for member in &roster {
@@ -87,7 +87,7 @@ async fn a_site_of_four_nodes_forms_and_outlives_one() {
     )
     .await;
     for gone in [founder, worker] {
-        until(&case.site, &ObjectRef::new(Kind::new("v1", "Node"), "", gone), |found| {
+        until(&case.site, &ObjectRef::new(farside_api::kinds::NODE, "", gone), |found| {
             found.is_none()
         })
         .await;

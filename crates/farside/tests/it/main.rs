@@ -18,6 +18,7 @@ mod lab;
 mod manifests;
 mod nodes;
 mod offline;
+mod products;
 mod proxy;
 mod releases;
 mod sandboxes;

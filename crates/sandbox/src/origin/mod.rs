@@ -10,16 +10,17 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use farside_api::sha256_hex;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::{Kind, ObjectRef, kinds, sha256_hex};
 use farside_artifacts::{Program, Programs};
 use farside_manifest::{Tree, parse_document, to_yaml};
 use farside_node::write_private;
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub(crate) use server::serve;
 
-use crate::Layout;
 use crate::layout::{Plan, PortBlock};
+use crate::{BUSYBOX_IMAGE, Layout};
 
 /// A file in a repository's folder that holds the Authorization header which it demands.
 const AUTHORIZATION: &str = "authorization";
@@ -96,6 +97,37 @@ impl Origin {
             String::from_utf8_lossy(&output.stderr)
         );
         Ok(String::from_utf8_lossy(&output.stdout).trim().into())
+    }
+
+    /// A site cannot reach the origin. This gives a ConfigMap, a Deployment and a Service that serve
+    /// one of its chart repositories there, and their address.
+    pub fn as_pod(&self, repository: &str, namespace: &str) -> Result<(String, Vec<Value>)> {
+        let (name, files) =
+            (repository.replace('/', "-"), Tree::read_folder(&self.folder.join(repository))?);
+        let data: Value = files
+            .under("")
+            .map(|(path, content)| (path, BASE64_STANDARD.encode(content)))
+            .collect();
+        let (labels, own) = (json!({"app": name}), |kind, body| {
+            ObjectRef::new(kind, namespace, &name).manifest(body)
+        });
+        let container = json!({
+            "name": "main", "image": BUSYBOX_IMAGE, "command": ["httpd", "-f", "-p", "8080", "-h", "/www"],
+            "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1}, "volumeMounts": [{"name": "files", "mountPath": "/www"}],
+        });
+        let pod = json!({"terminationGracePeriodSeconds": 0, "containers": [container], "volumes": [{"name": "files", "configMap": {"name": name}}]});
+        let manifests = vec![
+            own(kinds::CONFIG_MAP, json!({"binaryData": data})),
+            own(
+                kinds::DEPLOYMENT,
+                json!({"spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}}),
+            ),
+            own(
+                Kind::new("v1", "Service"),
+                json!({"spec": {"selector": labels, "ports": [{"port": 80, "targetPort": 8080}]}}),
+            ),
+        ];
+        Ok((format!("http://{name}.{namespace}.svc.cluster.local"), manifests))
     }
 
     /// Adds a chart, given as the files of its folder, to a repository's index.

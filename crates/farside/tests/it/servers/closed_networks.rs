@@ -142,7 +142,7 @@ async fn images_reach_a_closed_site_by_a_mirror_the_hub_and_a_file() {
     eventually("the image is pulled ahead", async || {
         let node = case
             .site
-            .get(&ObjectRef::new(farside_api::Kind::new("v1", "Node"), "", "node-1"))
+            .get(&ObjectRef::new(farside_api::kinds::NODE, "", "node-1"))
             .await
             .unwrap()
             .unwrap();

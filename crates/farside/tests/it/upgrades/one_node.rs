@@ -77,7 +77,7 @@ async fn broken_releases_end_on_a_working_node() {
 #[ignore = "long; .ci/upgrades runs it"]
 async fn a_node_waits_for_its_link_its_devices_and_a_slow_service() {
     let (case, _own) = own_site("waits", 1, &[]).await;
-    let node = ObjectRef::new(farside_api::Kind::new("v1", "Node"), "", "node-1");
+    let node = ObjectRef::new(farside_api::kinds::NODE, "", "node-1");
     let offer = async |count: &str| {
         let patch = json!({"status": {"capacity": {"example.com/vf": count}}});
         let line = format!("kubectl patch node node-1 --subresource=status -p {patch}");

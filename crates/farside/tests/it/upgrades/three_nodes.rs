@@ -133,7 +133,7 @@ fn two_are_up(case: &Case) {
 }
 
 async fn all_run(case: &Case, os: u8) {
-    for node in case.site.list(&Kind::new("v1", "Node"), "", "").await.unwrap() {
+    for node in case.site.list(&farside_api::kinds::NODE, "", "").await.unwrap() {
         assert!(node.text("/status/nodeInfo/kubeletVersion").unwrap().starts_with("v1.34."));
         assert_eq!(node.at("/spec/unschedulable"), None);
         assert!(case.on_node(node.name(), "etc/os-release").contains(&format!("VERSION={os}\n")));
@@ -349,7 +349,7 @@ async fn daemon_sets_move_node_by_node_and_a_dead_node_is_replaced() {
     assert_eq!(case.hub.get(&site()).await.unwrap().unwrap().body["status"]["state"], "Upgrading");
     lock(Value::Null).await;
     case.is_blocked("upgrade site-1 --to held", "blocks the drain");
-    let nodes = case.site.list(&Kind::new("v1", "Node"), "", "").await.unwrap();
+    let nodes = case.site.list(&farside_api::kinds::NODE, "", "").await.unwrap();
     assert!(nodes.iter().all(|node| node.at("/spec/unschedulable").is_none()));
     case.completes("rollback site-1");
 

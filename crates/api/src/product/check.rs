@@ -1,0 +1,79 @@
+//! What a Product asks of a cluster.
+
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// One of Farside's probes, or an expression of the product's own.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Check {
+    /// What statuses and `discovery.skip` call it; by default its probe's name.
+    pub name: Option<String>,
+    /// The probe.
+    pub probe: Option<Probe>,
+    /// In place of a probe, CEL that must hold.
+    pub expression: Option<String>,
+    /// Where it must hold. With any but Cluster, an expression sees each such node as `node`.
+    pub scope: Option<Scope>,
+    /// What it gives when it does not hold; by default the probe's own, or WARN.
+    pub severity: Option<Severity>,
+    /// CEL that says whether it applies to an instance.
+    pub when: Option<String>,
+    /// The probe's threshold: a count, a quantity, a version, or CEL that gives one.
+    pub minimum: Option<IntOrString>,
+    /// CEL that gives the name, or the names, that the probe looks for.
+    pub names: Option<String>,
+    /// For Cni: a variable that the data plane's values must set where the CNI is Calico.
+    pub variable: Option<String>,
+    /// For an expression: CEL that gives what was found.
+    pub found: Option<String>,
+    /// For an expression: what is needed, in words.
+    pub needs: Option<String>,
+    /// The steps to mend it.
+    pub remedy: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Probe {
+    CertManager,
+    ClusterIssuer,
+    Cni,
+    SriovPlugin,
+    SriovConfig,
+    Multus,
+    NetworkAttachments,
+    ScalableFunctionConfig,
+    DpuTaint,
+    Doca,
+    ScalableFunctions,
+    VirtualFunctions,
+    Vfio,
+    Cpu,
+    Memory,
+    Hugepages,
+    OpenVswitch,
+    HostRouting,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Scope {
+    Cluster,
+    Nodes,
+    DataPlane,
+    Dpus,
+    Hosts,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Severity {
+    Warn,
+    Fail,
+}
+
+impl Check {
+    pub fn name(&self) -> String {
+        self.name.clone().or(self.probe.map(|probe| format!("{probe:?}"))).unwrap_or_default()
+    }
+}

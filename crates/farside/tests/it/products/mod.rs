@@ -1,0 +1,82 @@
+//! Products, on sites whose operator is the Release's own pod.
+
+mod discovery;
+mod life;
+mod offline;
+
+use farside_api::{Kind, Object, ObjectRef, kinds};
+use farside_manifest::{Tree, parse_document};
+use serde_json::{Value, json};
+
+use crate::lab::{Case, until};
+use crate::manifests::*;
+
+impl Case {
+    /// The example product under this test's name, with its chart served at the site, and an instance.
+    /// `packaged` are more charts to serve.
+    async fn example(&self, packaged: impl FnOnce(&Value) -> Vec<Tree>) -> (Value, Value) {
+        self.farside(&format!("product init {}", self.name));
+        let files = Tree::read_folder(&self.layout.root().join(self.name)).unwrap();
+        let read = |file| parse_document(files.get(file).unwrap()).unwrap();
+        let (product, repository) =
+            (read("manifests/product.yaml"), format!("charts/{}", self.name));
+        for chart in packaged(&product).iter().chain([&files.within("chart")]) {
+            self.origin.publish_chart(&repository, chart).unwrap();
+        }
+        let (url, server) = self.origin.as_pod(&repository, self.name).unwrap();
+        for manifest in &server {
+            self.put(manifest).await;
+        }
+        until(&self.site, &ObjectRef::of_manifest(&server[1]), |found| {
+            found.is_some_and(|own| own.integer("/status/readyReplicas") == Some(1))
+        })
+        .await;
+        let own = json!({"metadata": {"namespace": "default"}, "spec": {"registry": {"url": url, "images": "localhost/farside"}}});
+        (product, merged(read("manifests/instance.yaml"), own))
+    }
+
+    async fn put(&self, manifest: &Value) -> ObjectRef {
+        self.site.apply("test", manifest).await.unwrap().reference()
+    }
+
+    async fn edit(&self, name: &ObjectRef, spec: Value) {
+        self.site.merge(name, &json!({"spec": spec})).await.unwrap();
+    }
+
+    /// Waits for a condition of the present generation, given as `Type=Status/Reason`, with these words.
+    async fn has(&self, name: &ObjectRef, expected: &str, words: &str) -> Object {
+        let has = |found: &Object| {
+            found.conditions().iter().any(|own| {
+                format!("{}={:?}/{}", own.type_, own.status, own.reason) == expected
+                    && own.message.contains(words)
+                    && own.observed_generation == Some(found.generation())
+            })
+        };
+        until(&self.site, name, |found| found.is_some_and(has)).await
+    }
+
+    async fn is_ready(&self, name: &ObjectRef) -> Object {
+        self.has(name, "Ready=True/Available", "").await
+    }
+
+    async fn goes(&self, name: &ObjectRef) {
+        until(&self.site, name, |found| found.is_none()).await;
+    }
+
+    async fn at(&self, kind: Kind, name: &str) -> Option<Object> {
+        self.site.get(&ObjectRef::new(kind, "default", name)).await.unwrap()
+    }
+
+    async fn label_clock(&self, node: &str, clock: Option<&str>) {
+        let labels = json!({format!("{}.example/clock", self.name): clock});
+        self.site
+            .merge(&ObjectRef::new(kinds::NODE, "", node), &json!({"metadata": {"labels": labels}}))
+            .await
+            .unwrap();
+    }
+}
+
+fn version(product: &Value, version: &str) -> Value {
+    let name = format!("{}-{version}", product["spec"]["name"].as_str().unwrap());
+    merged(product.clone(), json!({"metadata": {"name": name}, "spec": {"version": version}}))
+}

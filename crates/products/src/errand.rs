@@ -1,0 +1,72 @@
+//! Slow work that goes on beside a controller's passes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use farside_cluster::{Observer, Signal};
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+/// One kind of work, and its last outcome. Dropping it ends the work.
+pub(crate) struct Errand<T> {
+    key: String,
+    running: Option<Running<T>>,
+    /// With the time at which it is to be done again.
+    last: Option<(T, Option<Instant>)>,
+}
+
+struct Running<T> {
+    slot: Arc<(Signal, Mutex<Option<T>>)>,
+    _task: JoinSet<()>,
+}
+
+impl<T> Default for Errand<T> {
+    fn default() -> Self {
+        Self { key: String::new(), running: None, last: None }
+    }
+}
+
+impl<T: Clone + Send + 'static> Errand<T> {
+    /// The last outcome for `key`, which stands for all that the work depends on. The work starts
+    /// if there is none, or if that is older than it `lasts`.
+    pub fn outcome<F: Future<Output = T> + Send + 'static>(
+        &mut self,
+        observer: &Observer,
+        key: String,
+        lasts: impl Fn(&T) -> Option<Duration>,
+        work: impl FnOnce() -> F,
+    ) -> Option<T> {
+        if self.key != key {
+            *self = Self { key, ..Self::default() };
+        }
+        if let Some(Running { slot, .. }) = &self.running {
+            observer.follow(&slot.0);
+            let ended = slot.1.lock().take();
+            if let Some(outcome) = ended {
+                let due = lasts(&outcome).and_then(|pause| Instant::now().checked_add(pause));
+                (self.running, self.last) = (None, Some((outcome, due)));
+            }
+        } else if self
+            .last
+            .as_ref()
+            .is_none_or(|(_, due)| due.is_some_and(|due| due <= Instant::now()))
+        {
+            let slot = Arc::new((Signal::default(), Mutex::new(None)));
+            observer.follow(&slot.0);
+            let (mut task, own, work) = (JoinSet::new(), slot.clone(), work());
+            task.spawn(async move {
+                let outcome = work.await;
+                *own.1.lock() = Some(outcome);
+                own.0.raise();
+            });
+            self.running = Some(Running { slot, _task: task });
+        }
+        self.last.as_ref().map(|(outcome, _)| outcome.clone())
+    }
+
+    /// When `outcome` would start the work again.
+    pub fn due(&self) -> Option<Instant> {
+        self.last.as_ref().filter(|_| self.running.is_none())?.1
+    }
+}
