@@ -68,7 +68,7 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     case.put(&product).await;
 
     // The hub delivers the instance, and its NFDeployment follows it.
-    case.commit(&[("instance.json", instance.to_string())]).await;
+    case.commit(&[("instance.yaml", instance.to_string())]).await;
     let delivery = case
         .apply(kustomization("relay", json!({"targetNamespace": "default", "prune": false})))
         .await;
@@ -119,8 +119,9 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     case.has(&name, "EnvDiscoverySummary=True/EnvDiscoverySucceeded", "WARN Hugepages on node-1")
         .await;
     case.says(&function, "Ready", "").await;
-    case.delete(&function).await;
     case.delete(&delivery).await;
+    case.says(&function, "Unknown", "").await;
+    case.delete(&function).await;
     let made = async |part: &str| {
         case.at(kinds::HELM_RELEASE, &format!("relay.{part}"))
             .await

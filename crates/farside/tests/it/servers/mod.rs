@@ -1,6 +1,7 @@
 //! The engine against other projects' own servers and tools, which `.ci/servers` installs.
 
 mod closed_networks;
+mod products;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
