@@ -8,9 +8,9 @@ use crate::{app, app_set, flux, nephio, product, release, rollout, site};
 /// The label, with the value `farside`, on a CRD that Farside installed and so may update.
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
-const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
+pub(crate) const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
-fn rule(rule: &str, message: &str) -> Value {
+pub(crate) fn rule(rule: &str, message: &str) -> Value {
     json!({"rule": rule, "message": message})
 }
 
@@ -246,7 +246,7 @@ pub fn flux_crds() -> Vec<Value> {
     crds.map(|(crd, _)| crd).into()
 }
 
-fn generate<K: CustomResourceExt>() -> Value {
+pub(crate) fn generate<K: CustomResourceExt>() -> Value {
     let mut crd = json!(K::crd());
     crd["metadata"]["labels"] = json!({MANAGED_BY: "farside"});
     if let Some(schema) = crd.pointer_mut(SCHEMA) {

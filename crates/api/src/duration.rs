@@ -23,19 +23,23 @@ impl TryFrom<String> for GoDuration {
     }
 }
 
-fn parse(mut text: &str) -> Option<GoDuration> {
+pub(crate) const UNITS: [(&str, f64); 4] = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
+
+pub(crate) fn seconds(mut text: &str, units: &[(&str, f64)]) -> Option<f64> {
     let mut seconds = 0.0;
     loop {
         let (number, rest) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.')?);
-        let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
-        let (unit, scale) = units.into_iter().find(|(unit, _)| rest.starts_with(unit))?;
+        let (unit, scale) = units.iter().find(|(unit, _)| rest.starts_with(unit))?;
         seconds += number.parse::<f64>().ok()? * scale;
         text = &rest[unit.len()..];
         if text.is_empty() {
-            let millis = (seconds * 1000.0).round() as u64;
-            return (seconds <= MAX_SECONDS).then(|| GoDuration(Duration::from_millis(millis)));
+            return (seconds <= MAX_SECONDS).then_some(seconds);
         }
     }
+}
+
+fn parse(text: &str) -> Option<GoDuration> {
+    Some(GoDuration(Duration::from_millis((seconds(text, &UNITS)? * 1000.0).round() as u64)))
 }
 
 impl fmt::Display for GoDuration {

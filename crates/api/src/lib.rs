@@ -7,6 +7,7 @@ mod condition;
 mod crds;
 mod duration;
 pub mod flux;
+pub mod gnmic;
 pub mod kinds;
 pub mod nephio;
 mod object;

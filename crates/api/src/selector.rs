@@ -68,6 +68,11 @@ impl LabelSelector {
             && self.match_expressions.iter().flatten().all(|test| test.holds(label(&test.key)))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.match_labels.iter().flatten().count() + self.match_expressions.iter().flatten().count()
+            == 0
+    }
+
     pub fn check(&self) -> Result<(), String> {
         self.unknown_part().map_or(Ok(()), |part| {
             Err(format!("{part} is not part of a selector; use matchLabels or matchExpressions"))

@@ -34,6 +34,8 @@ pub fn busybox_image(name: &str, busybox: &[u8]) -> io::Result<Vec<u8>> {
 pub fn farside_image(name: &str, farside: &Path, files: &[(String, &Path)]) -> io::Result<Vec<u8>> {
     let mut layer = Builder::new(Vec::new());
     add_file(&mut layer, "bin/farside", &std::fs::read(farside)?)?;
+    // A gNMIc Cluster's pods run this, whichever image they have.
+    layer.append_link(&mut header(EntryType::Symlink, 0o777, 0), "app/gnmic", "/bin/farside")?;
     for (path, file) in files {
         add_file(&mut layer, path, &std::fs::read(file)?)?;
     }

@@ -272,12 +272,12 @@ impl Cluster {
         manager: &str,
         object: &ObjectRef,
         operations: Value,
-    ) -> Result<(), ClusterError> {
+    ) -> Result<Object, ClusterError> {
         let operations =
             serde_json::from_value(operations).map_err(|e| ClusterError::Invalid(e.to_string()))?;
         let params = PatchParams { field_manager: Some(manager.into()), ..Default::default() };
         let api = self.api_for(object).await?;
-        self.send(api.patch(&object.name, &params, &Patch::<()>::Json(operations))).await.map(drop)
+        self.send(api.patch(&object.name, &params, &Patch::<()>::Json(operations))).await
     }
 
     /// Deletes in the background. An object that is already gone is no error.

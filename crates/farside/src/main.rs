@@ -13,8 +13,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::commands::{
-    app, app_set, crds, health, hub, image, install, nf, node, operator, product, programs,
-    release, rollout, sandbox, site, status, why,
+    app, app_set, collector, crds, health, hub, image, install, nf, node, operator, product,
+    programs, release, rollout, sandbox, site, status, telemetry, why,
 };
 
 /// Runs network functions on a fleet of edge Kubernetes sites.
@@ -57,6 +57,9 @@ enum Command {
     /// Work with products that have many parts
     #[command(subcommand)]
     Product(product::Command),
+    /// Work with gNMI telemetry
+    #[command(subcommand)]
+    Telemetry(telemetry::Command),
     /// Work with network functions
     #[command(subcommand)]
     Nf(nf::Command),
@@ -64,8 +67,11 @@ enum Command {
     Health(health::Args),
     /// Run the hub's controllers against a cluster
     Hub(hub::Args),
-    /// Run a site's own controllers: products, the engine, conversion, and local NFDeployments
+    /// Run a site's own controllers: products, telemetry, the engine, conversion, and local NFDeployments
     Operator(operator::Args),
+    /// Collect gNMI telemetry, as `gnmic collector` does
+    #[command(alias = "collect")]
+    Collector(collector::Args),
     /// Install the CRDs on a cluster
     Install(install::Args),
     #[command(hide = true)]
@@ -148,6 +154,8 @@ async fn run(command: Command, connection: &connection::Connection) -> Result<()
         Command::Rollout(command) => rollout::run(command, connection).await,
         Command::System(args) => app::system::run(args, connection).await,
         Command::Product(command) => product::run(command, connection).await,
+        Command::Telemetry(command) => telemetry::run(command, connection).await,
+        Command::Collector(args) => collector::run(args).await,
         Command::Nf(command) => nf::run(command, connection).await,
         Command::Health(args) => health::run(&args),
         Command::Hub(args) => hub::run(args, connection).await,

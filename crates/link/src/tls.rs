@@ -40,7 +40,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 const READ_BYTES: usize = 64 << 10;
 const MAX_HANDSHAKES: usize = 1024;
 
-pub(crate) fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     let mut provider = crypto::aws_lc_rs::default_provider();
     // As Kubernetes itself prefers. It takes a quarter less processor time than AES-256.
     provider
@@ -162,6 +162,29 @@ impl ServerCertVerifier for Verifier<Pin> {
     checks_signatures!();
 }
 
+#[derive(Debug)]
+struct Anyone;
+
+impl ServerCertVerifier for Verifier<Anyone> {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    checks_signatures!();
+}
+
+/// Takes any certificate, for a user who has asked for that. It has no part in reaching a hub or a node.
+pub fn any_server() -> Arc<dyn ServerCertVerifier> {
+    Arc::new(Verifier(Anyone))
+}
+
 pub async fn connect(
     stream: TcpStream,
     pin: Pin,
@@ -186,6 +209,12 @@ pub async fn connect(
 /// How a server proves itself.
 #[derive(Clone)]
 pub struct Server(TlsAcceptor);
+
+impl From<ServerConfig> for Server {
+    fn from(config: ServerConfig) -> Self {
+        Self(Arc::new(config).into())
+    }
+}
 
 /// With the host that clients dial, if some check that and no name of ours.
 struct ByName(Arc<HubAuthority>, Option<String>);
@@ -232,7 +261,7 @@ impl Server {
             .with_client_cert_verifier(Arc::new(Verifier(())))
             .with_cert_resolver(certificates);
         (config.send_tls13_tickets, config.ignore_client_order) = (0, true);
-        Ok(Self(Arc::new(config).into()))
+        Ok(config.into())
     }
 
     /// Serves until dropped. A connection with no request for `idle` is closed.

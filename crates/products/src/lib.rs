@@ -7,7 +7,6 @@
 mod component;
 pub mod crds;
 pub mod discovery;
-mod errand;
 pub mod import;
 mod instance;
 mod jobs;

@@ -15,7 +15,7 @@ use crate::layout::{NodeId, Plan, site_name};
 use crate::{BUSYBOX_IMAGE, Layout, gateway};
 
 /// The Release that every site runs.
-const RELEASE: &str = "sandbox";
+pub const RELEASE: &str = "sandbox";
 
 /// Runs a line of plain words in the sandbox's folder.
 async fn farside(layout: &Layout, line: &str) -> Result<String> {

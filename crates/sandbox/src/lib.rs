@@ -20,6 +20,7 @@ mod origin;
 mod relay;
 mod role;
 
+pub use enrolment::RELEASE;
 pub use handle::{Options, Sandbox, down, remove, set_link, set_power};
 pub use isolation::{Privilege, privilege};
 pub use layout::Layout;

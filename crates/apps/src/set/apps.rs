@@ -224,5 +224,5 @@ async fn write(
         {"op": "add", "path": "/metadata/annotations", "value": annotations},
         {"op": "add", "path": "/spec", "value": manifest["spec"]},
     ]);
-    Ok(hub.patch(crate::MANAGER, &name, patch).await?)
+    Ok(hub.patch(crate::MANAGER, &name, patch).await.map(drop)?)
 }

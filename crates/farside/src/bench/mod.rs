@@ -2,7 +2,9 @@
 
 mod agent;
 mod apps;
+mod collector;
 mod dependencies;
+mod placement;
 mod product;
 mod proxy;
 mod rollout_plan;
@@ -43,6 +45,10 @@ enum Benchmark {
     RolloutPlan,
     /// How soon a product is Available after its last pod, and what a quiet discovery run writes
     Product,
+    /// How long 100,000 targets take to place on 100 pods
+    Placement,
+    /// How many values the collector stores for each second of a core; its memory, and a scrape
+    Collector,
 }
 
 #[derive(Serialize)]
@@ -50,13 +56,18 @@ struct Measurement {
     name: &'static str,
     value: f64,
     unit: &'static str,
-    target: f64,
+    target: Option<f64>,
     met: bool,
 }
 
 impl Measurement {
+    /// A figure that has no target.
+    fn of(name: &'static str, value: f64, unit: &'static str) -> Self {
+        Self { name, value: (value * 100.0).round() / 100.0, unit, target: None, met: true }
+    }
+
     fn at_most(name: &'static str, value: f64, unit: &'static str, target: f64) -> Self {
-        Self { name, value: (value * 100.0).round() / 100.0, unit, target, met: value <= target }
+        Self { target: Some(target), met: value <= target, ..Self::of(name, value, unit) }
     }
 
     fn at_least(name: &'static str, value: f64, unit: &'static str, target: f64) -> Self {
@@ -78,6 +89,11 @@ pub async fn run(args: Args) -> Result<()> {
                 measured.extend(with_sandbox(place(1), &mut stop, product::run).await?);
                 continue;
             }
+            Benchmark::Collector => {
+                measured.extend(stop.unless_asked(collector::run()).await?);
+                continue;
+            }
+            Benchmark::Placement => placement::run()?,
             Benchmark::RolloutPlan => rollout_plan::run()?,
             Benchmark::Status => with_sandbox(place(1), &mut stop, status::run).await?,
             Benchmark::Agent => with_sandbox(place(1), &mut stop, agent::run).await?,
@@ -91,7 +107,7 @@ pub async fn run(args: Args) -> Result<()> {
         [
             m.name.into(),
             format!("{} {}", m.value, m.unit),
-            format!("{} {}", m.target, m.unit),
+            m.target.map_or("none".into(), |target| format!("{target} {}", m.unit)),
             outcome.into(),
         ]
     };

@@ -22,7 +22,9 @@ pub fn run(args: &Args) -> Result<()> {
             &[nephio_crds(), farside_crds(), product_crds()].concat(),
         ));
     }
-    let crds = [farside_crds(), product_crds(), nephio_crds(), flux_crds()].concat();
+    let crds =
+        [farside_crds(), product_crds(), farside_api::gnmic::crds(), nephio_crds(), flux_crds()]
+            .concat();
     print(&match args.output.format {
         Some(Format::Json) => serde_json::to_string_pretty(
             &json!({"apiVersion": "v1", "kind": "List", "items": crds}),

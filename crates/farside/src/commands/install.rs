@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farside_api::{MANAGED_BY, ObjectRef, farside_crds, flux_crds, nephio_crds, product_crds};
+use farside_api::{
+    MANAGED_BY, ObjectRef, farside_crds, flux_crds, gnmic, nephio_crds, product_crds,
+};
 use farside_cluster::lease::{HubState, hub_state};
-use farside_cluster::{Observer, ensure_crds};
+use farside_cluster::{Observer, ensure_crds, update_crd};
 use farside_nf::conversion::{Adoption, adopt, is_settled};
 
 use crate::connection::Connection;
@@ -15,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Take over the NFDeployment CRD that Nephio installed, keeping its objects
+    /// Take over the CRDs that Nephio and gNMIc's operator installed, keeping their objects
     #[arg(long)]
     adopt_crds: bool,
 }
@@ -31,7 +33,12 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     if is_ours == Some(true) {
         crds.remove(0);
     }
-    crds.extend([farside_crds(), product_crds()].concat());
+    for crd in gnmic::crds().into_iter().filter(|_| args.adopt_crds) {
+        if cluster.get(&ObjectRef::of_manifest(&crd)).await?.is_some() {
+            update_crd(&cluster, crd).await?;
+        }
+    }
+    crds.extend([farside_crds(), product_crds(), gnmic::crds()].concat());
     if !farside_delivery::flux_is_deployed(&observer, &cluster).await? {
         crds.extend(flux_crds());
     }

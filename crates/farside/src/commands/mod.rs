@@ -3,6 +3,7 @@
 pub mod app;
 pub mod app_set;
 mod blob_archive;
+pub mod collector;
 mod controllers;
 pub mod crds;
 mod fetcher;
@@ -23,4 +24,5 @@ pub mod sandbox;
 pub mod site;
 pub mod status;
 mod store;
+pub mod telemetry;
 pub mod why;

@@ -33,6 +33,8 @@ pub struct Args {
     /// An image of this program, for products' Jobs [default: the one that Farside runs on the cluster]
     #[arg(long)]
     image: Option<String>,
+    #[command(flatten)]
+    telemetry: super::telemetry::OperatorArgs,
     /// Answer /healthz and /readyz on this port
     #[arg(long, value_name = "PORT")]
     health_port: Option<u16>,
@@ -78,7 +80,11 @@ impl Args {
         state: &Path,
         is_ready: &AtomicBool,
     ) -> Result<()> {
-        ensure_crds(clusters.hub(), farside_api::product_crds()).await?;
+        ensure_crds(
+            clusters.hub(),
+            [farside_api::product_crds(), farside_api::gnmic::crds()].concat(),
+        )
+        .await?;
         let products = Operator {
             clusters: clusters.clone(),
             fetch: super::product::fetch(),
@@ -107,6 +113,7 @@ impl Args {
         tokio::select! {
             outcome = beside_hub => outcome,
             () = products.run() => Ok(()),
+            outcome = self.telemetry.run(clusters.clone()) => outcome,
             () = farside_nf::provide(clusters.clone()) => Ok(()),
         }
     }

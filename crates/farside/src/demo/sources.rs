@@ -63,6 +63,11 @@ pub(super) fn publish(layout: &Layout) -> Result<()> {
             objects.iter().map(to_yaml).collect::<Result<Vec<_>, _>>()?.join("---\n"),
         )?;
     }
+    let image = crate::commands::release::operator_image(farside_sandbox::RELEASE);
+    manifests.insert(
+        "telemetry.yaml",
+        fill(include_str!("files/telemetry.yaml"), &[("image", &image)]),
+    )?;
     for site in ["site-1", "site-2"] {
         manifests.insert(
             &format!("{site}.yaml"),

@@ -89,6 +89,18 @@ pub(super) async fn fleet(guide: &Guide<'_>) -> Result<()> {
     guide.run(&at_site("wait productinstance/relay --for=condition=Ready --timeout=3m")).await?;
     guide.run(&at_site("get productinstances,components")).await?;
 
+    heading("Collect a simulated router's counters there, with the gNMIc operator's resources")?;
+    guide.run(&at_site("apply -f beacon/telemetry.yaml")).await?;
+    guide
+        .run(&at_site(
+            "wait target/router --for=jsonpath={.status.connectionState}=READY --timeout=2m",
+        ))
+        .await?;
+    guide.run("farside --kubeconfig site-1.kubeconfig telemetry status").await?;
+    guide
+        .run(&at_site("get --raw /api/v1/namespaces/default/pods/gnmic-edge-0:9804/proxy/metrics"))
+        .await?;
+
     heading(
         "Put a plain chart on every site with one AppSet, each with its own values, canary first",
     )?;

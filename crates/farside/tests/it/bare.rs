@@ -64,11 +64,16 @@ impl Bare {
 
     /// It runs until dropped. Gives its log too.
     pub fn start_hub(&self, flags: &str) -> (tokio::process::Child, PathBuf) {
-        let line = format!(
-            "hub --state-dir hub --sites-listen 127.0.0.1:0 --proxy-listen 127.0.0.1:0 {flags}"
+        self.keep("hub", &format!("--sites-listen 127.0.0.1:0 --proxy-listen 127.0.0.1:0 {flags}"))
+    }
+
+    /// The same, of `hub` or `operator`.
+    pub fn keep(&self, role: &str, flags: &str) -> (tokio::process::Child, PathBuf) {
+        let line = format!("{role} --state-dir {role} {flags}");
+        let (mut own, log) = (
+            tokio::process::Command::from(self.command(&line)),
+            self.folder.join(format!("log/{role}.log")),
         );
-        let (mut hub, log) =
-            (tokio::process::Command::from(self.command(&line)), self.folder.join("log/hub.log"));
-        (hub.stderr(std::fs::File::create(&log).unwrap()).kill_on_drop(true).spawn().unwrap(), log)
+        (own.stderr(std::fs::File::create(&log).unwrap()).kill_on_drop(true).spawn().unwrap(), log)
     }
 }

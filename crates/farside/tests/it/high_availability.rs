@@ -1,7 +1,7 @@
 //! One site of three control nodes and a worker, from its first boot to the loss of a node.
 
 use farside_api::site::{Role, SiteStatus};
-use farside_api::{Kind, ObjectRef, kinds};
+use farside_api::{ObjectRef, kinds};
 use farside_sandbox::{Options, Sandbox, set_power};
 use serde_json::json;
 
@@ -46,7 +46,7 @@ async fn a_site_of_four_nodes_forms_and_outlives_one() {
         merged(serde_json::from_str(&deployment(name, container)).unwrap(), placed)
     };
     let service = case
-        .at_site(Kind::new("v1", "Service"), "server")
+        .at_site(kinds::SERVICE, "server")
         .manifest(json!({"spec": {"selector": {"app": "server"}, "ports": [{"port": 80}]}}));
     let server = on(second, "server", json!({"command": ["httpd", "-f", "-h", "/etc"]}));
     for manifest in [service, server, on(worker, "client", json!({}))] {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::manifests::{self, tree};
 
 pub const FARSIDE: &str = env!("CARGO_BIN_EXE_farside");
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 static SHARED: LazyLock<Layout> = LazyLock::new(|| start("shared"));
 /// Tests that start clusters of their own take turns.
@@ -149,6 +149,18 @@ pub async fn until(
     last.as_deref().cloned().unwrap_or_default()
 }
 
+/// Waits for a condition of the present generation, given as `Type=Status/Reason`, with these words.
+pub async fn has(cluster: &Arc<Cluster>, name: &ObjectRef, expected: &str, words: &str) -> Object {
+    let has = |found: &Object| {
+        found.conditions().iter().any(|own| {
+            format!("{}={:?}/{}", own.type_, own.status, own.reason) == expected
+                && own.message.contains(words)
+                && own.observed_generation == Some(found.generation())
+        })
+    };
+    until(cluster, name, |found| found.is_some_and(has)).await
+}
+
 /// One test. Its name is that of its objects on the hub, its repositories, and its namespace at
 /// the site.
 pub struct Case {
@@ -214,6 +226,24 @@ impl Case {
             ready.is_some_and(|ready| ready.reason == reason && ready.message.contains(words))
         };
         until(&self.hub, name, |found| found.is_some_and(says)).await
+    }
+
+    /// As `apply`, at the site.
+    pub async fn put(&self, manifest: &Value) -> ObjectRef {
+        self.site.apply("test", manifest).await.unwrap().reference()
+    }
+
+    /// As `change`, at the site.
+    pub async fn edit(&self, name: &ObjectRef, spec: Value) {
+        self.site.merge(name, &json!({"spec": spec})).await.unwrap();
+    }
+
+    pub async fn has(&self, name: &ObjectRef, expected: &str, words: &str) -> Object {
+        has(&self.site, name, expected, words).await
+    }
+
+    pub async fn goes(&self, name: &ObjectRef) {
+        until(&self.site, name, |found| found.is_none()).await;
     }
 
     /// Asks for a pass now, and waits until it has been made.

@@ -27,5 +27,6 @@ mod servers;
 mod settings;
 mod sources;
 mod status;
+mod telemetry;
 mod tenants;
 mod upgrades;

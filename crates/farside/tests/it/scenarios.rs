@@ -347,7 +347,7 @@ async fn a_sites_own_engine_gives_the_same_status() {
     let volumes = json!({"spec": {"template": {"spec": {"volumes": [{"name": "charts", "configMap": {"name": "charts"}}]}}}});
     at_site(merged(parsed(deployment("charts", server)), volumes)).await;
     at_site(object(
-        &Kind::new("v1", "Service"),
+        &kinds::SERVICE,
         "charts",
         json!({"spec": {"selector": {"app": "charts"}, "ports": [{"port": 8080}]}}),
     ))

@@ -6,13 +6,14 @@ use std::time::Duration;
 use farside_api::flux::REQUESTED_AT;
 use farside_api::product::{ComponentSpec, Outcome};
 use farside_api::{Object, ObjectRef, fingerprint, kinds, some_of};
+use farside_cluster::Errand;
 use serde_json::json;
 
 use super::record::Delivered;
 use super::{Pass, RETRY};
 use crate::crds::{Bundle, has_charts};
 use crate::discovery::{self, Survey};
-use crate::errand::Errand;
+
 use crate::placement::{DPU, mark};
 use crate::standing::{Availability, Short};
 use crate::{Order, Recipe};

@@ -14,13 +14,13 @@ use std::time::Duration;
 
 use farside_api::product::{ComponentSpec, ProductInstanceSpec, ProductInstanceStatus};
 use farside_api::{Condition, Object};
-use farside_cluster::{Cluster, ClusterError, Next, Observer, Reconciler, Subject};
+use farside_cluster::{Cluster, ClusterError, Errand, Next, Observer, Reconciler, Subject};
 use tokio::time::Instant;
 
 use self::record::Record;
 use crate::crds::Bundle;
 use crate::discovery::Survey;
-use crate::errand::Errand;
+
 use crate::standing::{Availability, Short, Standing, availability, available};
 use crate::{Depot, Jobs, Operator, Recipe};
 

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::{Kind, Object, ObjectRef, READY, kinds, some_of};
+use farside_cluster::Errand;
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::Pass;
 use super::record::Record;
 use crate::crds::PRODUCT;
-use crate::errand::Errand;
+
 use crate::placement::unmark;
 use crate::standing::Short;
 

@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use farside_api::{Kind, ObjectRef, kinds, sha256_hex};
+use farside_api::{ObjectRef, kinds, sha256_hex};
 use farside_artifacts::{Program, Programs};
 use farside_manifest::{Tree, parse_document, to_yaml};
 use farside_node::write_private;
@@ -123,7 +123,7 @@ impl Origin {
                 json!({"spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}}),
             ),
             own(
-                Kind::new("v1", "Service"),
+                kinds::SERVICE,
                 json!({"spec": {"selector": labels, "ports": [{"port": 80, "targetPort": 8080}]}}),
             ),
         ];

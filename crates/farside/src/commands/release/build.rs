@@ -96,7 +96,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let mut images = vec![add_made(PAUSE_IMAGE, pause)?];
     if !args.no_operator {
         images.push(add_made(
-            &operator::image_name(&args.name),
+            &operator::operator_image(&args.name),
             operator::image(&args.name, &agent, &programs)?,
         )?);
         let file = add_made(

@@ -17,6 +17,7 @@ use farside_artifacts::{Blobs, ReleaseKey};
 use farside_manifest::{parse_document, to_yaml};
 use serde_json::json;
 
+pub use self::operator::operator_image;
 use crate::connection::Connection;
 use crate::output::print;
 

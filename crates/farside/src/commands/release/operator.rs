@@ -18,7 +18,7 @@ const AUTHORITIES: [&str; 3] = [
     "/etc/ssl/ca-bundle.pem",
 ];
 
-pub(super) fn image_name(release: &str) -> String {
+pub fn operator_image(release: &str) -> String {
     format!("localhost/farside/operator:{release}")
 }
 
@@ -29,19 +29,19 @@ pub(super) fn image(release: &str, farside: &Path, programs: &Programs) -> Resul
     for tool in TOOLS {
         files.push((format!("bin/{}", tool.name()), programs.path(tool)?));
     }
-    farside_image(&image_name(release), farside, &files)
+    farside_image(&operator_image(release), farside, &files)
         .with_context(|| format!("cannot put {} in the operator's image", farside.display()))
 }
 
 pub(super) fn manifests(release: &str, trusted: &[String]) -> Result<String> {
-    let own = "operator --state-dir=/state/operator --programs=/ --webhook-listen=0.0.0.0:9443 --webhook-service --health-port=8080 --trusted-namespace=farside-system";
+    let own = "operator --state-dir=/state/operator --programs=/ --webhook-listen=0.0.0.0:9443 --webhook-service --health-port=8080 --push-listen=0.0.0.0:8082 --trusted-namespace=farside-system";
     let mut args: Vec<_> = own.split(' ').map(String::from).collect();
     for namespace in trusted {
         ensure!(farside_api::is_label(namespace), "{namespace:?} is not a namespace's name");
         args.push(format!("--trusted-namespace={namespace}"));
     }
     let operator = include_str!("operator.yaml")
-        .replace("@image@", &image_name(release))
+        .replace("@image@", &operator_image(release))
         .replace("@args@", &json!(args).to_string());
     Ok(nephio_crds().iter().map(|crd| format!("{crd}\n---\n")).chain([operator]).collect())
 }

@@ -19,7 +19,7 @@ kind: Service
 metadata: {name: farside-operator, namespace: farside-system}
 spec:
   selector: {app.kubernetes.io/name: farside-operator}
-  ports: [{port: 443, targetPort: 9443}]
+  ports: [{name: webhook, port: 443, targetPort: 9443}, {name: push, port: 8082}]
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -35,32 +35,8 @@ impl Case {
         (product, merged(read("manifests/instance.yaml"), own))
     }
 
-    async fn put(&self, manifest: &Value) -> ObjectRef {
-        self.site.apply("test", manifest).await.unwrap().reference()
-    }
-
-    async fn edit(&self, name: &ObjectRef, spec: Value) {
-        self.site.merge(name, &json!({"spec": spec})).await.unwrap();
-    }
-
-    /// Waits for a condition of the present generation, given as `Type=Status/Reason`, with these words.
-    async fn has(&self, name: &ObjectRef, expected: &str, words: &str) -> Object {
-        let has = |found: &Object| {
-            found.conditions().iter().any(|own| {
-                format!("{}={:?}/{}", own.type_, own.status, own.reason) == expected
-                    && own.message.contains(words)
-                    && own.observed_generation == Some(found.generation())
-            })
-        };
-        until(&self.site, name, |found| found.is_some_and(has)).await
-    }
-
     async fn is_ready(&self, name: &ObjectRef) -> Object {
         self.has(name, "Ready=True/Available", "").await
-    }
-
-    async fn goes(&self, name: &ObjectRef) {
-        until(&self.site, name, |found| found.is_none()).await;
     }
 
     async fn at(&self, kind: Kind, name: &str) -> Option<Object> {

@@ -1,6 +1,8 @@
 //! The engine against other projects' own servers and tools, which `.ci/servers` installs.
 
 mod closed_networks;
+mod collector;
+mod collectors_on_pods;
 mod products;
 
 use std::path::{Path, PathBuf};

@@ -31,7 +31,7 @@ async fn serve_and_probe(case: &Case) {
     let budget =
         json!({"spec": {"maxUnavailable": 1, "selector": {"matchLabels": {"app": "web"}}}});
     let service = case
-        .at_site(Kind::new("v1", "Service"), "web")
+        .at_site(kinds::SERVICE, "web")
         .manifest(json!({"spec": {"selector": {"app": "web"}, "ports": [{"port": 80}]}}));
     let service = case.site.apply("test", &service).await.unwrap();
     let script = format!(

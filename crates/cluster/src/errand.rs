@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use farside_cluster::{Observer, Signal};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use crate::{Observer, Signal};
+
 /// One kind of work, and its last outcome. Dropping it ends the work.
-pub(crate) struct Errand<T> {
+pub struct Errand<T> {
     key: String,
     running: Option<Running<T>>,
     /// With the time at which it is to be done again.

@@ -1,0 +1,259 @@
+//! What an operator and a collector say to each other, in gnmic's keys.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Encoding, History, Labels, Span};
+
+pub const APPLY: &str = "/api/v1/config/apply";
+pub const TARGETS: &str = "/api/v1/targets";
+pub const HEALTH: &str = "/api/v1/healthz";
+pub const EVENTS: &str = "/api/v1/sse";
+pub const PROCESSORS_KEY: &str = "event-processors";
+
+pub type Entries = BTreeMap<String, Value>;
+
+/// All that a collector is to do. Each entry is decoded apart, so that one fault spoils no other.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct Config {
+    #[serde(deserialize_with = "entries")]
+    pub targets: Entries,
+    #[serde(deserialize_with = "entries")]
+    pub subscriptions: Entries,
+    #[serde(deserialize_with = "entries")]
+    pub outputs: Entries,
+    #[serde(deserialize_with = "entries")]
+    pub inputs: Entries,
+    #[serde(deserialize_with = "entries")]
+    pub processors: Entries,
+    #[serde(deserialize_with = "entries")]
+    pub tunnel_target_matches: Entries,
+}
+
+/// Go writes an empty map as null.
+fn entries<'de, D: serde::Deserializer<'de>>(given: D) -> Result<Entries, D::Error> {
+    Option::deserialize(given).map(Option::unwrap_or_default)
+}
+
+fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// A struct of gnmic's keys, from which a zero value is left out.
+macro_rules! keys {
+    ($(#[$about:meta])* $name:ident { $($(#[$more:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$about])*
+        #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+        pub struct $name {
+            $($(#[$more])* #[serde(skip_serializing_if = "is_zero")] pub $field: $type,)*
+        }
+    };
+}
+
+keys! {
+    /// It holds credentials, so it has no `Debug`.
+    TargetConfig {
+        name: String,
+        address: String,
+        username: String,
+        password: String,
+        token: String,
+        timeout: Option<Span>,
+        retry_timer: Option<Span>,
+        encoding: Option<Encoding>,
+        insecure: bool,
+        skip_verify: Option<bool>,
+        tls_ca: String,
+        tls_cert: String,
+        tls_key: String,
+        tls_server_name: String,
+        tls_min_version: String,
+        tls_max_version: String,
+        cipher_suites: Vec<String>,
+        tcp_keepalive: Option<Span>,
+        grpc_keepalive: Option<Pings>,
+        proxy: String,
+        gzip: bool,
+        event_tags: Labels,
+        subscriptions: Vec<String>,
+        outputs: Vec<String>,
+    }
+}
+
+keys! {
+    /// gnmic's own operator sends these under their names in Go.
+    Pings {
+        #[serde(alias = "Time")]
+        time: Option<Span>,
+        #[serde(alias = "Timeout")]
+        timeout: Option<Span>,
+        #[serde(alias = "PermitWithoutStream")]
+        permit_without_stream: bool,
+    }
+}
+
+keys! {
+    SubscriptionConfig {
+        name: String,
+        prefix: String,
+        target: String,
+        paths: Vec<String>,
+        mode: String,
+        stream_mode: String,
+        encoding: Option<Encoding>,
+        qos: Option<u32>,
+        sample_interval: Option<Span>,
+        heartbeat_interval: Option<Span>,
+        suppress_redundant: bool,
+        updates_only: bool,
+        depth: u32,
+        history: Option<History>,
+        stream_subscriptions: Vec<SubscriptionConfig>,
+        outputs: Vec<String>,
+    }
+}
+
+/// The body of a refusal. Farside's collector also gives one with a 200, for what it left out; each
+/// then starts with a section and a key, as in `outputs default/core/bus: `.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Errors {
+    pub errors: Vec<String>,
+}
+
+/// What has a state.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Section {
+    Targets,
+    Outputs,
+    Inputs,
+}
+
+impl std::fmt::Display for Section {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    Running,
+    Failed,
+    Stopping,
+    Stopped,
+    Paused,
+    #[default]
+    #[serde(other)]
+    Starting,
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub struct State {
+    pub intended_state: String,
+    pub state: Phase,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub failed_reason: String,
+    pub last_updated: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub connection_state: String,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub subscriptions: BTreeMap<String, Phase>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Change {
+    Create,
+    Update,
+    Delete,
+}
+
+/// The data of one server-sent event.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct StateEvent {
+    pub timestamp: Option<Timestamp>,
+    pub store: String,
+    pub kind: Section,
+    pub name: String,
+    pub event_type: Change,
+    pub object: Option<State>,
+}
+
+/// Hides the credentials in some of a configuration.
+pub fn mask(value: &mut Value) {
+    const SECRET: [&str; 7] =
+        ["password", "token", "credential", "secret", "username", "headers", "seed"];
+    fn hide(value: &mut Value) {
+        match value {
+            Value::Object(fields) => fields.values_mut().for_each(hide),
+            other => *other = "***".into(),
+        }
+    }
+    match value {
+        Value::Object(fields) => {
+            for (key, field) in fields {
+                // An entry's own key has slashes, and may have any of those words.
+                let is_secret = !key.contains('/')
+                    && SECRET.iter().any(|word| key.to_lowercase().contains(word));
+                if is_secret { hide(field) } else { mask(field) }
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(mask),
+        Value::String(text) => *text = without_login(text),
+        _ => {}
+    }
+}
+
+/// An address without its user, password and query. Other text stays as it is.
+fn without_login(text: &str) -> String {
+    let (address, query) = match text.split_once('?') {
+        // Unless the mark is a part of the password.
+        Some((address, rest)) if address.contains("://") && !rest.contains('@') => {
+            (address, "?***")
+        }
+        _ => (text, ""),
+    };
+    match (address.split_once("://"), address.rsplit_once('@')) {
+        (Some((scheme, _)), Some((_, host))) => format!("{scheme}://***@{host}{query}"),
+        (None, Some((login, host))) if login.contains(':') && host.contains(':') => {
+            format!("***@{host}")
+        }
+        _ => format!("{address}{query}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn credentials_are_masked_wherever_they_lie() {
+        let mut config = json!({"a/token-ring": {
+            "password": 1234, "sasl": {"user": "u", "password": "horse"}, "headers": {"X-Key": "horse"},
+            "address": "nats://u:horse@one:4222", "url": "http://db/write?p=horse", "proxy": "socks5://u:ho?rse@p:1",
+            "bare": "u:horse@one:4222", "path": "/metrics",
+        }});
+        mask(&mut config);
+        let expected = json!({"a/token-ring": {
+            "password": "***", "sasl": {"user": "u", "password": "***"}, "headers": {"X-Key": "***"},
+            "address": "nats://***@one:4222", "url": "http://db/write?***", "proxy": "socks5://***@p:1",
+            "bare": "***@one:4222", "path": "/metrics",
+        }});
+        assert_eq!(config, expected);
+    }
+}

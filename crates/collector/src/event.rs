@@ -1,0 +1,311 @@
+//! gnmic's event format, and how a notification becomes events.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::gnmic::Labels;
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Value;
+
+use crate::gnmi::{Notification, Path, Typed};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Event {
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub name: Arc<str>,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub timestamp: i64,
+    /// Neighbours share them.
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub tags: Arc<Labels>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub values: BTreeMap<String, Datum>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deletes: Vec<String>,
+}
+
+fn is_zero(number: &i64) -> bool {
+    *number == 0
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(from = "Value")]
+pub(crate) enum Datum {
+    Int(i64),
+    Uint(u64),
+    Float(f64),
+    Bool(bool),
+    Text(String),
+    Bytes(Vec<u8>),
+    Other(Box<Value>),
+}
+
+impl From<Value> for Datum {
+    /// Every number in JSON is a float to gnmic, and databases hold its fields as such.
+    fn from(value: Value) -> Self {
+        match value {
+            Value::Bool(truth) => Self::Bool(truth),
+            Value::Number(number) => Self::Float(number.as_f64().unwrap_or_default()),
+            Value::String(text) => Self::Text(text),
+            other => Self::Other(other.into()),
+        }
+    }
+}
+
+impl Serialize for Datum {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Int(number) => to.serialize_i64(*number),
+            Self::Uint(number) => to.serialize_u64(*number),
+            Self::Float(number) if number.fract() == 0.0 && number.abs() < 9e18 => {
+                to.serialize_i64(*number as i64)
+            }
+            Self::Float(number) => to.serialize_f64(*number),
+            Self::Bool(truth) => to.serialize_bool(*truth),
+            Self::Text(text) => to.serialize_str(text),
+            Self::Bytes(bytes) => to.serialize_str(&BASE64_STANDARD.encode(bytes)),
+            Self::Other(value) => value.serialize(to),
+        }
+    }
+}
+
+impl Datum {
+    /// With JSON left whole. `None` if that does not parse.
+    pub fn of(value: Typed) -> Option<Self> {
+        Some(match value {
+            Typed::Text(text) | Typed::Ascii(text) => Self::Text(text),
+            Typed::Int(number) => Self::Int(number),
+            Typed::Uint(number) => Self::Uint(number),
+            Typed::Bool(truth) => Self::Bool(truth),
+            Typed::Bytes(bytes) | Typed::Any(bytes) | Typed::Proto(bytes) => Self::Bytes(bytes),
+            Typed::Float(number) => Self::Float(number.into()),
+            Typed::Double(number) => Self::Float(number),
+            Typed::Decimal(own) => {
+                Self::Float(own.digits as f64 / 10f64.powf(own.precision.into()))
+            }
+            Typed::List(list) => {
+                let items: Vec<_> =
+                    list.element.into_iter().map(|own| own.value.and_then(Self::of)).collect();
+                Self::Other(serde_json::json!(items).into())
+            }
+            Typed::Json(text) | Typed::JsonIetf(text) => {
+                serde_json::from_slice::<Value>(&text).ok()?.into()
+            }
+        })
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    /// As Prometheus gets it.
+    pub fn number(&self) -> Option<f64> {
+        match self {
+            Self::Int(number) => Some(*number as f64),
+            Self::Uint(number) => Some(*number as f64),
+            Self::Float(number) => Some(*number),
+            Self::Bool(truth) => Some(f64::from(*truth)),
+            Self::Text(text) => text.parse().ok(),
+            Self::Bytes(_) | Self::Other(_) => None,
+        }
+    }
+}
+
+/// Where some messages come from.
+#[derive(Debug, Default)]
+pub(crate) struct Origin {
+    pub source: String,
+    pub subscription: Arc<str>,
+    pub tags: Labels,
+    pub received: AtomicU64,
+}
+
+/// RFC 7951 writes a leaf that is merely present as `[null]`.
+fn is_presence(value: &Value) -> bool {
+    value.is_null() || matches!(value.as_array().map(Vec::as_slice), Some([Value::Null]))
+}
+
+fn flatten(name: String, value: Value, values: &mut BTreeMap<String, Datum>) {
+    match value {
+        _ if is_presence(&value) => drop(values.insert(name, Datum::Bool(true))),
+        Value::Object(fields) => fields
+            .into_iter()
+            .for_each(|(key, own)| flatten([&name, "/", &key].concat(), own, values)),
+        Value::Array(items) => items
+            .into_iter()
+            .enumerate()
+            .for_each(|(at, own)| flatten(format!("{name}.{at}"), own, values)),
+        leaf => drop(values.insert(name, leaf.into())),
+    }
+}
+
+/// Writes a path with no keys after `name`, and gives those keys as tags.
+fn split(path: Option<Path>, name: &mut String) -> Labels {
+    let (Path { origin, elem, target }, mut tags, start) =
+        (path.unwrap_or_default(), Labels::new(), name.len());
+    if !origin.is_empty() {
+        name.extend([&origin, ":"]);
+    }
+    for element in elem {
+        if !element.name.is_empty() {
+            // What comes before ends in a slash already.
+            name.extend([if start > 0 && name.len() == start { "" } else { "/" }, &element.name]);
+        }
+        for (key, value) in element.key {
+            let owner = element.name.rsplit(':').next().filter(|_| !element.name.is_empty());
+            tags.insert(owner.map(|owner| [owner, "_", &key].concat()).unwrap_or(key), value);
+        }
+    }
+    if !target.is_empty() {
+        tags.insert("target".into(), target);
+    }
+    tags
+}
+
+impl Origin {
+    fn add_tags(&self, mut tags: Labels) -> Arc<Labels> {
+        let own = [("source", self.source.as_str()), ("subscription-name", &self.subscription)];
+        let own = own
+            .into_iter()
+            .filter(|(key, value)| !value.is_empty() && !self.tags.contains_key(*key));
+        for (key, value) in
+            own.chain(self.tags.iter().map(|(key, value)| (key.as_str(), value.as_str())))
+        {
+            tags.insert(
+                if tags.contains_key(key) { format!("meta_{key}") } else { key.into() },
+                value.into(),
+            );
+        }
+        tags.into()
+    }
+
+    /// One for each update and each delete. Also gives how many updates had JSON that does not parse.
+    pub fn events(
+        &self,
+        Notification { timestamp, prefix, update, delete, .. }: Notification,
+    ) -> (Vec<Event>, u64) {
+        let mut stem = String::with_capacity(64);
+        let shared = split(prefix, &mut stem);
+        stem.truncate(stem.trim_end_matches('/').len());
+        stem.push('/');
+        let mut last: Option<(Labels, Arc<Labels>)> = None;
+        let mut start = |path: Option<Path>| {
+            let mut name = String::with_capacity(stem.len() + 48);
+            name.push_str(&stem);
+            let own = split(path, &mut name);
+            let tags = match &last {
+                Some((known, tags)) if *known == own => tags.clone(),
+                _ => {
+                    let (mut all, mut is_named) = (shared.clone(), false);
+                    for (key, value) in &own {
+                        let clashes = shared.get(key).is_some_and(|other| other != value);
+                        all.insert(
+                            if clashes { format!("{name}_{key}") } else { key.clone() },
+                            value.clone(),
+                        );
+                        is_named |= clashes;
+                    }
+                    let tags = self.add_tags(all);
+                    last = (!is_named).then(|| (own, tags.clone()));
+                    tags
+                }
+            };
+            (
+                name,
+                Event {
+                    name: self.subscription.clone(),
+                    timestamp,
+                    tags,
+                    values: BTreeMap::new(),
+                    deletes: Vec::new(),
+                },
+            )
+        };
+        let (mut events, mut unread) = (Vec::with_capacity(update.len() + delete.len()), 0);
+        for update in update {
+            let (name, mut event) = start(update.path);
+            match update.val.and_then(|own| own.value).map(Datum::of) {
+                None => {}
+                Some(None) => {
+                    unread += 1;
+                    continue;
+                }
+                Some(Some(Datum::Other(value))) if value.is_object() || is_presence(&value) => {
+                    flatten(name, *value, &mut event.values)
+                }
+                Some(Some(datum)) => drop(event.values.insert(name, datum)),
+            }
+            events.push(event);
+        }
+        for path in delete {
+            let (name, event) = start(Some(path));
+            events.push(Event { deletes: vec![name], ..event });
+        }
+        (events, unread)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gnmi::{Decimal, LeafList, TypedValue, Update};
+    use serde_json::json;
+
+    fn events(prefix: &str, path: &str, value: Typed) -> Value {
+        let origin =
+            Origin { source: "r1".into(), subscription: "sub".into(), ..Origin::default() };
+        let update =
+            vec![Update { path: path.parse().ok(), val: Some(TypedValue { value: Some(value) }) }];
+        json!(
+            origin
+                .events(Notification {
+                    timestamp: 7,
+                    prefix: prefix.parse().ok(),
+                    update,
+                    ..Notification::default()
+                })
+                .0
+        )
+    }
+
+    #[test]
+    fn paths_become_names_and_tags() {
+        let own = json!({"source": "r1", "subscription-name": "sub"});
+        for (prefix, path, name, mut tags) in [
+            ("", "/a/b", "/a/b", json!({})),
+            ("/m:if[name=e1]", "state/up", "/m:if/state/up", json!({"if_name": "e1"})),
+            ("oc:/a", "b[x=1][y=2]", "oc:/a/b", json!({"b_x": "1", "b_y": "2"})),
+            ("", "oc:/a", "/oc:/a", json!({})),
+            ("/a[k=1]", "a[k=2]/v", "/a/a/v", json!({"a_k": "1", "/a/a/v_a_k": "2"})),
+            ("/a", "", "/a/", json!({})),
+        ] {
+            tags.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
+            let expected =
+                json!([{"name": "sub", "timestamp": 7, "tags": tags, "values": {name: 1}}]);
+            assert_eq!(events(prefix, path, Typed::Uint(1)), expected);
+        }
+    }
+
+    #[test]
+    fn every_type_of_value_is_read() {
+        let list = LeafList { element: vec![TypedValue { value: Some(Typed::Int(-1)) }] };
+        for (value, expected) in [
+            (Typed::Uint(u64::MAX), json!({"/v": u64::MAX})),
+            (Typed::Decimal(Decimal { digits: 1234, precision: 2 }), json!({"/v": 12.34})),
+            (Typed::Bytes(vec![1, 2]), json!({"/v": "AQI="})),
+            (Typed::List(list), json!({"/v": [-1]})),
+            (Typed::Json(b"5".into()), json!({"/v": 5})),
+            (Typed::JsonIetf(b"[null]".into()), json!({"/v": true})),
+            (
+                Typed::JsonIetf(br#"{"m:a": {"b": "9"}, "l": [{"k": 1.5}], "e": [null]}"#.into()),
+                json!({"/v/m:a/b": "9", "/v/l.0/k": 1.5, "/v/e": true}),
+            ),
+            (Typed::Json(b"{".into()), Value::Null),
+        ] {
+            assert_eq!(events("", "v", value)[0]["values"], expected);
+        }
+    }
+}

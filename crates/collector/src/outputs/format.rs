@@ -1,0 +1,98 @@
+//! Messages as bytes, in gnmic's formats `json`, `event` and `proto`.
+
+use bytes::Bytes;
+use prost::Message as _;
+use serde::Serialize;
+use serde_json::ser::{PrettyFormatter, Serializer};
+use serde_json::{Value, json};
+
+use super::{Message, Shaper};
+use crate::event::{Datum, Origin};
+use crate::gnmi::{Notification, Update};
+use crate::settings::{Keys, lacks};
+
+#[derive(PartialEq)]
+enum Form {
+    Json,
+    Event,
+    Proto,
+}
+
+pub(super) struct Format {
+    form: Form,
+    splits: bool,
+    pub indent: Option<String>,
+}
+
+fn notification(origin: &Origin, own: Notification) -> Value {
+    let update = |Update { path, val }| {
+        let path = path.unwrap_or_default();
+        let name = path.elem.iter().map(|own| own.name.as_str()).collect::<Vec<_>>().join("/");
+        json!({"Path": path.to_string(), "values": {name: val.and_then(|own| Datum::of(own.value?))}})
+    };
+    let prefix = own.prefix.unwrap_or_default();
+    let mut all = json!({
+        "source": origin.source, "subscription-name": origin.subscription,
+        "timestamp": own.timestamp, "time": jiff::Timestamp::from_nanosecond(own.timestamp.into()).ok(),
+        "prefix": prefix.to_string(), "target": prefix.target,
+        "updates": own.update.into_iter().map(update).collect::<Value>(),
+        "deletes": own.delete.iter().map(ToString::to_string).collect::<Value>(),
+    });
+    if let Some(fields) = all.as_object_mut() {
+        fields.retain(|_, own| *own != "" && *own != json!([]));
+    }
+    all
+}
+
+impl Format {
+    pub fn read(keys: &mut Keys, usual: &str) -> Result<Self, String> {
+        let form = match keys.text("format", usual)?.as_str() {
+            "json" => Form::Json,
+            "event" => Form::Event,
+            "proto" => Form::Proto,
+            other => return Err(lacks(&format!("the format {other:?}"))),
+        };
+        Ok(Self { form, splits: keys.take("split-events")?, indent: None })
+    }
+
+    fn print(&self, value: &impl Serialize) -> Bytes {
+        let mut bytes = Vec::new();
+        // Neither a vector nor these types can fail.
+        let _ = match &self.indent {
+            Some(indent) => value.serialize(&mut Serializer::with_formatter(
+                &mut bytes,
+                PrettyFormatter::with_indent(indent.as_bytes()),
+            )),
+            None => serde_json::to_writer(&mut bytes, value),
+        };
+        bytes.into()
+    }
+
+    /// With how many values they hold. As in gnmic, processors see only events.
+    pub fn frames(&self, message: &Message, shaper: &Shaper) -> (Vec<Bytes>, usize) {
+        let (origin, bytes) = match message {
+            Message::Gnmi(origin, bytes) if self.form != Form::Event => (origin, bytes),
+            _ => {
+                let events = shaper.events(message);
+                let frames = if self.splits || events.is_empty() {
+                    events.iter().map(|own| self.print(own)).collect()
+                } else {
+                    vec![self.print(&events)]
+                };
+                return (
+                    frames,
+                    events.iter().map(|own| own.values.len() + own.deletes.len()).sum(),
+                );
+            }
+        };
+        let response = shaper.response(origin, bytes);
+        let count = response.update.as_ref().map_or(0, |own| own.update.len() + own.delete.len());
+        let frame = match self.form {
+            Form::Proto if shaper.changes_responses() => Some(response.encode_to_vec().into()),
+            Form::Proto => Some(bytes.clone()),
+            _ if response.sync_response => Some(self.print(&json!({"sync-response": true}))),
+            _ => response.update.map(|own| self.print(&notification(origin, own))),
+        };
+        (Vec::from_iter(frame), count)
+    }
+}

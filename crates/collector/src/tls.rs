@@ -1,0 +1,118 @@
+//! TLS from the files that a configuration names.
+
+use std::sync::Arc;
+
+use farside_link::tls::{any_server, provider};
+use serde::Deserialize;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::version::{TLS12, TLS13};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+use crate::settings::lacks;
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub(crate) struct TlsFiles {
+    pub ca_file: String,
+    pub cert_file: String,
+    pub key_file: String,
+    pub skip_verify: bool,
+    pub client_auth: ClientAuth,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum ClientAuth {
+    /// As `require-verify` if there is a CA.
+    #[default]
+    #[serde(rename = "")]
+    Unset,
+    VerifyIfGiven,
+    RequireVerify,
+}
+
+/// The versions and ciphers that a client may use.
+#[derive(Default)]
+pub(crate) struct Limits<'a> {
+    pub least: &'a str,
+    pub most: &'a str,
+    pub ciphers: &'a [String],
+}
+
+fn certificates(file: &str) -> Result<Vec<CertificateDer<'static>>, String> {
+    let all: Result<Vec<_>, _> = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
+    match all.map_err(|error| format!("cannot read {file}: {error}"))? {
+        none if none.is_empty() => Err(format!("{file} holds no certificate in PEM")),
+        all => Ok(all),
+    }
+}
+
+impl TlsFiles {
+    fn roots(&self) -> Result<Arc<RootCertStore>, String> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match self.ca_file.as_str() {
+            "" => rustls_native_certs::load_native_certs().certs,
+            file => certificates(file)?,
+        });
+        Ok(roots.into())
+    }
+
+    fn key(&self) -> Result<PrivateKeyDer<'static>, String> {
+        PrivateKeyDer::from_pem_file(&self.key_file)
+            .map_err(|_| format!("cannot read a private key in PEM from {:?}", self.key_file))
+    }
+
+    pub fn client(&self, Limits { least, most, ciphers }: Limits) -> Result<ClientConfig, String> {
+        let mut versions = vec![("1.2", &TLS12), ("1.3", &TLS13)];
+        versions.retain(|(name, _)| *name >= least && (most.is_empty() || *name <= most));
+        let mut provider = (*provider()).clone();
+        // As in Go, the list has no say in TLS 1.3.
+        provider.cipher_suites.retain(|own| {
+            ciphers.is_empty()
+                || own.tls13().is_some()
+                || ciphers.contains(&format!("{:?}", own.suite()))
+        });
+        let builder = ClientConfig::builder_with_provider(provider.into())
+            .with_protocol_versions(&versions.iter().map(|(_, own)| *own).collect::<Vec<_>>())
+            .map_err(|_| {
+                lacks("TLS before 1.2, and ciphers other than ECDHE with GCM or ChaCha20")
+            })?;
+        let builder = match self.skip_verify {
+            true => builder.dangerous().with_custom_certificate_verifier(any_server()),
+            false => builder.with_root_certificates(self.roots()?),
+        };
+        if self.cert_file.is_empty() {
+            return Ok(builder.with_no_client_auth());
+        }
+        builder
+            .with_client_auth_cert(certificates(&self.cert_file)?, self.key()?)
+            .map_err(|error| format!("{}: {error}", self.cert_file))
+    }
+
+    pub fn server(&self) -> Result<ServerConfig, String> {
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?;
+        let builder = match (self.client_auth, self.ca_file.is_empty()) {
+            (ClientAuth::Unset, true) => builder.with_no_client_auth(),
+            (_, true) => return Err("client-auth needs a ca-file".into()),
+            (mode, false) => {
+                let verifier =
+                    WebPkiClientVerifier::builder_with_provider(self.roots()?, provider());
+                let verifier = if matches!(mode, ClientAuth::VerifyIfGiven) {
+                    verifier.allow_unauthenticated()
+                } else {
+                    verifier
+                };
+                builder.with_client_cert_verifier(
+                    verifier.build().map_err(|error| format!("{}: {error}", self.ca_file))?,
+                )
+            }
+        };
+        builder
+            .with_single_cert(certificates(&self.cert_file)?, self.key()?)
+            .map_err(|error| format!("{}: {error}", self.cert_file))
+    }
+}
