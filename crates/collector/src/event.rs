@@ -6,10 +6,17 @@ use std::sync::atomic::AtomicU64;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::gnmic::Labels;
+use prost::Message;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
 use crate::gnmi::{Notification, Path, Typed};
+
+const MAX_PATH_BYTES: usize = 4096;
+/// For one notification's events. Each repeats its prefix, so a small message could make gigabytes.
+const MAX_EVENTS_BYTES: usize = 256 << 20;
+/// About what a value or a tag takes, besides its text.
+const ENTRY_BYTES: usize = 128;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -128,18 +135,39 @@ fn is_presence(value: &Value) -> bool {
     value.is_null() || matches!(value.as_array().map(Vec::as_slice), Some([Value::Null]))
 }
 
-fn flatten(name: String, value: Value, values: &mut BTreeMap<String, Datum>) {
+fn flatten(name: String, value: Value, values: &mut BTreeMap<String, Datum>, room: &Room) {
     match value {
+        _ if !room.take(name.len() + ENTRY_BYTES) => {}
         _ if is_presence(&value) => drop(values.insert(name, Datum::Bool(true))),
         Value::Object(fields) => fields
             .into_iter()
-            .for_each(|(key, own)| flatten([&name, "/", &key].concat(), own, values)),
+            .take_while(|_| !room.is_spent())
+            .for_each(|(key, own)| flatten([&name, "/", &key].concat(), own, values, room)),
         Value::Array(items) => items
             .into_iter()
+            .take_while(|_| !room.is_spent())
             .enumerate()
-            .for_each(|(at, own)| flatten(format!("{name}.{at}"), own, values)),
+            .for_each(|(at, own)| flatten(format!("{name}.{at}"), own, values, room)),
         leaf => drop(values.insert(name, leaf.into())),
     }
+}
+
+/// The bytes that a notification's events may yet take.
+struct Room(std::cell::Cell<usize>);
+
+impl Room {
+    fn take(&self, bytes: usize) -> bool {
+        self.0.update(|left| left.saturating_sub(bytes));
+        !self.is_spent()
+    }
+
+    fn is_spent(&self) -> bool {
+        self.0.get() == 0
+    }
+}
+
+fn is_short(path: &Option<Path>) -> bool {
+    path.as_ref().is_none_or(|own| own.encoded_len() <= MAX_PATH_BYTES)
 }
 
 /// Writes a path with no keys after `name`, and gives those keys as tags.
@@ -182,17 +210,24 @@ impl Origin {
         tags.into()
     }
 
-    /// One for each update and each delete. Also gives how many updates had JSON that does not parse.
+    /// One for each update and each delete. Also gives how many were left out, as too large or not JSON.
     pub fn events(
         &self,
         Notification { timestamp, prefix, update, delete, .. }: Notification,
     ) -> (Vec<Event>, u64) {
+        let (count, room) = (update.len() + delete.len(), Room(MAX_EVENTS_BYTES.into()));
+        if !is_short(&prefix) {
+            return (Vec::new(), count as u64);
+        }
         let mut stem = String::with_capacity(64);
         let shared = split(prefix, &mut stem);
         stem.truncate(stem.trim_end_matches('/').len());
         stem.push('/');
         let mut last: Option<(Labels, Arc<Labels>)> = None;
         let mut start = |path: Option<Path>| {
+            if !is_short(&path) || !room.take(stem.len() + 4 * ENTRY_BYTES) {
+                return None;
+            }
             let mut name = String::with_capacity(stem.len() + 48);
             name.push_str(&stem);
             let own = split(path, &mut name);
@@ -209,11 +244,14 @@ impl Origin {
                         is_named |= clashes;
                     }
                     let tags = self.add_tags(all);
+                    room.take(
+                        tags.iter().map(|(key, own)| key.len() + own.len() + ENTRY_BYTES).sum(),
+                    );
                     last = (!is_named).then(|| (own, tags.clone()));
                     tags
                 }
             };
-            (
+            Some((
                 name,
                 Event {
                     name: self.subscription.clone(),
@@ -222,28 +260,25 @@ impl Origin {
                     values: BTreeMap::new(),
                     deletes: Vec::new(),
                 },
-            )
+            ))
         };
-        let (mut events, mut unread) = (Vec::with_capacity(update.len() + delete.len()), 0);
+        let mut events = Vec::with_capacity(count.min(4096));
         for update in update {
-            let (name, mut event) = start(update.path);
+            let Some((name, mut event)) = start(update.path) else { continue };
             match update.val.and_then(|own| own.value).map(Datum::of) {
                 None => {}
-                Some(None) => {
-                    unread += 1;
-                    continue;
-                }
+                Some(None) => continue,
                 Some(Some(Datum::Other(value))) if value.is_object() || is_presence(&value) => {
-                    flatten(name, *value, &mut event.values)
+                    flatten(name, *value, &mut event.values, &room)
                 }
                 Some(Some(datum)) => drop(event.values.insert(name, datum)),
             }
-            events.push(event);
+            events.extend((!room.is_spent()).then_some(event));
         }
-        for path in delete {
-            let (name, event) = start(Some(path));
+        for (name, event) in delete.into_iter().filter_map(|path| start(Some(path))) {
             events.push(Event { deletes: vec![name], ..event });
         }
+        let unread = (count - events.len()) as u64;
         (events, unread)
     }
 }
@@ -269,6 +304,22 @@ mod tests {
                 })
                 .0
         )
+    }
+
+    #[test]
+    fn a_small_message_makes_no_endless_events() {
+        let long = |bytes| format!("/{}", "a".repeat(bytes));
+        assert_eq!(events(&long(5000), "/b", Typed::Uint(1)), json!([]));
+        assert_eq!(events("/b", &long(5000), Typed::Uint(1)), json!([]));
+        let wide = json!({long(1 << 20): vec![0; 100_000]}).to_string();
+        assert_eq!(events("", "/b", Typed::Json(wide.into())), json!([]));
+        let many = Notification {
+            prefix: long(4000).parse().ok(),
+            delete: vec![Path::default(); 100_000],
+            ..Notification::default()
+        };
+        let (kept, lost) = Origin::default().events(many);
+        assert!(lost > 0 && kept.len() as u64 + lost == 100_000);
     }
 
     #[test]

@@ -24,12 +24,16 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use farside_api::gnmic::rest::Config;
+use farside_link::tls::Server;
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::net::TcpListener;
 
 use crate::engine::Engine;
 use crate::settings::{Keys, decode, listen};
 use crate::tls::TlsFiles;
+
+const IDLE: Duration = Duration::from_secs(120);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
@@ -90,9 +94,7 @@ impl Collector {
                 return std::future::pending().await;
             };
             let listener = listen(if address.is_empty() { ":7890" } else { &address })?;
-            let tls = tls.map(|files| files.server()).transpose()?;
-            serve(listener, api::routes(engine.clone(), enable_metrics), tls).await;
-            Ok::<_, String>(())
+            serve(listener, api::routes(engine.clone(), enable_metrics), tls)?.await
         };
         tokio::select! {
             outcome = serve => outcome.map_err(|why| anyhow!("api-server: {why}"))?,
@@ -102,17 +104,26 @@ impl Collector {
     }
 }
 
-async fn serve(
-    listener: tokio::net::TcpListener,
+/// When the files of its TLS are renewed, it starts again with those.
+fn serve(
+    listener: TcpListener,
     routes: axum::Router,
-    tls: Option<tokio_rustls::rustls::ServerConfig>,
-) {
-    match tls {
-        Some(tls) => {
-            farside_link::tls::Server::from(tls)
-                .serve(listener, routes, Duration::from_secs(120))
-                .await
+    tls: Option<TlsFiles>,
+) -> Result<impl Future<Output = Result<(), String>>, String> {
+    let first =
+        tls.map(|files| Ok::<_, String>((files.contents(), files.server()?, files))).transpose()?;
+    let serve = async move {
+        let Some((mut contents, mut config, files)) = first else {
+            return axum::serve(listener, routes).await;
+        };
+        let listener = listener.into_std()?;
+        loop {
+            let own = TcpListener::from_std(listener.try_clone()?)?;
+            (contents, config) = tokio::select! {
+                () = Server::from(config).serve(own, routes.clone(), IDLE) => return Ok(()),
+                renewed = files.renewed(&contents) => renewed,
+            };
         }
-        None => drop(axum::serve(listener, routes).await),
-    }
+    };
+    Ok(async move { serve.await.map_err(|error| error.to_string()) })
 }

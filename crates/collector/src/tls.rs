@@ -12,6 +12,10 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 use crate::settings::lacks;
 
+const REVIEW: std::time::Duration = std::time::Duration::from_secs(5);
+
+type Contents = [Option<Vec<u8>>; 3];
+
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct TlsFiles {
@@ -89,6 +93,23 @@ impl TlsFiles {
         builder
             .with_client_auth_cert(certificates(&self.cert_file)?, self.key()?)
             .map_err(|error| format!("{}: {error}", self.cert_file))
+    }
+
+    pub fn contents(&self) -> Contents {
+        [&self.ca_file, &self.cert_file, &self.key_file].map(|file| std::fs::read(file).ok())
+    }
+
+    /// Waits until the files have changed, and agree with each other.
+    pub async fn renewed(&self, known: &Contents) -> (Contents, ServerConfig) {
+        loop {
+            tokio::time::sleep(REVIEW).await;
+            let now = self.contents();
+            if now != *known
+                && let Ok(config) = self.server()
+            {
+                return (now, config);
+            }
+        }
     }
 
     pub fn server(&self) -> Result<ServerConfig, String> {

@@ -76,12 +76,19 @@ async fn deliver(
     let manifest = helm_release(component, instance, &spec);
     if release.as_ref().is_none_or(|found| found.annotation(DIGEST) != component.annotation(DIGEST))
     {
-        for part in &spec.depends_on {
-            let name =
-                ObjectRef::new(kinds::COMPONENT, component.namespace(), &part_name(instance, part));
-            if !live.get(&name).await?.is_some_and(|found| is_ready(&found)) {
-                return Err(Short::Waiting(format!("waiting for {part}")));
-            }
+        // A part that has not changed stays Ready, so those behind it are looked at too.
+        let (mut unseen, mut seen) = (spec.depends_on.clone(), std::collections::BTreeSet::new());
+        while let Some(part) = unseen.pop() {
+            let name = ObjectRef::new(
+                kinds::COMPONENT,
+                component.namespace(),
+                &part_name(instance, &part),
+            );
+            let found = live.get(&name).await?.filter(|found| is_ready(found));
+            let found = found.ok_or_else(|| Short::Waiting(format!("waiting for {part}")))?;
+            let behind =
+                found.items("/spec/dependsOn").iter().filter_map(Value::as_str).map(String::from);
+            unseen.extend(behind.filter(|own| seen.insert(own.clone())));
         }
         let all = live.list(&kinds::HELM_RELEASE, component.namespace(), "").await?;
         let clashes = |other: &&Arc<Object>| {

@@ -54,8 +54,15 @@ pub(crate) async fn put(
     if is_so(&found) {
         return Ok(found.into());
     }
-    cluster
-        .patch(MANAGER, &name, json!([{"op": "add", "path": "/spec", "value": manifest["spec"]}]))
-        .await?;
-    Ok(cluster.merge(&name, &json!({"metadata": manifest["metadata"]})).await?.into())
+    // In one request, so that no one sees a spec with another's digest.
+    let mut metadata = json!(found.metadata);
+    farside_manifest::merge_values(&mut metadata, manifest["metadata"].clone());
+    let add = |path: String, value: &Value| json!({"op": "add", "path": path, "value": value});
+    let parts = ["labels", "annotations", "ownerReferences"]
+        .into_iter()
+        .filter(|part| !metadata[part].is_null());
+    let patch = parts
+        .map(|part| add(format!("/metadata/{part}"), &metadata[part]))
+        .chain([add("/spec".into(), &manifest["spec"])]);
+    Ok(cluster.patch(MANAGER, &name, patch.collect()).await?.into())
 }

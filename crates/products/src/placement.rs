@@ -51,7 +51,8 @@ pub(crate) fn mark(node: &Object, marks: &DpuMarks, is_tainted: bool) -> Option<
 pub(crate) fn unmark(node: &Object) -> Option<Value> {
     let Added { labels, taints } = added(node)?;
     let stays = |taint: &&Value| !taints.iter().any(|key| taint["key"] == **key);
-    let labels = labels.into_iter().map(|key| (key, Value::Null)).collect();
+    let is_ours = |key: &String| key != DPU || node.label(DPU) == Some("true");
+    let labels = labels.into_iter().filter(is_ours).map(|key| (key, Value::Null)).collect();
     Some(patch(
         node,
         labels,

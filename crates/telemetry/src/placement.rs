@@ -94,8 +94,8 @@ mod tests {
         for pods in [3, 5, 10, 11] {
             let first =
                 |at| (0..pods).max_by_key(|pod| score(fnv(&format!("default/leaf{at}")), *pod));
-            let loads = loads(&(0..10_000).map(first).collect::<Vec<_>>(), pods);
-            assert!(loads.iter().all(|load| (load * pods).abs_diff(10_000) < 1000), "{loads:?}");
+            let loads = loads(&(0..100_000).map(first).collect::<Vec<_>>(), pods);
+            assert!(loads.iter().all(|load| (load * pods).abs_diff(100_000) < 5000), "{loads:?}");
         }
     }
 

@@ -201,7 +201,6 @@ fn source() -> Draft {
         .default(&http("authentication.basic.credentialSecretRef.name authentication.token.tokenSecretRef.name push.auth.bearer.tokenSecretRef.name push.auth.signature.secretRef.name tls.caBundleRef.name"), "")
         .with(&http("push"), json!({"required": ["enabled"]}))
         .with(&http("push.auth.signature"), json!({"required": ["algorithm", "header", "secretRef"]}))
-        .columns("Targets=status.targetsCount Status=status.status")
 }
 
 pub fn crds() -> Vec<Value> {
@@ -225,5 +224,13 @@ pub fn crds() -> Vec<Value> {
             .rules("spec.match.type spec.match.id", &[("''.matches(self) in [true, false]", "it must be a regular expression")]),
         source(),
     ];
-    drafts.map(|draft| draft.0).into()
+    let whole = |Draft(mut crd)| {
+        if let Some(required) = crd.pointer_mut(&format!(
+            "{SCHEMA}/properties/status/properties/conditions/items/required"
+        )) {
+            *required = json!(["lastTransitionTime", "message", "reason", "status", "type"]);
+        }
+        crd
+    };
+    drafts.map(whole).into()
 }

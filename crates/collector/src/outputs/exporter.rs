@@ -32,7 +32,7 @@ pub(super) fn open(keys: &mut Keys) -> Result<(Exporter, Pace), String> {
         Instant::now(),
     )));
     let (path, patience) = (keys.text("path", "/metrics")?, Span::or(keys.take("timeout")?, 10));
-    let tls = keys.take::<Option<TlsFiles>>("tls")?.map(|files| files.server()).transpose()?;
+    let tls = keys.take::<Option<TlsFiles>>("tls")?;
     let listener = listen(&keys.text("listen", ":9804")?)?;
 
     let (scraped, swept, turns) =
@@ -64,7 +64,7 @@ pub(super) fn open(keys: &mut Keys) -> Result<(Exporter, Pace), String> {
             .into_response()
     };
     // Both end with this thread's runtime.
-    tokio::spawn(crate::serve(listener, axum::Router::new().fallback(scrape), tls));
+    tokio::spawn(crate::serve(listener, axum::Router::new().fallback(scrape), tls)?);
     tokio::spawn(async move {
         while let Some(expiry) = expiry {
             tokio::time::sleep(expiry.max(Duration::from_secs(1))).await;

@@ -114,21 +114,24 @@ impl Sink for RemoteWrite {
     }
 
     async fn flush(&mut self) -> Result<(), Fault> {
+        let mut outcome = Ok(());
         while !self.held.is_empty() {
             let count = self.held.len().min(self.most);
             let body = prost::Message::encode_to_vec(&WriteRequest {
                 series: self.held[..count].to_vec(),
             });
-            self.poster
-                .post(
-                    snap::raw::Encoder::new()
-                        .compress_vec(&body)
-                        .map_err(|error| Fault::Lasting(error.to_string()))?,
-                )
-                .await?;
+            let body = snap::raw::Encoder::new()
+                .compress_vec(&body)
+                .map_err(|error| Fault::Lasting(error.to_string()))?;
+            match self.poster.post(body).await {
+                Ok(()) => {}
+                // One sample that is out of order must not cost the rest.
+                refused @ Err(Fault::Lasting(_)) => outcome = refused,
+                passing => return passing,
+            }
             self.held.drain(..count);
         }
-        Ok(())
+        outcome
     }
 
     fn clear(&mut self) {

@@ -22,8 +22,10 @@ impl Condition {
             code => code,
         };
         // A recursion with no end would overflow the stack, which ends the process.
-        if code.len() > MAX_BYTES || super::pattern(r"\bdef(\s|#)[^;]*:")?.is_match(code) {
-            return Err(lacks("conditions that define functions, or are longer than 2 KiB"));
+        let loops =
+            r#"(^|[^\w.$"])(def[\s#]|(repeat|range|while|until|recurse|combinations)\s*[(#])"#;
+        if code.len() > MAX_BYTES || super::pattern(loops)?.is_match(code) {
+            return Err(lacks("conditions that define functions, loop, or are longer than 2 KiB"));
         }
         let (arena, loader) = (
             Arena::default(),

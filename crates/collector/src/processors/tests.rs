@@ -128,6 +128,12 @@ fn what_cannot_be_run_is_named() {
         (json!({"event-drop": {"condition": "len(.values) == 0"}}), "jq has no len"),
         (json!({"event-drop": {"condition": "1 +"}}), "not valid jq"),
         (json!({"event-drop": {"condition": "def f: 1 + f; f"}}), "define functions"),
+        (
+            json!({"event-drop": {"condition": "def f(a;b): 1 + f(a;b); f(1;2)"}}),
+            "define functions",
+        ),
+        (json!({"event-drop": {"condition": "[range(1e10)] | length > 0"}}), "loop"),
+        (json!({"event-drop": {"condition": "last(repeat (1))"}}), "loop"),
         (json!({"event-convert": {"type": "long"}}), "type: it must be one of `int`"),
         (json!({"event-strings": {"transforms": [{"title": {}}]}}), "title: it needs apply-on"),
     ] {

@@ -30,7 +30,7 @@ use crate::gnmi::{Empty, Raw, SUBSCRIBE, SubscribeRequest};
 use crate::settings::lacks;
 use crate::tls::{Limits, TlsFiles};
 
-const MAX_MESSAGE_BYTES: usize = 64 << 20;
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const WINDOW_BYTES: u32 = 1 << 20;
 const READ_BYTES: usize = 32 << 10;
 
@@ -68,6 +68,10 @@ impl tower::Service<http::Request<tonic::body::Body>> for Sender {
     }
 }
 
+fn limits(own: &TargetConfig) -> Limits<'_> {
+    Limits { least: &own.tls_min_version, most: &own.tls_max_version, ciphers: &own.cipher_suites }
+}
+
 impl Dialer {
     pub fn new(config: TargetConfig) -> Result<Self, String> {
         let address = config
@@ -78,6 +82,9 @@ impl Dialer {
         let origin = address.and_then(|own| {
             format!("{}://{own}", if config.insecure { "http" } else { "https" }).parse().ok()
         });
+        if !config.insecure {
+            TlsFiles { skip_verify: true, ..TlsFiles::default() }.client(limits(&config))?;
+        }
         let mut login = http::HeaderMap::new();
         let token = if config.token.is_empty() {
             String::new()
@@ -163,13 +170,7 @@ impl Dialer {
             skip_verify: own.skip_verify == Some(true),
             ..TlsFiles::default()
         };
-        let mut tls = files
-            .client(Limits {
-                least: &own.tls_min_version,
-                most: &own.tls_max_version,
-                ciphers: &own.cipher_suites,
-            })
-            .map_err(anyhow::Error::msg)?;
+        let mut tls = files.client(limits(own)).map_err(anyhow::Error::msg)?;
         tls.alpn_protocols = vec![b"h2".into()];
         let name = Some(own.tls_server_name.as_str())
             .filter(|name| !name.is_empty())
@@ -195,7 +196,17 @@ impl Dialer {
         let connect = async {
             let stream =
                 self.secure(BufReader::with_capacity(READ_BYTES, self.dial().await?)).await?;
-            anyhow::Ok(builder.handshake(TokioIo::new(stream)).await?)
+            // hyper does not wait for the server's greeting, and a frozen target still accepts TCP.
+            let (heard, has_spoken) = tokio::sync::oneshot::channel();
+            let mut heard = Some(heard);
+            let stream = tokio_util::io::InspectReader::new(stream, move |read| {
+                let _ = heard.take_if(|_| !read.is_empty()).map(|own| own.send(()));
+            });
+            let (sender, mut driver) = builder.handshake(TokioIo::new(stream)).await?;
+            tokio::select! {
+                Ok(()) = has_spoken => anyhow::Ok((sender, driver)),
+                end = &mut driver => Err(anyhow::anyhow!(end.map_or_else(|error| root_cause(&error), |()| "it hung up".into()))),
+            }
         };
         let outcome = tokio::time::timeout(Span::or(self.config.timeout, 10), connect)
             .await

@@ -74,6 +74,13 @@ impl Request {
             .filter(|own| *own != Path::default());
         // Go writes a time that is not set as one in the year 1, which is out of range.
         let time = |own: Option<Timestamp>| i64::try_from(own?.as_nanosecond()).ok();
+        if own
+            .history
+            .as_ref()
+            .is_some_and(|own| time(own.end).is_some() && time(own.start).is_none())
+        {
+            return Err("history: an end needs a start".into());
+        }
         let history =
             own.history.as_ref().and_then(|own| match (time(own.snapshot), time(own.start)) {
                 (None, None) => None,

@@ -162,6 +162,10 @@ impl Bundle {
                     json!({"metadata": {"labels": {PRODUCT: needs.product}, "annotations": {VERSION: needs.version}}}),
                 );
             }
+            // Another instance's Job may be writing a newer one.
+            if let Some(old) = found.iter().find(|own| own.name() == need.name) {
+                manifest["metadata"]["resourceVersion"] = json!(old.metadata.resource_version);
+            }
             cluster
                 .rehearse(MANAGER, &manifest)
                 .await

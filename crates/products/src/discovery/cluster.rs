@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 /// Each CNI, and the names of its DaemonSets, or how those start.
 pub(super) const CNIS: [(&str, &[&str]); 5] = [
-    ("Calico", &["calico-node", "canal"]),
+    ("Calico", &["calico-node", "canal", "rke2-canal"]),
     ("Flannel", &["kube-flannel", "flannel"]),
     ("OVN", &["ovnkube-node", "kube-ovn-cni"]),
     ("VPC-CNI", &["aws-node"]),

@@ -163,7 +163,21 @@ impl Survey {
             cluster,
             stream::iter(nodes).map(one).buffer_unordered(JOBS_AT_ONCE).collect()
         );
-        Self { cluster: cluster.into(), nodes }
+        Self { cluster: cluster.into(), nodes }.with_embedded_cni()
+    }
+
+    /// k3s runs Flannel within itself, so only the nodes tell of it.
+    fn with_embedded_cni(mut self) -> Self {
+        let has_flannel = self
+            .nodes
+            .values()
+            .any(|own| own.annotations.contains_key("flannel.alpha.coreos.com/backend-type"));
+        if let Some(facts) =
+            self.cluster.facts.as_mut().filter(|own| has_flannel && own.cni.is_empty())
+        {
+            facts.cni.push("Flannel".into());
+        }
+        self
     }
 
     /// A run that could not start.

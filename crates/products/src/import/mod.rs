@@ -159,10 +159,14 @@ pub fn product(file: &[u8], version: Option<&str>) -> Result<Imported, String> {
         })?;
     let (mut spec, mut placed): (ProductSpec, _) = (pattern()?.spec, BTreeSet::new());
     spec.version.clone_from(&release.version);
+    let mut dropped = Vec::new();
     spec.components.retain_mut(|part| {
         let is_it =
             |chart: &&ChartName| part.chart.name.split('|').any(|end| chart.name.ends_with(end));
-        let Some(chart) = release.helm_charts.iter().find(is_it) else { return false };
+        let Some(chart) = release.helm_charts.iter().find(is_it) else {
+            dropped.push(format!("the part {} and its settings (no chart)", part.name));
+            return false;
+        };
         let words = std::mem::take(&mut part.images);
         for image in release
             .docker_images
@@ -195,6 +199,7 @@ pub fn product(file: &[u8], version: Option<&str>) -> Result<Imported, String> {
         unplaced: all
             .filter(|own| !placed.contains(&own.name))
             .map(|own| own.name.clone())
+            .chain(dropped)
             .collect(),
     })
 }

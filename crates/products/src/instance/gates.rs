@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use farside_api::flux::REQUESTED_AT;
 use farside_api::product::{ComponentSpec, Outcome};
-use farside_api::{Object, ObjectRef, fingerprint, kinds, some_of};
+use farside_api::{Object, ObjectRef, READY, fingerprint, kinds, some_of};
 use farside_cluster::Errand;
 use serde_json::json;
 
@@ -14,10 +14,11 @@ use super::{Pass, RETRY};
 use crate::crds::{Bundle, has_charts};
 use crate::discovery::{self, Survey};
 
-use crate::placement::{DPU, mark};
+use crate::placement::{DPU, mark, unmark};
 use crate::standing::{Availability, Short};
 use crate::{Order, Recipe};
 
+const TENANTS_INTERVAL: Duration = Duration::from_secs(60);
 const USUAL_INTERVAL: Duration = Duration::from_secs(300);
 
 impl Pass<'_> {
@@ -37,6 +38,11 @@ impl Pass<'_> {
             false if spec.full_cleanup => return untrusted("spec.fullCleanup: it"),
             false if has_charts(&recipe.spec) => {
                 return untrusted("spec.registry: taking CRDs from it");
+            }
+            false if spec.discovery.interval.is_some_and(|own| own.0 < TENANTS_INTERVAL) => {
+                return untrusted(
+                    "spec.discovery.interval: running Jobs on each node more than once a minute",
+                );
             }
             _ => {}
         }
@@ -200,6 +206,10 @@ impl Pass<'_> {
                 None => Short::Waiting(format!("waiting for {} to be served", crd.reference())),
             });
         }
+        let is_there = |name: &str| found.iter().any(|own| own.name() == name);
+        if let Some(need) = writes.iter().find(|own| !self.is_trusted() && is_there(&own.name)) {
+            return Err(self.needs_trust(&format!("upgrading the CRD {}", need.name)));
+        }
         let (bundle, jobs) = (self.bundle(product, recipe)?, self.jobs("crds"));
         let install = || async move { bundle.install_by_job(&jobs.await?).await };
         match self.memory.installer.outcome(
@@ -211,6 +221,13 @@ impl Pass<'_> {
             Some(Err(why)) => Err(Short::Failed(format!("the installer of CRDs failed: {why}"))),
             _ => Err(Short::Waiting("installing its CRDs".into())),
         }
+    }
+
+    fn needs_trust(&self, what: &str) -> Short {
+        Short::Failed(format!(
+            "{what} reaches beyond the namespace {}, which the operator does not trust; let an instance in a trusted one do it first",
+            self.instance.namespace()
+        ))
     }
 
     /// Gives the DPU nodes' names.
@@ -230,11 +247,37 @@ impl Pass<'_> {
             .iter()
             .filter(|node| node.label(DPU).map_or_else(|| was_found(node), |label| label == "true"))
             .collect();
-        for node in &dpus {
-            // Where every node is a DPU, a taint would leave the rest nowhere to run.
-            if let Some(patch) = mark(node, &recipe.spec.dpu, dpus.len() < nodes.len()) {
-                self.cluster.merge(&node.reference(), &patch).await?;
+        // A DPU that is marked late would keep the pods that had landed on it.
+        let is_careful =
+            ![self.spec.discovery.enabled, self.spec.discovery.halt_on_fail].contains(&Some(false));
+        let is_unread = |node: &&Arc<Object>| {
+            let known = self.record.survey.as_ref().and_then(|all| all.nodes.get(node.name()));
+            node.conditions().is_true(READY)
+                && node.label(DPU).is_none()
+                && known.is_none_or(|own| own.host.facts.is_none())
+        };
+        if let Some(node) =
+            nodes.iter().find(is_unread).filter(|_| is_careful && self.record.delivered.is_none())
+        {
+            return Err(Short::Waiting(format!(
+                "discovery cannot tell whether {} is a DPU; mend its Job, or give it the label {DPU}",
+                node.name()
+            )));
+        }
+        // Where every node is a DPU, a taint would leave the rest nowhere to run.
+        let marked =
+            dpus.iter().map(|node| (*node, mark(node, &recipe.spec.dpu, dpus.len() < nodes.len())));
+        let disowned = nodes
+            .iter()
+            .filter(|node| node.label(DPU) == Some("false"))
+            .map(|node| (node, unmark(node)));
+        let patches: Vec<_> =
+            marked.chain(disowned).filter_map(|(node, patch)| Some((node, patch?))).collect();
+        for (node, patch) in patches {
+            if !self.is_trusted() {
+                return Err(self.needs_trust(&format!("marking the node {}", node.name())));
             }
+            self.cluster.merge(&node.reference(), &patch).await?;
         }
         Ok(dpus.iter().map(|node| node.name().into()).collect())
     }

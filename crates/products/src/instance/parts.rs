@@ -114,7 +114,7 @@ impl Pass<'_> {
             let holds_it = |other: &Arc<Object>| {
                 let mut needs = other.annotation(NEEDS).unwrap_or_default().split(',');
                 needs.any(|part| part_name(name, part) == release.name())
-                    || (is_kept(other) && attempt(other) == Attempt::Pending)
+                    || (is_kept(other) && attempt(other) != Attempt::Succeeded)
             };
             if !releases.iter().any(holds_it) {
                 self.cluster.delete(&release.reference()).await?;

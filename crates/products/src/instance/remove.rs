@@ -110,8 +110,10 @@ impl Pass<'_> {
             if crd.label(PRODUCT) != Some(&self.spec.product) {
                 continue;
             }
+            // One that was never accepted serves nothing.
             let uses = |other: &&Arc<Object>| {
-                other.text("/spec/product") == Some(&self.spec.product)
+                (other.text("/spec/product") == Some(&self.spec.product)
+                    && other.text("/status/version").is_some())
                     || other.items("/status/crds").contains(&crd.name().into())
             };
             // Of two that go together, the later has the last word.
@@ -122,8 +124,10 @@ impl Pass<'_> {
                 .filter(uses)
                 .filter(|other| !other.is_deleting() || turn(other) > turn(self.instance))
                 .collect();
-            let is_free = users.is_empty() && self.is_trusted();
-            let is_near_free = !users.iter().any(|other| other.namespace() == own_namespace);
+            let has_run = self.status.version.is_some();
+            let is_free = users.is_empty() && (has_run || self.is_trusted());
+            let is_near_free =
+                has_run && !users.iter().any(|other| other.namespace() == own_namespace);
             let versions = crd.items("/spec/versions").iter().filter(|own| own["served"] == true);
             let version = versions
                 .max_by_key(|own| own["storage"] == true)

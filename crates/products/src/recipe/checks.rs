@@ -138,6 +138,7 @@ impl Compiled {
         };
         let names = self.names.as_ref().map(|cel| {
             let names = match cel.value(variables)? {
+                none if none == "" => json!([]),
                 one @ Value::String(_) => json!([one]),
                 many => many,
             };

@@ -239,6 +239,20 @@ impl Recipe {
     }
 }
 
+/// The API server stores `4.0` as `4`, and a digest must hold for what it stores.
+fn as_stored(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(as_stored),
+        Value::Object(fields) => fields.values_mut().for_each(as_stored),
+        _ => {
+            let whole = value
+                .as_f64()
+                .filter(|own| value.is_f64() && own.fract() == 0.0 && own.abs() < 9e18);
+            whole.into_iter().for_each(|own| *value = (own as i64).into());
+        }
+    }
+}
+
 fn set(values: &mut Map<String, Value>, keys: &[String], value: Value) {
     let mut over = keys.iter().rev().fold(value, |inner, key| json!({key: inner}));
     let mut all = Value::Object(std::mem::take(values));
@@ -291,6 +305,7 @@ impl Order<'_> {
                     value => set(&mut values, keys, value),
                 }
             }
+            values.values_mut().for_each(as_stored);
             stands_for[at] = [part.name.clone()].into();
             all.push(ComponentSpec {
                 name: part.name.clone(),

@@ -28,7 +28,7 @@ fn plan(
 
 #[test]
 fn settings_sizes_images_and_facts_become_values() {
-    let set = json!({"net.mtu": "settings.mtu", r"net.a\.b": "size.n * 2", "image": "images.main", "log": "settings.log.on", "cni": "facts.cni", "none": "null"});
+    let set = json!({"net.mtu": "settings.mtu", r"net.a\.b": "double(size.n) * 2.0", "image": "images.main", "log": "settings.log.on", "cni": "facts.cni", "none": "null"});
     let parts = [part(
         "data-plane",
         json!({"images": {"main": "x/y:1"}, "values": {"net": {"fixed": 1}}, "set": set}),

@@ -150,7 +150,7 @@ impl Identity {
 #[derive(Default)]
 pub(super) struct Certified {
     pub is_wanted: bool,
-    pub tls: Option<Arc<Tls>>,
+    pub tls: Option<Tls>,
     pub stale_pods: BTreeSet<String>,
 }
 
@@ -289,15 +289,15 @@ impl Owner<'_> {
         Ok(stale)
     }
 
-    /// Fails until each of `size` pods has all that it mounts.
+    /// Fails until each of `size` pods has all that it mounts. `certified` keeps what was ready by then.
     pub async fn certify(
         &mut self,
         identity: &OnceCell<Identity>,
         size: usize,
         pods: &BTreeMap<usize, Arc<Object>>,
-    ) -> Result<Certified, String> {
-        let (names, mut certified, mut kept, mut awaited) =
-            (self.names, Certified::default(), Vec::new(), Vec::new());
+        certified: &mut Certified,
+    ) -> Result<(), String> {
+        let (names, mut kept, mut awaited) = (self.names, Vec::new(), Vec::new());
         for (purpose, tls) in Purpose::wanted(self.spec) {
             let (signer, mut roots, mut data) =
                 (self.signer(tls).await?, BTreeSet::new(), json!({}));
@@ -343,10 +343,8 @@ impl Owner<'_> {
                         .manifest(json!({"data": {"ca.crt": own.authority}})),
                 )
                 .await?;
-                certified.tls = Some(Arc::new(Tls {
-                    identity: format!("{}\n{}", own.certificate, own.key),
-                    roots: Vec::from_iter(roots).join("\n"),
-                }));
+                certified.tls =
+                    Some(Tls { identity: format!("{}\n{}", own.certificate, own.key), roots });
             }
         }
         if !awaited.is_empty() {
@@ -365,6 +363,6 @@ impl Owner<'_> {
             self.prune(&kinds::SECRET, &kept).await?;
             self.prune(&of_cert_manager("Certificate"), &kept).await?;
         }
-        Ok(certified)
+        Ok(())
     }
 }

@@ -12,7 +12,7 @@ use farside_api::gnmic::rest::{
 use farside_cluster::{Backoff, Observer, Signal};
 use farside_manifest::Secrets;
 use parking_lot::Mutex;
-use reqwest::{Certificate, Client, Response};
+use reqwest::{Certificate, Client, Response, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
@@ -32,7 +32,7 @@ const MOST_STATES: usize = 200_000;
 #[derive(PartialEq)]
 pub(super) struct Tls {
     pub identity: String,
-    pub roots: String,
+    pub roots: BTreeSet<String>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -84,6 +84,25 @@ impl Knowledge {
         let message = self.secrets.redact(message);
         message[..message.floor_char_boundary(1000)].into()
     }
+
+    /// The key at its head says whose it is, so that stays even if a password is a word of it.
+    fn cleaned_refusal(&self, message: &str, config: &Value) -> String {
+        let is_entry = |head: &str| {
+            head.split_once(' ').is_some_and(|(section, key)| config[section].get(key).is_some())
+        };
+        match message.split_once(": ") {
+            Some((head, why)) if is_entry(head) => format!("{head}: {}", self.cleaned(why)),
+            _ => self.cleaned(message),
+        }
+    }
+
+    /// Whether it no longer has a target that it took, and is still to have.
+    fn has_lost(&self, is_gone: impl Fn(&String) -> bool) -> bool {
+        let both = self.wanted.as_ref().zip(self.applied.as_ref());
+        both.is_some_and(|(wanted, (applied, _))| {
+            Arc::ptr_eq(wanted, applied) && applied.targets.keys().any(is_gone)
+        })
+    }
 }
 
 /// All that `mask` hides in a configuration, as a pod's messages may quote it.
@@ -104,6 +123,27 @@ fn secrets_in(config: &Config) -> Secrets {
     differences(&plain, &masked, &mut found);
     secrets.note(&json!(found));
     secrets
+}
+
+/// gnmic cannot decode a history's times, and would refuse every Pipeline for one. This is the rest
+/// of a configuration, and the keys that are left out.
+fn without_history(config: &Config) -> Option<(Config, Vec<String>)> {
+    let mut rest = config.clone();
+    let keys: Vec<_> = rest
+        .subscriptions
+        .extract_if(.., |_, own| own.get("history").is_some())
+        .map(|(key, _)| key)
+        .collect();
+    // With no subscription of its own, a target would get them all.
+    let has_more = |own: &mut Value| {
+        own["subscriptions"].as_array_mut().is_some_and(|all| {
+            all.retain(|name| !keys.iter().any(|key| name == key));
+            !all.is_empty()
+        })
+    };
+    rest.targets.retain(|_, own| has_more(own));
+    rest.tunnel_target_matches.retain(|_, own| has_more(&mut own["config"]));
+    (!keys.is_empty()).then_some((rest, keys))
 }
 
 #[derive(Default)]
@@ -192,7 +232,12 @@ impl Session<'_> {
         let builder = match tls {
             Some(tls) => builder
                 .identity(reqwest::Identity::from_pem(tls.identity.as_bytes()).map_err(cause)?)
-                .tls_certs_only(Certificate::from_pem_bundle(tls.roots.as_bytes()).map_err(cause)?),
+                .tls_certs_only(
+                    Certificate::from_pem_bundle(
+                        Vec::from_iter(tls.roots.clone()).join("\n").as_bytes(),
+                    )
+                    .map_err(cause)?,
+                ),
             None => builder.tls_certs_only([]),
         };
         let base =
@@ -275,6 +320,12 @@ impl Session<'_> {
                     .filter(|(key, _)| key.0 != Section::Targets)
                     .map(|(key, own)| (key.clone(), own.clone())),
             );
+            if known.news == before
+                && known.has_lost(|key| !states.contains_key(&(Section::Targets, key.clone())))
+            {
+                known.applied = None;
+                self.shared.told.notify_one();
+            }
             if known.news == before && known.states.as_ref() != Some(&states) {
                 known.states = Some(states);
                 self.shared.learnt.raise();
@@ -295,11 +346,20 @@ impl Session<'_> {
                     .object
                     .filter(|_| event.event_type != Change::Delete)
                     .map(|own| self.cleaned(own));
-                self.learn(|known| match (known.states.get_or_insert_default(), state) {
-                    (states, Some(state)) if states.len() < MOST_STATES => {
-                        drop(states.insert((event.kind, event.name), state))
+                self.learn(|known| {
+                    if state.is_none()
+                        && event.kind == Section::Targets
+                        && known.has_lost(|key| *key == event.name)
+                    {
+                        known.applied = None;
+                        self.shared.told.notify_one();
                     }
-                    (states, _) => drop(states.remove(&(event.kind, event.name))),
+                    match (known.states.get_or_insert_default(), state) {
+                        (states, Some(state)) if states.len() < MOST_STATES => {
+                            drop(states.insert((event.kind, event.name), state))
+                        }
+                        (states, _) => drop(states.remove(&(event.kind, event.name))),
+                    }
                 });
             }
             unread.drain(..whole);
@@ -307,6 +367,20 @@ impl Session<'_> {
                 return Err("it sent an event of over 1 MiB".into());
             }
         }
+    }
+
+    async fn post(&self, config: &Value) -> Result<(StatusCode, Vec<String>), String> {
+        let request = self
+            .client
+            .post(format!("{}{}", self.base, rest::APPLY))
+            .timeout(PATIENCE)
+            .header("content-type", "application/json");
+        let response = request.body(config.to_string()).send().await.map_err(cause)?;
+        let status = response.status();
+        let Errors { errors } =
+            serde_json::from_slice(&read_within(response, MAX_ANSWER_BYTES).await?)
+                .unwrap_or_default();
+        Ok((status, errors))
     }
 
     async fn push(&self) -> Result<Infallible, String> {
@@ -324,18 +398,19 @@ impl Session<'_> {
             };
             let secrets = secrets_in(&config).into();
             self.shared.known.lock().secrets = secrets;
-            let request = self
-                .client
-                .post(format!("{}{}", self.base, rest::APPLY))
-                .timeout(PATIENCE)
-                .header("content-type", "application/json");
-            let response = request.body(json!(config).to_string()).send().await.map_err(cause)?;
-            let status = response.status();
-            let Errors { errors } =
-                serde_json::from_slice(&read_within(response, MAX_ANSWER_BYTES).await?)
-                    .unwrap_or_default();
+            let body = json!(config);
+            let (mut status, mut errors) = self.post(&body).await?;
+            if status == StatusCode::BAD_REQUEST
+                && let Some((rest, keys)) = without_history(&config)
+            {
+                (status, errors) = self.post(&json!(rest)).await?;
+                errors.extend(keys.iter().map(|key| {
+                    format!("subscriptions {key}: its collector cannot read a history; remove that")
+                }));
+            }
             self.learn(|known| {
-                let errors: Vec<_> = errors.iter().map(|own| known.cleaned(own)).collect();
+                let errors: Vec<_> =
+                    errors.iter().map(|own| known.cleaned_refusal(own, &body)).collect();
                 known.refusal =
                     (!status.is_success()).then(|| format!("{status}: {}", crate::sum_up(&errors)));
                 if status.is_success() {
@@ -352,5 +427,36 @@ impl Session<'_> {
                 let _ = tokio::time::timeout(RETRY, self.shared.told.notified()).await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_keeps_its_key_and_loses_each_secret() {
+        let body = json!({"outputs": {"horse-farm/p/o": {"password": "horse-farm"}}});
+        let known = Knowledge {
+            secrets: secrets_in(&serde_json::from_value(body.clone()).unwrap()).into(),
+            ..Knowledge::default()
+        };
+        let cleaned = known.cleaned_refusal("outputs horse-farm/p/o: horse-farm is wrong", &body);
+        assert_eq!(cleaned, "outputs horse-farm/p/o: *** is wrong");
+        assert!(!known.cleaned_refusal("outputs horse-farm: wrong", &body).contains("horse"));
+    }
+
+    #[test]
+    fn a_history_takes_with_it_only_the_targets_that_have_nothing_else() {
+        let config = json!({
+            "subscriptions": {"old": {"history": {}}, "new": {}},
+            "targets": {"a": {"subscriptions": ["old"]}, "b": {"subscriptions": ["new", "old"]}},
+        });
+        let (rest, keys) = without_history(&serde_json::from_value(config).unwrap()).unwrap();
+        assert_eq!(
+            (json!(rest.targets), keys),
+            (json!({"b": {"subscriptions": ["new"]}}), vec!["old".into()])
+        );
+        assert!(without_history(&rest).is_none());
     }
 }

@@ -16,6 +16,7 @@ use farside_api::{Object, ObjectRef, is_label, kinds};
 use farside_cluster::{ClusterError, Live, Next, Observer, Reconciler, Subject};
 use tokio::time::Instant;
 
+use self::certificates::Certified;
 pub use self::certificates::Identity;
 use self::owner::Owner;
 use self::pods::Pods;
@@ -101,8 +102,17 @@ impl Keeper {
 
         let mut owner =
             Owner { api, observer, cluster, spec, names: &names, written: &mut self.written };
-        let certified = owner.certify(&operator.identity, replicas.max(size), &objects).await;
-        self.tls = certified.as_ref().ok().and_then(|own| own.tls.clone()).or(self.tls.take());
+        let mut certified = Certified::default();
+        let issued =
+            owner.certify(&operator.identity, replicas.max(size), &objects, &mut certified).await;
+        let is_stale = |pod: &Object| certified.stale_pods.contains(pod.uid());
+        if let Some(mut tls) = certified.tls {
+            // A pod shows its old certificate until it has restarted.
+            let is_changing = issued.is_err() || objects.values().any(|pod| is_stale(pod));
+            tls.roots
+                .extend(self.tls.iter().filter(|_| is_changing).flat_map(|old| old.roots.clone()));
+            self.tls = Some(tls.into());
+        }
         let plan = Plan::new(&Live::hub(&operator.clusters, observer), &names, spec).await?;
         let targets = observer.list(api, &gnmic::TARGET, names.namespace, "").await?;
         let claims = plan.claims(&names, &targets);
@@ -120,18 +130,21 @@ impl Keeper {
             .map_or(0, |last| last + 1);
         let size = replicas.max(in_use.min(size));
         let mut troubles = owner.keep_services(&plan).await;
-        if let Ok(certified) = &certified {
+        if issued.is_ok() {
             troubles.extend(owner.keep_pods(set.as_deref(), size).await.err());
-            let is_calm = size == replicas && seats.iter().all(|seat| seat.health == Health::Up);
-            if let Some(pod) =
-                objects.values().find(|pod| is_calm && certified.stale_pods.contains(pod.uid()))
-            {
+            // One whose CA has gone cannot be asked how it is.
+            let is_well = |at: usize| {
+                seats[at].health == Health::Up
+                    || (sights[at].is_ready && objects.get(&at).is_some_and(|pod| is_stale(pod)))
+            };
+            let is_calm = size == replicas && (0..seats.len()).all(is_well);
+            if let Some(pod) = objects.values().find(|pod| is_calm && is_stale(pod)) {
                 tracing::info!(pod = %pod.reference(), "restarting it, for its new certificate");
                 api.delete(&pod.reference()).await?;
             }
         }
 
-        let certificates = certified.map(|own| own.is_wanted);
+        let certificates = issued.map(|()| certified.is_wanted);
         let again = if !troubles.is_empty() || certificates.is_err() {
             Some(RETRY)
         } else {

@@ -12,7 +12,7 @@ use farside_cluster::Observer;
 use tokio::time::Instant;
 
 use super::link::{Address, Contact, Knowledge, Link, Tls};
-use super::workload::API_TLS;
+use super::workload::{API_TLS, CONFIG_DIGEST};
 use crate::handover::{Health, Seat};
 use crate::names::Names;
 
@@ -112,6 +112,12 @@ impl Pods {
             let health = if is_ready && known.contact == Contact::Made && trouble.is_none() {
                 self.down_since.remove(&at);
                 Health::Up
+            } else if is_ready
+                && tls.is_some()
+                && pod.is_some_and(|own| own.annotation(CONFIG_DIGEST).is_none())
+            {
+                // It trusts only gNMIc's operator, and goes on collecting until its turn to restart.
+                Health::Down
             } else {
                 let end = Some(*self.down_since.entry(at).or_insert(now) + GRACE)
                     .filter(|end| *end > now);

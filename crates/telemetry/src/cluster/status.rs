@@ -219,8 +219,16 @@ impl<'a> Outcome<'a> {
             let is_own = |why: &&String| {
                 let key = why.split_once(": ").and_then(|(head, _)| head.split_once(' '));
                 key.is_some_and(|(section, key)| {
-                    key.starts_with(&stem)
-                        || (section != "targets" && resolved.policies.iter().any(|own| own == key))
+                    let is_near = |key: &str| key.starts_with(&stem);
+                    match section {
+                        "targets" => self
+                            .plan
+                            .targets
+                            .get(key)
+                            .and_then(|own| own["subscriptions"].as_array())
+                            .is_some_and(|all| all.iter().filter_map(Value::as_str).any(is_near)),
+                        _ => is_near(key) || resolved.policies.iter().any(|own| own == key),
+                    }
                 })
             };
             (

@@ -18,7 +18,7 @@ const TUNNEL_CA: &str = "/etc/gnmic/tunnel-ca";
 pub(crate) const CLIENT_TLS: &str = "/etc/gnmic/client-tls";
 pub(crate) const CLIENT_CA: &str = "/etc/gnmic/client-ca";
 /// On the template: a file that is mounted by subPath never changes, so a new one needs new pods.
-const CONFIG_DIGEST: &str = "farside.dev/config";
+pub(super) const CONFIG_DIGEST: &str = "farside.dev/config";
 /// On the StatefulSet: the digest of our template, while one from gNMIc's operator stands in for it.
 const ADOPTED: &str = "farside.dev/adopted-as";
 const RESTARTED: &str = "kubectl.kubernetes.io/restartedAt";
@@ -36,6 +36,9 @@ fn bootstrap(spec: &ClusterSpec) -> Value {
     let mut config = json!({"log": true, "api-server": server(spec.rest_port()), "gnmi-server": spec.gnmi_port().map(server)});
     config["api-server"]["tls"] =
         json!(Purpose::Api.of(spec).map(|_| tls(API_TLS, Some(CONTROLLER_CA))));
+    if spec.gnmi_port().is_some() {
+        config["gnmi-server"]["tls"] = json!(Purpose::Api.of(spec).map(|_| tls(API_TLS, None)));
+    }
     if let Some(tunnel) = &spec.grpc_tunnel {
         config["tunnel-server"] = server(tunnel.port);
         config["tunnel-server"]["tls"] =
@@ -261,5 +264,45 @@ impl Owner<'_> {
             Some(patch.into()),
         )
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_server_is_configured_and_finds_its_certificate() {
+        let spec = |replicas: u8| {
+            let tunnel = json!({"port": 3, "tls": {"issuerRef": "ca", "bundleRef": "trust"}});
+            let api = json!({"gnmiPort": 2, "tls": {"issuerRef": "ca", "useCSIDriver": true}});
+            serde_json::from_value(
+                json!({"image": "i", "replicas": replicas, "api": api, "grpcTunnel": tunnel}),
+            )
+            .unwrap()
+        };
+        let names = Names { cluster: "c", namespace: "n", domain: "d" };
+        let (config, pod) = (bootstrap(&spec(1)), template(&names, &spec(1)));
+        assert_eq!(pod, template(&names, &spec(9)));
+        let mounts = pod["spec"]["containers"][0]["volumeMounts"].as_array().unwrap();
+        for (server, address, files) in
+            [("api-server", ":7890", 3), ("gnmi-server", ":2", 2), ("tunnel-server", ":3", 3)]
+        {
+            assert_eq!(config[server]["address"], address);
+            let paths =
+                config[server]["tls"].as_object().unwrap().values().filter_map(Value::as_str);
+            let is_mounted = |path: &&str| {
+                mounts.iter().any(|own| {
+                    std::path::Path::new(path).starts_with(own["mountPath"].as_str().unwrap())
+                })
+            };
+            assert_eq!(paths.filter(is_mounted).count(), files, "{server}");
+        }
+        let volumes = &pod["spec"]["volumes"];
+        let hosts = volumes[1]["csi"]["volumeAttributes"]["csi.cert-manager.io/dns-names"]
+            .as_str()
+            .unwrap();
+        assert!(hosts.ends_with(",${POD_NAME}.gnmic-c.n.svc.d"), "{hosts}");
+        assert_eq!(volumes[2]["secret"]["secretName"], "gnmic-c.tunnel-tls");
     }
 }

@@ -67,6 +67,19 @@ pub(super) fn subscription(
                 "Subscription/{name} cannot share a stream: it must be a STREAM of paths alone"
             ));
         }
+        let of_stream = [
+            ("encoding", own.encoding.is_some_and(|own| Some(own) != spec.encoding)),
+            ("target", !own.target.is_empty() && own.target != spec.target),
+            ("qos", own.qos.is_some() && own.qos != spec.qos),
+            ("depth", own.depth.is_some() && own.depth != spec.depth),
+            ("history", own.history.is_some() && own.history != spec.history),
+            ("updatesOnly", own.updates_only && !spec.updates_only),
+        ];
+        if let Some((field, _)) = of_stream.iter().find(|(_, differs)| *differs) {
+            return Err(format!(
+                "a stream has one {field}, and Subscription/{name} asks for another; make them agree"
+            ));
+        }
         // The stream has one mode, and each of its paths a stream-mode.
         Ok(SubscriptionConfig { mode: String::new(), ..plain_subscription(name.clone(), own)? })
     };

@@ -96,15 +96,20 @@ fn what_is_missing_is_named_and_spoils_only_what_uses_it() {
             "",
             "Processor/gone does not exist",
         ),
+        (
+            "targetRefs: [a], outputs: {outputRefs: [gone]}, subscriptionSelectors: [{matchLabels: {is: Subscription}}]",
+            "Subscription both: {mode: STREAM, streamSubscriptions: [part]}\nSubscription part: {paths: [/y], qos: 8}",
+            "a stream has one qos",
+        ),
         ("targetRefs: [a], outputs: {outputRefs: [gone]}", "", "Output/gone does not exist"),
         (
-            "targetRefs: [a], outputs: {outputRefs: [n]}",
-            "Output n: {type: nats, serviceRef: {name: bus}}",
+            "targetRefs: [a], outputs: {outputRefs: [bus]}",
+            "Output bus: {type: nats, serviceRef: {name: bus}}",
             "Service/default/bus does not exist",
         ),
         (
-            "targetRefs: [a], outputs: {outputRefs: [n]}",
-            "Output n: {type: nats, config: 7}",
+            "targetRefs: [a], outputs: {outputRefs: [bus]}",
+            "Output bus: {type: nats, config: 7}",
             "must be a map",
         ),
         (

@@ -20,8 +20,30 @@ pub(super) struct Unread {
     pub why: String,
 }
 
-/// With whether it looks at the whole reply, which is costly to hand to it for each item.
-struct Field(&'static str, Option<(Expression, bool)>);
+/// With its text.
+struct Field(&'static str, Option<(Expression, String)>);
+
+/// As much of a reply as an expression may look at. The whole is costly to hand to it for each item.
+fn seen_by(text: &str, reply: &Value) -> Value {
+    let mut uses = text.split("self").skip(1).peekable();
+    let is_field = |rest: &str| {
+        let name = rest.strip_prefix('.').map(|own| own.trim_start_matches('?'));
+        name.is_some_and(|own| {
+            !own.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_')
+                .trim_start()
+                .starts_with('(')
+        })
+    };
+    match reply {
+        _ if uses.peek().is_none() => Value::Null,
+        Value::Object(fields) if uses.all(is_field) => fields
+            .iter()
+            .filter(|(key, _)| text.contains(*key))
+            .map(|(key, own)| (key, own.clone()))
+            .collect(),
+        _ => reply.clone(),
+    }
+}
 
 pub(super) struct Mapping {
     list: Field,
@@ -35,13 +57,13 @@ impl Field {
             .then(|| Expression::compile(text))
             .transpose()
             .map_err(|error| format!("{name}: {error}"))?;
-        Ok(Self(name, compiled.map(|own| (own, text.contains("self")))))
+        Ok(Self(name, compiled.map(|own| (own, text.into()))))
     }
 
     fn read(&self, reply: &Value, item: &Value, otherwise: &Value) -> Result<Value, String> {
-        let Some((expression, is_wide)) = &self.1 else { return Ok(otherwise.clone()) };
+        let Some((expression, text)) = &self.1 else { return Ok(otherwise.clone()) };
         expression
-            .evaluate(&json!({"item": item, "self": is_wide.then_some(reply)}))
+            .evaluate(&json!({"item": item, "self": seen_by(text, reply)}))
             .map_err(|error| format!("{}: {error}", self.0))
     }
 }
@@ -160,6 +182,19 @@ mod tests {
             })
         );
         assert_eq!([b, c].map(|own| own.as_ref().unwrap_err().name.as_deref()), [Some("b"), None]);
+    }
+
+    #[test]
+    fn an_expression_gets_only_the_fields_that_it_names() {
+        let reply = json!({"site": "north", "rows": [1]});
+        for (text, seen) in [
+            ("item.name", &Value::Null),
+            ("self.site + self.?absent.orValue('')", &json!({"site": "north"})),
+            ("self[item.key]", &reply),
+            ("self.site + string(self.size())", &reply),
+        ] {
+            assert_eq!(seen_by(text, &reply), *seen, "{text}");
+        }
     }
 
     #[test]

@@ -239,6 +239,30 @@ async fn the_data_plane_alone_lands_on_a_dpu() {
         assert_eq!(succeeded(asked) == "true", answer == "yes", "{verb}");
     }
 
+    // A person disowns the last DPU. It loses its marks, and the data plane does not move to the hosts.
+    let label = async |value: Value| {
+        case.site
+            .merge(&node, &json!({"metadata": {"labels": {"farside.dev/dpu": value}}}))
+            .await
+            .unwrap()
+    };
+    label("false".into()).await;
+    case.has(&name, "NodeLabelerAvailable=False/Pending", "no DPU node is known").await;
+    let disowned = case.site.get(&node).await.unwrap().unwrap();
+    assert_eq!(
+        (disowned.label("farside.dev/dpu"), disowned.at("/spec/taints")),
+        (Some("false"), None)
+    );
+    assert!(
+        case.at(kinds::COMPONENT, "offload.forwarder")
+            .await
+            .unwrap()
+            .at("/spec/dpuTaint")
+            .is_some()
+    );
+    label(Value::Null).await;
+    case.has(&name, "NodeLabelerAvailable=True/Available", dpu).await;
+
     case.site.delete(&name).await.unwrap();
     case.goes(&name).await;
     let node = case.site.get(&node).await.unwrap().unwrap();

@@ -121,7 +121,6 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     case.says(&function, "Ready", "").await;
     case.delete(&delivery).await;
     case.says(&function, "Unknown", "").await;
-    case.delete(&function).await;
     let made = async |part: &str| {
         case.at(kinds::HELM_RELEASE, &format!("relay.{part}"))
             .await
@@ -209,6 +208,7 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     case.site.delete(&name).await.unwrap();
     case.goes(&name).await;
     assert!(case.workloads().await.is_empty());
+    case.delete(&function).await;
     assert_eq!(case.site.get(&kept).await.unwrap().unwrap().metadata.finalizers, None);
 
     // The older version takes the newer CRD as it is.
@@ -311,6 +311,19 @@ async fn a_fault_is_placed_and_a_tenants_namespace_can_be_deleted() {
     );
     let lodger = case.put(&merged(instance.clone(), json!({"spec": {"fullCleanup": true}}))).await;
     case.has(&lodger, "Accepted=False/Failed", "does not trust").await;
+    // One that never ran takes nothing with it.
+    let served = case.put(&route("tenancy.example", "lodger")).await;
+    case.site.delete(&lodger).await.unwrap();
+    case.goes(&lodger).await;
+    assert!(case.site.get(&served).await.unwrap().unwrap().metadata.finalizers.is_some());
+    case.put(&version(&product, "5.0.0")).await;
+    case.put(&merged(instance.clone(), json!({"spec": {"version": "5.0.0"}}))).await;
+    case.has(
+        &lodger,
+        "CRDInstallerAvailable=False/Failed",
+        "upgrading the CRD routes.tenancy.example reaches beyond",
+    )
+    .await;
     succeeded(case.run("site-1", "kubectl -n lodger create rolebinding installer --clusterrole admin --serviceaccount lodger:installer"));
     case.put(&instance).await;
     case.is_ready(&lodger).await;

@@ -76,7 +76,8 @@ fn an_import_lists_what_it_cannot_place() {
     holds(
         &said,
         &[
-            "for charts/f5-lifecycle-operator, images/other\n",
+            "for charts/f5-lifecycle-operator, images/other, the part rabbitmq",
+            "the part afm and its settings (no chart)",
             "for spec.advanced.envDiscovery.runAfterSuccess, spec.wholeCluster\n",
         ],
     );

@@ -221,7 +221,7 @@ async fn a_server_from_the_official_stubs_and_the_collector_agree() {
     }
     let expected = json!({
         "/port/text": "up", "/port/signed": -5, "/port/unsigned": u64::MAX, "/port/truth": true, "/port/single": 0.5, "/port/double": 1.25,
-        "/port/decimal": 12.5, "/port/ascii": "plain", "/port/bytes": "AQI=", "/port/list.0": 1, "/port/list.1": "two", "/port/json/a/b": 1, "/port/ietf/m:c": "2",
+        "/port/decimal": 12.5, "/port/ascii": "plain", "/port/bytes": "AQI=", "/port/list": [1, "two"], "/port/json/a/b": 1, "/port/ietf/m:c": "2",
     });
     assert_eq!(values, expected);
     assert_eq!(events.iter().find(is_last).unwrap()["deletes"], json!(["/port/gone"]));

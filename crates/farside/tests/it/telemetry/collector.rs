@@ -160,6 +160,25 @@ async fn what_it_lacks_is_refused_by_name_and_spoils_nothing_else() {
     assert_eq!((device.connections(), device.streams()), (1, 1));
 }
 
+#[tokio::test]
+async fn a_renewed_certificate_is_served_with_no_restart() {
+    let (collector, port) = (Collector::start().await, free_port());
+    let tls = json!({"cert-file": "pki/own.crt", "key-file": "pki/own.key"});
+    let config = json!({"outputs": {"o": {"type": "prometheus", "listen": format!("127.0.0.1:{port}"), "tls": tls}}});
+    for name in ["first", "second"] {
+        let authority = Authority::open(collector.folder(), name).unwrap();
+        authority.issue("own", Identity::user("own"), vec!["127.0.0.1".into()]).unwrap();
+        collector.apply(&config).await;
+        let root = reqwest::Certificate::from_pem(
+            &std::fs::read(collector.file(&format!("pki/{name}.crt"))).unwrap(),
+        );
+        let client =
+            reqwest::Client::builder().no_proxy().tls_certs_only([root.unwrap()]).build().unwrap();
+        let url = format!("https://127.0.0.1:{port}/metrics");
+        eventually(name, async || client.get(&url).send().await.is_ok()).await;
+    }
+}
+
 /// Takes one connection by SOCKS5, with no login, for a port of loopback.
 async fn relay(listener: TcpListener, port: u16) {
     let (mut client, _) = listener.accept().await.unwrap();
@@ -186,6 +205,7 @@ async fn tls_tokens_and_proxies_are_honoured() {
     let router = Router::new(1, vec!["ticket".into()]).with_tls(certificate, key, Some(ca));
     let (device, proxy) =
         (Device::start(router.unwrap(), 0).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let frozen = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let usual = json!({"insecure": false, "token": "ticket", "tls-ca": "pki/ca.crt", "tls-cert": "pki/client.crt", "tls-key": "pki/client.key", "tls-server-name": "router.test"});
     let cases = [
         ("checked", json!({"grpc-keepalive": {"time": "1s", "timeout": "60s"}}), "running", ""),
@@ -205,7 +225,12 @@ async fn tls_tokens_and_proxies_are_honoured() {
         ("stranger", json!({"tls-ca": "pki/other.crt"}), "failed", "UnknownIssuer"),
         ("misnamed", json!({"tls-server-name": "another.test"}), "failed", "not valid for name"),
         ("nameless", json!({"tls-cert": "", "tls-key": ""}), "failed", ""),
-        ("ancient", json!({"tls-max-version": "1.1"}), "failed", "TLS before 1.2"),
+        (
+            "frozen",
+            json!({"address": frozen.local_addr().unwrap(), "insecure": true, "timeout": "1s"}),
+            "failed",
+            "no answer",
+        ),
         ("tokenless", json!({"token": ""}), "failed", "Unauthenticated"),
     ];
     tokio::spawn(relay(proxy, device.port));

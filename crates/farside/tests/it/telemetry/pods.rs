@@ -93,6 +93,18 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
     case.pipeline_is("main", "Ready=True/PipelineReady", "").await;
     assert_eq!(case.ask_pod("gnmic-c-0:9804/proxy/metrics").lines().filter(|line| line.starts_with("system_gnmi_state_connections") && line.ends_with(" 2")).count(), 2);
 
+    // Someone else empties the pod, and it is told again.
+    std::fs::write(case.file("body"), "{}").unwrap();
+    succeeded(case.run("site-1", "kubectl create -f statuses-body --raw /api/v1/namespaces/statuses/pods/gnmic-c-0:7890/proxy/api/v1/config/apply"));
+    eventually("it has them again", async || {
+        case.ask_pod("gnmic-c-0:7890/proxy/api/v1/targets").contains("statuses/r1")
+    })
+    .await;
+    case.edit(&case.at_site(gnmic::TARGET_PROFILE, "p"), json!({"tls": {"maxVersion": "1.1"}}))
+        .await;
+    case.pipeline_is("main", "Ready=False/CollectorFailed", "TLS before 1.2").await;
+    case.edit(&case.at_site(gnmic::TARGET_PROFILE, "p"), json!({"tls": null})).await;
+
     let cluster = case.at_site(gnmic::CLUSTER, "c");
     case.edit(&cluster, json!({"targetDistribution": {"podCapacity": 1}})).await;
     let full = case.has(&cluster, "CapacityExhausted=True/InsufficientCapacity", "1 targets").await;
@@ -174,6 +186,19 @@ async fn tls_comes_from_a_secret_or_from_cert_manager() {
     case.goes(&case.at_site(kinds::SECRET, "gnmic-c-1-tls")).await;
     case.loads_are(&[2]).await;
 
+    // With another CA, the pod is made again and is reached.
+    let uid = case.uid("gnmic-c-0").await;
+    Authority::open(&folder, "next").unwrap();
+    case.declare_all(&format!(
+        "Secret next: {}",
+        json!({"tls.crt": read("next.crt"), "tls.key": read("next.key")})
+    ))
+    .await;
+    case.edit(&cluster, json!({"api": {"tls": {"issuerRef": "next"}}})).await;
+    case.is_replaced("gnmic-c-0", &uid).await;
+    case.ready_pod("gnmic-c-0").await;
+    case.settles().await;
+
     // This test plays cert-manager. A new certificate makes a new pod.
     let (uid, mut crds) = (case.uid("gnmic-c-0").await, Vec::new());
     for kind in ["Certificate", "Issuer"] {
@@ -181,6 +206,7 @@ async fn tls_comes_from_a_secret_or_from_cert_manager() {
     }
     let issuer = resources(case.name, "Issuer ca: {ca: {secretName: ca}}").remove(0);
     eventually("Issuers are served", async || case.site.apply("test", &issuer).await.is_ok()).await;
+    case.edit(&cluster, json!({"api": {"tls": {"issuerRef": "ca"}}})).await;
     for name in ["gnmic-c-client-tls", "gnmic-c-0-tls"] {
         let asked = until(
             &case.site,

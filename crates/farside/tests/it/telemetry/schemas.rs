@@ -12,16 +12,10 @@ use super::resources;
 use crate::bare::Bare;
 use crate::lab::{eventually, succeeded};
 
-/// With the file of each.
-fn upstreams(folder: &str) -> Vec<(String, Value)> {
+fn upstreams(folder: &str) -> Vec<Value> {
     let corpus = std::env::var("FARSIDE_CORPUS").unwrap();
     let files = Tree::read_folder(&Path::new(&corpus).join("gnmic").join(folder)).unwrap();
-    let read = |(name, content): (&str, &[u8])| {
-        Vec::from_iter(
-            parse_documents(content).unwrap().into_iter().map(|own| (name.to_owned(), own)),
-        )
-    };
-    files.under("").flat_map(read).collect()
+    files.under("").flat_map(|(_, content)| parse_documents(content).unwrap()).collect()
 }
 
 /// What decides whether a value is taken, and what is stored, by field.
@@ -72,15 +66,16 @@ fn each_kind_has_upstreams_fields() {
         }
         all
     };
-    let (ours, theirs) =
-        (shapes(gnmic::crds()), shapes(upstreams("crds").into_iter().map(|own| own.1).collect()));
+    let (ours, theirs) = (shapes(gnmic::crds()), shapes(upstreams("crds")));
     let differs = |key: &String| {
         (ours.get(key) != theirs.get(key)).then(|| {
             format!("{key}: {} here, {} there", json!(ours.get(key)), json!(theirs.get(key)))
         })
     };
+    // Upstream takes a selector with an unknown operator, and fails on it later.
+    let keys = ours.keys().filter(|key| !key.ends_with(".matchExpressions.*.operator enum"));
     let differences: std::collections::BTreeSet<_> =
-        ours.keys().chain(theirs.keys()).filter_map(differs).collect();
+        keys.chain(theirs.keys()).filter_map(differs).collect();
     assert!(
         differences.is_empty() && theirs.len() > 300,
         "{}",
@@ -92,41 +87,51 @@ fn each_kind_has_upstreams_fields() {
 #[ignore = "needs FARSIDE_CORPUS"]
 async fn upstreams_crds_are_adopted_and_its_examples_fare_the_same() {
     let bare = Bare::start("gnmic-examples").await;
-    for (_, crd) in upstreams("crds") {
-        bare.cluster.apply("helm", &crd).await.unwrap();
+    for crd in upstreams("crds") {
+        let name = bare.cluster.apply("helm", &crd).await.unwrap().reference();
+        crate::lab::until(&bare.cluster, &name, |found| {
+            found.is_some_and(|own| own.conditions().is_true("Established"))
+        })
+        .await;
     }
     let [kept, bad] =
-        ["Target kept: {address: 'a:1', profile: p}", "Target bad: {address: a, profile: p}"]
+        ["Target kept: {address: 'a:1', profile: p}", "Pipeline bad: {clusterRef: c}"]
             .map(|line| resources("default", line).remove(0));
     eventually("upstream's CRDs are served", async || {
         bare.cluster.apply("test", &kept).await.is_ok()
     })
     .await;
+    let before = refused_examples(&bare).await;
     succeeded(bare.farside("install --adopt-crds"));
     eventually("ours are served", async || bare.cluster.rehearse("test", &bad).await.is_err())
         .await;
     assert_eq!(bare.cluster.list(&gnmic::TARGET, "default", "").await.unwrap().len(), 1);
 
-    let (examples, mut refused) = (upstreams("examples"), Vec::new());
-    for (file, example) in &examples {
-        let mut example = example.clone();
+    let mut after = refused_examples(&bare).await;
+    // Two are stale, two have names in upper case, and one has no provider.
+    assert_eq!(
+        Vec::from_iter(before.keys()),
+        ["netbox", "netbox-noauth", "targetsource-1", "vendorA-router1", "vendorB-router1"]
+    );
+    assert!(before.keys().all(|name| after.remove(name).is_some()));
+    // These break a rule of upstream's webhooks.
+    assert_eq!(Vec::from_iter(after.keys()), ["production-telemetry", "tenant-a-pipeline"]);
+    assert!(after.values().all(|why| why.contains("targets need a subscription")), "{after:#?}");
+}
+
+/// Why, by name.
+async fn refused_examples(bare: &Bare) -> BTreeMap<String, String> {
+    let (examples, mut refused) = (upstreams("examples"), BTreeMap::new());
+    assert!(examples.len() > 150);
+    for mut example in examples {
+        // As `kubectl apply` does.
+        farside_cluster::drop_nulls(&mut example);
         example["metadata"]["namespace"] = "default".into();
         if let Err(error) = bare.cluster.rehearse("test", &example).await {
-            refused
-                .push(format!("{file} {}: {error}", example["metadata"]["name"].as_str().unwrap()));
+            refused.insert(example["metadata"]["name"].as_str().unwrap().into(), error.to_string());
         }
     }
-    // Those that are not stale break a rule of upstream's webhooks.
-    let expected: [(&str, &str); 2] =
-        [("stale/ts-noAuth.yaml", "noAuthentication"), ("stale/ts.yaml", "authorization")];
-    let is_expected = |(own, (start, words)): (&String, (&str, &str))| {
-        own.starts_with(start) && own.contains(words)
-    };
-    assert!(
-        refused.len() == expected.len() && refused.iter().zip(expected).all(is_expected),
-        "{refused:#?}"
-    );
-    assert_eq!(examples.len(), 151);
+    refused
 }
 
 #[tokio::test]

@@ -6,12 +6,15 @@ use std::sync::{Arc, Mutex};
 use aws_lc_rs::hmac;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use farside_api::{ObjectRef, gnmic};
+use farside_node::{Authority, Identity};
 use serde_json::{Value, json};
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 
 use super::resources;
 use super::rig::{client, page};
 use crate::bare::Bare;
-use crate::lab::{eventually, free_port, has, until};
+use crate::lab::{PATIENCE, eventually, free_port, has, until};
 
 /// By path and query. One that is missing fails.
 type Pages = Arc<Mutex<BTreeMap<&'static str, Value>>>;
@@ -100,6 +103,68 @@ async fn polls(bare: &Bare) {
     assert!(targets(bare).await.is_empty());
 }
 
+/// By POST, with a password, and from a server whose CA is its own.
+async fn polls_securely(bare: &Bare) {
+    let answer = async |uri: Uri, headers: HeaderMap, body: String| {
+        assert_eq!(
+            (headers["authorization"].as_bytes(), body.as_str()),
+            (&b"Basic dTpob3JzZQ=="[..], "all")
+        );
+        let link = if uri.path() == "/a" { "</b>; rel=\"next\"" } else { "</a>; rel=\"prev\"" };
+        (
+            [("link", link)],
+            json!([{"name": uri.path()[1..], "address": "host", "port": 1, "targetProfile": "p"}])
+                .to_string(),
+        )
+    };
+    let (folder, listener) =
+        (tempfile::tempdir().unwrap(), tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let own = Authority::open(folder.path(), "ca")
+        .unwrap()
+        .issue("own", Identity::user("own"), vec!["127.0.0.1".into()])
+        .unwrap();
+    let chain = vec![CertificateDer::from_pem_file(own.certificate).unwrap()];
+    let tls = ServerConfig::builder_with_provider(farside_link::tls::provider())
+        .with_safe_default_protocol_versions()
+        .unwrap();
+    let tls = tls
+        .with_no_client_auth()
+        .with_single_cert(chain, PrivateKeyDer::from_pem_file(own.key).unwrap())
+        .unwrap();
+    let (url, routes) = (
+        format!("https://{}/a", listener.local_addr().unwrap()),
+        axum::Router::new().fallback(axum::routing::post(answer)),
+    );
+    tokio::spawn(farside_link::tls::Server::from(tls).serve(listener, routes, PATIENCE));
+    let root = std::fs::read_to_string(folder.path().join("pki/ca.crt")).unwrap();
+    declare(
+        bare,
+        &format!(
+            "ConfigMap root: {}\nSecret pair: {}",
+            json!({"pem": root}),
+            json!({"json": r#"{"username": "u", "password": "horse"}"#})
+        ),
+    )
+    .await;
+    let source = ObjectRef::new(gnmic::TARGET_SOURCE, "default", "safe");
+    for (tls, expected, words) in [
+        ("{}", "Degraded=True/Degraded", "UnknownIssuer"),
+        ("{insecureSkipVerify: true}", "Ready=True/Ready", ""),
+        ("{caBundleRef: {name: root, key: pem}}", "Ready=True/Ready", ""),
+    ] {
+        let login = "{basic: {credentialSecretRef: {name: pair, key: json}}}";
+        declare(bare, &format!("TargetSource safe: {{provider: {{http: {{url: '{url}', method: POST, body: all, authentication: {login}, tls: {tls}}}}}}}")).await;
+        has(&bare.cluster, &source, expected, words).await;
+    }
+    assert_eq!(targets(bare).await, ["safe-a host:1", "safe-b host:1"]);
+    until(&bare.cluster, &source, |found| {
+        found.unwrap().integer("/status/targetsCount") == Some(2)
+    })
+    .await;
+    bare.cluster.delete(&source).await.unwrap();
+    until(&bare.cluster, &source, |found| found.is_none()).await;
+}
+
 async fn pushes(bare: &Bare, port: u16) {
     let source = |name, auth| {
         format!(
@@ -160,6 +225,7 @@ async fn an_inventory_is_polled_or_pushes_and_a_partial_list_deletes_nothing() {
     let (_operator, log) = bare
         .keep("operator", &format!("--webhook-listen 127.0.0.1:0 --push-listen 127.0.0.1:{port}"));
     polls(&bare).await;
+    polls_securely(&bare).await;
     pushes(&bare, port).await;
     assert!(!std::fs::read_to_string(log).unwrap().contains("horse"));
 }
