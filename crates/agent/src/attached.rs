@@ -1,18 +1,14 @@
 //! The agent as a pod of a cluster that someone else runs: tunnel and status, and nothing more.
 
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::extract::State;
-use axum::http::StatusCode;
-use axum::routing::get;
+
 use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::{Cluster, data_of};
 use farside_link::NodeKey;
 use serde_json::json;
-use tokio::net::TcpListener;
 
 use crate::{Agent, Options, uplink};
 
@@ -42,21 +38,7 @@ pub async fn run_attached(
     let agent = Agent::new(options, key.with_context(|| format!("cannot use {name}"))?, None)?;
     agent.api.send_replace(Some(cluster.clone()));
 
-    if let Some(port) = health_port {
-        let ready = async |State(agent): State<Arc<Agent>>| {
-            if agent.tunnel.borrow().is_some() {
-                StatusCode::OK
-            } else {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
-        };
-        let routes =
-            axum::Router::new().route("/healthz", get(async || ())).route("/readyz", get(ready));
-        let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
-            .await
-            .context("cannot listen on --health-port")?;
-        tokio::spawn(axum::serve(listener, routes.with_state(agent.clone())).into_future());
-    }
+    crate::answer_probes(&agent, health_port).await?;
     let check = async {
         loop {
             let trouble = cluster

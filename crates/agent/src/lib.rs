@@ -95,14 +95,23 @@ impl Agent {
     }
 }
 
+/// It is ready while it has a tunnel.
+async fn answer_probes(agent: &Arc<Agent>, port: Option<u16>) -> Result<()> {
+    let agent = agent.clone();
+    farside_link::answer_probes("agent", port, move || agent.tunnel.borrow().is_some()).await
+}
+
 /// Runs the agent of a managed node. It returns once it has put another agent in its place.
-pub async fn run(options: Options) -> Result<()> {
+pub async fn run(options: Options, health_port: Option<u16>) -> Result<()> {
     let state = State::at(&options.state);
     let (_lock, key) = (state.lock("agent")?, state.key()?);
     let (digest, _) = farside_artifacts::digest_of(&std::env::current_exe()?)
         .context("cannot read the agent's own binary")?;
     tracing::info!(key = key.id().short(), %digest, "agent started");
     let agent = Agent::new(options, key, Some(digest))?;
+    if let Err(error) = answer_probes(&agent, health_port).await {
+        tracing::warn!("{error:#}");
+    }
     tokio::select! {
         () = uplink::keep(&agent) => {}
         () = stages::keep(&agent) => {}

@@ -191,6 +191,8 @@ async fn carry(agent: &Arc<Agent>, ticket: &Ticket, stream: impl Stream) -> anyh
         .with_state(agent.clone());
     let (tunnel, carry) = Tunnel::new(stream, Side::Node, routes);
     agent.tunnel.send_replace(Some(tunnel.clone()));
+    let _counted =
+        farside_cluster::metrics::Counted::new(&farside_cluster::metrics::METRICS.tunnels);
     let error = tokio::select! {
         error = carry => error,
         Err(error) = sync(agent, ticket, &tunnel) => error,

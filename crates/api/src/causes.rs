@@ -8,7 +8,7 @@ use crate::rollout::Cause;
 const MAX_MESSAGE_BYTES: usize = 500;
 
 /// What is left of a message without what differs from site to site.
-fn gist(site: &str, message: &str) -> String {
+pub fn gist(site: &str, message: &str) -> String {
     let is_word = |c: char| c.is_ascii_alphanumeric() || "-./:".contains(c);
     let word = |piece: &str| {
         let word = piece.trim_end_matches(|c: char| !is_word(c));

@@ -23,6 +23,14 @@ impl TryFrom<String> for GoDuration {
     }
 }
 
+impl std::str::FromStr for GoDuration {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.to_owned().try_into()
+    }
+}
+
 pub(crate) const UNITS: [(&str, f64); 4] = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
 
 pub(crate) fn seconds(mut text: &str, units: &[(&str, f64)]) -> Option<f64> {

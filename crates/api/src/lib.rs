@@ -14,12 +14,13 @@ mod object;
 pub mod product;
 pub mod registry;
 pub mod release;
+pub mod restored;
 pub mod rollout;
 mod selector;
 pub mod site;
 pub mod upgrade;
 
-pub use causes::{group_causes, some_of};
+pub use causes::{gist, group_causes, some_of};
 pub use condition::{Condition, Conditions, READY, RECONCILING, STALLED, Truth};
 pub use crds::{MANAGED_BY, farside_crds, flux_crds, nephio_crds, product_crds};
 pub use duration::GoDuration;

@@ -312,7 +312,7 @@ impl Known {
     pub fn of(rollout: &Object) -> Option<Self> {
         Some(Self {
             name: rollout.name().into(),
-            born: rollout.metadata.creation_timestamp.as_ref()?.0,
+            born: rollout.origin().born?,
             spec: rollout.spec().ok()?,
             status: rollout.status().unwrap_or_default(),
         })
@@ -339,5 +339,80 @@ impl Known {
         let number =
             |own: &Self| own.name.strip_prefix(stem)?.strip_prefix('-')?.parse::<u64>().ok();
         format!("{stem}-{}", all.iter().filter_map(number).max().unwrap_or(0).saturating_add(1))
+    }
+}
+
+/// What a person may ask of a Rollout.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Pause,
+    Resume,
+    Approve,
+    Abort,
+    Undo,
+}
+
+impl RolloutSpec {
+    /// What it moves, in words.
+    pub fn carried(&self) -> String {
+        match &self.app_set {
+            Some(set) => format!("appset/{set} {}", self.goal()),
+            None => format!("release/{}", self.goal()),
+        }
+    }
+}
+
+impl Known {
+    /// Whether it is starting sites, or will once a wave is approved.
+    pub fn is_moving(&self) -> bool {
+        !self.spec.paused
+            && matches!(
+                self.status.phase,
+                None | Some(Phase::Running | Phase::AwaitingApproval | Phase::Undoing)
+            )
+    }
+
+    /// The change to the spec, and the phase that it leads to.
+    pub fn steer(&self, action: Action) -> Result<(serde_json::Value, Phase), String> {
+        use serde_json::json;
+        let (Self { spec, status, .. }, undoes) = (self, self.is_undoing());
+        let phase = status.phase.unwrap_or(Phase::Running);
+        match action {
+            _ if phase == Phase::Superseded => {
+                Err("a newer Rollout has taken over; use that".into())
+            }
+            Action::Undo => Ok((json!({"undo": true, "paused": false}), Phase::Undone)),
+            _ if spec.aborted && !undoes => Err("it is aborted; undo it, or start another".into()),
+            Action::Pause => Ok((json!({"paused": true}), Phase::Paused)),
+            Action::Abort if undoes => Err("it is being undone; pause it, or start another".into()),
+            Action::Abort => Ok((json!({"aborted": true}), Phase::Aborted)),
+            Action::Approve if phase != Phase::AwaitingApproval => {
+                Err(format!("it is {phase}, and no wave waits for approval"))
+            }
+            Action::Approve if undoes => Ok((json!({"confirmRemoval": true}), Phase::Undone)),
+            Action::Approve => {
+                let waves = spec.strategy.all_waves();
+                let waits =
+                    |wave: &u32| waves[*wave as usize].approval && Some(*wave) > spec.approved;
+                Ok((
+                    json!({"approved": (status.wave..waves.len() as u32).find(waits)}),
+                    Phase::Completed,
+                ))
+            }
+            Action::Resume
+                if !spec.paused && status.counts.failed == 0 && phase != Phase::Stopped =>
+            {
+                Err(format!("it is {phase}, and is neither paused nor has a failed site"))
+            }
+            Action::Resume => {
+                let retries = !spec.paused || phase == Phase::Stopped;
+                let end = if undoes { Phase::Undone } else { Phase::Completed };
+                Ok((
+                    json!({"paused": false, "attempt": spec.attempt.wrapping_add(retries.into())}),
+                    end,
+                ))
+            }
+        }
     }
 }

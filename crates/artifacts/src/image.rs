@@ -1,11 +1,13 @@
 //! Container images, assembled with no container engine and no registry.
 
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
-use farside_api::sha256_hex;
+use farside_api::{Digest, sha256_hex};
 use serde_json::{Value, json};
 use tar::{Builder, EntryType, Header};
+
+use crate::Blobs;
 
 const APPLETS: &[&str] = &[
     "cat", "date", "echo", "env", "false", "grep", "hostname", "httpd", "kill", "ls", "mkdir",
@@ -26,12 +28,12 @@ pub fn busybox_image(name: &str, busybox: &[u8]) -> io::Result<Vec<u8>> {
         )?;
     }
 
-    image(name, &layer.into_inner()?, json!({"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]}))
+    Image::new(layer.into_inner()?, json!({"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]}))
+        .archive(name)
 }
 
-/// An OCI archive of a farside binary, with the libraries that this one has loaded, and `files` at
-/// their paths.
-pub fn farside_image(name: &str, farside: &Path, files: &[(String, &Path)]) -> io::Result<Vec<u8>> {
+/// A farside binary, with the libraries that this one has loaded, and `files` at their paths.
+pub fn farside_image(farside: &Path, files: &[(String, &Path)]) -> io::Result<Image> {
     let mut layer = Builder::new(Vec::new());
     add_file(&mut layer, "bin/farside", &std::fs::read(farside)?)?;
     // A gNMIc Cluster's pods run this, whichever image they have.
@@ -54,38 +56,70 @@ pub fn farside_image(name: &str, farside: &Path, files: &[(String, &Path)]) -> i
         }
     }
     let run = json!({"Env": ["PATH=/bin", "LD_LIBRARY_PATH=/lib64"], "Entrypoint": ["farside"], "User": "65532"});
-    image(name, &layer.into_inner()?, run)
+    Ok(Image::new(layer.into_inner()?, run))
 }
 
-/// `run` is the image's settings for its containers.
-fn image(name: &str, layer: &[u8], run: Value) -> io::Result<Vec<u8>> {
-    let mut archive = Builder::new(Vec::new());
-    let layer = add_blob(&mut archive, "layer.v1.tar", layer)?;
-    let config = json!({
-        "architecture": "amd64",
-        "os": "linux",
-        "config": run,
-        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
-    });
-    let config = add_blob(&mut archive, "config.v1+json", config.to_string().as_bytes())?;
-    let manifest = json!({"schemaVersion": 2, "config": config, "layers": [layer]});
-    let mut manifest = add_blob(&mut archive, "manifest.v1+json", manifest.to_string().as_bytes())?;
-    manifest["annotations"] = json!({"io.containerd.image.name": name});
-    let index = json!({"schemaVersion": 2, "manifests": [manifest]});
-    add_file(&mut archive, "index.json", index.to_string().as_bytes())?;
+/// An image of one layer.
+pub struct Image {
+    pub layer: Vec<u8>,
+    pub config: Vec<u8>,
+    pub manifest: Vec<u8>,
+}
+
+fn descriptor(media_type: &str, bytes: &[u8]) -> Value {
+    json!({"mediaType": format!("application/vnd.oci.image.{media_type}"), "digest": Digest::of(bytes), "size": bytes.len()})
+}
+
+impl Image {
+    pub const MEDIA_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
+
+    /// `run` is its settings for its containers.
+    fn new(layer: Vec<u8>, run: Value) -> Self {
+        let own = descriptor("layer.v1.tar", &layer);
+        let config = json!({"architecture": "amd64", "os": "linux", "config": run, "rootfs": {"type": "layers", "diff_ids": [own["digest"]]}});
+        let config = config.to_string().into_bytes();
+        let manifest = json!({"schemaVersion": 2, "mediaType": Self::MEDIA_TYPE, "config": descriptor("config.v1+json", &config), "layers": [own]});
+        Self { layer, config, manifest: manifest.to_string().into() }
+    }
+
+    /// As an OCI archive.
+    pub fn archive(&self, name: &str) -> io::Result<Vec<u8>> {
+        let mut archive = Builder::new(Vec::new());
+        for blob in [&self.layer, &self.config, &self.manifest] {
+            add_file(&mut archive, &format!("blobs/sha256/{}", sha256_hex(blob)), blob)?;
+        }
+        finish(archive, name, descriptor("manifest.v1+json", &self.manifest))
+    }
+}
+
+impl Blobs {
+    /// Writes an image that it holds as an OCI archive.
+    pub fn export(&self, root: &Digest, name: &str, to: impl Write) -> io::Result<()> {
+        let lacks = |digest: &Digest| io::Error::other(format!("the image lacks {digest}"));
+        let mut archive = Builder::new(to);
+        for digest in self.image(root).map_err(|digest| lacks(&digest))? {
+            archive.append_path_with_name(
+                self.path(&digest),
+                format!("blobs/sha256/{}", digest.hex()),
+            )?;
+        }
+        let media_type = self.manifest(root).ok_or_else(|| lacks(root))?.media_type;
+        finish(archive, name, json!({"mediaType": media_type, "digest": root, "size": self.path(root).metadata()?.len()})).map(drop)
+    }
+}
+
+fn finish<W: Write>(mut archive: Builder<W>, name: &str, mut root: Value) -> io::Result<W> {
+    root["annotations"] = json!({"io.containerd.image.name": name});
+    add_file(
+        &mut archive,
+        "index.json",
+        json!({"schemaVersion": 2, "manifests": [root]}).to_string().as_bytes(),
+    )?;
     add_file(&mut archive, "oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#)?;
     archive.into_inner()
 }
 
-/// Adds a blob and returns its descriptor.
-fn add_blob(archive: &mut Builder<Vec<u8>>, media_type: &str, bytes: &[u8]) -> io::Result<Value> {
-    let hex = sha256_hex(bytes);
-    add_file(archive, &format!("blobs/sha256/{hex}"), bytes)?;
-    let media_type = format!("application/vnd.oci.image.{media_type}");
-    Ok(json!({"mediaType": media_type, "digest": format!("sha256:{hex}"), "size": bytes.len()}))
-}
-
-fn add_file(archive: &mut Builder<Vec<u8>>, path: &str, bytes: &[u8]) -> io::Result<()> {
+fn add_file(archive: &mut Builder<impl Write>, path: &str, bytes: &[u8]) -> io::Result<()> {
     archive.append_data(&mut header(EntryType::Regular, 0o755, bytes.len()), path, bytes)
 }
 

@@ -10,7 +10,7 @@ mod store;
 
 pub use blobs::{Blobs, Incoming, digest_of};
 pub use held_images::{MAX_MANIFEST_BYTES, Manifest};
-pub use image::{busybox_image, farside_image};
+pub use image::{Image, busybox_image, farside_image};
 pub use process::tied_command;
 pub use programs::{Program, Programs, RUNTIME_PREFIX, Supply, find_on_path};
 pub use signature::{PublicKey, ReleaseKey};

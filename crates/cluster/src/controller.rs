@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use crate::informer::Scope;
+use crate::metrics::METRICS;
 use crate::{Cluster, ClusterError, Observer, Subject};
 
 /// When to make another pass, besides whenever something that was read changes.
@@ -75,15 +76,27 @@ pub async fn run_controller<R: Reconciler>(
 async fn tend<R: Reconciler>(mut subject: Subject, new: &impl Fn() -> R) {
     let (observer, mut reconciler) = (Observer::default(), new());
     let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
-    let name = subject.object().reference();
+    let (name, mut counted) = (subject.object().reference(), None);
+    let kind = || ("kind", name.kind.name.to_string());
     loop {
+        let started = Instant::now();
         let pass = observer.round(async {
             if !subject.refresh(&observer).await? {
                 return Ok(None);
             }
             Box::pin(reconciler.pass(&mut subject, &observer)).await.map(Some)
         });
-        let next = match AssertUnwindSafe(pass).catch_unwind().await {
+        let outcome = AssertUnwindSafe(pass).catch_unwind().await;
+        let word = match &outcome {
+            Ok(Ok(_)) => "ok",
+            Ok(Err(error)) if error.is_conflict() || error.is_not_found() => "conflict",
+            Ok(Err(_)) => "error",
+            Err(_) => "panic",
+        };
+        METRICS.passes.get_or_create(&[kind(), ("outcome", word.into())]).inc();
+        METRICS.pass_seconds.get_or_create(&[kind()]).observe(started.elapsed().as_secs_f64());
+        counted.replace(METRICS.count(subject.object()));
+        let next = match outcome {
             Ok(Ok(None)) => return reconciler.gone(subject.object()),
             Ok(Ok(Some(next))) => {
                 backoff.reset();

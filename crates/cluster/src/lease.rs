@@ -49,6 +49,13 @@ pub enum HubState {
     Hidden,
 }
 
+impl HubState {
+    /// Whether it is known that none runs.
+    pub fn is_absent(self) -> bool {
+        matches!(self, Self::StoppedSince(_) | Self::NeverRan)
+    }
+}
+
 impl std::fmt::Display for HubState {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
@@ -61,7 +68,15 @@ impl std::fmt::Display for HubState {
 }
 
 pub async fn hub_state(cluster: &Cluster, now: Timestamp) -> Result<HubState, ClusterError> {
-    match cluster.get(&Seat::Hub.lease()).await {
+    seat_state(cluster, Seat::Hub, now).await
+}
+
+pub async fn seat_state(
+    cluster: &Cluster,
+    seat: Seat,
+    now: Timestamp,
+) -> Result<HubState, ClusterError> {
+    match cluster.get(&seat.lease()).await {
         Err(ClusterError::Refused { code: 403, .. }) => Ok(HubState::Hidden),
         found => Ok(found?.map_or(HubState::NeverRan, |lease| judge(&lease, now))),
     }

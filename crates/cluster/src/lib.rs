@@ -17,6 +17,7 @@ mod informer;
 mod kubeconfig;
 pub mod lease;
 mod logins;
+pub mod metrics;
 mod objects;
 mod observer;
 mod reachability;

@@ -81,22 +81,27 @@ impl Subject {
         let written =
             self.cluster.send(api.patch_status(self.object.name(), &params, &patch)).await?;
 
-        let before = self.object.conditions();
+        crate::metrics::METRICS
+            .status_writes
+            .get_or_create(&[("kind", self.object.kind.clone())])
+            .inc();
+        let before = stage(&self.object);
         self.keep(written);
-        if let Some(ready) = self.object.conditions().get(READY)
-            && before.get(READY).is_none_or(|before| before.reason != ready.reason)
+        if let Some((ready, now)) = self.object.conditions().get(READY).zip(stage(&self.object))
+            && before.as_ref() != Some(&now)
         {
-            self.announce(ready);
+            self.announce(ready, &now.1);
         }
         Ok(())
     }
 
     /// Logs a new reason, and records an Event unless it is only a passing stage.
-    fn announce(&self, ready: &Condition) {
+    fn announce(&self, ready: &Condition, phase: &str) {
         let object = &self.object;
         tracing::info!(object = %object.reference(), reason = ready.reason, message = ?ready.message);
         let passing = ["Progressing", "Deploying", "DependencyNotReady", "SourceNotReady"];
-        if passing.contains(&ready.reason.as_str()) {
+        let is_passing = passing.contains(&ready.reason.as_str());
+        if is_passing && phase.is_empty() {
             return;
         }
         let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
@@ -108,8 +113,8 @@ impl Subject {
                 "apiVersion": object.api_version, "kind": object.kind, "uid": object.uid(),
                 "namespace": object.namespace(), "name": object.name(),
             },
-            "type": if ready.status == Truth::True { "Normal" } else { "Warning" },
-            "reason": ready.reason,
+            "type": if ready.status == Truth::True || is_passing { "Normal" } else { "Warning" },
+            "reason": if is_passing { phase } else { &ready.reason },
             "message": ready.message,
             "source": {"component": "farside"},
             "firstTimestamp": now, "lastTimestamp": now, "count": 1,
@@ -141,6 +146,14 @@ impl Subject {
         self.keep(written);
         Ok(())
     }
+}
+
+/// Its reason, and its phase if it has one: a Rollout that waits for a person is still Progressing.
+fn stage(object: &Object) -> Option<(String, String)> {
+    Some((
+        object.conditions().get(READY)?.reason.clone(),
+        object.text("/status/phase").unwrap_or_default().into(),
+    ))
 }
 
 /// Removes absent fields, as the API server does.

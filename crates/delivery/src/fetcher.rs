@@ -95,4 +95,15 @@ impl Fetcher {
         let copy = async { registry?.copy_image(&reference, to).await };
         copy.await.map_err(Halt::into_message)
     }
+
+    pub async fn push_image(
+        &self,
+        name: &ImageName<'_>,
+        is_insecure: bool,
+        secret: Option<Arc<Object>>,
+        image: farside_artifacts::Image,
+    ) -> Result<(), String> {
+        let registry = self.0.registry(name.repository, is_insecure, &Keys::in_secret(secret));
+        async { registry?.push(name.reference, image).await }.await.map_err(Halt::into_message)
+    }
 }

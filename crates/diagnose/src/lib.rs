@@ -8,6 +8,8 @@ mod finding;
 mod flux;
 mod local;
 mod pod;
+mod site;
+mod telemetry;
 mod testimony;
 mod workload;
 
@@ -19,4 +21,6 @@ pub use flux::{
 };
 pub use local::{BY_REPORT, BY_WORKLOADS, LocalFunction};
 pub use pod::trouble as pod_trouble;
+pub use site::SiteSummary;
+pub use telemetry::TelemetryOverview;
 pub use workload::{examine, health, is_workload};

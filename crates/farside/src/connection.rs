@@ -39,8 +39,7 @@ impl Hub {
     /// Only a running hub acts on a change, or keeps a status true.
     pub async fn absence(&self) -> Result<Option<HubState>> {
         let state = hub_state(&self.cluster, jiff::Timestamp::now()).await?;
-        Ok(Some(state)
-            .filter(|state| matches!(state, HubState::StoppedSince(_) | HubState::NeverRan)))
+        Ok(Some(state).filter(|state| state.is_absent()))
     }
 
     pub async fn until(

@@ -4,17 +4,18 @@ mod bench;
 mod commands;
 mod connection;
 mod demo;
+mod help;
 mod output;
 mod signals;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    app, app_set, collector, crds, health, hub, image, install, nf, node, operator, product,
-    programs, release, rollout, sandbox, site, status, telemetry, why,
+    app, app_set, collector, console, crds, doctor, health, hub, image, install, nf, node,
+    operator, product, programs, release, rollout, sandbox, site, status, telemetry, why,
 };
 
 /// Runs network functions on a fleet of edge Kubernetes sites.
@@ -38,6 +39,10 @@ enum Command {
     Status(status::Args),
     /// Follow an object down to the cause of its state
     Why(why::Args),
+    /// Serve web pages of the fleet on loopback, with your own rights
+    Console(console::Args),
+    /// Check this machine or a cluster, and say what to mend
+    Doctor(doctor::Args),
     /// Work with sites and their nodes
     #[command(subcommand)]
     Site(site::Command),
@@ -72,8 +77,10 @@ enum Command {
     /// Collect gNMI telemetry, as `gnmic collector` does
     #[command(alias = "collect")]
     Collector(collector::Args),
-    /// Install the CRDs on a cluster
+    /// Put the hub or the operator on a cluster, or upgrade it
     Install(install::Args),
+    /// Take the hub or the operator off a cluster, and leave what it made running
+    Uninstall(install::remove::Args),
     #[command(hide = true)]
     PostRender,
     /// Make this machine a node: set up its network, and keep its programs running
@@ -82,16 +89,27 @@ enum Command {
     Agent(node::AgentArgs),
     #[command(hide = true)]
     Balance { controls: Vec<std::net::Ipv4Addr> },
-    /// Write an image of this program, for `site attach`
+    /// Make the container image of this program, with no container engine
     Image(image::Args),
     /// Print the OpenAPI description of what nodes ask of the hub
     Openapi,
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
+    /// Print the reference of all commands, in Markdown
+    Reference,
+    /// Print a shell's completions
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     /// Fetch and list the programs that Farside runs
     Programs(programs::Args),
     /// Run the benchmarks, on a sandbox
     Bench(bench::Args),
+}
+
+fn command() -> clap::Command {
+    help::with_examples(Cli::command())
 }
 
 fn main() -> ExitCode {
@@ -100,7 +118,8 @@ fn main() -> ExitCode {
         arguments.insert(0, "farside".into());
         arguments[1] = "system".into();
     }
-    let Cli { command, connection } = Cli::parse_from(arguments);
+    let parsed = Cli::from_arg_matches(&command().get_matches_from(arguments));
+    let Cli { command, connection } = parsed.unwrap_or_else(|error| error.exit());
     let outcome = match command {
         Command::Sandbox(sandbox::Command::Process(role)) => {
             output::start_log();
@@ -167,7 +186,16 @@ async fn run(command: Command, connection: &connection::Connection) -> Result<()
         Command::Node(args) => node::run_node(args).await,
         Command::Agent(args) => node::run_agent(args, connection).await,
         Command::Balance { controls } => farside_agent::balance(controls).await,
-        Command::Image(args) => image::run(&args),
+        Command::Image(args) => image::run(args).await,
+        Command::Console(args) => console::run(args, connection).await,
+        Command::Doctor(args) => doctor::run(args, connection).await,
+        Command::Uninstall(args) => install::remove::run(args, connection).await,
+        Command::Reference => output::print(&help::reference(self::command())),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut self::command(), "farside", &mut script);
+            output::print(&String::from_utf8_lossy(&script))
+        }
         Command::Openapi => output::print(&format!("{:#}", farside_fleet::openapi())),
         Command::Crds(args) => crds::run(&args),
         Command::Programs(args) => programs::run(args).await,

@@ -64,11 +64,15 @@ pub fn wide_table(header: Vec<String>, rows: impl IntoIterator<Item = Vec<String
     table.trim_fmt()
 }
 
-/// For the long-running roles. `FARSIDE_LOG` sets the level.
+/// For the long-running roles. `FARSIDE_LOG` sets the level, and `FARSIDE_LOG_FORMAT=json` the form.
 pub fn start_log() {
     // Libraries log whole requests and objects, Secrets too, so only our own crates are heard.
     let level = std::env::var("FARSIDE_LOG").ok().and_then(|level| level.parse().ok());
     let filter = EnvFilter::new(format!("farside={}", level.unwrap_or(tracing::Level::INFO)));
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    log.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
+    let log = log.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr);
+    match std::env::var("FARSIDE_LOG_FORMAT").as_deref() {
+        Ok("json") => log.json().flatten_event(true).init(),
+        _ => log.init(),
+    }
 }

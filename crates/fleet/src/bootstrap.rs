@@ -8,9 +8,12 @@ use serde_json::{Value, json};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
+/// The Secret that holds the hub's CA.
+pub const AUTHORITY: &str = "farside-hub-ca";
+
 /// The hub's CA, made on first use. Every node pins it, so it is never replaced.
 pub async fn authority(hub: &Cluster) -> Result<HubAuthority> {
-    HubAuthority::kept_in(hub, "farside-hub-ca").await
+    HubAuthority::kept_in(hub, AUTHORITY).await
 }
 
 pub async fn publish(hub: &Cluster, info: &HubInfo) -> Result<()> {

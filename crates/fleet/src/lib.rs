@@ -22,7 +22,7 @@ use farside_cluster::{Cluster, ClusterError, Clusters, Observer, run_controller}
 use farside_link::{HubAuthority, HubInfo, Switchboard};
 use tokio::net::TcpListener;
 
-pub use bootstrap::{authority, publish};
+pub use bootstrap::{AUTHORITY, authority, publish};
 pub use endpoint::openapi;
 
 pub struct Fleet {

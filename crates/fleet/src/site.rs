@@ -116,6 +116,10 @@ impl Reconciler for Keeper {
             now,
         );
         subject.write_status(&status).await?;
+        if delay.is_confirmed {
+            let confirmed = serde_json::json!({"metadata": {"annotations": {farside_api::restored::UNCONFIRMED: null}}});
+            fleet.hub().merge(&site.reference(), &confirmed).await?;
+        }
         Ok(match access {
             Access::Kept(until_rotation) => {
                 let until_window =

@@ -21,17 +21,30 @@ pub struct HubInfo {
     pub authority: String,
 }
 
+/// What each node of a site has last said, by its name. One with no tunnel has said nothing.
+pub async fn node_reports(
+    proxy: &Cluster,
+    site: &ObjectRef,
+) -> Result<std::collections::BTreeMap<String, Option<crate::protocol::Report>>> {
+    let request = axum::http::Request::get(format!("/nodes/{}/{}", site.namespace, site.name));
+    Ok(proxy.send(proxy.client().request(request.body(Vec::new())?)).await?)
+}
+
 impl HubInfo {
     pub fn name() -> ObjectRef {
         ObjectRef::new(kinds::CONFIG_MAP, SYSTEM_NAMESPACE, "farside-hub")
     }
 
+    /// For a person, who may have a way of their own to the proxy, such as a forwarded port.
     pub async fn read(hub: &Cluster) -> Result<Self> {
         let found =
             hub.get(&Self::name()).await?.and_then(|map| Self::deserialize(&map.body["data"]).ok());
-        found.with_context(|| {
-            format!("there is no {}; start `farside hub` on this cluster", Self::name())
-        })
+        let own = std::env::var("FARSIDE_PROXY_ADDRESS").ok().filter(|own| !own.is_empty());
+        found
+            .map(|info| Self { proxy_address: own.unwrap_or(info.proxy_address), ..info })
+            .with_context(|| {
+                format!("there is no {}; start `farside hub` on this cluster", Self::name())
+            })
     }
 
     /// The proxy itself, with the credentials of `hub`.

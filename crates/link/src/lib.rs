@@ -11,6 +11,7 @@ pub mod http;
 mod hub_info;
 mod identity;
 mod limit;
+mod probes;
 pub mod protocol;
 mod switchboard;
 #[cfg(test)]
@@ -20,9 +21,10 @@ pub mod token;
 mod tunnel;
 
 pub use dial::{HttpProxy, dial};
-pub use hub_info::HubInfo;
+pub use hub_info::{HubInfo, node_reports};
 pub use identity::{HubAuthority, NodeKey, Peer};
 pub use limit::Limiter;
+pub use probes::answer_probes;
 pub use switchboard::{Line, Lines, Switchboard};
 pub use tunnel::{HEARTBEAT, Side, Tunnel};
 

@@ -221,6 +221,10 @@ impl Supervisor {
                     *record = Record { pid: None, exits: record.exits.saturating_add(1), last_exit }
                 });
                 let _ = trim(&log_file);
+                farside_cluster::metrics::METRICS
+                    .program_exits
+                    .get_or_create(&[("program", name.clone())])
+                    .inc();
                 tracing::warn!(program = name, ?outcome, "exited; restarting");
                 if started.elapsed() > Duration::from_secs(10) {
                     backoff.reset();

@@ -36,6 +36,11 @@ impl Drop for Audit {
     fn drop(&mut self) {
         let Self { from, method, path, user, site, status, is_probe } = &*self;
         if !is_probe {
+            let class = status.map_or("none".into(), |own| format!("{}xx", own.as_u16() / 100));
+            farside_cluster::metrics::METRICS
+                .proxy_requests
+                .get_or_create(&[("code", class)])
+                .inc();
             tracing::info!(user, %from, site, %method, path, status = status.map(|status| status.as_u16()), "audit");
         }
     }

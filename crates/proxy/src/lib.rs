@@ -99,6 +99,7 @@ pub async fn run(
     });
     let routes = Router::new()
         .route("/blobs/{digest}", get(upload::check))
+        .route("/blobs/{digest}/content", get(upload::send))
         .route("/blobs/{digest}/{size}/{offset}", put(upload::receive))
         .route("/packages/{namespace}/{shelf}/{digest}", get(upload::check))
         .route("/packages/{namespace}/{shelf}/{digest}/{size}/{offset}", put(upload::receive))

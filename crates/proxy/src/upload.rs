@@ -1,5 +1,5 @@
-//! The hub's stores. Whoever may create Releases may add their files, and whoever may create or
-//! read a namespace's AppPackages may add or read their archives and images.
+//! The hub's stores. Whoever may create or read Releases, or a namespace's AppPackages, may add or
+//! read their files.
 
 use std::sync::Arc;
 

@@ -224,6 +224,30 @@ pub async fn set_power(layout: &Layout, name: &str, on: bool) -> Result<()> {
     Ok(())
 }
 
+/// Gives every node that is on the images in an archive of OCI's form or Docker's, and says which those were.
+pub async fn load(layout: &Layout, archive: &Path) -> Result<Vec<String>> {
+    let (plan, mut loaded) = (Plan::read(&layout.plan())?, Vec::new());
+    ensure!(plan.sites > 0, "the sandbox has no site to load it on; start one with --sites 1");
+    for site in (1..=plan.sites).map(site_name) {
+        for node in
+            nodes_of(layout, &site)?.into_iter().filter(|node| !layout.off_switch(*node).exists())
+        {
+            let mut import = plan.programs.command(Program::Ctr)?;
+            import
+                .arg("--address")
+                .arg(layout.inside(&site, &node.name())?.join("run/containerd/containerd.sock"));
+            import
+                .args(["--namespace=k8s.io", "images", "import", "--"])
+                .arg(std::path::absolute(archive)?);
+            farside_node::output_of(import)
+                .await
+                .with_context(|| format!("{} does not take it", node.folder()))?;
+            loaded.push(node.folder());
+        }
+    }
+    Ok(loaded)
+}
+
 /// Cuts a site's link to the hub, or gives it back.
 pub fn set_link(layout: &Layout, site: &str, on: bool) -> Result<()> {
     ensure!(!site.contains('/'), "a link is a whole site's; name one like site-1");

@@ -24,6 +24,19 @@ async fn listens(port: u16) {
         .await;
 }
 
+pub(crate) async fn start_console(
+    layout: &Layout,
+    executable: &Path,
+    supervisor: &mut Supervisor,
+) -> Result<()> {
+    let _ = std::fs::remove_file(layout.console_log());
+    let mut console = tied_command(executable);
+    console.arg("console").arg(flag("kubeconfig", layout.kubeconfig("hub")));
+    supervisor.keep("console", console)?;
+    until(|| async { layout.console() }).await;
+    Ok(())
+}
+
 pub(crate) async fn start(
     layout: &Layout,
     plan: &Plan,

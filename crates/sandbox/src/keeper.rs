@@ -99,6 +99,7 @@ async fn start(
     };
     let (hub, ()) = tokio::try_join!(hub::start(layout, &plan, &executable, supervisor), release)?;
     report(&format!("hub is Ready at https://127.0.0.1:{}", ports.hub().api));
+    hub::start_console(layout, &executable, supervisor).await?;
     if plan.sites > 0 {
         enrolment::push_release(layout, &hub).await?;
     }

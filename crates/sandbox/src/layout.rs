@@ -162,6 +162,16 @@ impl Layout {
         Ok(format!("127.0.0.1:{}", Plan::read(&self.plan())?.ports()?.sites()))
     }
 
+    pub fn console_log(&self) -> PathBuf {
+        self.logs("hub").join("console.log")
+    }
+
+    /// The address that lets the next browser into its console.
+    pub fn console(&self) -> Option<String> {
+        let log = std::fs::read_to_string(self.console_log()).ok()?;
+        log.lines().rev().find_map(|line| Some(line[line.find("http://127.0.0.1:")?..].into()))
+    }
+
     /// A running node's file system, as this machine sees it.
     pub fn inside(&self, site: &str, node: &str) -> Result<PathBuf> {
         let launcher = std::fs::read_to_string(self.logs(site).join(format!("{node}.pid")));

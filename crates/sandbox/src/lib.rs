@@ -9,6 +9,8 @@
 //!                                        └─ launcher ── init (a node's PID 1) ── farside node
 //! ```
 
+mod bare;
+mod browser;
 mod enrolment;
 mod gateway;
 mod handle;
@@ -20,8 +22,10 @@ mod origin;
 mod relay;
 mod role;
 
+pub use bare::{ApiServer, free_port};
+pub use browser::Browser;
 pub use enrolment::RELEASE;
-pub use handle::{Options, Sandbox, down, remove, set_link, set_power};
+pub use handle::{Options, Sandbox, down, load, remove, set_link, set_power};
 pub use isolation::{Privilege, privilege};
 pub use layout::Layout;
 pub use origin::Origin;

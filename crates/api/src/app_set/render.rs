@@ -37,7 +37,7 @@ impl Revision {
     /// The name of the revision in an AppSet's spec. A later AppSet of that name shares none.
     pub fn name_in(set: &Object) -> String {
         let parts = ["template", "groups", "sites"].map(|part| &set.body["spec"][part]);
-        fingerprint(&json!([set.uid(), parts]))
+        fingerprint(&json!([set.origin().uid, parts]))
     }
 
     pub fn place(set: &ObjectRef, name: &str) -> ObjectRef {

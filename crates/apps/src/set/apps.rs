@@ -43,7 +43,7 @@ fn choose_revision(
         return (app.annotation(REVISION).map(String::from), attempt.unwrap_or(0));
     }
     // A site that has just been made does not wait for a Rollout that is yet to prove itself.
-    let made = site.metadata.creation_timestamp.as_ref().map(|time| time.0);
+    let made = site.origin().born;
     let is_new =
         site.at("/spec/maintenanceWindow").is_none() && made > rollouts.last().map(|own| own.born);
     let proven =

@@ -3,9 +3,26 @@
 //! Helm calls a revision deployed as soon as it is applied, as it does not wait. So the history
 //! is what knows the outcome: an entry stays pending until its revision is healthy or has failed.
 
-use farside_api::flux::{ReleaseState, Snapshot};
+use farside_api::flux::{Reason, ReleaseState, Snapshot};
+use farside_api::restored::UNCONFIRMED;
+use farside_cluster::helm_storage::Release;
+
+use super::Pass;
+use crate::halt::Halt;
 
 const KEPT: usize = 5;
+
+/// A spec from a backup must not replace what was released after that was made.
+pub(super) fn is_ahead(pass: &Pass, latest: &Release) -> Option<Halt> {
+    let (known, found) = (pass.status.history.first()?.version, latest.snapshot());
+    let is_from_backup =
+        pass.object.annotation(UNCONFIRMED).is_some() && pass.object.generation() == 1;
+    let why = format!(
+        "the site has {}@{} as revision {}, which is ahead of the backup, and is left as it is; give this its present spec, or remove the annotation {UNCONFIRMED} to go back",
+        found.chart_name, found.chart_version, found.version
+    );
+    (is_from_backup && found.version > known).then(|| Halt::failed(Reason::StateError, why))
+}
 
 fn worked(entry: &Snapshot) -> bool {
     matches!(entry.status, ReleaseState::Deployed | ReleaseState::Superseded)

@@ -123,6 +123,11 @@ impl Round<'_, '_> {
                     return Ok(Outcome::Done);
                 }
                 (Step::Act(_), _) if has_acted => break,
+                (Step::Act(_), Some(latest))
+                    if let Some(why) = history::is_ahead(self.pass, &latest) =>
+                {
+                    return Err(why);
+                }
                 (Step::Act(action), latest) => {
                     (has_acted, self.is_forced) = (true, false);
                     if !self.act(action, latest).await? {

@@ -1,10 +1,11 @@
-//! Reading an OCI registry. It goes through `web`, so its limits and its care for credentials hold.
+//! Reading an OCI registry, and pushing Farside's own image. It goes through `web`, so its limits and its care for credentials hold.
 
+use bytes::Bytes;
 use farside_api::flux::Reason;
 use farside_api::{Digest, sha256_hex};
-use farside_artifacts::{Blobs, MAX_MANIFEST_BYTES, Manifest};
-use reqwest::header::{ACCEPT, LINK, WWW_AUTHENTICATE};
-use reqwest::{Response, StatusCode};
+use farside_artifacts::{Blobs, Image, MAX_MANIFEST_BYTES, Manifest};
+use reqwest::header::{ACCEPT, CONTENT_TYPE, LINK, LOCATION, WWW_AUTHENTICATE};
+use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use serde_json::Value;
 use url::Url;
 
@@ -18,6 +19,7 @@ const INDEXES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.
 /// With more than this, an index is no image of one platform.
 const MAX_MANIFESTS: usize = 32;
 const STALL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
+const UPLOAD_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(3600);
 const MAX_PAGES: usize = 1000;
 const FAILED: Reason = Reason::OCIArtifactPullFailed;
 
@@ -26,6 +28,8 @@ pub(crate) struct Registry {
     remote: Remote,
     pass: Pass,
     accepts: String,
+    /// What a token is asked for.
+    actions: &'static str,
 }
 
 /// What the registry has asked for.
@@ -57,7 +61,7 @@ fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
 
 impl Registry {
     pub fn new(remote: Remote) -> Self {
-        Self { remote, pass: Pass::None, accepts: MANIFESTS.into() }
+        Self { remote, pass: Pass::None, accepts: MANIFESTS.into(), actions: "pull" }
     }
 
     pub fn failed(&self, why: impl std::fmt::Display) -> Halt {
@@ -65,10 +69,25 @@ impl Registry {
     }
 
     async fn get(&mut self, relative: &str) -> Result<Response, Halt> {
+        self.ask(Method::GET, relative, |request| request).await
+    }
+
+    async fn ask(
+        &mut self,
+        method: Method,
+        relative: &str,
+        fill: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, Halt> {
         let url = self.remote.at(relative).map_err(|why| self.failed(why))?;
         loop {
-            let request = self.remote.client.get(url.clone()).header(ACCEPT, &self.accepts);
+            let request = fill(
+                self.remote
+                    .client
+                    .request(method.clone(), url.clone())
+                    .header(ACCEPT, &self.accepts),
+            );
             let request = match &self.pass {
+                _ if url.origin() != self.remote.url.origin() => request,
                 Pass::None => request,
                 Pass::Credentials => self.remote.signed(request),
                 Pass::Token(token) => request.bearer_auth(token),
@@ -94,8 +113,11 @@ impl Registry {
             realm.filter(|realm| realm.scheme() == "https" || self.remote.url.scheme() == "http");
         let mut realm =
             realm.ok_or_else(|| self.failed("it names no token service that may be used"))?;
-        let scope =
-            format!("repository:{}:pull", self.remote.url.path().trim_start_matches("/v2/"));
+        let scope = format!(
+            "repository:{}:{}",
+            self.remote.url.path().trim_start_matches("/v2/"),
+            self.actions
+        );
         realm
             .query_pairs_mut()
             .append_pair("scope", &scope)
@@ -202,6 +224,44 @@ impl Registry {
         off_thread(move || blob.finish().map_err(|why| why.to_string()))
             .await
             .map_err(|why| self.failed(why))
+    }
+
+    pub async fn push(
+        mut self,
+        tag: &str,
+        Image { layer, config, manifest }: Image,
+    ) -> Result<(), Halt> {
+        self.actions = "pull,push";
+        let taken = |response: Response| match response.status() {
+            status if status.is_success() => Ok(response),
+            status => Err(Halt::failed(
+                FAILED,
+                format!("the registry answered {status}; check the name, and log in to it"),
+            )),
+        };
+        for blob in [layer, config].map(Bytes::from) {
+            // A token may not outlast the blob before.
+            self.pass = Pass::None;
+            let opened =
+                taken(self.ask(Method::POST, "blobs/uploads/", |own| own.body("")).await?)?;
+            let place = opened
+                .headers()
+                .get(LOCATION)
+                .and_then(|own| opened.url().join(own.to_str().ok()?).ok());
+            let mut place = place.ok_or_else(|| self.failed("it names no place to upload to"))?;
+            place.query_pairs_mut().append_pair("digest", &Digest::of(&blob).to_string());
+            let fill = |own: RequestBuilder| {
+                own.header(CONTENT_TYPE, "application/octet-stream")
+                    .timeout(UPLOAD_TIMEOUT)
+                    .body(blob.clone())
+            };
+            taken(self.ask(Method::PUT, place.as_str(), fill).await?)?;
+        }
+        self.pass = Pass::None;
+        let fill = |own: RequestBuilder| {
+            own.header(CONTENT_TYPE, Image::MEDIA_TYPE).body(manifest.clone())
+        };
+        taken(self.ask(Method::PUT, &format!("manifests/{tag}"), fill).await?).map(drop)
     }
 
     /// The first layer of a type, or of any.

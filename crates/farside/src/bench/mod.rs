@@ -3,6 +3,7 @@
 mod agent;
 mod apps;
 mod collector;
+mod console;
 mod dependencies;
 mod placement;
 mod product;
@@ -49,6 +50,8 @@ enum Benchmark {
     Placement,
     /// How many values the collector stores for each second of a core; its memory, and a scrape
     Collector,
+    /// How soon the console's fleet page shows 10,000 sites; it needs Chromium and its driver
+    Console,
 }
 
 #[derive(Serialize)]
@@ -93,6 +96,7 @@ pub async fn run(args: Args) -> Result<()> {
                 measured.extend(stop.unless_asked(collector::run()).await?);
                 continue;
             }
+            Benchmark::Console => stop.unless_asked(console::run()).await?,
             Benchmark::Placement => placement::run()?,
             Benchmark::RolloutPlan => rollout_plan::run()?,
             Benchmark::Status => with_sandbox(place(1), &mut stop, status::run).await?,

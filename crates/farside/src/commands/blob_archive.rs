@@ -7,12 +7,12 @@ use anyhow::{Context, Result, ensure};
 use farside_api::Digest;
 use farside_artifacts::Blobs;
 
-const MAX_DESCRIPTION_BYTES: u64 = 4 << 20;
-
 /// Where the two lie in the file.
 pub struct BlobArchive {
     pub description: &'static str,
     pub blobs: &'static str,
+    /// Of the description.
+    pub most_mib: u64,
 }
 
 impl BlobArchive {
@@ -52,7 +52,7 @@ impl BlobArchive {
             let name =
                 String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
             if name == self.description {
-                entry.take(MAX_DESCRIPTION_BYTES).read_to_end(&mut description)?;
+                entry.take(self.most_mib << 20).read_to_end(&mut description)?;
             } else if let Some(Ok(digest)) =
                 name.strip_prefix(self.blobs).map(|hex| Digest::try_from(format!("sha256:{hex}")))
             {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, anyhow};
 use farside_api::{flux_crds, sha256_hex};
@@ -11,6 +12,7 @@ use farside_artifacts::{Program, Programs, Store, Supply};
 use farside_cluster::lease::{Leadership, Seat};
 use farside_cluster::{Cluster, Clusters, Observer, Trust, ensure_crds};
 use farside_delivery::{Tools, flux_is_deployed};
+use farside_nf::conversion::{Reach, Webhook};
 use tokio::net::TcpListener;
 
 use crate::signals::Stop;
@@ -31,6 +33,14 @@ pub struct Controllers {
     /// A folder whose bin holds helm and kustomize [default: fetch them]
     #[arg(long, value_name = "FOLDER")]
     pub programs: Option<PathBuf>,
+    /// Answer /healthz, /readyz and /metrics on this port
+    #[arg(long, value_name = "PORT")]
+    health_port: Option<u16>,
+    /// The API server reaches the conversion webhook through the Service farside-system/farside-ROLE
+    #[arg(long, conflicts_with = "webhook_address")]
+    webhook_service: bool,
+    #[arg(skip)]
+    is_ready: Arc<AtomicBool>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -83,6 +93,27 @@ fn claim(state: &Path) -> Result<(PathBuf, File)> {
 }
 
 impl Controllers {
+    pub fn set_ready(&self) {
+        self.is_ready.store(true, Ordering::Relaxed);
+    }
+
+    /// Installs the conversion webhook, and gives what serves it.
+    pub async fn webhook(
+        &self,
+        cluster: &Arc<Cluster>,
+        seat: Seat,
+        on: SocketAddr,
+        told: Option<String>,
+    ) -> Result<impl Future<Output = ()> + use<>> {
+        let told = if self.webhook_service { Some(String::new()) } else { told };
+        let (listener, address) = listen("webhook", on, told).await?;
+        let reach = if self.webhook_service {
+            Reach::Service(format!("farside-{seat}"))
+        } else {
+            Reach::Address(address)
+        };
+        Ok(Webhook::install(cluster.clone(), &reach).await?.serve(listener))
+    }
     /// Runs `serve`, with the state folder, for as long as this process holds the seat's Lease.
     pub async fn lead(
         &self,
@@ -90,7 +121,11 @@ impl Controllers {
         seat: Seat,
         serve: impl AsyncFnOnce(Arc<Clusters>, &Path) -> Result<()>,
     ) -> Result<()> {
-        let mut stop = Stop::listen()?;
+        let (mut stop, is_ready) = (Stop::listen()?, self.is_ready.clone());
+        farside_link::answer_probes(&seat.to_string(), self.health_port, move || {
+            is_ready.load(Ordering::Relaxed)
+        })
+        .await?;
         let usual = || Some(std::env::home_dir()?.join(format!(".local/state/farside/{seat}")));
         let state = self
             .state_dir
@@ -108,6 +143,7 @@ impl Controllers {
             () = stop.asked() => return Ok(()),
         };
         tracing::info!(identity, "holding the Lease");
+        farside_cluster::metrics::METRICS.leader.set(1);
         let clusters = Clusters::new(
             cluster.clone(),
             Trust::Namespaces(self.trusted.iter().cloned().collect()),

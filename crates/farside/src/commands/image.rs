@@ -1,24 +1,115 @@
-//! `farside image`.
+//! `farside image`: this program with helm and kustomize, as the hub, the operator, the agent and
+//! the collector all run.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use farside_api::app::ImageName;
+use farside_api::{Object, ObjectRef, kinds};
+use farside_artifacts::{Image, Programs, Supply, farside_image};
+use serde_json::json;
 
-pub const DEFAULT_NAME: &str = concat!("localhost/farside/agent:", env!("CARGO_PKG_VERSION"));
+use super::controllers::TOOLS;
+use crate::output::print;
+
+pub const DEFAULT_NAME: &str = concat!("localhost/farside/farside:", env!("CARGO_PKG_VERSION"));
+/// Where distributions keep the public CAs, which the engine needs for its sources.
+const AUTHORITIES: [&str; 3] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+];
 
 #[derive(clap::Args)]
+#[group(id = "to", required = true, multiple = true, args = ["save", "push", "root"])]
 pub struct Args {
-    /// The OCI archive to write
-    #[arg(long, value_name = "FILE")]
-    save: PathBuf,
     /// The image's name
     #[arg(long, default_value = DEFAULT_NAME)]
     name: String,
+    /// Write it to this OCI archive
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// Push it to its name's registry, with the login in Docker's config.json
+    #[arg(long)]
+    push: bool,
+    /// Speak plain HTTP to that registry
+    #[arg(long, requires = "push")]
+    insecure: bool,
+    /// Write its files into this folder, for a Dockerfile to copy
+    #[arg(long, value_name = "FOLDER")]
+    root: Option<PathBuf>,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let archive = farside_artifacts::farside_image(&args.name, &std::env::current_exe()?, &[])
-        .context("cannot read this program and its libraries")?;
-    std::fs::write(&args.save, archive)
-        .with_context(|| format!("cannot write {}", args.save.display()))
+pub fn build(farside: &Path, programs: &Programs) -> Result<Image> {
+    let authorities = AUTHORITIES.map(Path::new).into_iter().find(|file| file.is_file());
+    let authorities = authorities
+        .context("this machine has no bundle of CA certificates for the image; install one")?;
+    let mut files = vec![("etc/ssl/certs/ca-certificates.crt".to_owned(), authorities)];
+    for tool in TOOLS {
+        files.push((format!("bin/{}", tool.name()), programs.path(tool)?));
+    }
+    farside_image(farside, &files)
+        .with_context(|| format!("cannot put {} in an image", farside.display()))
+}
+
+/// Writes a registry's image as an OCI archive in `scratch`.
+pub async fn pull(name: &str, insecure: bool, scratch: &Path) -> Result<PathBuf> {
+    let parsed =
+        ImageName::parse(name).map_err(|why| anyhow!("there is no such file, and {why}"))?;
+    let (blobs, archive) = (farside_artifacts::Blobs::at(scratch), scratch.join("image.tar"));
+    let image = farside_api::app::Image {
+        name: name.into(),
+        digest: None,
+        from: None,
+        secret_ref: None,
+        insecure,
+    };
+    let root = farside_delivery::Fetcher::default()
+        .image(&image, docker_login(&parsed), &blobs)
+        .await
+        .map_err(|why| anyhow!(why))?;
+    blobs.export(&root, name, std::fs::File::create(&archive)?)?;
+    Ok(archive)
+}
+
+/// The caller's login to an image's registry, as the engine takes a Secret's.
+fn docker_login(image: &ImageName) -> Option<std::sync::Arc<Object>> {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    let folder = std::env::var_os("DOCKER_CONFIG")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".docker")))?;
+    let config = std::fs::read_to_string(folder.join("config.json")).ok()?;
+    farside_cluster::registry_login(&config, image.repository.split('/').next()?)?;
+    let data = json!({".dockerconfigjson": BASE64_STANDARD.encode(config)});
+    Object::from_value(
+        ObjectRef::new(kinds::SECRET, "", "config.json").manifest(json!({"data": data})),
+    )
+    .ok()
+    .map(Into::into)
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let name = ImageName::parse(&args.name).map_err(|why| anyhow!("--name: {why}"))?;
+    let image = build(
+        &std::env::current_exe()?,
+        &Programs::get(&Supply::of_this_machine()?, &TOOLS).await?,
+    )?;
+    if let Some(file) = &args.save {
+        std::fs::write(file, image.archive(&args.name)?)
+            .with_context(|| format!("cannot write {}", file.display()))?;
+        print(&format!("Wrote {} to {}", args.name, file.display()))?;
+    }
+    if let Some(folder) = &args.root {
+        tar::Archive::new(&image.layer[..])
+            .unpack(folder)
+            .with_context(|| format!("cannot write in {}", folder.display()))?;
+    }
+    if args.push {
+        let pushed = farside_delivery::Fetcher::default()
+            .push_image(&name, args.insecure, docker_login(&name), image)
+            .await;
+        pushed.map_err(|why| anyhow!("cannot push {}: {why}", args.name))?;
+        print(&format!("Pushed {}", args.name))?;
+    }
+    Ok(())
 }

@@ -40,6 +40,9 @@ pub struct NodeArgs {
     /// The folder for each program's log
     #[arg(long, value_name = "FOLDER", default_value = "/var/log/farside")]
     log_dir: PathBuf,
+    /// Answer /healthz and /metrics on this port; the agent takes its own from FARSIDE_AGENT_HEALTH_PORT
+    #[arg(long, value_name = "PORT", env = "FARSIDE_NODE_HEALTH_PORT")]
+    health_port: Option<u16>,
 }
 
 #[derive(clap::Args)]
@@ -49,8 +52,8 @@ pub struct AgentArgs {
     /// Serve an existing cluster, and install nothing
     #[arg(long, conflicts_with = "interface")]
     attached: bool,
-    /// Answer /healthz and /readyz on this port
-    #[arg(long, value_name = "PORT", requires = "attached")]
+    /// Answer /healthz, /readyz and /metrics on this port
+    #[arg(long, value_name = "PORT", env = "FARSIDE_AGENT_HEALTH_PORT")]
     health_port: Option<u16>,
 }
 
@@ -64,13 +67,14 @@ async fn until_stopped(role: impl Future<Output = Result<()>>) -> Result<()> {
 }
 
 pub async fn run_node(args: NodeArgs) -> Result<()> {
+    farside_link::answer_probes("node", args.health_port, || true).await?;
     until_stopped(farside_agent::supervise(args.machine.options()?, &args.log_dir)).await
 }
 
 pub async fn run_agent(args: AgentArgs, connection: &Connection) -> Result<()> {
     let options = args.machine.options()?;
     if !args.attached {
-        return until_stopped(farside_agent::run(options)).await;
+        return until_stopped(farside_agent::run(options, args.health_port)).await;
     }
     let own = connection.open().await?;
     until_stopped(farside_agent::run_attached(

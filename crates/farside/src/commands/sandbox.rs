@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use farside_sandbox::{Layout, Options, Role, Sandbox};
 
 use crate::output::print;
@@ -28,6 +28,18 @@ pub enum Command {
         #[arg(long)]
         dir: PathBuf,
     },
+    /// Give every node an image of your own
+    Load {
+        /// The sandbox's folder
+        #[arg(long)]
+        dir: PathBuf,
+        /// An archive from `docker save` or in OCI's form, or else a name to pull, with the login in Docker's config.json
+        #[arg(value_name = "FILE_OR_NAME")]
+        image: PathBuf,
+        /// Speak plain HTTP to the registry
+        #[arg(long)]
+        insecure: bool,
+    },
     /// Cut the power of a site or of one node, or give it back
     Power(Switch),
     /// Cut a site's link to the hub, or give it back
@@ -43,6 +55,7 @@ pub struct Switch {
     dir: PathBuf,
     /// Such as site-1, or site-1/node-2
     name: String,
+    /// What it is to be
     state: Position,
 }
 
@@ -60,6 +73,25 @@ pub async fn run(command: Command) -> Result<()> {
                 .await
         }
         Command::Down { dir } => farside_sandbox::down(&Layout::new(&dir)?).await,
+        Command::Load { dir, image, insecure } => {
+            let scratch = tempfile::tempdir()?;
+            let load = async {
+                let archive = match image.is_file() {
+                    true => image.clone(),
+                    false => {
+                        super::image::pull(&image.to_string_lossy(), insecure, scratch.path())
+                            .await?
+                    }
+                };
+                farside_sandbox::load(&Layout::new(&dir)?, &archive).await
+            };
+            let nodes = load.await.with_context(|| format!("cannot load {}", image.display()))?;
+            print(&format!(
+                "{} is on {}",
+                image.display(),
+                farside_api::some_of(&nodes, nodes.len())
+            ))
+        }
         Command::Power(Switch { dir, name, state }) => {
             farside_sandbox::set_power(&Layout::new(&dir)?, &name, state == Position::On).await
         }
@@ -85,10 +117,18 @@ pub fn exports(layout: &Layout) -> String {
     )
 }
 
+pub fn way_to_console(layout: &Layout) -> String {
+    format!(
+        "Its console, for one browser; hub/log/console.log then has the next address:\n  {}",
+        layout.console().unwrap_or_default()
+    )
+}
+
 pub fn how_to_use(layout: &Layout) -> String {
     format!(
-        "To use the sandbox:\n  {}\nTo stop it:\n  farside sandbox down --dir {}",
+        "To use the sandbox:\n  {}\n{}\nTo stop it:\n  farside sandbox down --dir {}",
         exports(layout),
+        way_to_console(layout),
         quoted(layout.root())
     )
 }

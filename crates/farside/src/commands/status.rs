@@ -9,13 +9,14 @@ use farside_api::rollout::Cause;
 use farside_api::{LabelSelector, Object, group_causes, kinds};
 use farside_cluster::lease::hub_state;
 use farside_cluster::{Clusters, Observer, Trust};
+use farside_diagnose::SiteSummary;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 
 use super::nf::{Function, function_table, on_hub};
-use super::site::Summary;
+
 use crate::connection::Connection;
 use crate::output::{Output, table};
 
@@ -100,10 +101,11 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     }
     let probes = stream::iter(&listed).map(async |cluster| {
         let place = (cluster.namespace(), cluster.name());
-        let (state, message) = match ours.get(&place).map(|site| Summary::of(site, state)) {
-            Some(site) => (site.state.to_string(), site.message),
-            None => probe(&clusters, &observer, cluster).await,
-        };
+        let (state, message) =
+            match ours.get(&place).map(|site| SiteSummary::of(site, state).aged()) {
+                Some(site) => (site.state.to_string(), site.message),
+                None => probe(&clusters, &observer, cluster).await,
+            };
         row(cluster, state, message, by_site.get(&place).map_or(&[], Vec::as_slice))
     });
     let mut sites: Vec<_> = probes.buffered(SITES_PROBED_AT_ONCE).collect().await;
@@ -148,13 +150,8 @@ fn failures(sites: &[Site], functions: &[Function]) -> Vec<Cause> {
     let of_functions = functions.map(|own| {
         (own.status.deployed_cluster.as_deref().unwrap_or(own.object.name()), own.message())
     });
-    // A site's message may end with its age.
-    let of_sites = failing.map(|site| {
-        (
-            site.name.as_str(),
-            site.message.split("; nothing is known").next().unwrap_or_default().into(),
-        )
-    });
+    let of_sites =
+        failing.map(|site| (site.name.as_str(), SiteSummary::cause(&site.message).into()));
     group_causes(of_sites.chain(of_functions), usize::MAX, usize::MAX)
 }
 

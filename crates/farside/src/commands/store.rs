@@ -1,4 +1,4 @@
-//! Sending a file to one of the hub's stores, with resume.
+//! Sending a file to one of the hub's stores, with resume, and fetching one.
 
 use std::io::{Read, Seek, SeekFrom};
 
@@ -14,6 +14,21 @@ const PIECE_BYTES: u64 = 8 << 20;
 pub fn progress_bar(bytes: u64) -> Result<ProgressBar> {
     Ok(ProgressBar::new(bytes)
         .with_style(ProgressStyle::with_template("Pushing {bar:30} {bytes}/{total_bytes}")?))
+}
+
+pub async fn download(
+    proxy: &Cluster,
+    store: &str,
+    digest: &Digest,
+    mut to: impl FnMut(&[u8]) -> std::io::Result<()>,
+) -> Result<()> {
+    let request = Request::get(format!("{store}/{digest}/content")).body(Vec::new())?;
+    let mut body = Box::pin(proxy.send_slowly(proxy.client().request_stream(request)).await?);
+    let mut buffer = vec![0; 1 << 18];
+    while let length @ 1.. = futures::AsyncReadExt::read(&mut body, &mut buffer).await? {
+        to(&buffer[..length])?;
+    }
+    Ok(())
 }
 
 /// `store` is the path of the store at the proxy. `open` is called only if the hub lacks some of it.

@@ -10,7 +10,7 @@ use farside_diagnose::{
 };
 use jiff::Timestamp;
 
-use crate::connection::Connection;
+use crate::connection::{Connection, Hub};
 use crate::output::Output;
 
 /// Each kind, and its short name.
@@ -65,12 +65,21 @@ pub async fn run(Args { object: mut name, output }: Args, connection: &Connectio
     if name.namespace.is_empty() {
         name.namespace = hub.namespace.clone();
     }
-    let object = hub.cluster.get(&name).await?;
+    let finding = explain(&hub, &name).await?;
+    output.print(&finding, || {
+        let mut text = String::new();
+        draw(&finding, "", "", &mut text);
+        text
+    })
+}
+
+pub async fn explain(hub: &Hub, name: &ObjectRef) -> Result<Finding> {
+    let object = hub.cluster.get(name).await?;
     let object =
         object.with_context(|| format!("{name} does not exist; check the name, and -n"))?;
     let (clusters, observer) = (hub.own_clusters(&name.namespace).await, Observer::default());
     let (live, now) = (Live::hub(&clusters, &observer).with_events_and_logs(), Timestamp::now());
-    let finding = if is_flux_member(&name.kind) {
+    Ok(if is_flux_member(&name.kind) {
         let Verdict { mut finding, locals, .. } = judge(&live, &object, None, now).await?;
         for local in locals.into_iter().flatten() {
             if !finding.causes.contains(&local.finding) {
@@ -88,11 +97,6 @@ pub async fn run(Args { object: mut name, output }: Args, connection: &Connectio
         assessment.finding
     } else {
         examine(&live, &object, &HealthRules::default(), now).await
-    };
-    output.print(&finding, || {
-        let mut text = String::new();
-        draw(&finding, "", "", &mut text);
-        text
     })
 }
 

@@ -10,7 +10,7 @@ use anyhow::Result;
 use farside_sandbox::Layout;
 
 use self::guide::{Guide, heading};
-use crate::commands::sandbox::{Place, exports, how_to_use, quoted, with_sandbox};
+use crate::commands::sandbox::{Place, exports, how_to_use, quoted, way_to_console, with_sandbox};
 use crate::output::print;
 use crate::signals::Stop;
 
@@ -64,8 +64,9 @@ pub async fn run(args: Args) -> Result<()> {
             print(&how_to_use(layout))?;
         } else if !args.exit {
             print(&format!(
-                "Look around from another terminal:\n  {}\nCtrl-C tears the sandbox down.",
-                exports(layout)
+                "Look around from another terminal:\n  {}\n{}\nCtrl-C tears the sandbox down.",
+                exports(layout),
+                way_to_console(layout)
             ))?;
             is_over = true;
             std::future::pending::<()>().await;

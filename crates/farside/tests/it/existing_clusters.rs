@@ -1,7 +1,7 @@
 //! Clusters that Farside did not build. The sandbox's own stand in for them.
 
 use farside_api::{ObjectRef, kinds};
-use farside_artifacts::{Program, Programs, Supply};
+
 use serde_json::json;
 
 use crate::lab::{Case, failed, logged, succeeded};
@@ -10,20 +10,9 @@ use crate::manifests::*;
 #[tokio::test]
 async fn an_attached_cluster_is_reached_through_its_agents_pod() {
     let case = Case::new("attached").await;
-    case.farside("image --save attached-image.tar");
-    let programs =
-        Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Ctr]).await.unwrap();
-    let mut load = programs.command(Program::Ctr).unwrap();
-    load.arg("--address").arg(
-        case.layout.inside("site-1", "node-1").unwrap().join("run/containerd/containerd.sock"),
-    );
-    succeeded(
-        load.args(["-n", "k8s.io", "images", "import"])
-            .arg(case.file("image.tar"))
-            .output()
-            .unwrap(),
-    );
-    std::fs::write(case.file("agent.yaml"), case.farside("site attach attached")).unwrap();
+    let manifests =
+        case.farside(&format!("site attach attached --image {}", crate::telemetry::IMAGE));
+    std::fs::write(case.file("agent.yaml"), manifests).unwrap();
     let site = case.own(kinds::SITE);
     case.says(&site, "Waiting", "waiting for the agent").await;
     succeeded(case.run("site-1", "kubectl apply -f attached-agent.yaml"));

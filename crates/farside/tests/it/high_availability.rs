@@ -10,6 +10,7 @@ use crate::manifests::*;
 use crate::nodes::site;
 
 #[tokio::test]
+#[ignore = "long; .ci/sandboxes runs it"]
 async fn a_site_of_four_nodes_forms_and_outlives_one() {
     let own = Own::folder("four-nodes").await;
     let options = Options {

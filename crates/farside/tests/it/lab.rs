@@ -92,9 +92,8 @@ pub async fn flux() -> PathBuf {
     programs.unwrap().path(Program::Flux).unwrap().into()
 }
 
-/// A port of loopback that nothing listened on a moment ago.
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    farside_sandbox::free_port().unwrap()
 }
 
 /// What a command printed, if it succeeded.

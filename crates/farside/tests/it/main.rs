@@ -4,7 +4,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod apps;
+mod backups;
 mod bare;
+mod console;
 mod conversion;
 mod enrolment;
 mod existing_clusters;
@@ -18,6 +20,7 @@ mod lab;
 mod manifests;
 mod nodes;
 mod offline;
+mod operations;
 mod products;
 mod proxy;
 mod releases;
@@ -29,4 +32,5 @@ mod sources;
 mod status;
 mod telemetry;
 mod tenants;
+mod tutorial;
 mod upgrades;

@@ -107,6 +107,7 @@ fn press_ctrl_c(mut demo: Child, folder: &Path) -> Option<i32> {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/sandboxes runs it"]
 async fn the_demo_runs_its_tour_and_leaves_nothing() {
     let own = Own::folder("demo").await;
     let (demo, said) = demo_until(own.layout.root(), "Ctrl-C tears");
@@ -121,11 +122,13 @@ async fn the_demo_runs_its_tour_and_leaves_nothing() {
         "pager 2.0-1 at site-1 is applied",
         "\"mayday\"",
         "site-2 runs next",
+        "interfaces_interface_state_counters_in_octets{",
         "Rollout siren-1 of appset/siren",
         "is Completed: 2 of 2 sites",
         "is Stopped: a canary failed; site-1: ",
         "cannot pull the image localhost/beacon/siren:2",
         "0 succeeded, 1 failed, 0 in progress, 1 pending",
+        "Its console, for one browser",
     ] {
         rest = rest.split_once(step).unwrap_or_else(|| panic!("no {step:?} in:\n{said}")).1;
     }
@@ -142,6 +145,7 @@ async fn a_hub_alone_has_a_tour_and_removes_its_folder() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/sandboxes runs it"]
 async fn ctrl_c_in_the_middle_leaves_nothing() {
     for line in ["hub is Ready", "$ kubectl wait"] {
         let own = Own::folder("interrupted").await;
@@ -151,6 +155,7 @@ async fn ctrl_c_in_the_middle_leaves_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/sandboxes runs it"]
 async fn a_killed_sandbox_is_swept_up_and_resumes() {
     let own = Own::folder("killed").await;
     let folder = own.layout.root().to_owned();

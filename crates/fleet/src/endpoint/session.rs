@@ -14,6 +14,7 @@ use farside_api::release::ReleaseSpec;
 use farside_api::site::{Role, SiteSpec, SiteStatus};
 use farside_api::{Digest, sha256_hex};
 use farside_cluster::Observer;
+use farside_cluster::metrics::{Counted, METRICS};
 use farside_link::http::{Stream, message};
 use farside_link::protocol::{News, Orders, Reason, Refusal, Report, Sync, TUNNEL, path};
 use farside_link::{HEARTBEAT, Line, Lines, Side, Tunnel};
@@ -87,6 +88,7 @@ impl Session {
             line.tunnel = Some((self.serial, tunnel.clone()));
             true
         });
+        let _counted = Counted::new(&METRICS.tunnels);
         tracing::info!(%site, node = key.short(), "tunnel opened");
         let why = tokio::select! {
             error = carry => error.to_string(),
@@ -179,6 +181,9 @@ impl Session {
 
     async fn orders(&self, observer: &Observer) -> Result<Option<Orders>, Refusal> {
         let site = self.visitor.site(observer).await?;
+        if site.annotation(farside_api::restored::UNCONFIRMED).is_some() {
+            return Ok(None);
+        }
         let (spec, SiteStatus { mut nodes, upgrade, .. }) =
             (SiteSpec::in_effect(&site).unwrap_or_default(), site.status().unwrap_or_default());
         let (pulling, _) = self.visitor.fleet.pulling(observer, &site, &spec).await?;

@@ -1,8 +1,10 @@
 //! Which Release a site's nodes are told to run, and where they must wait.
 
 mod applications;
+mod restored;
 
 use farside_api::release::ReleaseSpec;
+use farside_api::restored::UNCONFIRMED;
 use farside_api::rollout::Track;
 use farside_api::site::{SiteSpec, SiteState, SiteStatus, Stage};
 use farside_api::upgrade::{Upgrade, path};
@@ -11,6 +13,7 @@ use farside_cluster::{ClusterError, Observer};
 use jiff::Timestamp;
 
 use self::applications::Updates;
+use self::restored::Standing;
 use crate::Fleet;
 use crate::verdict::Heard;
 
@@ -19,6 +22,8 @@ use crate::verdict::Heard;
 pub(crate) struct Delay {
     pub verdict: Option<(SiteState, String)>,
     pub until: Option<Timestamp>,
+    /// It is from a backup, and its status now agrees with its nodes.
+    pub is_confirmed: bool,
 }
 
 /// The Release in the nodes' orders.
@@ -71,6 +76,19 @@ pub(crate) async fn advance(
     status: &mut SiteStatus,
     nodes: &[Heard<'_>],
 ) -> Result<Delay, ClusterError> {
+    if site.annotation(UNCONFIRMED).is_some() {
+        let (reports, name) = (Vec::from_iter(nodes.iter().map(|heard| heard.1)), site.name());
+        let is_settled = tokio::time::Instant::now() >= fleet.switchboard.settled;
+        return Ok(match restored::judge(spec.release.as_ref(), status, &reports, is_settled) {
+            Standing::Ahead(release) => {
+                let why = format!(
+                    "it runs {release}, which is ahead of the backup, so it gets no orders; push that Release if the hub lacks it, and keep it with `farside site upgrade {name} --to {release}`"
+                );
+                Delay { verdict: Some((SiteState::Blocked, why)), ..Delay::default() }
+            }
+            standing => Delay { is_confirmed: standing == Standing::Confirmed, ..Delay::default() },
+        });
+    }
     let Some(wanted) = &spec.release else { return Ok(Delay::default()) };
     // A site that has nothing else to do downloads what a Rollout will soon ask of it.
     let is_idle = status.release.as_ref() == Some(wanted)

@@ -28,8 +28,8 @@ const IDLE: Duration = Duration::from_secs(120);
 pub enum Reach {
     /// A host and a port.
     Address(String),
-    /// The Service that the CRD names as it is printed: the operator's.
-    Service,
+    /// A Service of Farside's own namespace.
+    Service(String),
 }
 
 pub struct Webhook {
@@ -56,11 +56,9 @@ impl Webhook {
                     .trim_matches(['[', ']'])
                     .to_owned()
             }
-            Reach::Service => {
-                client["url"] = Value::Null;
-                let [name, namespace] = ["name", "namespace"]
-                    .map(|part| client["service"][part].as_str().unwrap_or_default());
-                format!("{name}.{namespace}.svc")
+            Reach::Service(name) => {
+                (client["url"], client["service"]["name"]) = (Value::Null, name.as_str().into());
+                format!("{name}.{}.svc", farside_cluster::SYSTEM_NAMESPACE)
             }
         };
         let mut crds = nephio_crds();

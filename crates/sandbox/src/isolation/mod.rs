@@ -60,8 +60,10 @@ fn plug_in(plan: &Plan, node: NodeId) -> Result<()> {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
     };
     let (site, gateway) = (here()?, std::os::unix::process::parent_id());
-    // The port of an earlier boot may linger for a moment, so each has a name of its own.
-    let port = format!("port{}", std::process::id());
+    // An earlier boot's sockets keep its network alive for minutes. It has this node's addresses,
+    // and would reset the connections of the new one.
+    let port = format!("port{}", node.node);
+    let _ = ip(&plan.programs, &format!("link delete {port}"));
     unshare(UnshareFlags::NEWNET)?;
     let own = here()?;
     for step in [

@@ -15,7 +15,8 @@ use crate::commands::blob_archive::BlobArchive;
 use crate::output::print;
 
 /// The description's name gives the version of the format.
-const LAYOUT: BlobArchive = BlobArchive { description: "package.v1.json", blobs: "blobs/sha256/" };
+const LAYOUT: BlobArchive =
+    BlobArchive { description: "package.v1.json", blobs: "blobs/sha256/", most_mib: 4 };
 
 /// An AppPackage, with the digest of its archive and of each image.
 #[derive(Serialize, Deserialize)]

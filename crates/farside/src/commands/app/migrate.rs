@@ -32,7 +32,7 @@ pub(super) struct Args {
     #[arg(long)]
     complete: bool,
     /// When to stop waiting for one application
-    #[arg(long, default_value = "3h", value_parser = |text: &str| GoDuration::try_from(text.to_owned()))]
+    #[arg(long, default_value = "3h")]
     timeout: GoDuration,
 }
 

@@ -153,7 +153,7 @@ struct Waiting {
     #[arg(long)]
     wait: bool,
     /// When to stop waiting
-    #[arg(long, default_value = "3h", requires = "wait", value_parser = |text: &str| GoDuration::try_from(text.to_owned()))]
+    #[arg(long, default_value = "3h", requires = "wait")]
     timeout: GoDuration,
 }
 

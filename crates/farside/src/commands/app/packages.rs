@@ -15,7 +15,6 @@ use farside_apps::{FETCH_FAILED, Shelved, names};
 use farside_artifacts::Blobs;
 use farside_cluster::{Cluster, drop_nulls};
 use farside_link::HubInfo;
-use futures::AsyncReadExt;
 use serde_json::{Value, json};
 
 use super::client::Apps;
@@ -24,7 +23,8 @@ use crate::commands::blob_archive::BlobArchive;
 use crate::commands::store;
 use crate::connection::PATIENCE;
 
-const OCI_ARCHIVE: BlobArchive = BlobArchive { description: "index.json", blobs: "blobs/sha256/" };
+const OCI_ARCHIVE: BlobArchive =
+    BlobArchive { description: "index.json", blobs: "blobs/sha256/", most_mib: 4 };
 const IMAGE_PATIENCE: GoDuration = GoDuration(Duration::from_secs(3 * 3600));
 
 /// The hub's two stores of a namespace.
@@ -201,17 +201,10 @@ impl Apps {
         &self,
         shelf: Shelf,
         digest: &Digest,
-        mut to: impl FnMut(&[u8]) -> std::io::Result<()>,
+        to: impl FnMut(&[u8]) -> std::io::Result<()>,
     ) -> Result<()> {
         let (proxy, path) = self.reach(shelf).await?;
-        let request =
-            axum::http::Request::get(format!("{path}/{digest}/content")).body(Vec::new())?;
-        let mut body = Box::pin(proxy.send_slowly(proxy.client().request_stream(request)).await?);
-        let mut buffer = vec![0; 1 << 18];
-        while let length @ 1.. = body.read(&mut buffer).await? {
-            to(&buffer[..length])?;
-        }
-        Ok(())
+        crate::commands::store::download(&proxy, &path, digest, to).await
     }
 
     pub async fn fetch(&self, name: &str) -> Result<Source> {

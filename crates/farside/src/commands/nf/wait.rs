@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long = "for", value_enum, default_value_t = Goal::Ready)]
     goal: Goal,
     /// When to give up
-    #[arg(long, default_value = "10m", value_parser = |text: &str| GoDuration::try_from(text.to_owned()))]
+    #[arg(long, default_value = "10m")]
     timeout: GoDuration,
 }
 

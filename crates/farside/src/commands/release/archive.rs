@@ -13,7 +13,8 @@ use crate::commands::blob_archive::BlobArchive;
 use crate::connection::Connection;
 use crate::output::print;
 
-const LAYOUT: BlobArchive = BlobArchive { description: "release.yaml", blobs: "blobs/v1/sha256/" };
+const LAYOUT: BlobArchive =
+    BlobArchive { description: "release.yaml", blobs: "blobs/v1/sha256/", most_mib: 4 };
 
 /// The files of the signed Release in a folder.
 fn digests(folder: &Folder) -> Result<BTreeSet<Digest>> {

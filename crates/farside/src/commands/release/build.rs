@@ -97,11 +97,12 @@ pub(super) async fn run(args: Args) -> Result<()> {
     if !args.no_operator {
         images.push(add_made(
             &operator::operator_image(&args.name),
-            operator::image(&args.name, &agent, &programs)?,
+            crate::commands::image::build(&agent, &programs)?
+                .archive(&operator::operator_image(&args.name))?,
         )?);
         let file = add_made(
             "farside-operator.yaml",
-            operator::manifests(&args.name, &args.trusted)?.into(),
+            operator::manifests(&args.name, &args.trusted, &programs).await?.into(),
         )?;
         spec.manifests.insert(0, Manifests { stage: operator::STAGE, file });
     }

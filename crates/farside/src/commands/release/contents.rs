@@ -42,7 +42,7 @@ pub(super) struct Contents {
     #[arg(long = "application", value_name = "NAME=VERSION", value_parser = pair::<String>)]
     applications: Vec<(String, PathBuf)>,
     /// How long each step of an upgrade may take before it fails [default: 10m]
-    #[arg(long, value_parser = |text: &str| GoDuration::try_from(text.to_owned()))]
+    #[arg(long)]
     deadline: Option<GoDuration>,
 }
 

@@ -3,11 +3,11 @@
 mod start;
 mod status;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use farside_api::app_set::AppSetStatus;
-use farside_api::rollout::{Known, Phase};
+use farside_api::rollout::{Action, Known, Phase};
 use farside_api::{GoDuration, Object, ObjectRef, READY, STALLED, kinds};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::connection::{Connection, Hub, PATIENCE};
 use crate::output::Output;
@@ -36,7 +36,7 @@ pub enum Command {
         #[arg(short = 'w', long, requires = "name")]
         watch: bool,
         /// When to stop watching
-        #[arg(long, default_value = "720h", requires = "watch", value_parser = duration)]
+        #[arg(long, default_value = "720h", requires = "watch")]
         timeout: GoDuration,
         #[command(flatten)]
         output: Output,
@@ -67,12 +67,8 @@ pub struct Waiting {
     #[arg(long)]
     wait: bool,
     /// When to stop waiting
-    #[arg(long, default_value = "720h", requires = "wait", value_parser = duration)]
+    #[arg(long, default_value = "720h", requires = "wait")]
     timeout: GoDuration,
-}
-
-fn duration(text: &str) -> Result<GoDuration, String> {
-    GoDuration::try_from(text.to_owned())
 }
 
 fn known(rollout: &Object) -> Result<Known> {
@@ -124,49 +120,9 @@ impl Hub {
     }
 }
 
-/// The change to the spec, and the phase that it leads to.
-fn change(command: &Command, Known { spec, status, .. }: &Known) -> Result<(Value, Phase)> {
-    let phase = status.phase.unwrap_or(Phase::Running);
-    let undoes = spec.undo || status.undoing;
-    ensure!(phase != Phase::Superseded, "a newer Rollout has taken over; use that");
-    ensure!(
-        !spec.aborted || undoes || matches!(command, Command::Undo(_)),
-        "it is aborted; undo it, or start another"
-    );
-    Ok(match command {
-        Command::Pause(_) => (json!({"paused": true}), Phase::Paused),
-        Command::Abort(_) => {
-            ensure!(!undoes, "it is being undone; pause it, or start another");
-            (json!({"aborted": true}), Phase::Aborted)
-        }
-        Command::Undo(_) => (json!({"undo": true, "paused": false}), Phase::Undone),
-        Command::Approve(_) if undoes && phase == Phase::AwaitingApproval => {
-            (json!({"confirmRemoval": true}), Phase::Undone)
-        }
-        Command::Approve(_) => {
-            ensure!(
-                phase == Phase::AwaitingApproval,
-                "it is {phase}, and no wave waits for approval"
-            );
-            let waves = spec.strategy.all_waves();
-            let waits = |wave: &u32| waves[*wave as usize].approval && Some(*wave) > spec.approved;
-            (json!({"approved": (status.wave..waves.len() as u32).find(waits)}), Phase::Completed)
-        }
-        _ => {
-            ensure!(
-                spec.paused || status.counts.failed > 0 || phase == Phase::Stopped,
-                "it is {phase}, and is neither paused nor has a failed site"
-            );
-            let retries = !spec.paused || phase == Phase::Stopped;
-            let end = if undoes { Phase::Undone } else { Phase::Completed };
-            (json!({"paused": false, "attempt": spec.attempt.wrapping_add(retries.into())}), end)
-        }
-    })
-}
-
 pub async fn run(command: Command, connection: &Connection) -> Result<()> {
     let hub = connection.open().await?;
-    let Target { name, waiting } = match &command {
+    let (Target { name, waiting }, action) = match &command {
         Command::Plan { proposal, output } => return proposal.plan(&hub, output).await,
         Command::Start { proposal, waiting } => {
             return status::report(&hub, &proposal.start(&hub).await?, waiting, Phase::Completed)
@@ -182,15 +138,15 @@ pub async fn run(command: Command, connection: &Connection) -> Result<()> {
             )
             .await;
         }
-        Command::Pause(target)
-        | Command::Resume(target)
-        | Command::Approve(target)
-        | Command::Abort(target)
-        | Command::Undo(target) => target,
+        Command::Pause(target) => (target, Action::Pause),
+        Command::Resume(target) => (target, Action::Resume),
+        Command::Approve(target) => (target, Action::Approve),
+        Command::Abort(target) => (target, Action::Abort),
+        Command::Undo(target) => (target, Action::Undo),
     };
     let rollout = hub.rollout(name).await?;
     let (spec, end) =
-        change(&command, &known(&rollout)?).with_context(|| rollout.reference().to_string())?;
+        known(&rollout)?.steer(action).map_err(|why| anyhow!("{}: {why}", rollout.reference()))?;
     status::report(
         &hub,
         &hub.cluster.merge(&rollout.reference(), &json!({"spec": spec})).await?,

@@ -11,7 +11,6 @@ use farside_rollout::{Snapshot, rehearse};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::duration;
 use crate::connection::Hub;
 use crate::output::{Output, table};
 
@@ -33,10 +32,10 @@ pub struct Proposal {
     #[arg(long)]
     approval: bool,
     /// How long a site must stay healthy [default: 2m]
-    #[arg(long, value_parser = duration)]
+    #[arg(long)]
     soak: Option<GoDuration>,
     /// How long a site may take to turn healthy [default: 1h]
-    #[arg(long, value_parser = duration)]
+    #[arg(long)]
     site_timeout: Option<GoDuration>,
     /// How many sites may be changing at once [default: 10]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]

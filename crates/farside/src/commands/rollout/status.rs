@@ -20,13 +20,6 @@ fn phase(own: &Known, has_hub: bool) -> String {
     own.status.phase.filter(|_| has_hub).map_or("Unknown".into(), |phase| phase.to_string())
 }
 
-fn carried(own: &Known) -> String {
-    match &own.spec.app_set {
-        Some(set) => format!("appset/{set} {}", own.spec.goal()),
-        None => format!("release/{}", own.spec.goal()),
-    }
-}
-
 fn describe(own: &Known, has_hub: bool) -> String {
     let Counts { succeeded, failed, in_progress, pending, unreachable, skipped } =
         own.status.counts;
@@ -35,7 +28,7 @@ fn describe(own: &Known, has_hub: bool) -> String {
     let mut text = format!(
         "Rollout {} of {} is {}: {said}\n{succeeded} succeeded, {failed} failed, {in_progress} in progress, {pending} pending, {unreachable} unreachable, {skipped} skipped\n",
         own.name,
-        carried(own),
+        own.spec.carried(),
         phase(own, has_hub)
     );
     for (heading, causes) in [("Failed", &own.status.failures), ("Waiting", &own.status.waits)] {
@@ -113,14 +106,14 @@ pub(super) async fn show(
 pub(super) async fn list(hub: &Hub, output: &Output) -> Result<()> {
     let all = Known::all(&hub.cluster.list(&kinds::ROLLOUT, &hub.namespace, "").await?);
     let has_hub = hub.absence().await?.is_none();
-    let brief = |own: &Known| json!({"name": own.name, "carries": carried(own), "phase": phase(own, has_hub), "counts": own.status.counts});
+    let brief = |own: &Known| json!({"name": own.name, "carries": own.spec.carried(), "phase": phase(own, has_hub), "counts": own.status.counts});
     output.print(&all.iter().map(brief).collect::<Vec<_>>(), || {
         let row = |own: &Known| {
             let counts = own.status.counts;
             let [a, b, c, d] =
                 [counts.succeeded, counts.failed, counts.pending, counts.unreachable]
                     .map(|n| n.to_string());
-            [own.name.clone(), carried(own), phase(own, has_hub), a, b, c, d]
+            [own.name.clone(), own.spec.carried(), phase(own, has_hub), a, b, c, d]
         };
         match &all[..] {
             [] => "No rollouts.".into(),

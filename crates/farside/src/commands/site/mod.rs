@@ -16,7 +16,6 @@ use anyhow::{Context, Result};
 use farside_api::site::{RegistrationSpec, RegistrationStatus};
 use farside_api::{Object, ObjectRef, kinds};
 
-pub use self::show::Summary;
 use crate::connection::{Connection, Hub};
 use crate::output::{Output, print};
 

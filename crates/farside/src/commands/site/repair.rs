@@ -38,7 +38,7 @@ pub struct BackupArgs {
 /// A site's nodes, through the hub's proxy.
 pub(super) struct Nodes {
     proxy: Arc<Cluster>,
-    path: String,
+    site: farside_api::ObjectRef,
     controls: Vec<String>,
 }
 
@@ -47,7 +47,7 @@ impl Nodes {
         let members = site.status::<SiteStatus>()?.nodes.into_iter();
         Ok(Self {
             proxy: HubInfo::read(&hub.cluster).await?.proxy(&hub.cluster)?,
-            path: format!("/nodes/{}/{}", site.namespace(), site.name()),
+            site: site.reference(),
             controls: members
                 .filter(|member| member.role == Some(Role::Control) && !member.removed)
                 .map(|member| member.name)
@@ -56,10 +56,7 @@ impl Nodes {
     }
 
     pub async fn reports(&self) -> Result<BTreeMap<String, Option<Report>>> {
-        Ok(self
-            .proxy
-            .send(self.proxy.client().request(Request::get(&self.path).body(Vec::new())?))
-            .await?)
+        farside_link::node_reports(&self.proxy, &self.site).await
     }
 
     /// Writes a node's answer to `to`.
@@ -73,7 +70,7 @@ impl Nodes {
     ) -> Result<()> {
         let request = Request::builder()
             .method(method)
-            .uri(format!("{}/{node}/{what}", self.path))
+            .uri(format!("/nodes/{}/{}/{node}/{what}", self.site.namespace, self.site.name))
             .body(body)?;
         let (parts, body) =
             self.proxy.bulk_client().send(request).await?.map(Body::new).into_parts();

@@ -1,66 +1,19 @@
 //! Reading sites.
 
 use anyhow::Result;
-use farside_api::site::{Mode, SiteSpec, SiteState, SiteStatus};
-use farside_api::{Object, READY, kinds};
-use farside_cluster::lease::{HubState, hub_state};
+use farside_api::{READY, kinds};
+use farside_cluster::lease::hub_state;
+use farside_diagnose::SiteSummary;
 use farside_link::HubInfo;
-use jiff::{SignedDuration, Timestamp};
-use serde::Serialize;
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::Node;
 use crate::connection::Hub;
 use crate::output::{Output, print, table};
 
-#[derive(Serialize)]
-pub struct Summary {
-    namespace: String,
-    name: String,
-    mode: Mode,
-    pub state: SiteState,
-    nodes: usize,
-    release: Option<String>,
-    pub message: String,
-}
-
-impl Summary {
-    pub fn of(site: &Object, hub: HubState) -> Self {
-        let (spec, status) = (
-            SiteSpec::in_effect(site).unwrap_or_default(),
-            site.status::<SiteStatus>().unwrap_or_default(),
-        );
-        let mut message = status
-            .conditions
-            .get(READY)
-            .map_or("the hub has not looked at it yet".into(), |ready| ready.message.clone());
-        if let Some(since) = status.last_contact {
-            message += &format!(
-                " ({:#} ago)",
-                SignedDuration::from_secs(Timestamp::now().duration_since(since).as_secs())
-            );
-        }
-        let (state, message) = match hub {
-            HubState::Running | HubState::Hidden => {
-                (status.state.unwrap_or(SiteState::Unknown), message)
-            }
-            _ => (SiteState::Unknown, format!("no hub is running ({hub}); start `farside hub`")),
-        };
-        let nodes = status.nodes.iter().filter(|member| !member.removed).count();
-        Self {
-            namespace: site.namespace().into(),
-            name: site.name().into(),
-            mode: spec.mode,
-            state,
-            nodes,
-            release: status.release.or(spec.release),
-            message,
-        }
-    }
-}
-
-fn site_table(sites: &[Summary]) -> String {
-    let row = |site: &Summary| {
+fn site_table(sites: &[SiteSummary]) -> String {
+    let row = |site: &SiteSummary| {
         let [mode, state, nodes] =
             [site.mode.to_string(), site.state.to_string(), site.nodes.to_string()];
         [
@@ -88,18 +41,15 @@ pub(super) async fn list(hub: &Hub, all_namespaces: bool, output: &Output) -> Re
         .cluster
         .list(&kinds::SITE, if all_namespaces { "" } else { &hub.namespace }, "")
         .await?;
-    let sites: Vec<_> = sites.iter().map(|site| Summary::of(site, state)).collect();
+    let sites: Vec<_> = sites.iter().map(|site| SiteSummary::of(site, state).aged()).collect();
     output.print(&sites, || site_table(&sites))
 }
 
 pub(super) async fn show(hub: &Hub, site: &str, output: &Output) -> Result<()> {
     let (site, state) = (hub.site(site).await?, hub_state(&hub.cluster, Timestamp::now()).await?);
-    let (summary, nodes) = (Summary::of(&site, state), hub.nodes(&site).await?);
+    let (summary, nodes) = (SiteSummary::of(&site, state).aged(), hub.nodes(&site).await?);
     let row = |Node { object, spec, status }: &Node| {
-        let ready = status
-            .conditions
-            .get(READY)
-            .filter(|_| matches!(state, HubState::Running | HubState::Hidden));
+        let ready = status.conditions.get(READY).filter(|_| !state.is_absent());
         let facts = &spec.facts;
         let size = format!(
             "{} CPUs, {:.1} GiB",

@@ -68,7 +68,7 @@ pub(super) struct Network {
 #[derive(clap::Args, Clone)]
 pub(super) struct Way {
     /// How long the token lets nodes in
-    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = |text: &str| GoDuration::try_from(text.to_owned()))]
+    #[arg(long, value_name = "DURATION", default_value = "24h")]
     valid_for: GoDuration,
     /// Where this site reaches the hub [default: the hub's --sites-address]
     #[arg(long, value_name = "HOST:PORT", value_parser = crate::commands::controllers::host_and_port)]

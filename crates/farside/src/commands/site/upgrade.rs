@@ -39,7 +39,7 @@ pub struct Target {
     #[arg(long)]
     wait: bool,
     /// When to stop waiting
-    #[arg(long, default_value = "24h", requires = "wait", value_parser = |text: &str| GoDuration::try_from(text.to_owned()))]
+    #[arg(long, default_value = "24h", requires = "wait")]
     timeout: GoDuration,
 }
 

@@ -160,8 +160,8 @@ async fn a_package_is_for_its_own_namespace_and_any_helm() {
     };
     let (stranger, package) =
         (Cluster::connect("the proxy", config).unwrap(), named(kinds::APP_PACKAGE, "").await);
-    let path = format!("/packages/default/{}", package.text("/spec/digest").unwrap());
-    for request in [Request::get(format!("{path}/archive")), Request::put(format!("{path}/1/0"))] {
+    let path = format!("/packages/default/archives/{}", package.text("/spec/digest").unwrap());
+    for request in [Request::get(format!("{path}/content")), Request::put(format!("{path}/1/0"))] {
         let answer =
             stranger.send(stranger.client().request_text(request.body(Vec::new()).unwrap())).await;
         assert!(matches!(answer, Err(ClusterError::Refused { code: 403, .. })), "{answer:?}");

@@ -160,6 +160,7 @@ async fn a_check_finds_each_add_on_and_installs_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/sandboxes runs it"]
 async fn the_data_plane_alone_lands_on_a_dpu() {
     let (case, _own) = own_site("offload", 2, &[]).await;
     // The node that does not run the operator presents a BlueField's devices, in its own mount namespace.

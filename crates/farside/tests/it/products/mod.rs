@@ -14,7 +14,7 @@ use crate::manifests::*;
 impl Case {
     /// The example product under this test's name, with its chart served at the site, and an instance.
     /// `packaged` are more charts to serve.
-    async fn example(&self, packaged: impl FnOnce(&Value) -> Vec<Tree>) -> (Value, Value) {
+    pub async fn example(&self, packaged: impl FnOnce(&Value) -> Vec<Tree>) -> (Value, Value) {
         self.farside(&format!("product init {}", self.name));
         let files = Tree::read_folder(&self.layout.root().join(self.name)).unwrap();
         let read = |file| parse_document(files.get(file).unwrap()).unwrap();

@@ -3,6 +3,7 @@
 mod closed_networks;
 mod collector;
 mod collectors_on_pods;
+mod deployment;
 mod products;
 
 use std::path::{Path, PathBuf};

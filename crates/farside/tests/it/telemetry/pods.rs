@@ -117,7 +117,7 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
         .await
         .unwrap();
     case.has(&cluster, "CapacityExhausted=False/SufficientCapacity", "").await;
-    eventually("r1 is let go", async || status().contains("No collector has r1")).await;
+    eventually("r1 is let go", async || status().contains("No collector has statuses/r1")).await;
 
     // The bootstrap file changes, so the pod is made again.
     let uid = case.uid("gnmic-c-0").await;

@@ -1,5 +1,8 @@
 //! `farside hub`: holds the Lease, and runs the controllers for as long as it does.
 
+mod backup;
+mod restore;
+
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,16 +17,25 @@ use farside_cluster::{Clusters, ensure_crds};
 use farside_fleet::Fleet;
 use farside_link::tls::Server;
 use farside_link::{HubInfo, Switchboard};
-use farside_nf::conversion::{Reach, Webhook};
 use farside_proxy::Stores;
-use tokio::net::TcpListener;
 
-use super::controllers::{Controllers, host_and_port, listen};
-use super::fetcher::Lent;
+use crate::commands::controllers::{Controllers, host_and_port, listen};
+use crate::commands::fetcher::Lent;
 use crate::connection::Connection;
 
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Write the hub's objects, keys and stores to one file
+    Backup(backup::Args),
+    /// Put that on a new cluster; start its hub only once this says so
+    Restore(restore::Args),
+}
+
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
     #[command(flatten)]
     controllers: Controllers,
     /// Where to listen for nodes
@@ -50,7 +62,7 @@ pub struct Args {
 }
 
 fn lifetime(text: &str) -> Result<Duration, String> {
-    let lifetime = GoDuration::try_from(text.to_owned())?.0;
+    let lifetime = text.parse::<GoDuration>()?.0;
     if lifetime < Duration::from_secs(60) {
         Err("it must be a minute or more".into())
     } else {
@@ -59,15 +71,20 @@ fn lifetime(text: &str) -> Result<Duration, String> {
 }
 
 pub async fn run(args: Args, connection: &Connection) -> Result<()> {
-    crate::output::start_log();
-    let hub = connection.open().await?.cluster;
+    let hub = connection.open().await?;
+    match &args.command {
+        Some(Command::Backup(own)) => return backup::run(own, &hub).await,
+        Some(Command::Restore(own)) => return restore::run(own, &hub).await,
+        None => crate::output::start_log(),
+    }
     args.controllers
-        .lead(hub, Seat::Hub, async |clusters, state| args.serve(clusters, state).await)
+        .lead(hub.cluster, Seat::Hub, async |clusters, state| args.serve(clusters, state).await)
         .await
 }
 
 impl Args {
-    async fn listen_for_webhook(&self) -> Result<(TcpListener, String)> {
+    /// Where it listens, and where the API server reaches that.
+    fn webhook_addresses(&self) -> (SocketAddr, Option<String>) {
         let port = if self.proxy_listen.port() == 0 {
             0
         } else {
@@ -78,14 +95,14 @@ impl Args {
             self.proxy_address.as_ref().and_then(|address| Some(address.rsplit_once(':')?.0));
         let beside_proxy =
             proxy_host.filter(|_| on.port() != 0).map(|host| format!("{host}:{}", on.port()));
-        listen("webhook", on, self.webhook_address.clone().or(beside_proxy)).await
+        (on, self.webhook_address.clone().or(beside_proxy))
     }
 
     async fn serve(&self, clusters: Arc<Clusters>, state: &Path) -> Result<()> {
         let hub = clusters.hub();
         ensure_crds(hub, farside_crds()).await?;
-        let (for_api_server, webhook_address) = self.listen_for_webhook().await?;
-        let webhook = Webhook::install(hub.clone(), &Reach::Address(webhook_address)).await?;
+        let (on, told) = self.webhook_addresses();
+        let webhook = self.controllers.webhook(hub, Seat::Hub, on, told).await?;
         let authority = Arc::new(farside_fleet::authority(hub).await?);
         let (for_nodes, sites_address) =
             listen("sites", self.sites_listen, self.sites_address.clone()).await?;
@@ -121,12 +138,13 @@ impl Args {
             packages,
             certificate_lifetime,
         };
+        self.controllers.set_ready();
         tokio::select! {
             outcome = fleet.run(for_nodes) => outcome,
             () = proxy => Ok(()),
             () = farside_apps::run(library) => Ok(()),
             () = rollouts => Ok(()),
-            () = webhook.serve(for_api_server) => Ok(()),
+            () = webhook => Ok(()),
             () = farside_nf::run(clusters.clone()) => Ok(()),
             outcome = self.controllers.deliver(&clusters, state) => outcome,
         }

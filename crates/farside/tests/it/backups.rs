@@ -1,0 +1,121 @@
+//! A hub that is lost, and restored on a new cluster while its site keeps running.
+
+use farside_api::restored::UNCONFIRMED;
+use farside_api::{Kind, ObjectRef, kinds};
+use serde_json::{Value, json};
+
+use crate::apps::holds;
+use crate::bare::Bare;
+use crate::lab::{eventually, failed, has, logged, succeeded, until};
+use crate::manifests::*;
+use crate::upgrades::own_site;
+
+#[tokio::test]
+#[ignore = "long; .ci/sandboxes runs it"]
+async fn a_site_finds_a_restored_hub_and_is_held_where_it_is_ahead() {
+    let (case, _own) = own_site("restore", 1, &[]).await;
+    let (site, set) = (ObjectRef::new(kinds::SITE, "default", "site-1"), case.own(kinds::APP_SET));
+    case.apply(case.app_set(json!({"selector": {}, "template": {"values": {"word": "one"}}})))
+        .await;
+    succeeded(case.watch());
+    case.publish("1.0.0", &[("templates/a.yaml", config_map("plain", "{{ .Values.word }}"))]).await;
+    let plain = case
+        .apply(release(case.name, json!({"releaseName": "plain", "values": {"word": "old"}})))
+        .await;
+    case.says(&plain, "InstallSucceeded", "").await;
+    holds(&case.farside("hub backup --out backup.tar"), &["Wrote backup.tar"]);
+
+    // The site moves on, in its Release and in one of its charts.
+    case.change(&plain, json!({"values": {"word": "new"}})).await;
+    case.says(&plain, "UpgradeSucceeded", "").await;
+    case.push("next", "");
+    case.completes("upgrade site-1 --to next");
+    let pod = case.site.list(&kinds::POD, case.name, "").await.unwrap().remove(0);
+
+    // The old hub loses its Lease, and cannot start again.
+    let root = case.layout.root();
+    case.write("hub/state/pki/hub.kubeconfig", "");
+    case.hub
+        .delete(&ObjectRef::new(
+            Kind::new("coordination.k8s.io/v1", "Lease"),
+            "farside-system",
+            "farside-hub",
+        ))
+        .await
+        .unwrap();
+    let port = std::fs::read_to_string(root.join("sandbox.json"))
+        .unwrap()
+        .parse::<Value>()
+        .unwrap()["first_port"]
+        .as_u64()
+        .unwrap()
+        + 5;
+    eventually("its port is free", async || {
+        std::net::TcpListener::bind(format!("127.0.0.1:{port}")).is_ok()
+    })
+    .await;
+
+    let bare = Bare::start("restored").await;
+    let (new, line) =
+        (&bare.cluster, format!("hub restore --from {}", root.join("backup.tar").display()));
+    let (mut restore, log) =
+        (tokio::process::Command::from(bare.command(&line)), bare.folder.join("log/restore.log"));
+    let mut restore =
+        restore.stderr(std::fs::File::create(&log).unwrap()).kill_on_drop(true).spawn().unwrap();
+    logged(&log, "Now start the hub").await;
+    let flags = format!(
+        "--sites-listen 127.0.0.1:{port} --sites-address 10.99.0.1:7443 --proxy-listen 127.0.0.1:0 --trusted-namespace default"
+    );
+    let (_hub, hub_log) = bare.keep("hub", &flags);
+    assert!(restore.wait().await.unwrap().success(), "{}", std::fs::read_to_string(log).unwrap());
+
+    has(new, &site, "Ready=False/Blocked", "it runs next, which is ahead of the backup").await;
+    has(new, &plain, "Ready=False/StateError", "ahead of the backup").await;
+    std::fs::write(
+        bare.folder.join("site.kubeconfig"),
+        succeeded(bare.farside("site kubeconfig site-1")),
+    )
+    .unwrap();
+    let at_site = farside_node::connect(
+        "site-1",
+        &std::fs::read_to_string(bare.folder.join("site.kubeconfig")).unwrap(),
+    )
+    .await
+    .unwrap();
+    let word = async |name| {
+        at_site.get(&case.at_site(kinds::CONFIG_MAP, name)).await.unwrap().unwrap().body["data"]["key"].clone()
+    };
+    assert_eq!(word("plain").await, "new");
+
+    succeeded(bare.farside(&format!("release push --dir {}", root.join("next").display())));
+    succeeded(bare.farside("site upgrade site-1 --to next --wait --timeout 2m"));
+    let kept = until(new, &site, |found| found.unwrap().annotation(UNCONFIRMED).is_none()).await;
+    assert_eq!(kept.text("/status/release"), Some("next"));
+    assert!(!std::fs::read_to_string(hub_log).unwrap().contains("installing sandbox"));
+    new.merge(&plain, &json!({"spec": {"values": {"word": "newer"}}})).await.unwrap();
+    has(new, &plain, "Ready=True/UpgradeSucceeded", "").await;
+
+    // The AppSet starts no rollout by itself, and its package is in the new store.
+    has(new, &set, "Ready=True/RolledOut", "1 of 1").await;
+    assert_eq!(new.list(&kinds::ROLLOUT, "default", "").await.unwrap().len(), 1);
+    assert!(at_site.get(&pod.reference()).await.unwrap().is_some_and(|own| own.uid() == pod.uid()));
+    new.merge(&set, &json!({"spec": {"template": {"values": {"word": "two"}}}})).await.unwrap();
+    succeeded(bare.farside("rollout status appset/restore --watch --timeout 2m"));
+    assert_eq!(word("word").await, "two");
+    let again = bare.farside("hub backup --out again.tar");
+    assert!(again.status.success() && again.stderr.is_empty(), "{again:?}");
+
+    std::fs::write(
+        bare.folder.join("short.tar"),
+        &std::fs::read(root.join("backup.tar")).unwrap()[..1 << 20],
+    )
+    .unwrap();
+    holds(&failed(bare.farside("hub restore --from short.tar")), &["cannot use short.tar"]);
+    new.merge(
+        &ObjectRef::new(kinds::SECRET, "farside-system", "farside-hub-ca"),
+        &json!({"stringData": {"other": "x"}}),
+    )
+    .await
+    .unwrap();
+    holds(&failed(bare.farside(&line)), &["another hub has run on this cluster"]);
+}

@@ -1,0 +1,223 @@
+//! Installing, checking and watching, on a bare API server.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use farside_api::{ObjectRef, gnmic, kinds};
+use farside_artifacts::{Program, Programs, Supply};
+use farside_manifest::parse_documents;
+use serde_json::{Value, json};
+
+use crate::apps::holds;
+use crate::bare::Bare;
+use crate::lab::{FARSIDE, eventually, failed, free_port, has, succeeded, until};
+use crate::manifests::object;
+use crate::telemetry::resources;
+use crate::telemetry::rig::page_with;
+
+const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy");
+
+impl Bare {
+    /// Installs the chart with Helm, and runs its role as a process with that ServiceAccount's rights.
+    async fn keep_as_installed(
+        &self,
+        role: &str,
+        flags: &str,
+    ) -> (tokio::process::Child, std::path::PathBuf) {
+        let programs =
+            Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Helm]).await.unwrap();
+        let mut helm = programs.command(Program::Helm).unwrap();
+        helm.env("HOME", &self.folder).current_dir(&self.folder).args([
+            "install",
+            role,
+            &format!("{DEPLOY}/chart"),
+        ]);
+        helm.args(format!("--kubeconfig kubeconfig -n farside-system --create-namespace --set image=i,role={role}").split(' '));
+        succeeded(helm.output().unwrap());
+        let mut own: Value =
+            std::fs::read_to_string(self.folder.join("kubeconfig")).unwrap().parse().unwrap();
+        own["users"][0]["user"]["as"] =
+            format!("system:serviceaccount:farside-system:farside-{role}").into();
+        std::fs::write(self.folder.join("own.kubeconfig"), own.to_string()).unwrap();
+        self.keep(role, &format!("--kubeconfig own.kubeconfig {flags}"))
+    }
+
+    async fn put(&self, manifest: &Value) -> ObjectRef {
+        eventually("its kind is served", async || {
+            self.cluster.apply("test", manifest).await.is_ok()
+        })
+        .await;
+        ObjectRef::of_manifest(manifest)
+    }
+}
+
+#[tokio::test]
+async fn a_hub_has_each_metric_that_the_alerts_and_the_dashboard_name() {
+    let (bare, port) = (Bare::start("watched").await, free_port());
+    holds(
+        &succeeded(bare.farside("doctor cluster")),
+        &["no default StorageClass", "`farside install hub` starts one"],
+    );
+    let (mut hub, log) = bare
+        .keep_as_installed(
+            "hub",
+            &format!("--sites-listen 127.0.0.1:0 --proxy-listen 127.0.0.1:0 --health-port {port}"),
+        )
+        .await;
+    let site = bare
+        .put(&ObjectRef::new(kinds::SITE, "default", "far-away").manifest(json!({"spec": {}})))
+        .await;
+    has(&bare.cluster, &site, "Ready=False/Waiting", "").await;
+    eventually("it has an Event", async || {
+        let all =
+            bare.cluster.list(&farside_api::Kind::new("v1", "Event"), "default", "").await.unwrap();
+        all.iter().any(|own| own.text("/reason") == Some("Waiting"))
+    })
+    .await;
+    // No pod runs here, which is what the doctor finds.
+    let doctor = bare.farside("doctor cluster");
+    holds(
+        &String::from_utf8_lossy(&doctor.stdout),
+        &["FAIL", "Deployment/farside-system/farside-hub", "has no volume"],
+    );
+    holds(&failed(bare.farside("install hub --image other")), &["made by Helm or a Release"]);
+
+    let page = page_with(
+        port,
+        "/metrics",
+        r#"farside_objects{kind="Site",ready="False",reason="Waiting"} 1"#,
+    )
+    .await;
+    holds(&page, &["farside_leader 1", r#"farside_status_writes_total{kind="Site"}"#]);
+    assert!(!page.contains("far-away"), "{page}");
+    let files = ["alerts.yaml", "dashboard.json"]
+        .map(|name| std::fs::read_to_string(format!("{DEPLOY}/{name}")).unwrap())
+        .concat();
+    let words = files.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    let named: BTreeSet<_> = words
+        .filter(|own| own.starts_with("farside_") && !own.starts_with("farside_collector"))
+        .collect();
+    let manual = include_str!("../../../../docs/operations.md");
+    for name in named.iter().map(|own| own.trim_end_matches("_bucket")) {
+        let is_unused =
+            ["farside_program_exits_total", "farside_proxy_requests_total"].contains(&name);
+        assert!(manual.contains(name) && (is_unused || page.contains(name)), "{name}");
+    }
+    hub.kill().await.unwrap();
+    assert!(!std::fs::read_to_string(log).unwrap().contains("forbidden"));
+}
+
+#[tokio::test]
+async fn the_operator_works_with_its_own_rights_and_leaves_no_finalizer() {
+    let bare = Bare::start("least-rights").await;
+    let (mut operator, log) =
+        bare.keep_as_installed("operator", "--webhook-listen 127.0.0.1:0 --image i").await;
+    let collectors = bare.put(&resources("default", "Cluster c: {image: i}")[0]).await;
+    succeeded(bare.farside("product init relay"));
+    for file in ["product", "instance"] {
+        let mut manifest = parse_documents(
+            &std::fs::read(bare.folder.join(format!("relay/manifests/{file}.yaml"))).unwrap(),
+        )
+        .unwrap()
+        .remove(0);
+        manifest["metadata"]["namespace"] = if file == "instance" { "default" } else { "" }.into();
+        bare.put(&manifest).await;
+    }
+    until(&bare.cluster, &ObjectRef::new(kinds::STATEFUL_SET, "default", "gnmic-c"), |found| {
+        found.is_some()
+    })
+    .await;
+    let has_job = async |word: &str| {
+        bare.cluster
+            .list(&kinds::JOB, "farside-system", "")
+            .await
+            .unwrap()
+            .iter()
+            .any(|own| own.body.to_string().contains(word))
+    };
+    eventually("discovery has a Job", async || has_job("farside-discovery").await).await;
+    let instance = ObjectRef::new(kinds::PRODUCT_INSTANCE, "default", "relay");
+    bare.cluster
+        .merge(&instance, &json!({"spec": {"discovery": {"enabled": false}}}))
+        .await
+        .unwrap();
+    eventually("the CRDs have a Job", async || has_job("farside-crd-installer").await).await;
+    let said = std::fs::read_to_string(log).unwrap();
+    assert!(!said.contains("forbidden"), "{said}");
+
+    // As `helm uninstall` would, which leaves the finalizers.
+    bare.cluster
+        .delete(&ObjectRef::new(kinds::DEPLOYMENT, "farside-system", "farside-operator"))
+        .await
+        .unwrap();
+    holds(&failed(bare.farside("uninstall operator")), &["still holds its Lease"]);
+    rustix::process::kill_process(
+        rustix::process::Pid::from_raw(operator.id().unwrap() as i32).unwrap(),
+        rustix::process::Signal::TERM,
+    )
+    .unwrap();
+    operator.wait().await.unwrap();
+    let theirs = object(
+        &gnmic::CLUSTER,
+        "c",
+        json!({"metadata": {"namespace": "default", "finalizers": ["example.org/theirs"]}}),
+    );
+    bare.cluster.apply("other", &theirs).await.unwrap();
+    holds(&succeeded(bare.farside("uninstall operator")), &["off 2 objects"]);
+    let held = async |name| {
+        bare.cluster.get(name).await.unwrap().unwrap().metadata.finalizers.unwrap_or_default()
+    };
+    assert_eq!(
+        (held(&collectors).await, held(&instance).await),
+        (vec!["example.org/theirs".into()], Vec::new())
+    );
+}
+
+#[test]
+fn a_dry_run_needs_no_cluster_and_a_bad_value_is_named() {
+    let install = |line: &str| {
+        Command::new(FARSIDE)
+            .env("KUBECONFIG", "/nonexistent")
+            .args(["install", "--dry-run"])
+            .args(line.split(' '))
+            .output()
+            .unwrap()
+    };
+    let all = parse_documents(
+        succeeded(install("hub --image a\"b:1 --sites-address hub.test:443")).as_bytes(),
+    )
+    .unwrap();
+    let named = |kind: &str, name: &str| {
+        &all.iter().find(|own| own["kind"] == kind && own["metadata"]["name"] == name).unwrap()["spec"]
+    };
+    let container = &named("Deployment", "farside-hub")["template"]["spec"]["containers"][0];
+    assert_eq!(
+        (&container["image"], &container["securityContext"]["readOnlyRootFilesystem"]),
+        (&json!("a\"b:1"), &json!(true))
+    );
+    assert_eq!(
+        named("Service", "farside-sites")["ports"],
+        json!([{"name": "sites", "port": 443, "targetPort": "sites"}])
+    );
+    for (line, words) in [
+        ("hub", "give --image"),
+        ("hub --image i --set stor.size=1Gi", "stor"),
+        ("hub --image i -f absent.yaml", "absent.yaml"),
+        ("operator --image i --sites-address a:1", "for the hub"),
+    ] {
+        holds(&failed(install(line)), &[words]);
+    }
+    let chart = std::fs::read_to_string(format!("{DEPLOY}/chart/Chart.yaml")).unwrap();
+    holds(&chart, &[concat!("\nversion: ", env!("CARGO_PKG_VERSION"), "\n")]);
+}
+
+#[test]
+fn the_command_reference_is_current_and_shells_get_completions() {
+    let run = |line: &str| succeeded(Command::new(FARSIDE).args(line.split(' ')).output().unwrap());
+    assert!(
+        run("reference") == include_str!("../../../../docs/commands.md"),
+        "run `farside reference >docs/commands.md`"
+    );
+    holds(&run("completions zsh"), &["#compdef farside", "--sites-address"]);
+    holds(&run("doctor machine"), &["architecture", "sites can run"]);
+}

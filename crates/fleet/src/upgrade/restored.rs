@@ -1,0 +1,106 @@
+//! A Site from a backup gives no orders until its nodes have said what they run. No I/O.
+
+use farside_api::site::{SiteStatus, Stage};
+use farside_api::upgrade::Upgrade;
+use farside_link::protocol::Report;
+use jiff::Timestamp;
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Standing {
+    Unheard,
+    Confirmed,
+    /// It runs this Release, which the backup does not give it.
+    Ahead(String),
+}
+
+fn release_of(report: &Report) -> Option<&String> {
+    report.progress.as_ref().map(|own| &own.release).or(report.versions.as_ref()?.release.as_ref())
+}
+
+/// `wanted` is the spec's Release. Where the nodes have gone on to that, the status catches up.
+/// Once the hub `is_settled`, it waits no longer for nodes that are silent.
+pub(crate) fn judge(
+    wanted: Option<&String>,
+    status: &mut SiteStatus,
+    reports: &[Option<&Report>],
+    is_settled: bool,
+) -> Standing {
+    let known = [status.release.as_ref(), status.upgrade.as_ref().map(|own| &own.release)];
+    let newer: Vec<_> = reports
+        .iter()
+        .flatten()
+        .filter_map(|own| release_of(own))
+        .filter(|own| !known.contains(&Some(own)))
+        .collect();
+    if let Some(release) = newer.iter().find(|own| Some(**own) != wanted) {
+        return Standing::Ahead((*release).clone());
+    }
+    if reports.iter().any(Option::is_none) && !(is_settled && reports.iter().any(Option::is_some)) {
+        return Standing::Unheard;
+    }
+    if let Some(release) = newer.first().map(|own| (*own).clone()) {
+        let has_finished = |report: &&Report| {
+            release_of(report) == Some(&release)
+                && report.progress.as_ref().is_none_or(|own| own.has_passed(Stage::Finish))
+        };
+        if reports.iter().flatten().all(has_finished) {
+            (status.previous_release, status.upgrade) = (status.release.replace(release), None);
+        } else {
+            let started_at = Timestamp::from_second(Timestamp::now().as_second()).ok();
+            status.upgrade =
+                Some(Upgrade { release, started_at, hold: None, applications: Vec::new() });
+        }
+    }
+    Standing::Confirmed
+}
+
+#[cfg(test)]
+mod tests {
+    use farside_api::site::{PassedStage, Progress};
+
+    use super::*;
+
+    /// Each node is `-` if it is silent, or its Release, with a `?` while it installs that.
+    #[test]
+    fn only_what_the_backup_or_a_person_names_is_confirmed() {
+        let report = |word: &str| {
+            let finish = PassedStage {
+                stage: Stage::Finish,
+                started_at: None,
+                finished_at: Timestamp::UNIX_EPOCH,
+            };
+            let stages = Vec::from_iter((!word.ends_with('?')).then_some(finish));
+            let progress = Progress {
+                release: word.trim_end_matches('?').into(),
+                started_at: Timestamp::UNIX_EPOCH,
+                stages,
+                blockage: None,
+            };
+            (word != "-").then(|| Report { progress: Some(progress), ..Report::default() })
+        };
+        for (wanted, nodes, is_settled, expected, ordered) in [
+            ("a", "", false, Standing::Confirmed, "a"),
+            ("a", "a a", false, Standing::Confirmed, "a"),
+            ("a", "a -", false, Standing::Unheard, "a"),
+            ("a", "a -", true, Standing::Confirmed, "a"),
+            ("a", "-", true, Standing::Unheard, "a"),
+            ("a", "a b? -", false, Standing::Ahead("b".into()), "a"),
+            ("b", "c", true, Standing::Ahead("c".into()), "a"),
+            ("b", "b b", false, Standing::Confirmed, "b"),
+            ("b", "a b?", false, Standing::Confirmed, "b?"),
+        ] {
+            let (reports, mut status) = (
+                Vec::from_iter(nodes.split_whitespace().map(report)),
+                SiteStatus { release: Some("a".into()), ..SiteStatus::default() },
+            );
+            let standing = judge(
+                Some(&wanted.into()),
+                &mut status,
+                &Vec::from_iter(reports.iter().map(Option::as_ref)),
+                is_settled,
+            );
+            let found = status.upgrade.map(|own| own.release + "?").or(status.release).unwrap();
+            assert_eq!((standing, found.as_str()), (expected, ordered), "{nodes}");
+        }
+    }
+}

@@ -1,0 +1,6 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: greeting
+data:
+  text: {{ quote .Values.text }}
