@@ -34,7 +34,7 @@ async fn a_site_finds_a_restored_hub_and_is_held_where_it_is_ahead() {
 
     // The old hub loses its Lease, and cannot start again.
     let root = case.layout.root();
-    case.write("hub/state/pki/hub.kubeconfig", "");
+    std::fs::write(case.layout.state("hub").join("pki/hub.kubeconfig"), "").unwrap();
     case.hub
         .delete(&ObjectRef::new(
             Kind::new("coordination.k8s.io/v1", "Lease"),

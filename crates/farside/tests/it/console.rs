@@ -261,7 +261,7 @@ async fn the_fleet_and_telemetry_follow_changes_and_keep_text_as_text() {
                 .await
                 .unwrap();
         }
-        reader.0.open(&address.split('#').next().unwrap().to_owned()).await.unwrap();
+        reader.0.open(address.split('#').next().unwrap()).await.unwrap();
         reader.chooses("Telemetry").await;
         holds(
             &reader.sees("the login is wrong").await,
