@@ -34,7 +34,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A failure has stopped a rollout.
-          action: farside rollout status
+          action: farside rollout status -A
       - alert: FarsidePassesFailing
         expr: sum by (instance, kind) (rate(farside_passes_total{outcome=~"error|panic"}[10m])) > 0
         for: 15m

@@ -12,6 +12,10 @@ use serde_json::{Value, json};
 
 use crate::MANAGER;
 
+pub(crate) const DISCOVERY: &str = "farside-discovery";
+pub(crate) const CRD_INSTALLER: &str = "farside-crd-installer";
+/// Each names a ServiceAccount, its ClusterRole and their binding.
+pub const JOB_ACCOUNTS: [&str; 2] = [DISCOVERY, CRD_INSTALLER];
 /// The label that says whom a Job works for.
 const FOR: &str = "farside.dev/job-for";
 const DEADLINE: Duration = Duration::from_secs(120);

@@ -24,7 +24,7 @@ use farside_cluster::{Cluster, Clusters, run_controller};
 use farside_manifest::Tree;
 use futures::future::BoxFuture;
 
-pub use crate::jobs::{Jobs, answer};
+pub use crate::jobs::{JOB_ACCOUNTS, Jobs, answer};
 pub use crate::recipe::{Order, Recipe};
 
 /// Where a chart that carries a Product has it.

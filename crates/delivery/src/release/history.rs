@@ -12,16 +12,29 @@ use crate::halt::Halt;
 
 const KEPT: usize = 5;
 
-/// A spec from a backup must not replace what was released after that was made.
-pub(super) fn is_ahead(pass: &Pass, latest: &Release) -> Option<Halt> {
-    let (known, found) = (pass.status.history.first()?.version, latest.snapshot());
-    let is_from_backup =
-        pass.object.annotation(UNCONFIRMED).is_some() && pass.object.generation() == 1;
-    let why = format!(
-        "the site has {}@{} as revision {}, which is ahead of the backup, and is left as it is; give this its present spec, or remove the annotation {UNCONFIRMED} to go back",
-        found.chart_name, found.chart_version, found.version
-    );
-    (is_from_backup && found.version > known).then(|| Halt::failed(Reason::StateError, why))
+/// A spec from a backup must not replace what was released after that was made. The hold ends when
+/// the spec describes that release, and not at any change: the hub itself changes specs.
+pub(super) async fn hold_if_ahead(
+    pass: &Pass<'_>,
+    latest: Option<&Release>,
+    is_wanted: bool,
+) -> Result<(), Halt> {
+    if pass.object.annotation(UNCONFIRMED).is_none() {
+        return Ok(());
+    }
+    let known = pass.status.history.first().map_or(0, |entry| entry.version);
+    if let Some(found) =
+        latest.map(Release::snapshot).filter(|own| own.version > known && !is_wanted)
+    {
+        let why = format!(
+            "the site has {}@{} as revision {}, which is ahead of the backup, and is left as it is; give this that chart and its values, or remove the annotation {UNCONFIRMED} to replace them",
+            found.chart_name, found.chart_version, found.version
+        );
+        return Err(Halt::failed(Reason::StateError, why));
+    }
+    let confirmed = serde_json::json!({"metadata": {"annotations": {UNCONFIRMED: null}}});
+    pass.engine.clusters.hub().merge(&pass.object.reference(), &confirmed).await?;
+    Ok(())
 }
 
 fn worked(entry: &Snapshot) -> bool {

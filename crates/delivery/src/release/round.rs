@@ -106,6 +106,8 @@ impl Round<'_, '_> {
             }
             let latest = self.helm.latest().await?;
             check_storage(&self.pass.status, self.helm.database, latest.as_ref())?;
+            let is_wanted = self.facts(latest.as_ref()).latest.is_some_and(|own| own.is_wanted);
+            history::hold_if_ahead(self.pass, latest.as_ref(), is_wanted).await?;
             self.adopt(latest.as_ref());
             let listed = latest
                 .as_ref()
@@ -123,11 +125,7 @@ impl Round<'_, '_> {
                     return Ok(Outcome::Done);
                 }
                 (Step::Act(_), _) if has_acted => break,
-                (Step::Act(_), Some(latest))
-                    if let Some(why) = history::is_ahead(self.pass, &latest) =>
-                {
-                    return Err(why);
-                }
+
                 (Step::Act(action), latest) => {
                     (has_acted, self.is_forced) = (true, false);
                     if !self.act(action, latest).await? {

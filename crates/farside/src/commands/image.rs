@@ -21,14 +21,14 @@ const AUTHORITIES: [&str; 3] = [
 ];
 
 #[derive(clap::Args)]
-#[group(id = "to", required = true, multiple = true, args = ["save", "push", "root"])]
+#[group(id = "to", required = true, multiple = true, args = ["out", "push", "root"])]
 pub struct Args {
     /// The image's name
     #[arg(long, default_value = DEFAULT_NAME)]
     name: String,
     /// Write it to this OCI archive
     #[arg(long, value_name = "FILE")]
-    save: Option<PathBuf>,
+    out: Option<PathBuf>,
     /// Push it to its name's registry, with the login in Docker's config.json
     #[arg(long)]
     push: bool,
@@ -94,7 +94,7 @@ pub async fn run(args: Args) -> Result<()> {
         &std::env::current_exe()?,
         &Programs::get(&Supply::of_this_machine()?, &TOOLS).await?,
     )?;
-    if let Some(file) = &args.save {
+    if let Some(file) = &args.out {
         std::fs::write(file, image.archive(&args.name)?)
             .with_context(|| format!("cannot write {}", file.display()))?;
         print(&format!("Wrote {} to {}", args.name, file.display()))?;

@@ -92,8 +92,16 @@ async fn a_site_finds_a_restored_hub_and_is_held_where_it_is_ahead() {
     let kept = until(new, &site, |found| found.unwrap().annotation(UNCONFIRMED).is_none()).await;
     assert_eq!(kept.text("/status/release"), Some("next"));
     assert!(!std::fs::read_to_string(hub_log).unwrap().contains("installing sandbox"));
-    new.merge(&plain, &json!({"spec": {"values": {"word": "newer"}}})).await.unwrap();
-    has(new, &plain, "Ready=True/UpgradeSucceeded", "").await;
+    // Only the spec that the site has ends the hold on a chart.
+    for (given, verdict, found) in [
+        ("other", "Ready=False/StateError", "new"),
+        ("new", "Ready=True/UpgradeSucceeded", "new"),
+        ("newer", "Ready=True/UpgradeSucceeded", "newer"),
+    ] {
+        new.merge(&plain, &json!({"spec": {"values": {"word": given}}})).await.unwrap();
+        has(new, &plain, verdict, "").await;
+        assert_eq!(word("plain").await, found);
+    }
 
     // The AppSet starts no rollout by itself, and its package is in the new store.
     has(new, &set, "Ready=True/RolledOut", "1 of 1").await;

@@ -164,6 +164,14 @@ async fn the_operator_works_with_its_own_rights_and_leaves_no_finalizer() {
     );
     bare.cluster.apply("other", &theirs).await.unwrap();
     holds(&succeeded(bare.farside("uninstall operator")), &["off 2 objects"]);
+    let binding = farside_api::Kind::new("rbac.authorization.k8s.io/v1", "ClusterRoleBinding");
+    assert!(
+        bare.cluster
+            .get(&ObjectRef::new(binding, "", "farside-crd-installer"))
+            .await
+            .unwrap()
+            .is_none()
+    );
     let held = async |name| {
         bare.cluster.get(name).await.unwrap().unwrap().metadata.finalizers.unwrap_or_default()
     };

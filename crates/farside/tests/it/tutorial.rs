@@ -18,7 +18,7 @@ const IMAGE: &str = "localhost/you/farside:1";
 #[ignore = "long; .ci/sandboxes runs it"]
 async fn a_hub_runs_as_a_pod_under_its_own_rights_and_leaves_cleanly() {
     let (case, _own) = own_site("tutorial", 1, &[]).await;
-    case.farside(&format!("image --name {IMAGE} --save image.tar"));
+    case.farside(&format!("image --name {IMAGE} --out image.tar"));
     case.farside("sandbox load --dir . image.tar");
     let node = case.layout.inside("site-1", "node-1").unwrap();
     let admin = Authority::of_cluster(&node.join("var/lib/farside")).unwrap().kubeconfig(

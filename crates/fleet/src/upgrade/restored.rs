@@ -25,12 +25,19 @@ pub(crate) fn judge(
     reports: &[Option<&Report>],
     is_settled: bool,
 ) -> Standing {
-    let known = [status.release.as_ref(), status.upgrade.as_ref().map(|own| &own.release)];
+    // An upgrade that had not started gave a node leave to download, and no more.
+    let is_known = |report: &Report| {
+        let only_downloads =
+            report.progress.as_ref().is_some_and(|own| !own.has_passed(Stage::Agent));
+        let ordered =
+            status.upgrade.as_ref().filter(|own| own.started_at.is_some() || only_downloads);
+        [status.release.as_ref(), ordered.map(|own| &own.release)].contains(&release_of(report))
+    };
     let newer: Vec<_> = reports
         .iter()
         .flatten()
+        .filter(|own| !is_known(own))
         .filter_map(|own| release_of(own))
-        .filter(|own| !known.contains(&Some(own)))
         .collect();
     if let Some(release) = newer.iter().find(|own| Some(**own) != wanted) {
         return Standing::Ahead((*release).clone());
@@ -60,24 +67,48 @@ mod tests {
 
     use super::*;
 
-    /// Each node is `-` if it is silent, or its Release, with a `?` while it installs that.
+    /// `-` for a node that is silent, or its Release, with a `?` while it downloads that.
+    fn report(word: &str) -> Option<Report> {
+        let passed =
+            |stage| PassedStage { stage, started_at: None, finished_at: Timestamp::UNIX_EPOCH };
+        let stages = if word.ends_with('?') {
+            Vec::new()
+        } else {
+            [Stage::Agent, Stage::Finish].map(passed).into()
+        };
+        let progress = Progress {
+            release: word.trim_end_matches('?').into(),
+            started_at: Timestamp::UNIX_EPOCH,
+            stages,
+            blockage: None,
+        };
+        (word != "-").then(|| Report { progress: Some(progress), ..Report::default() })
+    }
+
+    #[test]
+    fn a_release_that_the_backup_only_had_downloading_is_ahead_once_it_runs() {
+        for (node, started_at, expected) in [
+            ("b?", None, Standing::Confirmed),
+            ("b", None, Standing::Ahead("b".into())),
+            ("b", Some(Timestamp::UNIX_EPOCH), Standing::Confirmed),
+        ] {
+            let upgrade = Some(Upgrade {
+                release: "b".into(),
+                started_at,
+                hold: None,
+                applications: Vec::new(),
+            });
+            let mut status =
+                SiteStatus { release: Some("a".into()), upgrade, ..SiteStatus::default() };
+            assert_eq!(
+                judge(Some(&"a".into()), &mut status, &[report(node).as_ref()], false),
+                expected
+            );
+        }
+    }
+
     #[test]
     fn only_what_the_backup_or_a_person_names_is_confirmed() {
-        let report = |word: &str| {
-            let finish = PassedStage {
-                stage: Stage::Finish,
-                started_at: None,
-                finished_at: Timestamp::UNIX_EPOCH,
-            };
-            let stages = Vec::from_iter((!word.ends_with('?')).then_some(finish));
-            let progress = Progress {
-                release: word.trim_end_matches('?').into(),
-                started_at: Timestamp::UNIX_EPOCH,
-                stages,
-                blockage: None,
-            };
-            (word != "-").then(|| Report { progress: Some(progress), ..Report::default() })
-        };
         for (wanted, nodes, is_settled, expected, ordered) in [
             ("a", "", false, Standing::Confirmed, "a"),
             ("a", "a a", false, Standing::Confirmed, "a"),

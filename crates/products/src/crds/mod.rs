@@ -127,7 +127,7 @@ impl Bundle {
         let mut files = Tree::default();
         files.insert(FILE, json!(self).to_string()).map_err(|error| error.to_string())?;
         let rule = json!({"apiGroups": [kinds::CRD.group()], "resources": ["customresourcedefinitions"], "verbs": ["get", "create", "patch"]});
-        let pod = jobs.account("farside-crd-installer", json!([rule])).await?;
+        let pod = jobs.account(crate::jobs::CRD_INSTALLER, json!([rule])).await?;
         jobs.run_on::<Vec<String>>("crds", pod, &files.pack().map_err(|error| error.to_string())?)
             .await
             .map(drop)

@@ -139,7 +139,7 @@ impl Survey {
 
     pub(crate) async fn by_jobs(jobs: &Jobs) -> Self {
         let cluster = async {
-            let pod = jobs.account("farside-discovery", cluster::rights()).await?;
+            let pod = jobs.account(crate::jobs::DISCOVERY, cluster::rights()).await?;
             jobs.run("cluster", pod, Value::Null).await
         };
         Self::gather(jobs, cluster).await

@@ -107,7 +107,13 @@ enum Command {
     /// Stop an apply, an update or a removal
     Abort(Target),
     /// List the applications
-    List(Output),
+    List {
+        /// Look in every namespace
+        #[arg(short = 'A', long)]
+        all_namespaces: bool,
+        #[command(flatten)]
+        output: Output,
+    },
     /// Show one application, with each of its charts
     Show(Shown),
     /// List an application's recent operations
@@ -204,7 +210,13 @@ pub async fn run(Args { command, place }: Args, connection: &Connection) -> Resu
         Command::Build(args) => return args.run(),
         Command::Plan(args) => return args.run().await,
         Command::Convert(args) => return args.run().await,
-        Command::List(output) => return show::list(&open().await?, &output).await,
+        Command::List { all_namespaces, output } => {
+            let mut apps = open().await?;
+            if all_namespaces {
+                apps.hub.namespace.clear();
+            }
+            return show::list(&apps, &output).await;
+        }
         Command::Show(args) => return show::one(&open().await?, &args).await,
         Command::History(args) => return show::history(&open().await?, &args).await,
         Command::Diff(args) => return args.run(&open().await?).await,

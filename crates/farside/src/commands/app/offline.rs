@@ -74,7 +74,7 @@ pub(super) struct Build {
     /// The package's folder
     folder: PathBuf,
     /// The tarball to write [default: NAME-VERSION.tgz]
-    #[arg(short = 'o', long, visible_alias = "output", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
     identity: ShortIdentity,
@@ -98,7 +98,7 @@ pub(super) struct Convert {
     /// A tarball, a folder, or an HTTP or HTTPS address
     package: PathBuf,
     /// A new folder, or a file whose name ends in .tgz [default: NAME-VERSION-flux.tgz]
-    #[arg(short = 'o', long, visible_alias = "output", value_name = "PATH")]
+    #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
     /// The version to give it [default: the same]
     #[arg(long, value_name = "VERSION")]

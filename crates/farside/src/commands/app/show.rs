@@ -24,9 +24,19 @@ pub(super) async fn list(apps: &Apps, output: &Output) -> Result<()> {
         let row = |app: &App| {
             let [site, version] =
                 [&app.spec.site, &app.status.version].map(|text| text.clone().unwrap_or_default());
-            [app.application().into(), site, version, app.status.state.to_string(), progress(app)]
+            [
+                app.object.namespace().into(),
+                app.application().into(),
+                site,
+                version,
+                app.status.state.to_string(),
+                progress(app),
+            ]
         };
-        table(["APPLICATION", "SITE", "VERSION", "STATE", "PROGRESS"], found.iter().map(row))
+        table(
+            ["NAMESPACE", "APPLICATION", "SITE", "VERSION", "STATE", "MESSAGE"],
+            found.iter().map(row),
+        )
     })
 }
 

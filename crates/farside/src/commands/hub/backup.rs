@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use farside_api::app::AppPackageStatus;
 use farside_api::release::ReleaseSpec;
+use farside_api::site::SiteSecret;
 use farside_api::{Digest, Object, ObjectRef, farside_crds, flux_crds, kinds, nephio_crds};
 use farside_artifacts::Blobs;
 use farside_cluster::{Cluster, ClusterError, SYSTEM_NAMESPACE};
@@ -71,9 +72,16 @@ async fn objects(hub: &Cluster) -> Result<Vec<Object>> {
     }
     let mut namespaces: BTreeSet<_> = all.iter().map(|own| own.namespace().to_owned()).collect();
     namespaces.remove("");
-    // What belongs to this cluster, or to this installation, is made anew on the next.
+    // What belongs to this cluster, or to this installation, is made anew on the next. So is a
+    // site's credential, which may be withdrawn after this.
+    let credentials: BTreeSet<_> = all
+        .iter()
+        .filter(|own| own.type_of() == kinds::SITE)
+        .map(|site| SiteSecret::Kubeconfig.of(&site.reference()))
+        .collect();
     let is_local = |own: &Object| {
-        own.text("/type") == Some("kubernetes.io/service-account-token")
+        credentials.contains(&own.reference())
+            || own.text("/type") == Some("kubernetes.io/service-account-token")
             || own.name() == "kube-root-ca.crt"
             || own.namespace() == "kube-system"
             || (own.namespace() == SYSTEM_NAMESPACE

@@ -83,6 +83,10 @@ fn renewed(old: &Object, uids: &Uids) -> Result<Object> {
     if kind == kinds::ROLLOUT && Known::of(old).is_some_and(|own| own.is_moving()) {
         new.body["spec"]["paused"] = true.into();
     }
+    // Its source may name an old revision, and nothing at the site says which is later.
+    if kind == kinds::KUSTOMIZATION {
+        new.body["spec"]["suspend"] = true.into();
+    }
     if let Some(fields) = new.body.as_object_mut() {
         fields.retain(|key, own| key != "status" && !own.is_null());
     }
@@ -155,7 +159,7 @@ async fn send_stores(hub: &Hub, backup: &Backup, blobs: &Blobs, timeout: GoDurat
                 let info = HubInfo::read(&hub.cluster).await?;
                 tokio::net::TcpStream::connect(&info.proxy_address)
                     .await
-                    .with_context(|| format!("cannot reach its proxy at {}", info.proxy_address))?;
+                    .with_context(|| format!("cannot reach its proxy at {}; forward its port, and run this with FARSIDE_PROXY_ADDRESS", info.proxy_address))?;
                 info.proxy(&hub.cluster)
             };
             match answers.await {
@@ -230,6 +234,6 @@ pub(super) async fn run(Args { from, timeout }: &Args, hub: &Hub) -> Result<()> 
     }
     send_stores(hub, &backup, &blobs, *timeout).await?;
     print(
-        "The hub is restored. `farside status -A` shows any site that is ahead of the backup, and rollouts that were moving are paused",
+        "The hub is restored. `farside status -A` shows any site that is ahead of the backup. Rollouts that were moving are paused, and Kustomizations are suspended",
     )
 }

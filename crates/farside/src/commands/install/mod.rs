@@ -78,6 +78,10 @@ fn own(kind: Kind, name: &str) -> ObjectRef {
     ObjectRef::new(kind, SYSTEM_NAMESPACE, name)
 }
 
+fn rbac(kind: &'static str) -> Kind {
+    Kind::new("rbac.authorization.k8s.io/v1", kind)
+}
+
 pub fn deployment(role: Seat) -> ObjectRef {
     own(kinds::DEPLOYMENT, &format!("farside-{role}"))
 }
@@ -93,7 +97,6 @@ pub fn namespace() -> Value {
 
 /// Deletes what the chart has made for a role, but for `kept` and the store.
 async fn prune(cluster: &Cluster, role: Seat, kept: &[Value]) -> Result<()> {
-    let rbac = |kind| Kind::new("rbac.authorization.k8s.io/v1", kind);
     let wide = ["ClusterRoleBinding", "ClusterRole"].map(|kind| (rbac(kind), ""));
     let near =
         [rbac("RoleBinding"), rbac("Role"), Kind::new("v1", "ServiceAccount"), kinds::SERVICE];

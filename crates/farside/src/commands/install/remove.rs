@@ -1,12 +1,14 @@
 //! `farside uninstall`. Objects, workloads, CRDs, keys and the store all stay.
 
 use anyhow::{Context, Result, ensure};
-use farside_api::{Kind, farside_crds, flux_crds, gnmic, kinds, nephio_crds, product_crds};
+use farside_api::{
+    Kind, ObjectRef, farside_crds, flux_crds, gnmic, kinds, nephio_crds, product_crds,
+};
 use farside_cluster::lease::{HubState, Seat, seat_state};
 use farside_cluster::{Cluster, Observer, SYSTEM_NAMESPACE};
 use serde_json::{Value, json};
 
-use super::{PATIENCE, Role, deployment, earlier_values, prune, record};
+use super::{PATIENCE, Role, deployment, earlier_values, own, prune, rbac, record};
 use crate::connection::Connection;
 use crate::output::print;
 
@@ -99,6 +101,14 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     if role == Seat::Hub {
         // An operator beside it then takes over conversion and the engine.
         cluster.delete(&farside_link::HubInfo::name()).await?;
+    }
+    if role == Seat::Operator {
+        for name in farside_products::JOB_ACCOUNTS {
+            for kind in ["ClusterRoleBinding", "ClusterRole"] {
+                cluster.delete(&ObjectRef::new(rbac(kind), "", name)).await?;
+            }
+            cluster.delete(&own(Kind::new("v1", "ServiceAccount"), name)).await?;
+        }
     }
     prune(&cluster, role, &[]).await?;
     cluster.delete(&record(role)).await?;

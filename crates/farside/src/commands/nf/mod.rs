@@ -213,9 +213,8 @@ pub fn function_table(functions: &[Function]) -> String {
     };
     match functions {
         [] => "No NFDeployments.".into(),
-        _ => table(
-            ["NAMESPACE", "FUNCTION", "STATE", "CLUSTER", "MESSAGE"],
-            functions.iter().map(row),
-        ),
+        _ => {
+            table(["NAMESPACE", "FUNCTION", "STATE", "SITE", "MESSAGE"], functions.iter().map(row))
+        }
     }
 }

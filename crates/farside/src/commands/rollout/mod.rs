@@ -32,6 +32,9 @@ pub enum Command {
     Status {
         /// A Rollout, or appset/NAME for that AppSet's newest
         name: Option<String>,
+        /// List those of every namespace
+        #[arg(short = 'A', long, conflicts_with = "name")]
+        all_namespaces: bool,
         /// Show its progress until it ends, and exit 1 unless it completes
         #[arg(short = 'w', long, requires = "name")]
         watch: bool,
@@ -128,8 +131,10 @@ pub async fn run(command: Command, connection: &Connection) -> Result<()> {
             return status::report(&hub, &proposal.start(&hub).await?, waiting, Phase::Completed)
                 .await;
         }
-        Command::Status { name: None, output, .. } => return status::list(&hub, output).await,
-        Command::Status { name: Some(name), watch, timeout, output } => {
+        Command::Status { name: None, all_namespaces, output, .. } => {
+            return status::list(&hub, *all_namespaces, output).await;
+        }
+        Command::Status { name: Some(name), watch, timeout, output, .. } => {
             return status::show(
                 &hub,
                 &hub.rollout(name).await?,

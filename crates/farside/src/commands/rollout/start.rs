@@ -29,7 +29,7 @@ pub struct Proposal {
     #[arg(long = "wave", value_name = "N|N%|SELECTOR", value_parser = wave)]
     waves: Vec<Wave>,
     /// Have each wave after the canaries wait for `farside rollout approve`
-    #[arg(long)]
+    #[arg(long, visible_alias = "require-approval")]
     approval: bool,
     /// How long a site must stay healthy [default: 2m]
     #[arg(long)]

@@ -103,22 +103,49 @@ pub(super) async fn show(
     Ok(())
 }
 
-pub(super) async fn list(hub: &Hub, output: &Output) -> Result<()> {
-    let all = Known::all(&hub.cluster.list(&kinds::ROLLOUT, &hub.namespace, "").await?);
+pub(super) async fn list(hub: &Hub, all_namespaces: bool, output: &Output) -> Result<()> {
+    let found = hub
+        .cluster
+        .list(&kinds::ROLLOUT, if all_namespaces { "" } else { &hub.namespace }, "")
+        .await?;
+    let all: Vec<_> = found
+        .chunk_by(|a, b| a.namespace() == b.namespace())
+        .flat_map(|some| Known::all(some).into_iter().map(|own| (some[0].namespace(), own)))
+        .collect();
     let has_hub = hub.absence().await?.is_none();
-    let brief = |own: &Known| json!({"name": own.name, "carries": own.spec.carried(), "phase": phase(own, has_hub), "counts": own.status.counts});
+    let brief = |(namespace, own): &(&str, Known)| json!({"namespace": namespace, "name": own.name, "carries": own.spec.carried(), "phase": phase(own, has_hub), "counts": own.status.counts});
     output.print(&all.iter().map(brief).collect::<Vec<_>>(), || {
-        let row = |own: &Known| {
-            let counts = own.status.counts;
-            let [a, b, c, d] =
-                [counts.succeeded, counts.failed, counts.pending, counts.unreachable]
-                    .map(|n| n.to_string());
-            [own.name.clone(), own.spec.carried(), phase(own, has_hub), a, b, c, d]
+        let row = |(namespace, own): &(&str, Known)| {
+            let Counts { succeeded, failed, in_progress, pending, unreachable, .. } =
+                own.status.counts;
+            let [a, b, c, d, e] =
+                [succeeded, failed, in_progress, pending, unreachable].map(|n| n.to_string());
+            [
+                (*namespace).into(),
+                own.name.clone(),
+                own.spec.carried(),
+                phase(own, has_hub),
+                a,
+                b,
+                c,
+                d,
+                e,
+            ]
         };
         match &all[..] {
             [] => "No rollouts.".into(),
             all => table(
-                ["NAME", "CARRIES", "PHASE", "SUCCEEDED", "FAILED", "PENDING", "UNREACHABLE"],
+                [
+                    "NAMESPACE",
+                    "ROLLOUT",
+                    "CARRIES",
+                    "PHASE",
+                    "SUCCEEDED",
+                    "FAILED",
+                    "MOVING",
+                    "PENDING",
+                    "UNREACHABLE",
+                ],
                 all.iter().map(row),
             ),
         }

@@ -107,7 +107,7 @@ impl Case {
     /// The same, in Flux form.
     fn fluxed(&self, version: &str, metadata: &str, parts: &[Part]) -> String {
         let folder = self.armada(version, metadata, parts);
-        self.farside(&format!("app convert {folder} -o {folder}.tgz"));
+        self.farside(&format!("app convert {folder} --out {folder}.tgz"));
         folder + ".tgz"
     }
 

@@ -16,7 +16,7 @@ fn a_new_package_builds_and_plans() {
     let at = folder.path().display();
     succeeded(farside(&format!("app init {at}/upf"), ""));
     holds(&failed(farside(&format!("app init {at}/upf"), "")), &["it is there already"]);
-    succeeded(farside(&format!("app build {at}/upf -o {at}/upf.tgz"), ""));
+    succeeded(farside(&format!("app build {at}/upf --out {at}/upf.tgz"), ""));
     std::fs::write(folder.path().join("facts.yaml"), "nodeCount: 3").unwrap();
     let values = json!({"greeting": "hello from the package", "nodes": 3});
     let release = json!({"name": "upf", "releaseName": "upf", "namespace": "upf", "chart": "upf", "enabled": true, "dependsOn": [], "values": values});
@@ -39,7 +39,7 @@ fn a_new_package_builds_and_plans() {
         ],
     );
     holds(
-        &failed(farside(&format!("app build {at}/upf -o {at}/upf.tgz"), "")),
+        &failed(farside(&format!("app build {at}/upf --out {at}/upf.tgz"), "")),
         &["charts/ lacks upf"],
     );
 }
@@ -159,7 +159,7 @@ fn converted_applications_agree_with_their_flux_forms() {
     ] {
         let out = scratch.path().join(armada);
         let options = format!("{} -n openstack -v 1.0-1", corpus().join(armada).display());
-        succeeded(farside(&format!("app convert {options} -o {}", out.display()), ""));
+        succeeded(farside(&format!("app convert {options} --out {}", out.display()), ""));
         assert_eq!(
             plan(&out)["releases"],
             data(&format!("app plan {options} --format armada -o json"), "")["releases"]

@@ -153,7 +153,7 @@ async fn a_release_that_goes_leaves_what_another_has_or_had() {
         "",
         &[("two", fixed("second")), ("theirs", json!({})), ("bad", mute())],
     );
-    case.farside("app convert packages/app-renamed-2.0-1 -o app-renamed-charts");
+    case.farside("app convert packages/app-renamed-2.0-1 --out app-renamed-charts");
     succeeded(case.run(
         "site-1",
         "helm install p-theirs app-renamed-charts/charts/part-0.1.0.tgz -n app-renamed",
@@ -236,7 +236,7 @@ async fn a_migration_adopts_moves_and_then_refuses_armada() {
     let case = Case::alone("app-migrate").await;
     let parts = [("web", values(json!({"pod": true})))];
     let first = case.armada("1.0-1", "", &parts);
-    case.farside(&format!("app convert {first} -o {first}-flux"));
+    case.farside(&format!("app convert {first} --out {first}-flux"));
     succeeded(case.run("site-1", &format!("helm install p-web {first}-flux/charts/part-0.1.0.tgz -n app-migrate --set pod=true --wait")));
     let pods = case.pods("web").await;
     case.farside(&format!("app upload {first} --site site-1"));
