@@ -103,7 +103,7 @@ function site({ summary, since, labels, upgrade, stages, nodes, functions: all, 
     table(["Finding", "Holds", "Since", "Message"], findings.map((own) => [own.type, badge(own.status), ago(own.lastTransitionTime), own.message]))];
   const moving = nodes.filter((own) => own.progress);
   return [
-    h("h1", {}, summary.name, badge(summary.state), h("small", {}, since && ["since ", ago(since)])),
+    h("h1", {}, summary.name, badge(summary.state), h("small", {}, since && ["changed ", ago(since)])),
     h("p", {}, summary.message, summary.lastContact && [" (", ago(summary.lastContact), ")"]),
     quiet([summary.namespace, summary.mode, summary.release && `Release ${summary.release}`, ...Object.entries(labels).map((pair) => pair.join("="))].filter(Boolean).join(" · "),
       " · ", h("a", { href: address("telemetry", summary.namespace, summary.name) }, "Telemetry")),

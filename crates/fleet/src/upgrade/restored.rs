@@ -14,7 +14,11 @@ pub(crate) enum Standing {
 }
 
 fn release_of(report: &Report) -> Option<&String> {
-    report.progress.as_ref().map(|own| &own.release).or(report.versions.as_ref()?.release.as_ref())
+    report
+        .progress
+        .as_ref()
+        .map(|own| &own.release)
+        .or_else(|| report.versions.as_ref()?.release.as_ref())
 }
 
 /// `wanted` is the spec's Release. Where the nodes have gone on to that, the status catches up.

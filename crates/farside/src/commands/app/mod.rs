@@ -99,6 +99,7 @@ enum Command {
     },
     /// Delete an App that is not installed, and the packages that only it used
     Delete {
+        /// The application's name, its App's, or apppackage/NAME
         name: String,
         /// Go on though its metadata forbids that
         #[arg(long)]
@@ -132,7 +133,10 @@ enum Command {
         out: PathBuf,
     },
     /// Store what `app export` wrote, with no other network
-    Import { file: PathBuf },
+    Import {
+        /// That file
+        file: PathBuf,
+    },
     /// Move a site's Armada applications to their Flux versions
     Migrate(migrate::Args),
 }

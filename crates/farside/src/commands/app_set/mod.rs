@@ -29,6 +29,7 @@ pub enum Command {
     },
     /// Let an AppSet remove its App from the sites that it names
     Confirm {
+        /// The AppSet
         name: String,
         /// From how many sites you mean to remove it
         #[arg(long, value_name = "COUNT")]

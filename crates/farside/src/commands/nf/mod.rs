@@ -43,6 +43,7 @@ pub enum Command {
     },
     /// Show one function, with the conditions of its Flux objects
     Show {
+        /// The function
         name: String,
         #[command(flatten)]
         output: Output,

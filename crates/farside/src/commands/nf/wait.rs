@@ -14,6 +14,7 @@ use crate::output::{print, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The function
     name: String,
     /// What to wait for
     #[arg(long = "for", value_enum, default_value_t = Goal::Ready)]

@@ -11,6 +11,7 @@ use crate::output::print;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The site's name
     site: String,
     /// The agent's image, which `farside image` makes
     #[arg(long, default_value = crate::commands::image::DEFAULT_NAME)]

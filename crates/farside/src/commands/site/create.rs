@@ -20,6 +20,7 @@ const AT_ONCE: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The site's name
     #[arg(required_unless_present = "inventory", conflicts_with = "inventory")]
     site: Option<String>,
     /// A CSV or YAML list of sites, with their labels and variables; those that exist are brought up to date

@@ -35,13 +35,17 @@ pub enum Command {
     Attach(attach::Args),
     /// Create a site for a cluster that the hub can reach directly
     Import {
+        /// The site's name
         site: String,
         /// The cluster's kubeconfig, which must be self-contained
         #[arg(long, value_name = "FILE")]
         from: PathBuf,
     },
     /// Print a kubeconfig that leads you to a site through the hub
-    Kubeconfig { site: String },
+    Kubeconfig {
+        /// The site's name
+        site: String,
+    },
     /// List the sites
     List {
         /// List those of every namespace
@@ -52,18 +56,21 @@ pub enum Command {
     },
     /// Show a site and its nodes
     Show {
+        /// The site's name
         site: String,
         #[command(flatten)]
         output: Output,
     },
     /// Admit a node that waits for approval
     Approve {
+        /// The site's name
         site: String,
         /// The node's Registration or host name
         node: String,
     },
     /// Shut a node out for good, and take it out of its cluster
     RemoveNode {
+        /// The site's name
         site: String,
         /// The node's name or Registration
         node: String,
@@ -74,7 +81,10 @@ pub enum Command {
     /// Move a site to another Release, and pin it there
     Upgrade(upgrade::Args),
     /// Let a site follow rollouts of Releases again; it keeps what it runs
-    Unpin { site: String },
+    Unpin {
+        /// The site's name
+        site: String,
+    },
     /// Try again a Release that has failed at a site
     Retry(upgrade::Target),
     /// Return a site to its last good Release, where that is safe
@@ -83,6 +93,7 @@ pub enum Command {
     Backup(repair::BackupArgs),
     /// Put a site's etcd back as a snapshot has it; all written since is lost
     Restore {
+        /// The site's name
         site: String,
         /// The snapshot
         #[arg(long, value_name = "FILE")]
@@ -90,13 +101,17 @@ pub enum Command {
     },
     /// Collect a site's stages, logs and facts in one file
     SupportBundle {
+        /// The site's name
         site: String,
         /// The file to write [default: SITE-support.tgz]
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
     },
     /// Delete a site from the hub; its nodes run on
-    Delete { site: String },
+    Delete {
+        /// The site's name
+        site: String,
+    },
 }
 
 pub async fn run(command: Command, connection: &Connection) -> Result<()> {

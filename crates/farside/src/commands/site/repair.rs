@@ -26,6 +26,7 @@ const RESTORE_PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
 pub struct BackupArgs {
+    /// The site's name
     site: String,
     /// The file to write, which will hold every Secret of the site
     #[arg(long, value_name = "FILE")]

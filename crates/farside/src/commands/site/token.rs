@@ -23,6 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The site's name
     site: String,
     #[command(flatten)]
     minting: Minting,

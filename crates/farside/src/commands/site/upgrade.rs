@@ -34,6 +34,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct Target {
+    /// The site's name
     site: String,
     /// Show each node's stages as they happen, and exit 1 if it fails or is blocked
     #[arg(long)]

@@ -37,15 +37,18 @@ enum Command {
     ApplicationList,
     /// Show one application
     ApplicationShow {
+        /// The application's name
         name: String,
         /// A property to show; may repeat
         #[arg(long = "column", value_name = "COLUMN")]
         columns: Vec<String>,
+        /// How to print it
         #[arg(long, value_enum, default_value_t = Layout::Table)]
         format: Layout,
     },
     /// Upload a package
     ApplicationUpload {
+        /// The package
         tarfile: PathBuf,
         #[command(flatten)]
         identity: ShortIdentity,
@@ -55,6 +58,7 @@ enum Command {
     },
     /// Apply an application
     ApplicationApply {
+        /// The application's name
         name: String,
         /// Refused: the modes belong to OpenStack's plugin
         #[arg(short, long)]
@@ -65,6 +69,7 @@ enum Command {
     },
     /// Update an application to another version
     ApplicationUpdate {
+        /// The new version's package
         tarfile: PathBuf,
         #[command(flatten)]
         identity: ShortIdentity,
@@ -76,9 +81,13 @@ enum Command {
     /// Delete an application that is not installed
     ApplicationDelete(Forced),
     /// Stop an apply, an update or a removal
-    ApplicationAbort { name: String },
+    ApplicationAbort {
+        /// The application's name
+        name: String,
+    },
     /// List an application's charts
     HelmOverrideList {
+        /// The application's name
         app: String,
         /// Show whether each is enabled
         #[arg(short, long)]
@@ -111,6 +120,7 @@ enum Command {
     HelmChartAttributeModify {
         #[command(flatten)]
         chart: Chart,
+        /// Whether the chart is installed
         #[arg(long, value_name = "true|false", required = true, action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
         enabled: bool,
     },
@@ -118,6 +128,7 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Forced {
+    /// The application's name
     name: String,
     /// Go on though its metadata forbids that, or something fails
     #[arg(short, long)]
