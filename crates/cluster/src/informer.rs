@@ -1,6 +1,6 @@
 //! One watch, its cache, and the tasks to wake when the cache changes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use crate::client::with_kind;
-use crate::observer::{Waker, Wakers};
+use crate::observer::{Waker, Wakers, sweep};
 use crate::{Backoff, Cluster, ClusterError};
 
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,8 +26,18 @@ pub(crate) struct Scope {
     pub labels: &'static str,
 }
 
-/// A namespace and a name. As an interest, an empty name is the namespace, and two are everything.
+/// A namespace and a name.
 type Key = (String, String);
+
+/// The part of a cache that is read.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Part {
+    One(Key),
+    /// An empty one means all of them.
+    Namespace(String),
+    /// By the owner's namespace and uid.
+    OwnedBy(Key),
+}
 
 pub(crate) struct Informer {
     cluster: Arc<Cluster>,
@@ -45,9 +55,11 @@ struct Shared {
 #[derive(Default)]
 struct Cache {
     objects: BTreeMap<Key, Arc<Object>>,
+    /// Each object's name, after its owner.
+    owned: BTreeSet<(Key, String)>,
     /// While set, the objects may be stale, and reads fail.
     broken: Option<ClusterError>,
-    interests: HashMap<Key, Wakers>,
+    interests: HashMap<Part, Wakers>,
     arrivals: Vec<mpsc::UnboundedSender<Arc<Object>>>,
 }
 
@@ -64,37 +76,19 @@ impl Informer {
         Arc::new(Self { cluster, shared, task })
     }
 
-    /// One object; or with an empty name, all those of the namespace.
-    pub async fn read(
-        &self,
-        namespace: &str,
-        name: &str,
-        waker: &Waker,
-    ) -> Result<Vec<Arc<Object>>, ClusterError> {
+    pub async fn read(&self, part: &Part, waker: &Waker) -> Result<Vec<Arc<Object>>, ClusterError> {
         let mut answered = self.shared.answered.subscribe();
         let _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, answered.wait_for(|done| *done)).await;
-        let key: Key = (namespace.into(), name.into());
         let mut cache = self.shared.cache.lock();
-        if cache.interests.len() == cache.interests.capacity() {
-            cache.interests.retain(|_, wakers| wakers.any_alive());
-        }
-        cache.interests.entry(key.clone()).or_default().add(waker);
+        sweep(&mut cache.interests, |wakers| wakers.any_alive());
+        cache.interests.entry(part.clone()).or_default().add(waker);
         if let Some(error) = &cache.broken {
             return Err(error.clone());
         }
         if !*answered.borrow() {
             return Err(self.cluster.silent());
         }
-        if !name.is_empty() {
-            return Ok(cache.objects.get(&key).cloned().into_iter().collect());
-        }
-        let within = |((found, _), _): &(&Key, _)| namespace.is_empty() || found == namespace;
-        Ok(cache
-            .objects
-            .range(key..)
-            .take_while(within)
-            .map(|(_, object)| object.clone())
-            .collect())
+        Ok(cache.read(part))
     }
 
     /// Every object once: those there now, then each as it is created.
@@ -109,26 +103,66 @@ impl Informer {
     }
 }
 
+fn owners(object: &Object) -> impl Iterator<Item = Key> {
+    let all = object.metadata.owner_references.iter().flatten();
+    all.map(|owner| (object.namespace().into(), owner.uid.clone()))
+}
+
 impl Cache {
+    fn read(&self, part: &Part) -> Vec<Arc<Object>> {
+        match part {
+            Part::One(key) => self.objects.get(key).cloned().into_iter().collect(),
+            Part::Namespace(namespace) => {
+                let from = self.objects.range((namespace.clone(), String::new())..);
+                from.take_while(|((found, _), _)| namespace.is_empty() || found == namespace)
+                    .map(|(_, object)| object.clone())
+                    .collect()
+            }
+            Part::OwnedBy(owner) => {
+                let from = self.owned.range((owner.clone(), String::new())..);
+                from.take_while(|(found, _)| found == owner)
+                    .filter_map(|(_, name)| {
+                        self.objects.get(&(owner.0.clone(), name.clone())).cloned()
+                    })
+                    .collect()
+            }
+        }
+    }
+
     fn put(&mut self, object: Arc<Object>) {
-        let key = key_of(&object);
-        let old = self.objects.insert(key.clone(), object.clone());
+        let old = self.objects.insert(key_of(&object), object.clone());
         if old.as_ref().is_none_or(|old| old.uid() != object.uid()) {
             self.arrivals.retain(|arrivals| arrivals.send(object.clone()).is_ok());
         }
-        if old.is_none_or(|old| old.metadata.resource_version != object.metadata.resource_version) {
-            self.wake(key);
+        if old
+            .as_ref()
+            .is_none_or(|old| old.metadata.resource_version != object.metadata.resource_version)
+        {
+            old.iter().for_each(|old| self.disown(old));
+            self.owned.extend(owners(&object).map(|owner| (owner, object.name().into())));
+            self.wake(&object);
         }
     }
 
     fn remove(&mut self, key: Key) {
-        self.objects.remove(&key);
-        self.wake(key);
+        if let Some(old) = self.objects.remove(&key) {
+            self.disown(&old);
+        }
     }
 
-    fn wake(&mut self, key: Key) {
-        for interest in [(key.0.clone(), String::new()), key, Key::default()] {
-            if let Some(mut wakers) = self.interests.remove(&interest) {
+    fn disown(&mut self, old: &Object) {
+        for owner in owners(old) {
+            self.owned.remove(&(owner, old.name().into()));
+        }
+        self.wake(old);
+    }
+
+    fn wake(&mut self, object: &Object) {
+        let places = [object.namespace(), ""].map(|own| Part::Namespace(own.into()));
+        for part in
+            owners(object).map(Part::OwnedBy).chain(places).chain([Part::One(key_of(object))])
+        {
+            if let Some(mut wakers) = self.interests.remove(&part) {
                 wakers.wake();
             }
         }
@@ -215,4 +249,45 @@ async fn list_and_watch(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn object(namespace: &str, name: u8, owner: u8, version: usize) -> Arc<Object> {
+        let owner =
+            json!({"apiVersion": "v1", "kind": "Pod", "name": "x", "uid": owner.to_string()});
+        let metadata = json!({"namespace": namespace, "name": name.to_string(), "resourceVersion": version.to_string(), "ownerReferences": [owner]});
+        Arc::new(
+            Object::from_value(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata}))
+                .unwrap(),
+        )
+    }
+
+    proptest! {
+        #[test]
+        fn an_owner_reads_its_own_and_is_woken_by_no_others(
+            changes in prop::collection::vec(("[ab]", 0..4u8, 0..3u8, any::<bool>()), 0..40),
+        ) {
+            let (mut cache, part) = (Cache::default(), Part::OwnedBy(("a".into(), "1".into())));
+            let versions = |all: Vec<Arc<Object>>| Vec::from_iter(all.iter().map(|own| own.metadata.resource_version.clone()));
+            for (version, (namespace, name, owner, is_removed)) in changes.into_iter().enumerate() {
+                let (before, waker) = (versions(cache.read(&part)), Waker::default());
+                cache.interests.entry(part.clone()).or_default().add(&waker);
+                let changed = object(&namespace, name, owner, version);
+                if is_removed { cache.remove(key_of(&changed)) } else { cache.put(changed) }
+
+                let mut expected = cache.read(&Part::Namespace("a".into()));
+                expected.retain(|own| owners(own).any(|(_, uid)| uid == "1"));
+                let after = versions(cache.read(&part));
+                prop_assert_eq!(&after, &versions(expected));
+                prop_assert_eq!(waker.notified().now_or_never().is_some(), before != after);
+            }
+        }
+    }
 }

@@ -33,7 +33,7 @@ pub use error::{ClusterError, SITE_UNREACHABLE, root_cause};
 pub use kubeconfig::{from_tenant, single_context};
 pub use logins::registry_login;
 pub use objects::{Files, Live, Objects};
-pub use observer::{Observer, Signal};
+pub use observer::{Observer, Signal, sweep};
 pub use report::Report;
 pub use subject::{Subject, drop_nulls};
 

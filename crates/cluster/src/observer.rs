@@ -2,16 +2,26 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::sync::{Arc, Weak};
 
 use farside_api::{Kind, Object, ObjectRef, kinds};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::informer::Scope;
+use crate::informer::{Part, Scope};
 use crate::{Cluster, ClusterError};
 
 pub(crate) type Waker = Arc<Notify>;
+
+/// Drops what is dead from a map that is about to grow. The room that it leaves puts the next sweep
+/// off, so that a map which stays full is not swept for each entry.
+pub fn sweep<K: Eq + Hash, V>(map: &mut HashMap<K, V>, mut is_alive: impl FnMut(&V) -> bool) {
+    if map.len() == map.capacity() {
+        map.retain(|_, own| is_alive(own));
+        map.reserve(map.len());
+    }
+}
 
 /// Tasks to wake once. Each signs up again when it next reads.
 #[derive(Default)]
@@ -19,9 +29,7 @@ pub(crate) struct Wakers(HashMap<usize, Weak<Notify>>);
 
 impl Wakers {
     pub fn add(&mut self, waker: &Waker) {
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, waker| waker.strong_count() > 0);
-        }
+        sweep(&mut self.0, |waker| waker.strong_count() > 0);
         self.0.insert(Arc::as_ptr(waker) as usize, Arc::downgrade(waker));
     }
 
@@ -91,7 +99,8 @@ impl Observer {
         if object.name.is_empty() {
             return Ok(None);
         }
-        Ok(self.read(cluster, &object.kind, &object.namespace, &object.name, "").await?.pop())
+        let part = |namespace| Part::One((namespace, object.name.clone()));
+        Ok(self.read(cluster, &object.kind, &object.namespace, part, "").await?.pop())
     }
 
     /// The objects of a namespace, or of all if it is empty, that match a label selector.
@@ -102,7 +111,18 @@ impl Observer {
         namespace: &str,
         labels: &'static str,
     ) -> Result<Vec<Arc<Object>>, ClusterError> {
-        self.read(cluster, kind, namespace, "", labels).await
+        self.read(cluster, kind, namespace, Part::Namespace, labels).await
+    }
+
+    /// The objects that `owner` has in its own namespace. Others there neither cost nor wake.
+    pub async fn owned_by(
+        &self,
+        cluster: &Arc<Cluster>,
+        kind: &Kind,
+        owner: &Object,
+    ) -> Result<Vec<Arc<Object>>, ClusterError> {
+        let part = |namespace| Part::OwnedBy((namespace, owner.uid().into()));
+        self.read(cluster, kind, owner.namespace(), part, "").await
     }
 
     async fn read(
@@ -110,12 +130,13 @@ impl Observer {
         cluster: &Arc<Cluster>,
         kind: &Kind,
         namespace: &str,
-        name: &str,
+        part_of: impl FnOnce(String) -> Part,
         labels: &'static str,
     ) -> Result<Vec<Arc<Object>>, ClusterError> {
         self.reach(cluster).await?;
         // If discovery fails, so does the watch, which then tells when the trouble is over.
         let namespace = if cluster.is_namespaced(kind).await == Ok(false) { "" } else { namespace };
+        let part = part_of(namespace.into());
         let mut is_wide =
             cluster.narrow_kinds.lock().as_ref().is_some_and(|narrow| !narrow.contains(kind));
         // Secrets and ConfigMaps are too many, and too seldom read, to hold them all.
@@ -125,7 +146,7 @@ impl Observer {
             let informer =
                 cluster.informer(Scope { kind: kind.clone(), namespace: watched.into(), labels });
             self.hold(&informer);
-            match informer.read(namespace, name, &self.waker).await {
+            match informer.read(&part, &self.waker).await {
                 Err(ClusterError::Refused { code: 403, .. }) if is_wide => {
                     cluster.narrow_kinds.lock().get_or_insert_default().insert(kind.clone());
                     is_wide = false;

@@ -20,12 +20,8 @@ pub(crate) async fn registrations(
     observer: &Observer,
     site: &Object,
 ) -> Result<Vec<RegistrationSpec>, ClusterError> {
-    let all = observer.list(fleet.hub(), &kinds::REGISTRATION, site.namespace(), "").await?;
-    Ok(all
-        .iter()
-        .filter(|node| node.is_owned_by(site))
-        .filter_map(|node| node.spec().ok())
-        .collect())
+    let all = observer.owned_by(fleet.hub(), &kinds::REGISTRATION, site).await?;
+    Ok(all.iter().filter_map(|node| node.spec().ok()).collect())
 }
 
 impl Reconciler for Keeper {

@@ -21,9 +21,7 @@ impl Limiter {
     }
     pub fn admits(&self, address: IpAddr, now: Instant) -> bool {
         let mut debts = self.0.lock();
-        if debts.len() == debts.capacity() {
-            debts.retain(|_, paid| *paid > now);
-        }
+        farside_cluster::sweep(&mut debts, |paid| *paid > now);
         let paid = debts.entry(address).or_insert(now);
         let admits = *paid < now + SPACING * BURST;
         if admits {

@@ -110,10 +110,8 @@ impl Console {
                 status,
             })
         };
-        let registrations =
-            observer.list(&self.hub, &kinds::REGISTRATION, &name.namespace, "").await?;
-        let mut nodes: Vec<_> =
-            registrations.iter().filter(|own| own.is_owned_by(&site)).filter_map(node).collect();
+        let registrations = observer.owned_by(&self.hub, &kinds::REGISTRATION, &site).await?;
+        let mut nodes: Vec<_> = registrations.iter().filter_map(node).collect();
         nodes.sort_by_key(|own| own.spec.registered_at);
         let functions =
             observer.list(&self.hub, &kinds::NF_DEPLOYMENT, &name.namespace, "").await?;
