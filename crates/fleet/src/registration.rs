@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use farside_api::restored::UNCONFIRMED;
 use farside_api::site::{
     Progress, RegistrationSpec, RegistrationStatus, SiteSpec, SiteState, SiteStatus, Stage,
 };
@@ -54,10 +55,11 @@ impl Reconciler for Reporter {
                 return Ok(Next::At(fleet.switchboard.settled));
             }
             Some(member) => {
-                let (state, mut message) = verdict::of_node(
-                    &upgrade::judged(&SiteSpec::in_effect(&site).unwrap_or_default(), &standing),
-                    (member, line.report.as_ref()),
-                );
+                let mut by =
+                    upgrade::judged(&SiteSpec::in_effect(&site).unwrap_or_default(), &standing);
+                // It has no orders, so it is not installing the Release that a backup names.
+                by.release.take_if(|_| site.annotation(UNCONFIRMED).is_some());
+                let (state, mut message) = verdict::of_node(&by, (member, line.report.as_ref()));
                 if let Some(since) = line.last_heard.filter(|_| state == SiteState::Unknown) {
                     message = format!("{message}; it was last heard at {since:.0}");
                 }
