@@ -7,6 +7,8 @@ use serde_json::{Map, Value};
 
 const MAX_DEPTH: usize = 30;
 const MAX_INDEX: usize = 65_536;
+/// Places of lists that one text passes over, each of which becomes a null.
+const MAX_SKIPPED: usize = 4 * MAX_INDEX;
 
 /// It never quotes the text, which may be a Secret's.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -19,6 +21,8 @@ pub enum SetError {
     OpenList,
     #[error("its keys are nested more than 30 deep")]
     TooDeep,
+    #[error("its indexes leave more than 262,144 places empty; number each list from 0")]
+    TooSparse,
 }
 
 /// How the text after `=` is read.
@@ -48,9 +52,9 @@ fn until(input: &mut Input, stops: &str) -> (String, Option<char>) {
 }
 
 pub fn set_values(values: &mut Value, assignments: &str, mode: SetMode) -> Result<(), SetError> {
-    let input = &mut assignments.chars().peekable();
+    let (input, skipped) = (&mut assignments.chars().peekable(), &mut 0);
     while input.peek().is_some() {
-        let slot = place(values, input)?;
+        let slot = place(values, input, skipped)?;
         *slot = match mode {
             SetMode::Literal => input.collect::<String>().into(),
             _ if input.next_if_eq(&'{').is_some() => list(input, mode)?,
@@ -62,12 +66,16 @@ pub fn set_values(values: &mut Value, assignments: &str, mode: SetMode) -> Resul
 
 /// `path` is written as the left side of `--set`.
 pub fn set_value(values: &mut Value, path: &str, value: Value) -> Result<(), SetError> {
-    *place(values, &mut format!("{path}=").chars().peekable())? = value;
+    *place(values, &mut format!("{path}=").chars().peekable(), &mut 0)? = value;
     Ok(())
 }
 
 /// Reads a path and its `=`, making whatever lies along it.
-fn place<'a>(mut at: &'a mut Value, input: &mut Input) -> Result<&'a mut Value, SetError> {
+fn place<'a>(
+    mut at: &'a mut Value,
+    input: &mut Input,
+    skipped: &mut usize,
+) -> Result<&'a mut Value, SetError> {
     let mut stop = Some('.');
     for _ in 0..=MAX_DEPTH {
         match stop {
@@ -90,6 +98,10 @@ fn place<'a>(mut at: &'a mut Value, input: &mut Input) -> Result<&'a mut Value, 
                     .ok()
                     .filter(|index| *index <= MAX_INDEX)
                     .ok_or(SetError::Index)?;
+                *skipped += index.saturating_sub(at.as_array().map_or(0, Vec::len));
+                if *skipped > MAX_SKIPPED {
+                    return Err(SetError::TooSparse);
+                }
                 let mut items =
                     if let Value::Array(items) = at.take() { items } else { Vec::new() };
                 items.resize(items.len().max(index + 1), Value::Null);
@@ -158,6 +170,7 @@ mod tests {
             ("a=x,y", Typed, Err(SetError::NoValue)),
             ("a[99999]=1", Typed, Err(SetError::Index)),
             ("a={x", Typed, Err(SetError::OpenList)),
+            ("a[60000]=,b[60000]=,c[60000]=,d[60000][60000]=", Typed, Err(SetError::TooSparse)),
         ] {
             assert_eq!(set(text, mode), expected, "{text}");
         }

@@ -7,6 +7,8 @@ use super::Entry;
 
 /// A title and notes may come before the headings.
 const ROWS_SEARCHED: usize = 20;
+/// The most that a spreadsheet has.
+const MAX_COLUMNS: usize = 16_384;
 
 #[derive(Debug, PartialEq)]
 enum Column {
@@ -82,6 +84,10 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = StringRecord> {
 }
 
 fn columns(headings: &StringRecord) -> Result<Vec<Option<Column>>> {
+    ensure!(
+        headings.len() <= MAX_COLUMNS,
+        "it has more than 16,384 columns; is each site on a line of its own?"
+    );
     let mut columns = Vec::new();
     for heading in headings {
         let column = Column::of(heading);
@@ -115,9 +121,9 @@ pub(super) fn parse(text: &str) -> Result<Vec<(String, Entry)>> {
     let headings = rows.next().unwrap_or_default();
     let columns = columns(&headings)?;
     let needed = columns.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+    let has_odd_quote = text.matches('"').count() % 2 == 1;
     let entry = |row: &StringRecord| {
-        let is_open =
-            row.iter().any(|cell| cell.contains('\n')) && text.matches('"').count() % 2 == 1;
+        let is_open = has_odd_quote && row.iter().any(|cell| cell.contains('\n'));
         ensure!(!is_open, "a quote is never closed");
         ensure!(
             row.len() >= needed,
