@@ -3,7 +3,7 @@
 //! Helm calls a revision deployed as soon as it is applied, as it does not wait. So the history
 //! is what knows the outcome: an entry stays pending until its revision is healthy or has failed.
 
-use farside_api::flux::{Reason, ReleaseState, Snapshot};
+use farside_api::flux::{Reason, ReleaseAction, ReleaseState, Snapshot};
 use farside_api::restored::UNCONFIRMED;
 use farside_cluster::helm_storage::Release;
 
@@ -15,7 +15,7 @@ const KEPT: usize = 5;
 /// A spec from a backup must not replace what was released after that was made. The hold ends when
 /// the spec describes that release, and not at any change: the hub itself changes specs.
 pub(super) async fn hold_if_ahead(
-    pass: &Pass<'_>,
+    pass: &mut Pass<'_>,
     latest: Option<&Release>,
     is_wanted: bool,
 ) -> Result<(), Halt> {
@@ -23,14 +23,17 @@ pub(super) async fn hold_if_ahead(
         return Ok(());
     }
     let known = pass.status.history.first().map_or(0, |entry| entry.version);
-    if let Some(found) =
-        latest.map(Release::snapshot).filter(|own| own.version > known && !is_wanted)
-    {
+    let ahead = latest.map(Release::snapshot).filter(|own| own.version > known);
+    if let Some(found) = ahead.as_ref().filter(|_| !is_wanted) {
         let why = format!(
             "the site has {}@{} as revision {}, which is ahead of the backup, and is left as it is; give this that chart and its values, or remove the annotation {UNCONFIRMED} to replace them",
             found.chart_name, found.chart_version, found.version
         );
         return Err(Halt::failed(Reason::StateError, why));
+    }
+    // Taken for the install that the backup remembers, it would be uninstalled if it failed.
+    if ahead.is_some() {
+        pass.status.last_attempted_release_action = Some(ReleaseAction::Upgrade);
     }
     let confirmed = serde_json::json!({"metadata": {"annotations": {UNCONFIRMED: null}}});
     pass.engine.clusters.hub().merge(&pass.object.reference(), &confirmed).await?;
