@@ -13,6 +13,7 @@ use farside_link::protocol::path;
 use farside_manifest::clean_path;
 use futures::StreamExt;
 use futures::future::try_join_all;
+use tokio::time::Instant;
 
 use crate::Agent;
 use crate::planner::Answer;
@@ -20,9 +21,15 @@ use crate::stages::{Hopeless, Node, Queued};
 
 /// Orders reach a site's nodes at about the same time.
 const SENIOR_PATIENCE: Duration = Duration::from_secs(10);
+/// A node that is busy storing a large file, or changing its agent, misses an answer or two.
+const SHARER_PATIENCE: Duration = Duration::from_secs(30);
 
 const AT_ONCE: usize = 4;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+
+fn awaiting(senior: &Member) -> anyhow::Error {
+    Queued(format!("waiting for {} to download the Release", senior.name)).into()
+}
 
 impl Node {
     /// The first control node fetches from the hub, and the others from it.
@@ -37,10 +44,7 @@ impl Node {
                     })
                     .await;
                 if shared.is_ok() || !has_all {
-                    return shared.map_err(|_| {
-                        Queued(format!("waiting for {} to download the Release", senior.name))
-                            .into()
-                    });
+                    return shared.map_err(|_| awaiting(senior));
                 }
             }
             let tunnel = self.agent.tunnel.borrow().clone();
@@ -67,7 +71,15 @@ impl Node {
             match self.ask::<Answer>(senior, "ping", &false).await {
                 Ok(answer) if answer.is_blocked => {}
                 Ok(answer) if answer.release == self.orders().release.name => {
+                    self.sharer.send_replace(Some((senior.key_id.clone(), Instant::now())));
                     return Ok(Some((senior, answer.passed.contains(&Stage::Agent))));
+                }
+                Err(_)
+                    if self.sharer.borrow().as_ref().is_some_and(|(key, heard)| {
+                        *key == senior.key_id && heard.elapsed() < SHARER_PATIENCE
+                    }) =>
+                {
+                    return Err(awaiting(senior));
                 }
                 _ => anyhow::ensure!(
                     self.ordered_at.elapsed() > SENIOR_PATIENCE,
@@ -82,7 +94,7 @@ impl Node {
 
 pub(crate) fn paced(body: Body, bytes_a_second: Option<u64>) -> Body {
     let Some(limit) = bytes_a_second else { return body };
-    let (started, mut bytes) = (tokio::time::Instant::now(), 0);
+    let (started, mut bytes) = (Instant::now(), 0);
     Body::from_stream(body.into_data_stream().then(move |chunk| {
         bytes += chunk.as_ref().map_or(0, |chunk| chunk.len());
         let due = tokio::time::sleep_until(

@@ -68,6 +68,8 @@ pub(crate) struct Node {
     pub site: ObjectRef,
     pub release: ReleaseSpec,
     pub ordered_at: Instant,
+    /// The node that it last fetched from, and when that answered.
+    pub sharer: tokio::sync::watch::Sender<Option<(farside_api::site::KeyId, Instant)>>,
     ticket: Ticket,
     goal: Goal,
     /// It has never finished a Release.
@@ -143,6 +145,7 @@ impl Node {
             pki: Pki::at(agent.state.folder()),
             has_images: false.into(),
             ordered_at: Instant::now(),
+            sharer: Default::default(),
             ordered,
             me,
             release,
