@@ -72,14 +72,33 @@ pub(crate) enum Link {
 }
 
 macro_rules! stored {
-    ($($type:ty: $file:literal),*) => {$(
-        impl Stored for $type {
+    ($($type:ty: $file:literal),*) => {
+        $(impl Stored for $type {
             const FILE: &str = $file;
+        })*
+        const FILES: &[&str] = &[$($file),*];
+
+        /// Each file's data, as read into its type.
+        #[cfg(test)]
+        fn read_all(state: &State) -> Result<Vec<Value>> {
+            Ok(vec![$(json!(state.read::<$type>()?)),*])
         }
-    )*};
+    };
 }
-stored!(Ticket: "enrolment.json", Ordered: "orders.json", Progress: "progress.json", Services: "services.json", Membership: "etcd.json");
-stored!(Ledger: "ledger.json", Installed: "installed.json", Trial: "trial.json", Starts: "supervisor.json");
+stored!(
+    Ticket: "enrolment.json", Ordered: "orders.json", Progress: "progress.json",
+    Services: "services.json", Membership: "etcd.json", Ledger: "ledger.json",
+    Installed: "installed.json", Trial: "trial.json", Starts: "supervisor.json"
+);
+
+fn refuse_later(stored: &Value) -> Result<()> {
+    let version = stored["version"].as_u64().unwrap_or_default();
+    ensure!(
+        version <= FORMAT,
+        "its format is {version}, so a later Farside wrote it; run that one"
+    );
+    Ok(())
+}
 
 #[derive(Debug, Clone)]
 pub(crate) struct State(PathBuf);
@@ -99,11 +118,8 @@ impl State {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             bytes => {
                 let stored: Value = serde_json::from_slice(&bytes?)?;
-                ensure!(
-                    stored["version"] == FORMAT,
-                    "its format is {}, and this Farside knows {FORMAT}",
-                    stored["version"]
-                );
+                refuse_later(&stored)?;
+                ensure!(stored["version"] == FORMAT, "it has no version; restore it");
                 Ok(Some(T::deserialize(&stored["data"])?))
             }
         };
@@ -118,8 +134,21 @@ impl State {
         .map(drop)
     }
 
+    /// Some files are written without being read first, so all are looked at before any is.
+    fn refuse_later_files(&self) -> Result<()> {
+        farside_artifacts::refuse_later_store(&self.0.join("blobs"))?;
+        for file in FILES.iter().map(|name| self.0.join(name)) {
+            let stored =
+                std::fs::read(&file).ok().and_then(|text| serde_json::from_slice(&text).ok());
+            refuse_later(&stored.unwrap_or_default())
+                .with_context(|| format!("cannot use {}", file.display()))?;
+        }
+        Ok(())
+    }
+
     /// Held for as long as `role` runs on this folder.
     pub fn lock(&self, role: &str) -> Result<File> {
+        self.refuse_later_files()?;
         let open = || {
             std::os::unix::fs::DirBuilderExt::mode(
                 std::fs::DirBuilder::new().recursive(true),
@@ -210,5 +239,32 @@ mod tests {
             format!("{:#}", state.read::<Services>().unwrap_err())
                 .contains("services.json: its format is 2")
         );
+        assert!(format!("{:#}", state.lock("node").unwrap_err()).contains("a later Farside"));
+        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_folder_of_the_first_format_opens_whole() {
+        let (sample, folder) =
+            (include_bytes!("../../../formats/1/node.tar.gz"), tempfile::tempdir().unwrap());
+        farside_manifest::Tree::unpack(sample).unwrap().write_to(folder.path()).unwrap();
+        let state = State::at(folder.path());
+        state.lock("agent").unwrap();
+        for (file, read) in FILES.iter().zip(read_all(&state).unwrap()) {
+            let text = std::fs::read_to_string(state.folder().join(file)).unwrap();
+            let (stored, read) = (text.parse::<Value>().unwrap(), farside_manifest::leaves(&read));
+            for (path, leaf) in farside_manifest::leaves(&stored["data"]) {
+                assert_eq!(
+                    read.get(&path).map_or(&Value::Null, |own| own.value),
+                    leaf.value,
+                    "{file}: {path}"
+                );
+            }
+        }
+        let (ticket, ordered): (Ticket, Ordered) =
+            (state.read().unwrap().unwrap(), state.read().unwrap().unwrap());
+        crate::uplink::verified(&ticket, &ordered.orders.release).unwrap();
+        let key = state.key().unwrap().id();
+        assert!(ordered.orders.nodes.iter().any(|member| member.key_id == key));
     }
 }

@@ -1,6 +1,7 @@
 //! The blob store, images, and getting the programs that Farside runs.
 
 mod blobs;
+mod format;
 mod held_images;
 mod image;
 mod process;
@@ -9,6 +10,7 @@ mod signature;
 mod store;
 
 pub use blobs::{Blobs, Incoming, digest_of};
+pub use format::{is_later_name, refuse_later_store};
 pub use held_images::{MAX_MANIFEST_BYTES, Manifest};
 pub use image::{Image, busybox_image, farside_image};
 pub use process::tied_command;

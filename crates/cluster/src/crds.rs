@@ -10,14 +10,26 @@ use crate::{Cluster, ClusterError, drop_nulls};
 const DIGEST: &str = "farside.dev/digest";
 
 /// Creates the CRDs that are missing, updates those that are ours, and waits until all are served.
+/// If a later Farside wrote one of them, none is changed.
 pub async fn ensure_crds(cluster: &Cluster, crds: Vec<Value>) -> Result<(), ClusterError> {
-    let mut kinds = Vec::new();
-    for mut crd in crds {
+    let (mut kinds, mut present) = (Vec::new(), Vec::new());
+    for crd in &crds {
+        let name = ObjectRef::of_manifest(crd);
+        let found = cluster.get(&name).await?;
+        let ours = found.as_ref().filter(|found| found.label(MANAGED_BY) == Some("farside"));
+        if let Some(part) = ours.and_then(|found| later_part(found.items("/spec/versions"), crd)) {
+            return Err(ClusterError::Invalid(format!(
+                "{name} has {part}, so a later Farside wrote it, and this one would lose what is stored there; run that one"
+            )));
+        }
+        present.push(found);
+    }
+    for (mut crd, found) in crds.into_iter().zip(present) {
         let name = ObjectRef::of_manifest(&crd);
         let text = |pointer| crd.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let wanted = text("/spec/versions/0/name");
         let kind = Kind::new(format!("{}/{wanted}", text("/spec/group")), text("/spec/names/kind"));
-        match cluster.get(&name).await? {
+        match found {
             Some(found) if found.label(MANAGED_BY) != Some("farside") => {
                 let serves = |v: &Value| v["name"] == wanted && v["served"] == true;
                 if !found.items("/spec/versions").iter().any(serves) {
@@ -45,6 +57,31 @@ pub async fn ensure_crds(cluster: &Cluster, crds: Vec<Value>) -> Result<(), Clus
         cluster.await_kind(&kind).await?;
     }
     Ok(())
+}
+
+/// A version or a field that `crd` lacks. Farside never removes one, so a later build added it.
+fn later_part(versions: &[Value], crd: &Value) -> Option<String> {
+    fn later_field(found: &Value, own: &Value) -> Option<String> {
+        let mut fields = found["properties"].as_object().into_iter().flatten();
+        let named = fields.find_map(|(name, found)| match own["properties"].get(name) {
+            Some(own) => Some(format!(".{name}{}", later_field(found, own)?)),
+            None => Some(format!(".{name}")),
+        });
+        named.or_else(|| {
+            ["items", "additionalProperties"]
+                .iter()
+                .find_map(|key| later_field(found.get(key)?, &own[key]))
+        })
+    }
+    versions.iter().find_map(|found| {
+        let mut known = crd["spec"]["versions"].as_array().into_iter().flatten();
+        let Some(own) = known.find(|own| own["name"] == found["name"]) else {
+            return Some(format!("the version {}", found["name"].as_str()?));
+        };
+        let field =
+            later_field(&found["schema"]["openAPIV3Schema"], &own["schema"]["openAPIV3Schema"]);
+        Some(format!("the field {}", field?))
+    })
 }
 
 fn digest(crd: &Value) -> String {
@@ -88,5 +125,25 @@ impl Cluster {
             self.await_kind(&Kind::new(api_version, text(&crd["spec"]["names"]["kind"]))).await?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_was_added_shows_a_later_build() {
+        let version = |name, spec| json!({"name": name, "schema": {"openAPIV3Schema": {"properties": {"spec": spec}}}});
+        let fields = |inner| json!({"properties": {"nodes": {"items": {"properties": inner}}}});
+        let own =
+            json!({"spec": {"versions": [version("v1", fields(json!({"name": {}, "role": {}})))]}});
+        for (found, expected) in [
+            (version("v1", fields(json!({"name": {"description": "other"}}))), None),
+            (version("v1", fields(json!({"rack": {}}))), Some("the field .spec.nodes.rack")),
+            (version("v2", json!({})), Some("the version v2")),
+        ] {
+            assert_eq!(later_part(&[found], &own).as_deref(), expected);
+        }
     }
 }

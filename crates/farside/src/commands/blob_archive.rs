@@ -3,9 +3,9 @@
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use farside_api::Digest;
-use farside_artifacts::Blobs;
+use farside_artifacts::{Blobs, is_later_name};
 
 /// Where the two lie in the file.
 pub struct BlobArchive {
@@ -53,6 +53,8 @@ impl BlobArchive {
                 String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
             if name == self.description {
                 entry.take(self.most_mib << 20).read_to_end(&mut description)?;
+            } else if is_later_name(&name, self.description) {
+                bail!("it holds {name}, so a later Farside wrote it; open it with that one");
             } else if let Some(Ok(digest)) =
                 name.strip_prefix(self.blobs).map(|hex| Digest::try_from(format!("sha256:{hex}")))
             {

@@ -92,6 +92,13 @@ fn claim(state: &Path) -> Result<(PathBuf, File)> {
     Ok((state.canonicalize()?, lock))
 }
 
+fn refuse_later_stores(state: &Path) -> Result<()> {
+    let namespaces = state.join("packages").read_dir().into_iter().flatten().flatten();
+    let packages = namespaces.flat_map(|own| [own.path().join("images"), own.path()]);
+    let mut stores = packages.chain(["artifacts", "releases"].map(|own| state.join(own)));
+    stores.try_for_each(|own| farside_artifacts::refuse_later_store(&own))
+}
+
 impl Controllers {
     pub fn set_ready(&self) {
         self.is_ready.store(true, Ordering::Relaxed);
@@ -134,6 +141,7 @@ impl Controllers {
             .context("there is no home folder; give --state-dir")?;
         let (state, _lock) = claim(&state)
             .with_context(|| format!("cannot use {}; give another --state-dir", state.display()))?;
+        refuse_later_stores(&state)?;
         // The lock proves that an earlier holder of this name is dead, so a restart need not wait.
         let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let identity =

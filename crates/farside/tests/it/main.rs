@@ -13,6 +13,7 @@ mod existing_clusters;
 mod faults;
 mod fields;
 mod fleet;
+mod formats;
 mod helm_options;
 mod high_availability;
 mod kustomizations;

@@ -83,13 +83,23 @@ impl Folder {
                 release.name().split('.').all(farside_api::is_label),
                 "metadata.name is missing, or is not a valid name"
             );
+            let kind = release.type_of();
             ensure!(
-                release.type_of() == kinds::RELEASE,
+                kind.is(&kinds::RELEASE),
                 "it is not a Release of {}",
                 kinds::RELEASE.api_version
             );
+            ensure!(
+                kind == kinds::RELEASE,
+                "it is of {}, so a later Farside wrote it; open it with that one",
+                kind.api_version
+            );
             let (spec, unknown) = release.spec_and_unknown_fields::<ReleaseSpec>()?;
-            ensure!(unknown.is_empty(), "a Release has no {}", unknown.join(", "));
+            ensure!(
+                unknown.is_empty(),
+                "a Release has no {}; remove that, or if a later Farside wrote it, open it with that one",
+                unknown.join(", ")
+            );
             ensure!(spec.agent_file().is_some(), "spec.agent lacks {}", ReleaseSpec::AGENT_FILE);
             ensure!(
                 spec.os.is_none_or(|os| os.files.len() == usize::from(os.driver.is_some())),
