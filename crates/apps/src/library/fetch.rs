@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use farside_api::app::{
     AppPackageSpec, AppPackageStatus, ChartSource, GitSource, HeldImage, Image, ImageName,
 };
@@ -92,10 +92,12 @@ impl Library {
             }
         };
         let digest = Digest::of(&archive);
-        ensure!(
-            known.as_ref().is_none_or(|known| *known == digest),
-            "its source now gives {digest}; make a new AppPackage for that"
-        );
+        if known.as_ref().is_some_and(|known| *known != digest) {
+            let why = format!("its source now gives {digest}; make a new AppPackage for that");
+            // A restore may yet bring back the archive that the hub once had.
+            let was_held = package.at("/status/contents").is_some();
+            return Err(if was_held { Wait(why).into() } else { anyhow!(why) });
+        }
         // Whatever else an address gives must not be kept, as a tenant could then read it.
         let hints = super::hints(package)?;
         let check = move || Package::whole(&Files::unpack(&archive)?, &hints).map(|_| archive);

@@ -18,6 +18,7 @@ async fn a_site_finds_a_restored_hub_and_is_held_where_it_is_ahead() {
     case.apply(case.app_set(json!({"selector": {}, "template": {"values": {"word": "one"}}})))
         .await;
     succeeded(case.watch());
+    // This replaces the AppSet's chart too, so only the backup still has that.
     case.publish("1.0.0", &[("templates/a.yaml", config_map("plain", "{{ .Values.word }}"))]).await;
     let plain = case
         .apply(release(case.name, json!({"releaseName": "plain", "values": {"word": "old"}})))
