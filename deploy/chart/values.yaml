@@ -17,6 +17,11 @@ proxy:
 store:
   size: 20Gi
   storageClass: ""
+  # s3://BUCKET[/PREFIX], in place of the volume; and a Secret of AWS_ACCESS_KEY_ID and the like.
+  url: ""
+  secret: ""
+# Of the hub. More than one need store.url.
+replicas: 1
 
 # Namespaces whose objects act with this program's own rights.
 trustedNamespaces: []

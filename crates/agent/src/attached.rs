@@ -35,7 +35,8 @@ pub async fn run_attached(
     };
     let key =
         NodeKey::from_pem(&String::from_utf8_lossy(&data_of(&secret, "key").unwrap_or_default()));
-    let agent = Agent::new(options, key.with_context(|| format!("cannot use {name}"))?, None)?;
+    let key = key.with_context(|| format!("cannot use {name}"))?;
+    let agent = Arc::new(Agent::new(options, key, None)?);
     agent.api.send_replace(Some(cluster.clone()));
 
     crate::answer_probes(&agent, health_port).await?;

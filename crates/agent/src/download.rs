@@ -127,7 +127,7 @@ impl Agent {
                 Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                     Err(Hopeless(format!("{error}. Run `farside release push` again")).into())
                 }
-                written => anyhow::Ok(written?),
+                written => anyhow::Ok(written.map(drop)?),
             }
         };
         if !blobs.has(&file.digest) {

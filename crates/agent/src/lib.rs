@@ -12,6 +12,7 @@ mod maintenance;
 mod memory;
 mod peers;
 mod planner;
+mod simulated;
 mod stages;
 mod state;
 mod succession;
@@ -31,6 +32,7 @@ use tokio::sync::watch;
 
 pub use attached::run_attached;
 pub use balancer::balance;
+pub use simulated::{Cue, Tally, simulate};
 pub use supervisor::supervise;
 pub use token_source::enrol;
 
@@ -60,10 +62,12 @@ struct Agent {
     api: watch::Sender<Option<Arc<Cluster>>>,
     /// It has set up the pod network since it started.
     has_network: std::sync::atomic::AtomicBool,
+    /// Set in a load fleet.
+    stand_in: Option<simulated::StandIn>,
 }
 
 impl Agent {
-    fn new(options: Options, key: NodeKey, digest: Option<Digest>) -> Result<Arc<Self>> {
+    fn new(options: Options, key: NodeKey, digest: Option<Digest>) -> Result<Self> {
         let state = State::at(&options.state);
         let report = Report {
             progress: state.read()?,
@@ -73,17 +77,18 @@ impl Agent {
             trouble: Some("it is starting".into()),
             ..Report::default()
         };
-        Ok(Arc::new(Self {
+        Ok(Self {
             orders: watch::Sender::new(state.read()?.map(Arc::new)),
             report: watch::Sender::new(report),
             tunnel: watch::Sender::default(),
             api: watch::Sender::default(),
             has_network: false.into(),
+            stand_in: None,
             options,
             state,
             key,
             digest,
-        }))
+        })
     }
 
     fn update_report(&self, change: impl FnOnce(&mut Report)) {
@@ -108,7 +113,7 @@ pub async fn run(options: Options, health_port: Option<u16>) -> Result<()> {
     let (digest, _) = farside_artifacts::digest_of(&std::env::current_exe()?)
         .context("cannot read the agent's own binary")?;
     tracing::info!(key = key.id().short(), %digest, "agent started");
-    let agent = Agent::new(options, key, Some(digest))?;
+    let agent = Arc::new(Agent::new(options, key, Some(digest))?);
     if let Err(error) = answer_probes(&agent, health_port).await {
         tracing::warn!("{error:#}");
     }

@@ -1,6 +1,7 @@
 //! The way to the hub: enrol if need be, open the tunnel, and report through it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -19,7 +20,7 @@ use farside_link::protocol::{
 };
 use farside_link::tls::{self, Pin};
 use farside_link::token::{Ticket, Token};
-use farside_link::{Side, Tunnel, dial};
+use farside_link::{Side, Tunnel, dial, dial_from};
 use farside_node::{network, write_private};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout};
@@ -38,10 +39,12 @@ const SYNC_SPACING: Duration = Duration::from_millis(100);
 pub(crate) async fn keep(agent: &Arc<Agent>) {
     let (mut retries, mut complaint) = (RETRIES, String::new());
     loop {
-        let error = match connect(agent).await {
+        let counters = agent.stand_in.as_ref().map(|own| &own.counters);
+        let error = match Box::pin(connect(agent)).await {
             Ok(None) => return,
             Ok(Some((ticket, stream))) => {
                 tracing::info!(hub = ticket.endpoint, "the tunnel is open");
+                counters.map(|own| own.tunnels_opened.fetch_add(1, Relaxed));
                 let (opened, error) = (Instant::now(), carry(agent, &ticket, stream).await);
                 if opened.elapsed() > STEADY {
                     retries.reset();
@@ -60,7 +63,9 @@ pub(crate) async fn keep(agent: &Arc<Agent>) {
         let share = u8::from_str_radix(&farside_link::random_hex(1), 16)
             .map_or(1.0, |byte| 0.5 + f64::from(byte) / 512.0);
         let slow = if error.is::<Hopeless>() { Hopeless::PAUSE } else { Duration::ZERO };
-        sleep(retries.step().max(slow).mul_f64(share)).await;
+        let told = error.downcast_ref::<Refusal>().and_then(|refusal| refusal.retry_after);
+        told.and(counters).map(|own| own.put_off.fetch_add(1, Relaxed));
+        sleep(told.unwrap_or_default() + retries.step().max(slow).mul_f64(share)).await;
     }
 }
 
@@ -111,12 +116,11 @@ impl Direct<'_> {
             .key
             .proof(std::fs::read_to_string(self.agent.state.certificate()).ok().as_deref())?;
         let exchange = async {
-            let stream = tls::connect(
-                dial(endpoint, proxy.as_ref()).await?,
-                Pin::Hub(ca_hash.clone()),
-                Some(proof),
-            )
-            .await?;
+            let stream = match &self.agent.stand_in {
+                Some(own) => dial_from(own.source, endpoint).await?,
+                None => dial(endpoint, proxy.as_ref()).await?,
+            };
+            let stream = tls::connect(stream, Pin::Hub(ca_hash.clone()), Some(proof)).await?;
             timeout(ANSWER_TIMEOUT, http::send(stream, request)).await.context("no answer")?
         };
         exchange.await.with_context(|| format!("cannot reach the hub at {endpoint}"))
@@ -141,7 +145,9 @@ impl Direct<'_> {
     async fn register(&self, token: &Token) -> Result<Option<Credential>> {
         let agent = self.agent;
         let mut facts = Facts { hostname: "agent".into(), ..Facts::default() };
-        if agent.digest.is_some() {
+        if let Some(stand_in) = &agent.stand_in {
+            facts = stand_in.facts();
+        } else if agent.digest.is_some() {
             let interface = network::outside(agent.options.interface.as_deref())?;
             facts = Facts {
                 address: network::addresses(&interface).await?.first().copied(),

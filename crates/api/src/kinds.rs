@@ -10,7 +10,7 @@ pub struct Kind {
 }
 
 impl Kind {
-    pub(crate) const fn known(api_version: &'static str, name: &'static str) -> Self {
+    pub const fn known(api_version: &'static str, name: &'static str) -> Self {
         Self { api_version: Cow::Borrowed(api_version), name: Cow::Borrowed(name) }
     }
 
@@ -42,6 +42,7 @@ pub const CONFIG_MAP: Kind = Kind::known("v1", "ConfigMap");
 pub const NAMESPACE: Kind = Kind::known("v1", "Namespace");
 pub const NODE: Kind = Kind::known("v1", "Node");
 pub const POD: Kind = Kind::known("v1", "Pod");
+pub const EVENT: Kind = Kind::known("v1", "Event");
 pub const SECRET: Kind = Kind::known("v1", "Secret");
 pub const SERVICE: Kind = Kind::known("v1", "Service");
 pub const VOLUME_CLAIM: Kind = Kind::known("v1", "PersistentVolumeClaim");

@@ -112,6 +112,11 @@ impl Object {
         self.metadata.generation.unwrap_or_default()
     }
 
+    /// Its resourceVersion, which on one API server grows with each write.
+    pub fn version(&self) -> Option<u128> {
+        self.metadata.resource_version.as_ref()?.parse().ok()
+    }
+
     pub fn is_deleting(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
     }

@@ -44,6 +44,14 @@ impl Blobs {
         self.path(digest).is_file()
     }
 
+    /// Those that are whole.
+    pub(crate) fn all(&self) -> Vec<Digest> {
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        entries
+            .filter_map(|own| format!("sha256:{}", own.file_name().display()).try_into().ok())
+            .collect()
+    }
+
     /// Takes in a local file, with no copy where the file system allows.
     pub fn add(&self, file: &Path) -> io::Result<(Digest, u64)> {
         let (digest, size) = digest_of(file)?;

@@ -9,7 +9,7 @@ use crate::Blobs;
 
 pub const MAX_MANIFEST_BYTES: u64 = 4 << 20;
 /// An index may list an index, and nothing honest goes deeper.
-const MAX_DEPTH: usize = 3;
+pub(crate) const MAX_DEPTH: usize = 3;
 
 /// What a manifest or an index names.
 pub struct Manifest {
@@ -64,11 +64,6 @@ impl Blobs {
             Some(lacking) => Err(lacking.clone()),
             None => Ok(all),
         }
-    }
-
-    /// The store of a namespace's images, within the hub's folder of packages.
-    pub fn of_images(packages: &std::path::Path, namespace: &str) -> Self {
-        Self::at(&packages.join(namespace).join("images"))
     }
 }
 

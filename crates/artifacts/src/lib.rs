@@ -1,6 +1,8 @@
 //! The blob store, images, and getting the programs that Farside runs.
 
 mod blobs;
+mod bucket;
+mod depot;
 mod format;
 mod held_images;
 mod image;
@@ -10,6 +12,7 @@ mod signature;
 mod store;
 
 pub use blobs::{Blobs, Incoming, digest_of};
+pub use depot::{Depot, Shelf, absent_or};
 pub use format::{is_later_name, refuse_later_store};
 pub use held_images::{MAX_MANIFEST_BYTES, Manifest};
 pub use image::{Image, busybox_image, farside_image};

@@ -12,7 +12,9 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::informer::{Informer, Scope};
+use crate::lease::{LEASE, check_term};
 use crate::reachability::Reachability;
+use crate::turns::{Turns, Verb};
 use crate::{ClusterError, root_cause};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,6 +26,7 @@ pub struct Cluster {
     bulk_client: OnceLock<Option<Client>>,
     resources: Mutex<HashMap<String, Vec<APIResource>>>,
     informers: Mutex<HashMap<Scope, Weak<Informer>>>,
+    turns: OnceLock<Turns>,
     pub(crate) reachability: Reachability,
     /// Set for a site, where one watch of a kind serves every namespace. It holds the kinds that
     /// the credential may not watch so widely.
@@ -50,6 +53,7 @@ impl Cluster {
             bulk_client: OnceLock::new(),
             resources: Mutex::default(),
             informers: Mutex::default(),
+            turns: OnceLock::new(),
             reachability: Reachability::default(),
             narrow_kinds: Mutex::default(),
         }))
@@ -78,6 +82,28 @@ impl Cluster {
     /// A kubeconfig with this identity, for a program such as helm.
     pub fn kubeconfig(&self) -> Value {
         crate::kubeconfig::from_config(&self.config)
+    }
+
+    /// From now on its requests take turns. This is for the client that all controllers share.
+    pub fn take_turns(&self) {
+        self.turns.get_or_init(Turns::default);
+    }
+
+    /// Like `send`, in its turn. A Lease waits for nothing, as all the rest depends on it.
+    pub(crate) async fn ask<T>(
+        &self,
+        verb: Verb,
+        (kind, namespace): (&Kind, &str),
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ClusterError> {
+        let _turn = match self.turns.get().filter(|_| *kind != LEASE) {
+            Some(turns) => Some(turns.take(verb, kind, namespace).await),
+            None => None,
+        };
+        if verb != Verb::Read && *kind != LEASE {
+            check_term()?;
+        }
+        self.send(request).await
     }
 
     /// Runs a request with a deadline, and names this cluster if it fails.
@@ -162,7 +188,10 @@ impl Cluster {
     }
 
     pub async fn get(&self, object: &ObjectRef) -> Result<Option<Object>, ClusterError> {
-        let fetch = async { self.send(self.api_for(object).await?.get(&object.name)).await };
+        let fetch = async {
+            let api = self.api_for(object).await?;
+            self.ask(Verb::Read, lane(object), api.get(&object.name)).await
+        };
         match fetch.await {
             Err(error) if error.is_not_found() => Ok(None),
             result => result.map(Some),
@@ -215,7 +244,7 @@ impl Cluster {
     ) -> Result<Vec<Object>, ClusterError> {
         let (api, mut pause) = (self.api(kind, namespace).await?, Duration::from_millis(100));
         let list = loop {
-            match self.send(api.list(&params)).await {
+            match self.ask(Verb::Read, (kind, namespace), api.list(&params)).await {
                 Err(error) if error.is_busy() && pause < REQUEST_TIMEOUT / 2 => {
                     tokio::time::sleep(pause).await
                 }
@@ -242,18 +271,21 @@ impl Cluster {
         manifest: &Value,
     ) -> Result<Object, ClusterError> {
         let (object, patch) = (ObjectRef::of_manifest(manifest), Patch::Apply(manifest));
-        self.send(self.api_for(&object).await?.patch(&object.name, &params, &patch)).await
+        let api = self.api_for(&object).await?;
+        self.ask(Verb::Change, lane(&object), api.patch(&object.name, &params, &patch)).await
     }
 
     pub async fn create(&self, object: &Object) -> Result<Object, ClusterError> {
-        let api = self.api_for(&object.reference()).await?;
-        self.send(api.create(&PostParams::default(), object)).await
+        let name = object.reference();
+        let api = self.api_for(&name).await?;
+        self.ask(Verb::Create, lane(&name), api.create(&PostParams::default(), object)).await
     }
 
     /// A JSON merge patch. Put a resourceVersion in it to make it conditional.
     pub async fn merge(&self, object: &ObjectRef, patch: &Value) -> Result<Object, ClusterError> {
         let api = self.api_for(object).await?;
-        self.send(api.patch(&object.name, &PatchParams::default(), &Patch::Merge(patch))).await
+        let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+        self.ask(Verb::Change, lane(object), api.patch(&object.name, &params, &patch)).await
     }
 
     /// The same, of the status subresource.
@@ -263,7 +295,13 @@ impl Cluster {
         patch: &Value,
     ) -> Result<(), ClusterError> {
         let (api, patch) = (self.api_for(object).await?, Patch::Merge(patch));
-        self.send(api.patch_status(&object.name, &PatchParams::default(), &patch)).await.map(drop)
+        self.ask(
+            Verb::Status,
+            lane(object),
+            api.patch_status(&object.name, &PatchParams::default(), &patch),
+        )
+        .await
+        .map(drop)
     }
 
     /// A JSON patch, made as `manager`.
@@ -277,14 +315,17 @@ impl Cluster {
             serde_json::from_value(operations).map_err(|e| ClusterError::Invalid(e.to_string()))?;
         let params = PatchParams { field_manager: Some(manager.into()), ..Default::default() };
         let api = self.api_for(object).await?;
-        self.send(api.patch(&object.name, &params, &Patch::<()>::Json(operations))).await
+        let patch = Patch::<()>::Json(operations);
+        self.ask(Verb::Change, lane(object), api.patch(&object.name, &params, &patch)).await
     }
 
     /// Deletes in the background. An object that is already gone is no error.
     pub async fn delete(&self, object: &ObjectRef) -> Result<(), ClusterError> {
         let params = DeleteParams::background();
-        let delete =
-            async { self.send(self.api_for(object).await?.delete(&object.name, &params)).await };
+        let delete = async {
+            let api = self.api_for(object).await?;
+            self.ask(Verb::Change, lane(object), api.delete(&object.name, &params)).await
+        };
         match delete.await {
             Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
@@ -308,6 +349,10 @@ impl Cluster {
         informers.insert(scope, Arc::downgrade(&informer));
         informer
     }
+}
+
+pub(crate) fn lane(object: &ObjectRef) -> (&Kind, &str) {
+    (&object.kind, &object.namespace)
 }
 
 /// The items of a list do not say their kind.

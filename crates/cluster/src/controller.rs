@@ -80,12 +80,13 @@ async fn tend<R: Reconciler>(mut subject: Subject, new: &impl Fn() -> R) {
     let kind = || ("kind", name.kind.name.to_string());
     loop {
         let started = Instant::now();
-        let pass = observer.round(async {
+        // Boxed, so that a task which waits is small.
+        let pass = Box::pin(observer.round(async {
             if !subject.refresh(&observer).await? {
                 return Ok(None);
             }
             Box::pin(reconciler.pass(&mut subject, &observer)).await.map(Some)
-        });
+        }));
         let outcome = AssertUnwindSafe(pass).catch_unwind().await;
         let word = match &outcome {
             Ok(Ok(_)) => "ok",

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use farside_api::{Kind, Object, ObjectRef, kinds};
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -16,6 +17,29 @@ pub const DURATION: Duration = Duration::from_secs(30);
 const RENEW_DEADLINE: Duration = Duration::from_secs(22);
 const RENEW_EVERY: Duration = Duration::from_secs(7);
 
+pub(crate) const LEASE: Kind = Kind::known("coordination.k8s.io/v1", "Lease");
+
+/// Set once this process leads: the time from which another may, for all that it knows.
+static TERM_ENDS: Mutex<Option<Instant>> = Mutex::new(None);
+
+/// Asked before each write. A process that was frozen wakes with all its tasks at once, and they
+/// must not get ahead of the one that would end it.
+pub fn check_term() -> Result<(), ClusterError> {
+    match TERM_ENDS.lock().is_some_and(|end| end <= Instant::now()) {
+        true => Err(ClusterError::Invalid("this process's Lease has lapsed".into())),
+        false => Ok(()),
+    }
+}
+
+/// Makes the namespace that the Leases lie in.
+pub async fn ensure_namespace(cluster: &Cluster) -> Result<(), ClusterError> {
+    let name = ObjectRef::new(kinds::NAMESPACE, "", NAMESPACE);
+    if cluster.get(&name).await?.is_none() {
+        cluster.apply("farside", &name.manifest(json!({}))).await?;
+    }
+    Ok(())
+}
+
 /// A role that one process holds at a time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Seat {
@@ -25,11 +49,7 @@ pub enum Seat {
 
 impl Seat {
     fn lease(self) -> ObjectRef {
-        ObjectRef::new(
-            Kind::new("coordination.k8s.io/v1", "Lease"),
-            NAMESPACE,
-            &format!("farside-{self}"),
-        )
+        ObjectRef::new(LEASE, NAMESPACE, &format!("farside-{self}"))
     }
 }
 
@@ -82,7 +102,7 @@ pub async fn seat_state(
     }
 }
 
-fn judge(lease: &Object, now: Timestamp) -> HubState {
+pub(crate) fn judge(lease: &Object, now: Timestamp) -> HubState {
     let Some(renewed) = lease.text("/spec/renewTime").and_then(|time| time.parse().ok()) else {
         return HubState::NeverRan;
     };
@@ -103,7 +123,13 @@ pub struct Leadership<'a> {
     cluster: &'a Cluster,
     identity: &'a str,
     lease: Object,
+    /// When it must stop acting, unless it has renewed.
+    deadline: Instant,
+    is_fenced: bool,
 }
+
+/// A Lease's version, and when that was first seen. Expiry is timed so, on our own clock.
+type Seen = (Option<String>, Instant);
 
 impl<'a> Leadership<'a> {
     /// Waits for the Lease. The caller must know that no other live process has its `identity`,
@@ -113,38 +139,58 @@ impl<'a> Leadership<'a> {
         seat: Seat,
         identity: &'a str,
     ) -> Result<Self, ClusterError> {
-        if cluster.get(&ObjectRef::new(kinds::NAMESPACE, "", NAMESPACE)).await?.is_none() {
-            let namespace =
-                json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}});
-            cluster.apply("farside", &namespace).await?;
-        }
-        // Expiry is timed on our own clock, from when the Lease was last seen to change.
+        ensure_namespace(cluster).await?;
         let mut seen = (None, Instant::now());
         loop {
-            let name = seat.lease();
-            let lease = match cluster.get(&name).await? {
-                Some(lease) => lease,
-                None => {
-                    let metadata = json!({"namespace": name.namespace, "name": name.name});
-                    let lease = json!({"apiVersion": name.kind.api_version, "kind": "Lease", "metadata": metadata});
-                    cluster.apply("farside", &lease).await?
+            match Self::try_for(cluster, seat, identity, &mut seen).await {
+                Ok(Some(leadership)) => return Ok(leadership),
+                Err(error) if error.is_conflict() => continue,
+                Err(error @ ClusterError::Refused { code: 401 | 403, .. }) if seen.0.is_none() => {
+                    return Err(error);
                 }
-            };
-            if seen.0 != lease.metadata.resource_version {
-                if seen.0.is_none() && holder(&lease).is_some_and(|other| other != identity) {
-                    tracing::info!(holder = holder(&lease), "waiting for the Lease");
-                }
-                seen = (lease.metadata.resource_version.clone(), Instant::now());
-            }
-            if holder(&lease).is_none_or(|holder| holder == identity) || seen.1.elapsed() > DURATION
-            {
-                let mut leadership = Self { cluster, identity, lease };
-                match leadership.write(identity.into()).await {
-                    Err(error) if error.is_conflict() => continue,
-                    result => return result.map(|()| leadership),
-                }
+                // A replica that waits has nodes to serve, whatever befalls the API server.
+                Err(error) => tracing::warn!(%error, "cannot try for the Lease"),
+                Ok(None) => {}
             }
             sleep(Duration::from_secs(2)).await;
+        }
+    }
+
+    async fn try_for(
+        cluster: &'a Cluster,
+        seat: Seat,
+        identity: &'a str,
+        seen: &mut Seen,
+    ) -> Result<Option<Self>, ClusterError> {
+        let lease = match cluster.get(&seat.lease()).await? {
+            Some(lease) => lease,
+            None => cluster.apply("farside", &seat.lease().manifest(json!({}))).await?,
+        };
+        let is_taken = holder(&lease).is_some_and(|other| other != identity);
+        if seen.0 != lease.metadata.resource_version {
+            if seen.0.is_none() && is_taken {
+                tracing::info!(holder = holder(&lease), "waiting for the Lease");
+            }
+            *seen = (lease.metadata.resource_version.clone(), Instant::now());
+        }
+        if is_taken && seen.1.elapsed() <= DURATION {
+            return Ok(None);
+        }
+        let deadline = Instant::now() + RENEW_DEADLINE;
+        let mut leadership = Self { cluster, identity, lease, deadline, is_fenced: false };
+        leadership.write(identity.into()).await.map(|()| Some(leadership))
+    }
+
+    /// From now on, this whole process writes only while it holds the Lease.
+    pub fn fence(&mut self) {
+        self.is_fenced = true;
+        self.last_until(self.deadline);
+    }
+
+    fn last_until(&mut self, deadline: Instant) {
+        self.deadline = deadline;
+        if self.is_fenced {
+            *TERM_ENDS.lock() = Some(deadline);
         }
     }
 
@@ -163,16 +209,17 @@ impl<'a> Leadership<'a> {
 
     /// Renews the Lease, and ends only when it is lost, with the reason.
     pub async fn hold(&mut self) -> ClusterError {
-        let mut deadline = Instant::now() + RENEW_DEADLINE;
-        loop {
+        let lost = loop {
             sleep(RENEW_EVERY).await;
             let started = Instant::now();
-            match timeout_at(deadline, self.renew()).await {
-                Ok(Ok(())) => deadline = started + RENEW_DEADLINE,
-                Ok(Err(taken)) => return taken,
-                Err(_) => return self.cluster.silent(),
+            match timeout_at(self.deadline, self.renew()).await {
+                Ok(Ok(())) => self.last_until(started + RENEW_DEADLINE),
+                Ok(Err(taken)) => break taken,
+                Err(_) => break ClusterError::Invalid("it could not be renewed in time".into()),
             }
-        }
+        };
+        self.last_until(Instant::now());
+        lost
     }
 
     async fn renew(&mut self) -> Result<(), ClusterError> {
@@ -190,6 +237,7 @@ impl<'a> Leadership<'a> {
 
     /// Lets a successor start, and readers know, at once.
     pub async fn release(mut self) -> Result<(), ClusterError> {
+        self.last_until(Instant::now());
         self.write(Value::Null).await
     }
 }

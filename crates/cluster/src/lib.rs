@@ -21,8 +21,10 @@ pub mod metrics;
 mod objects;
 mod observer;
 mod reachability;
+pub mod replicas;
 mod report;
 mod subject;
+mod turns;
 
 pub use access::{AccessError, Clusters, Trust, data_of};
 pub use client::Cluster;
@@ -35,7 +37,8 @@ pub use logins::registry_login;
 pub use objects::{Files, Live, Objects};
 pub use observer::{Observer, Signal, sweep};
 pub use report::Report;
-pub use subject::{Subject, drop_nulls};
+pub use subject::{Notice, Subject, drop_nulls};
+pub use turns::Lanes;
 
 /// Where Farside keeps its own objects.
 pub const SYSTEM_NAMESPACE: &str = "farside-system";

@@ -6,8 +6,8 @@ use serde_json::Value;
 /// The user and the password for `host`, in the text of a `.dockerconfigjson`.
 pub fn registry_login(config: &str, host: &str) -> Option<(String, String)> {
     let config: Value = serde_json::from_str(config).ok()?;
-    // One large registry is logged in to at `index.`, and served at `registry-1.`.
-    let host = host.trim_start_matches("registry-1.");
+    // One large registry goes by its bare name, and by that after `index.` or `registry-1.`.
+    let host = host.trim_start_matches("registry-1.").trim_start_matches("index.");
     let is_for_host = |address: &str| {
         let named = address.rsplit("://").next().and_then(|rest| rest.split('/').next());
         named.is_some_and(|named| {

@@ -7,8 +7,18 @@ use kube::api::{Patch, PatchParams};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::client::with_kind;
+use crate::client::{lane, with_kind};
+use crate::turns::Verb;
 use crate::{Cluster, ClusterError, Observer};
+
+/// Who is told when a status has a new reason.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Notice {
+    /// An Event is recorded too, unless it is only a passing stage.
+    Event,
+    /// For what happens to each of a fleet in turn, where an Event would double the writes.
+    LogOnly,
+}
 
 pub struct Subject {
     cluster: Arc<Cluster>,
@@ -30,10 +40,8 @@ impl Subject {
         let Some(watched) = watched.filter(|watched| watched.uid() == self.object.uid()) else {
             return Ok(false);
         };
-        let version =
-            |object: &Object| object.metadata.resource_version.as_ref()?.parse::<u128>().ok();
         // After a restore from backup, versions go backwards; only the server can tell which is so.
-        if version(&watched) >= version(&self.object) {
+        if watched.version() >= self.object.version() {
             self.object = watched;
         } else if let Some(current) = self.cluster.get(&self.object.reference()).await?
             && current.uid() == self.object.uid()
@@ -66,6 +74,14 @@ impl Subject {
         &mut self,
         status: &(impl Serialize + Sync),
     ) -> Result<(), ClusterError> {
+        self.write_status_with(status, Notice::Event).await
+    }
+
+    pub async fn write_status_with(
+        &mut self,
+        status: &(impl Serialize + Sync),
+        notice: Notice,
+    ) -> Result<(), ClusterError> {
         let mut status = json!(status);
         drop_nulls(&mut status);
         if self.object.body["status"] == status {
@@ -77,9 +93,10 @@ impl Subject {
         ]));
         let patch = Patch::<()>::Json(patch.map_err(|e| ClusterError::Invalid(e.to_string()))?);
         let params = PatchParams { field_manager: Some("farside".into()), ..Default::default() };
-        let api = self.cluster.api(&self.object.type_of(), self.object.namespace()).await?;
-        let written =
-            self.cluster.send(api.patch_status(self.object.name(), &params, &patch)).await?;
+        let name = self.object.reference();
+        let api = self.cluster.api(&name.kind, &name.namespace).await?;
+        let write = api.patch_status(&name.name, &params, &patch);
+        let written = self.cluster.ask(Verb::Status, lane(&name), write).await?;
 
         crate::metrics::METRICS
             .status_writes
@@ -90,15 +107,16 @@ impl Subject {
         if let Some((ready, now)) = self.object.conditions().get(READY).zip(stage(&self.object))
             && before.as_ref() != Some(&now)
         {
-            self.announce(ready, &now.1);
+            tracing::info!(object = %name, reason = ready.reason, message = ?ready.message);
+            if notice == Notice::Event {
+                self.announce(ready, &now.1);
+            }
         }
         Ok(())
     }
 
-    /// Logs a new reason, and records an Event unless it is only a passing stage.
     fn announce(&self, ready: &Condition, phase: &str) {
         let object = &self.object;
-        tracing::info!(object = %object.reference(), reason = ready.reason, message = ?ready.message);
         let passing = ["Progressing", "Deploying", "DependencyNotReady", "SourceNotReady"];
         let is_passing = passing.contains(&ready.reason.as_str());
         if is_passing && phase.is_empty() {

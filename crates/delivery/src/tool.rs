@@ -72,6 +72,7 @@ impl Tools {
             Tool::HelmWithHooks => ("helm", &self.helm, &self.waiting_on_hooks),
         };
         let _turn = turns.acquire().await;
+        farside_cluster::lease::check_term().map_err(|error| error.to_string())?;
         let mut command = tokio::process::Command::from(tied_command(program));
         command.args(arguments).current_dir(folder).env("HOME", folder).env("TMPDIR", folder);
         // These live too briefly for much collecting to pay, unless they near the ceiling.

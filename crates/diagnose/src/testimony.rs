@@ -1,6 +1,6 @@
 //! Events and last log lines. They differ at every look, so only a person's own `why` asks for them.
 
-use farside_api::{Kind, Object};
+use farside_api::{Object, kinds};
 use farside_cluster::Cluster;
 use jiff::Timestamp;
 
@@ -12,7 +12,7 @@ pub(crate) async fn of(cluster: &Cluster, object: &Object) -> Vec<String> {
     let mut lines = Vec::new();
     match cluster
         .list_where(
-            &Kind::new("v1", "Event"),
+            &kinds::EVENT,
             object.namespace(),
             &format!("involvedObject.uid={},type=Warning", object.uid()),
         )

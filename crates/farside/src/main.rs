@@ -89,6 +89,8 @@ enum Command {
     Agent(node::AgentArgs),
     #[command(hide = true)]
     Balance { controls: Vec<std::net::Ipv4Addr> },
+    #[command(hide = true)]
+    LoadFleet { folder: std::path::PathBuf, agent: String },
     /// Make the container image of this program, with no container engine
     Image(image::Args),
     /// Print the OpenAPI description of what nodes ask of the hub
@@ -151,8 +153,10 @@ fn keep_freed_memory(bytes: usize) {
 
 /// What runs on a node keeps to one thread, as its memory is the network functions'.
 fn runtime_for(command: &Command) -> Result<tokio::runtime::Runtime> {
-    let is_on_node =
-        matches!(command, Command::Node(_) | Command::Agent(_) | Command::Balance { .. });
+    let is_on_node = matches!(
+        command,
+        Command::Node(_) | Command::Agent(_) | Command::Balance { .. } | Command::LoadFleet { .. }
+    );
     keep_freed_memory(if is_on_node { 1 << 19 } else { 1 << 23 });
     let mut builder = if is_on_node {
         tokio::runtime::Builder::new_current_thread()
@@ -186,6 +190,11 @@ async fn run(command: Command, connection: &connection::Connection) -> Result<()
         Command::Node(args) => node::run_node(args).await,
         Command::Agent(args) => node::run_agent(args, connection).await,
         Command::Balance { controls } => farside_agent::balance(controls).await,
+        Command::LoadFleet { folder, agent } => {
+            output::start_log();
+            commands::controllers::allow_all_files();
+            farside_agent::simulate(&folder, agent.try_into().map_err(anyhow::Error::msg)?).await
+        }
         Command::Image(args) => image::run(args).await,
         Command::Console(args) => console::run(args, connection).await,
         Command::Doctor(args) => doctor::run(args, connection).await,

@@ -12,12 +12,13 @@ mod roster;
 mod site;
 mod upgrade;
 mod verdict;
+mod watches;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::{Object, ObjectRef, kinds};
-use farside_artifacts::Blobs;
+use farside_artifacts::Depot;
 use farside_cluster::{Cluster, ClusterError, Clusters, Observer, run_controller};
 use farside_link::{HubAuthority, HubInfo, Switchboard};
 use tokio::net::TcpListener;
@@ -30,24 +31,31 @@ pub struct Fleet {
     pub authority: Arc<HubAuthority>,
     pub info: HubInfo,
     pub switchboard: Arc<Switchboard>,
-    pub blobs: Blobs,
-    /// The folder of each namespace's packages and images.
-    pub packages: std::path::PathBuf,
+    pub depot: Depot,
     pub certificate_lifetime: Duration,
 }
 
 impl Fleet {
-    /// Serves nodes on `listener` and keeps every Site, until dropped.
-    pub async fn run(self, listener: TcpListener) -> anyhow::Result<()> {
-        let fleet = Arc::new(self);
-        let (for_sites, for_nodes) = (fleet.clone(), fleet.clone());
-        // The controllers go first, so that a node's request finds their watches running.
+    /// Serves nodes on `listener`, until dropped. Any replica may.
+    pub async fn serve(self: &Arc<Self>, listener: TcpListener) -> anyhow::Result<()> {
         tokio::select! {
             biased;
-            () = run_controller(fleet.hub().clone(), kinds::SITE, move || site::Keeper(for_sites.clone())) => Ok(()),
-            () = run_controller(fleet.hub().clone(), kinds::REGISTRATION, move || registration::Reporter(for_nodes.clone())) => Ok(()),
-            outcome = endpoint::serve(fleet.clone(), listener) => outcome,
+            never = self.hold_watches() => match never {},
+            outcome = endpoint::serve(self.clone(), listener) => outcome,
         }
+    }
+
+    /// Keeps every Site and Registration, until dropped.
+    pub async fn keep(self: &Arc<Self>) {
+        let (for_sites, for_nodes) = (self.clone(), self.clone());
+        tokio::join!(
+            run_controller(self.hub().clone(), kinds::SITE, move || site::Keeper(
+                for_sites.clone()
+            )),
+            run_controller(self.hub().clone(), kinds::REGISTRATION, move || {
+                registration::Reporter(for_nodes.clone())
+            }),
+        );
     }
 
     fn hub(&self) -> &Arc<Cluster> {

@@ -7,9 +7,8 @@ use farside_api::site::{
     Progress, RegistrationSpec, RegistrationStatus, SiteSpec, SiteState, SiteStatus, Stage,
 };
 use farside_api::{Condition, ObjectRef, READY, Truth, kinds};
-use farside_cluster::{ClusterError, Next, Observer, Reconciler, Subject};
+use farside_cluster::{ClusterError, Next, Notice, Observer, Reconciler, Subject};
 use jiff::Timestamp;
-use tokio::time::Instant;
 
 use crate::{Fleet, upgrade, verdict};
 
@@ -48,17 +47,21 @@ impl Reconciler for Reporter {
             ),
             None => return Ok(Next::OnChange),
             Some(_)
-                if line.is_new()
-                    && Instant::now() < fleet.switchboard.settled
+                if let Some(settles) = fleet.switchboard.settles()
+                    && line.is_new()
                     && status.node.is_some() =>
             {
-                return Ok(Next::At(fleet.switchboard.settled));
+                return Ok(Next::At(settles));
             }
             Some(member) => {
                 let mut by =
                     upgrade::judged(&SiteSpec::in_effect(&site).unwrap_or_default(), &standing);
                 // It has no orders, so it is not installing the Release that a backup names.
                 by.release.take_if(|_| site.annotation(UNCONFIRMED).is_some());
+                // A node that is yet to set out is as it was, and says so itself when it does.
+                let done = line.report.as_ref().and_then(|report| report.progress.as_ref());
+                let done = done.filter(|own| own.has_passed(Stage::Finish));
+                by.release.take_if(|next| done.is_some_and(|own| own.release != *next));
                 let (state, mut message) = verdict::of_node(&by, (member, line.report.as_ref()));
                 if let Some(since) = line.last_heard.filter(|_| state == SiteState::Unknown) {
                     message = format!("{message}; it was last heard at {since:.0}");
@@ -78,8 +81,13 @@ impl Reconciler for Reporter {
         (status.node, status.role) =
             (member.map(|member| member.name.clone()), member.and_then(|member| member.role));
         status.observed_generation = object.generation();
+        // The Site has the Events of all that goes well.
+        let usual = ["Waiting", "Provisioning", "Upgrading", "Ready"];
+        let both = [status.conditions.get(READY), Some(&ready)];
+        let is_usual = both.into_iter().flatten().all(|own| usual.contains(&own.reason.as_str()));
         status.conditions.set(ready, object.generation(), Timestamp::now());
-        subject.write_status(&status).await?;
+        let notice = if is_usual { Notice::LogOnly } else { Notice::Event };
+        subject.write_status_with(&status, notice).await?;
         Ok(Next::OnChange)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use farside_api::rollout::Track;
 use farside_api::site::{Mode, RegistrationSpec, SiteSpec, SiteState, SiteStatus};
 use farside_api::{Condition, Object, ObjectRef, READY, kinds};
-use farside_cluster::{AccessError, ClusterError, Next, Observer, Reconciler, Subject};
+use farside_cluster::{AccessError, ClusterError, Next, Notice, Observer, Reconciler, Subject};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
@@ -82,18 +82,18 @@ impl Reconciler for Keeper {
         if let (_, Some(fault)) = fleet.pulling(observer, &site, &spec).await? {
             message = format!("{message}; spec.registries: {fault}");
         }
-        status.assignment = Track::Release.assignment(&site).map(|assigned| assigned.attempt);
+        let assigned = Track::Release.assignment(&site);
+        status.assignment = assigned.as_ref().map(|assigned| assigned.attempt);
 
         // Nodes that have not yet found a hub that has just started are not gone.
-        let is_settling = Instant::now() < fleet.switchboard.settled
-            && status.state.is_some()
+        let is_unheard = status.state.is_some()
             && status.nodes == site.status::<SiteStatus>().map_err(invalid)?.nodes
             && matches!(state, SiteState::Unknown | SiteState::Degraded)
             && heard
                 .iter()
                 .any(|(member, _)| lines.get(&member.key_id).is_none_or(|line| line.is_new()));
-        if is_settling {
-            return Ok(Next::At(fleet.switchboard.settled));
+        if let Some(settles) = fleet.switchboard.settles().filter(|_| is_unheard) {
+            return Ok(Next::At(settles));
         }
         let last_heard = lines.values().filter_map(|line| line.last_heard).max();
         status.last_contact = last_heard
@@ -105,13 +105,24 @@ impl Reconciler for Keeper {
         if let Some(since) = status.last_contact {
             message = format!("{message}; nothing is known since {since}");
         }
+        // The Rollout has the Events of an upgrade that goes well.
+        let notice = match (status.state, state) {
+            (None, SiteState::Waiting) => Notice::LogOnly,
+            (Some(SiteState::Ready), SiteState::Upgrading)
+            | (Some(SiteState::Upgrading), SiteState::Ready)
+                if assigned.as_ref().is_some_and(|own| own.outcome.is_none()) =>
+            {
+                Notice::LogOnly
+            }
+            _ => Notice::Event,
+        };
         (status.observed_generation, status.state) = (site.generation(), Some(state));
         status.conditions.set(
             Condition::new(READY, verdict::truth(state), state, message),
             site.generation(),
             now,
         );
-        subject.write_status(&status).await?;
+        subject.write_status_with(&status, notice).await?;
         if delay.is_confirmed {
             let confirmed = serde_json::json!({"metadata": {"annotations": {farside_api::restored::UNCONFIRMED: null}}});
             fleet.hub().merge(&site.reference(), &confirmed).await?;

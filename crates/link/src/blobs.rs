@@ -48,7 +48,7 @@ pub fn answer(file: &Path, request: &HeaderMap) -> io::Result<Response<Body>> {
 
 /// Adds a body to a blob, and puts the blob in place once it has `size` bytes. What arrives before
 /// a break is kept. `whole` says that the body is all that there is.
-pub async fn write(mut blob: Incoming, body: Body, size: u64, whole: bool) -> io::Result<()> {
+pub async fn write(mut blob: Incoming, body: Body, size: u64, whole: bool) -> io::Result<Held> {
     let mut chunks = body.into_data_stream();
     while let Some(chunk) = tokio::time::timeout(STALL_TIMEOUT, chunks.next()).await? {
         blob.write(&chunk.map_err(io::Error::other)?)?;
@@ -57,7 +57,7 @@ pub async fn write(mut blob: Incoming, body: Body, size: u64, whole: bool) -> io
         }
     }
     if blob.received() < size && !whole {
-        return Ok(());
+        return Ok(Held::Bytes(blob.received()));
     }
-    tokio::task::spawn_blocking(move || blob.finish()).await?
+    tokio::task::spawn_blocking(move || blob.finish()).await?.map(|()| Held::Whole)
 }

@@ -46,6 +46,18 @@ pub async fn dial(endpoint: &str, proxy: Option<&HttpProxy>) -> Result<TcpStream
     Ok(stream)
 }
 
+/// From one address of loopback to another, for a load fleet.
+pub async fn dial_from(source: std::net::Ipv4Addr, endpoint: &str) -> Result<TcpStream> {
+    let (endpoint, socket) =
+        (endpoint.parse::<std::net::SocketAddr>()?, tokio::net::TcpSocket::new_v4()?);
+    ensure!(endpoint.ip().is_loopback(), "a simulated node dials only loopback");
+    socket.bind((source, 0).into())?;
+    socket.set_nodelay(true)?;
+    Ok(tokio::time::timeout(TIMEOUT, socket.connect(endpoint))
+        .await
+        .map_err(|_| anyhow!("no answer"))??)
+}
+
 async fn through(proxy: &Url, address: &str, endpoint: &str) -> Result<TcpStream> {
     let endpoint: axum::http::uri::Authority = endpoint.parse()?;
     let mut request = format!("CONNECT {endpoint} HTTP/1.1\r\nHost: {endpoint}\r\n");

@@ -18,8 +18,8 @@ pub(crate) struct Gather<S> {
 }
 
 impl<S: AsyncWrite> Gather<S> {
-    pub fn new(stream: S) -> Self {
-        Self { stream: BufWriter::with_capacity(GATHERED_BYTES, stream), has_grown: false }
+    pub fn new(stream: S, bytes: usize) -> Self {
+        Self { stream: BufWriter::with_capacity(bytes, stream), has_grown: false }
     }
 }
 

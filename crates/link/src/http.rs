@@ -65,9 +65,16 @@ pub async fn accepted(response: Response<Body>) -> Result<Response<Body>> {
     if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
         return Ok(response);
     }
+    let seconds = response
+        .headers()
+        .get(header::RETRY_AFTER)
+        .and_then(|own| own.to_str().ok()?.parse::<u8>().ok());
+    let retry_after = seconds.map(|seconds| Duration::from_secs(seconds.into()));
     let body = to_bytes(response.into_body(), MAX_ANSWER_BYTES).await.unwrap_or_default();
-    Err(serde_json::from_slice::<Refusal>(&body)
-        .map_or_else(|_| anyhow!("it answered {status}"), Into::into))
+    Err(match serde_json::from_slice(&body) {
+        Ok(refusal) => Refusal { retry_after, ..refusal }.into(),
+        Err(_) => anyhow!("it answered {status}"),
+    })
 }
 
 pub async fn answer<T: DeserializeOwned>(response: Response<Body>) -> Result<T> {

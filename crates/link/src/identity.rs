@@ -20,6 +20,9 @@ use tokio_rustls::rustls::sign::CertifiedKey;
 
 use crate::tls::provider;
 
+/// The name in a replica's certificate. A node's is in hex, so it can never be this.
+const REPLICA: &str = "farside-replica";
+
 /// Unless dates are set, a certificate is good at any time. A node's clock may be far out, and
 /// it must still know its hub, whose key lives only as long as its process.
 fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
@@ -100,7 +103,13 @@ impl HubAuthority {
             None => {
                 let (key, certificate) = Self::generate()?;
                 let data = json!({"type": "kubernetes.io/tls", "stringData": {"tls.key": key, "tls.crt": certificate}});
-                cluster.create(&Object::from_value(name.manifest(data))?).await?
+                match cluster.create(&Object::from_value(name.manifest(data))?).await {
+                    // Another replica has just made it.
+                    Err(error) if error.is_conflict() => {
+                        cluster.get(&name).await?.context(error)?
+                    }
+                    created => created?,
+                }
             }
         };
         let text =
@@ -127,6 +136,20 @@ impl HubAuthority {
             .context("the lifetime is too long")?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         Ok(params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?.pem())
+    }
+
+    /// What one replica of the hub shows another.
+    pub(crate) fn replica_proof(&self) -> Result<Arc<CertifiedKey>> {
+        let mut params = params(REPLICA, Vec::new())?;
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        certified(
+            vec![params.signed_by(&self.serving_key, &self.issuer)?.into()],
+            &self.serving_key,
+        )
+    }
+
+    pub(crate) fn is_replica(&self, peer: &Peer) -> bool {
+        peer.common_name == REPLICA && peer.verify(&self.certificate).is_ok()
     }
 
     /// The CA goes along, as a node has only its hash.

@@ -10,6 +10,7 @@ mod gather;
 pub mod http;
 mod hub_info;
 mod identity;
+mod intake;
 mod limit;
 mod probes;
 pub mod protocol;
@@ -20,12 +21,12 @@ pub mod tls;
 pub mod token;
 mod tunnel;
 
-pub use dial::{HttpProxy, dial};
+pub use dial::{HttpProxy, dial, dial_from};
 pub use hub_info::{HubInfo, node_reports};
 pub use identity::{HubAuthority, NodeKey, Peer};
 pub use limit::Limiter;
 pub use probes::answer_probes;
-pub use switchboard::{Line, Lines, Switchboard};
+pub use switchboard::{Line, Lines, Replicas, Switchboard, Way};
 pub use tunnel::{HEARTBEAT, Side, Tunnel};
 
 /// How the token in a `<site>-kubeconfig` starts.

@@ -1,6 +1,8 @@
-//! A rate limit for each address. Many nodes may share one behind NAT, so the burst is generous.
+//! A rate limit for each address, or each key. Many nodes may share an address behind NAT, so the
+//! burst is generous.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -10,19 +12,24 @@ use tokio::time::Instant;
 const SPACING: Duration = Duration::from_millis(100);
 const BURST: u32 = 100;
 
-/// For each address, the time by which its requests so far are paid for.
-#[derive(Default)]
-pub struct Limiter(Mutex<HashMap<IpAddr, Instant>>);
+/// For each caller, the time by which its requests so far are paid for.
+pub struct Limiter<K = IpAddr>(Mutex<HashMap<K, Instant>>);
 
-impl Limiter {
-    /// Whether `admits` would refuse. Asking costs nothing.
-    pub fn is_spent(&self, address: IpAddr, now: Instant) -> bool {
-        self.0.lock().get(&address).is_some_and(|paid| *paid >= now + SPACING * (BURST - 1))
+impl<K> Default for Limiter<K> {
+    fn default() -> Self {
+        Self(Mutex::default())
     }
-    pub fn admits(&self, address: IpAddr, now: Instant) -> bool {
+}
+
+impl<K: Eq + Hash> Limiter<K> {
+    /// Whether `admits` would refuse. Asking costs nothing.
+    pub fn is_spent(&self, caller: K, now: Instant) -> bool {
+        self.0.lock().get(&caller).is_some_and(|paid| *paid >= now + SPACING * (BURST - 1))
+    }
+    pub fn admits(&self, caller: K, now: Instant) -> bool {
         let mut debts = self.0.lock();
         farside_cluster::sweep(&mut debts, |paid| *paid > now);
-        let paid = debts.entry(address).or_insert(now);
+        let paid = debts.entry(caller).or_insert(now);
         let admits = *paid < now + SPACING * BURST;
         if admits {
             *paid = now.max(*paid) + SPACING;
@@ -37,7 +44,7 @@ mod tests {
 
     #[test]
     fn a_flood_is_cut_to_its_rate_and_harms_no_other_address() {
-        let (limiter, now) = (Limiter::default(), Instant::now());
+        let (limiter, now) = (Limiter::<IpAddr>::default(), Instant::now());
         let admitted = |last: u8, at| {
             (0..1000).filter(|_| limiter.admits([10, 0, 0, last].into(), at)).count()
         };

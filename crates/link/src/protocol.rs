@@ -21,6 +21,7 @@ pub const PING: &str = "/farside/ping";
 /// Under this, a node gives the hub its snapshots and logs.
 pub const MAINTENANCE: &str = "/farside/maintenance";
 pub const MAX_MESSAGE_BYTES: usize = 64 << 10;
+const RETRY_AFTER_SECONDS: u16 = 2;
 
 /// The path of one of a site's resources on the hub.
 pub fn path(site: &ObjectRef, resource: &str) -> String {
@@ -128,8 +129,7 @@ pub struct Report {
     pub restore_failure: Option<String>,
 }
 
-/// A report, a heartbeat and a request for orders. The hub answers when it has news, or in time
-/// for the next heartbeat.
+/// A report, and a request for orders. The hub answers when it has news, or after some minutes.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Sync {
@@ -188,11 +188,14 @@ pub struct Refusal {
     /// With `AgentVersion`, the Release that names the right agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub release: Option<Box<SignedRelease>>,
+    /// From the header `Retry-After`.
+    #[serde(skip)]
+    pub retry_after: Option<std::time::Duration>,
 }
 
 impl Refusal {
     pub fn new(reason: Reason, message: impl ToString) -> Self {
-        Self { reason, message: message.to_string(), release: None }
+        Self { reason, message: message.to_string(), release: None, retry_after: None }
     }
 
     /// The reason, if an error is a refusal.
@@ -222,7 +225,11 @@ impl IntoResponse for Refusal {
             BadRequest | Other => StatusCode::BAD_REQUEST,
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             TooManyRequests => {
-                return (StatusCode::TOO_MANY_REQUESTS, [(header::RETRY_AFTER, "2")], Json(self))
+                return (
+                    StatusCode::TOO_MANY_REQUESTS,
+                    [(header::RETRY_AFTER, RETRY_AFTER_SECONDS)],
+                    Json(self),
+                )
                     .into_response();
             }
             TokenMalformed | TokenUnsigned | TokenAltered | TokenExpired | TokenRevoked => {

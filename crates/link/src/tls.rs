@@ -11,7 +11,6 @@ use anyhow::{Result, anyhow};
 use axum::{Extension, Router};
 use farside_api::sha256_hex;
 use farside_api::site::KeyId;
-use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -30,14 +29,13 @@ use tokio_rustls::rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
+use crate::intake::Intake;
 use crate::{HubAuthority, NodeKey, Peer};
 
 /// The hub's certificates are for names under this, so they fit whatever address it has.
 pub const DOMAIN: &str = "farside.internal";
 pub const HUB_NAME: &str = "hub.farside.internal";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
-/// rustls alone reads 4 KiB at a time, a system call for each.
-const READ_BYTES: usize = 64 << 10;
 const MAX_HANDSHAKES: usize = 1024;
 
 pub fn provider() -> Arc<CryptoProvider> {
@@ -216,8 +214,21 @@ impl From<ServerConfig> for Server {
     }
 }
 
-/// With the host that clients dial, if some check that and no name of ours.
-struct ByName(Arc<HubAuthority>, Option<String>);
+struct ByName {
+    authority: Arc<HubAuthority>,
+    /// The host that clients dial, if some check that and no name of ours.
+    host: Option<String>,
+    /// For the name that every node asks for.
+    usual: Arc<CertifiedKey>,
+}
+
+impl ByName {
+    fn new(authority: Arc<HubAuthority>, host: Option<String>) -> Result<Arc<Self>> {
+        let usual =
+            authority.serving([HUB_NAME.into()].into_iter().chain(host.clone()).collect())?;
+        Ok(Arc::new(Self { authority, host, usual }))
+    }
+}
 
 impl std::fmt::Debug for ByName {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -229,20 +240,23 @@ impl ResolvesServerCert for ByName {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let is_ours =
             |name: &&str| name.strip_suffix(DOMAIN).is_some_and(|rest| rest.ends_with('.'));
-        let name = hello.server_name().filter(is_ours).unwrap_or(HUB_NAME);
-        self.0.serving([name.into()].into_iter().chain(self.1.clone()).collect()).ok()
+        let Some(name) = hello.server_name().filter(is_ours).filter(|name| *name != HUB_NAME)
+        else {
+            return Some(self.usual.clone());
+        };
+        self.authority.serving([name.into()].into_iter().chain(self.host.clone()).collect()).ok()
     }
 }
 
 impl Server {
     pub fn hub(authority: Arc<HubAuthority>) -> Result<Self> {
-        Self::new(Arc::new(ByName(authority, None)))
+        Self::new(ByName::new(authority, None)?)
     }
 
     /// The same, and good also for the host in `address`, as Flux asks of a chart repository.
     pub fn hub_at(authority: Arc<HubAuthority>, address: &str) -> Result<Self> {
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
-        Self::new(Arc::new(ByName(authority, Some(host.trim_matches(['[', ']']).into()))))
+        Self::new(ByName::new(authority, Some(host.trim_matches(['[', ']']).into()))?)
     }
 
     /// For a client that checks the host name or address that it dials.
@@ -283,8 +297,7 @@ impl Server {
                 continue;
             }
             let _ = stream.set_nodelay(true);
-            let (handshake, routes) =
-                (self.0.accept(BufReader::with_capacity(READ_BYTES, stream)), routes.clone());
+            let (handshake, routes) = (self.0.accept(Intake::new(stream)), routes.clone());
             connections.spawn(async move {
                 let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await
                 else {

@@ -3,7 +3,7 @@
 //! Each stream has a window of its own, so one whose reader is slow holds up no other, and the
 //! windows together bound a tunnel's memory.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use tokio_util::io::InspectReader;
 use crate::gather::{GATHERED_BYTES, Gather};
 use crate::http::{self, Stream};
 
-/// A node speaks at least this often, and the hub answers.
+/// The hub pings a silent node this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(15);
 /// A link that dies sends nothing, not even a close.
 const SILENCE: Duration = Duration::from_secs(45);
@@ -30,6 +30,8 @@ const MAX_OPEN: usize = 400;
 const MAX_STREAMS: usize = 1024;
 /// A node needs one for its report, and a few for files.
 const MAX_ASKED_OF_HUB: usize = 32;
+/// Each node keeps a request open at the hub, whose answers are short or come in large pieces.
+const GATHERED_AT_HUB: usize = 512;
 /// Beyond each stream's first window, for those that a long link would otherwise slow down.
 const SHARED_WINDOW_BYTES: usize = 32 << 20;
 
@@ -37,6 +39,12 @@ const SHARED_WINDOW_BYTES: usize = 32 << 20;
 pub enum Side {
     Hub,
     Node,
+}
+
+/// On a whole second, so that a fleet's pings go out together and the hub sleeps between.
+fn next_ping() -> Instant {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    *START + Duration::from_secs(START.elapsed().as_secs()) + HEARTBEAT
 }
 
 #[derive(Clone)]
@@ -61,9 +69,10 @@ impl Tunnel {
             heard: Arc::new(Mutex::new(Instant::now())),
         };
         let (heard, watcher) = (tunnel.heard.clone(), tunnel.clone());
-        let stream = InspectReader::new(tokio::io::BufWriter::new(stream), move |_| {
-            *heard.lock() = Instant::now()
-        });
+        let stream =
+            InspectReader::new(tokio::io::BufWriter::with_capacity(2 << 10, stream), move |_| {
+                *heard.lock() = Instant::now()
+            });
 
         let mut config = yamux::Config::default();
         config.set_max_num_streams(MAX_STREAMS).set_split_send_size(GATHERED_BYTES);
@@ -92,7 +101,9 @@ impl Tunnel {
                 match std::task::ready!(connection.poll_next_inbound(context)) {
                     Some(Ok(_)) if side == Side::Hub && served.len() >= MAX_ASKED_OF_HUB => {}
                     Some(Ok(stream)) => {
-                        let stream = Gather::new(stream.compat());
+                        let bytes =
+                            if side == Side::Hub { GATHERED_AT_HUB } else { GATHERED_BYTES };
+                        let stream = Gather::new(stream.compat(), bytes);
                         served.spawn(http::serve(stream, routes.clone(), SILENCE));
                     }
                     ended => return Poll::Ready(ended.and_then(Result::err)),
@@ -102,7 +113,14 @@ impl Tunnel {
         });
         let fall_silent = async move {
             while let Some(left) = SILENCE.checked_sub(watcher.quiet_for()) {
-                tokio::time::sleep(left).await;
+                let end = Instant::now() + left;
+                // Waking is enough: yamux pings whenever it is polled ten seconds after a pong.
+                tokio::time::sleep_until(if side == Side::Hub {
+                    end.min(next_ping())
+                } else {
+                    end
+                })
+                .await;
             }
         };
         let run = async move {

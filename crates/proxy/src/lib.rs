@@ -22,7 +22,7 @@ use axum::response::Response;
 use axum::routing::{get, put};
 use farside_api::Object;
 use farside_api::site::{Mode, SiteSpec};
-use farside_artifacts::Blobs;
+use farside_artifacts::Depot;
 use farside_cluster::{ClusterError, Clusters, Observer};
 use farside_link::Switchboard;
 use farside_link::http::{relay, site_unreachable, status, to_cluster};
@@ -35,17 +35,10 @@ use crate::audit::Audit;
 /// Longer than clients keep an idle connection, so that they are the ones to close it.
 const IDLE: Duration = Duration::from_secs(120);
 
-/// Where the hub keeps what people upload.
-pub struct Stores {
-    pub releases: Blobs,
-    /// It holds one store for each namespace.
-    pub packages: std::path::PathBuf,
-}
-
 struct Proxy {
     clusters: Arc<Clusters>,
     switchboard: Arc<Switchboard>,
-    stores: Stores,
+    depot: Depot,
     reviews: Reviews,
     /// Counts bad tokens, as each costs the hub's cluster a review.
     guesses: farside_link::Limiter,
@@ -85,13 +78,13 @@ pub async fn run(
     server: Server,
     clusters: Arc<Clusters>,
     switchboard: Arc<Switchboard>,
-    stores: Stores,
+    depot: Depot,
     others: Router,
 ) {
     let proxy = Arc::new(Proxy {
         clusters,
         switchboard,
-        stores,
+        depot,
         reviews: Reviews::default(),
         guesses: Default::default(),
         roles: Default::default(),
@@ -178,6 +171,6 @@ impl Proxy {
             let cluster = self.clusters.imported(&Observer::default(), &site.reference()).await?;
             return to_cluster(&cluster, request).await;
         }
-        self.switchboard.tunnel_to(site).await?.send(request).await
+        self.switchboard.way_to(site).await?.send(request).await
     }
 }

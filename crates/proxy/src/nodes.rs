@@ -10,7 +10,7 @@ use axum::response::Response;
 use farside_api::site::SiteStatus;
 use farside_api::{ObjectRef, is_label, kinds};
 use farside_cluster::Observer;
-use farside_link::Line;
+use farside_link::Way;
 use farside_link::protocol::{MAINTENANCE, Report};
 use farside_link::tls::Caller;
 use serde_json::json;
@@ -20,14 +20,14 @@ use crate::audit::Audit;
 use crate::{Denial, Proxy};
 
 impl Proxy {
-    /// The caller's name, and the site's lines by node, if the caller has this right over the Site.
+    /// The caller's name, and each node's report and the way to it, if the caller has this right over the Site.
     async fn lines(
         &self,
         caller: &Caller,
         request: &HeaderMap,
         site: &ObjectRef,
         [verb, subresource]: [&str; 2],
-    ) -> Result<(String, BTreeMap<String, Line>), Denial> {
+    ) -> Result<(String, BTreeMap<String, (Option<Report>, Option<Way>)>), Denial> {
         let observer = Observer::default();
         let right = json!({"resource": "sites", "subresource": subresource, "verb": verb, "namespace": site.namespace, "name": site.name});
         let user = match self.identify(&observer, caller, request, None).await? {
@@ -47,19 +47,19 @@ impl Proxy {
             .get(self.clusters.hub(), site)
             .await?
             .ok_or_else(|| Denial::NotFound(format!("{site} does not exist")))?;
-        let mut lines = self.switchboard.lines(&found).read(&observer);
+        let lines = self.switchboard.lines(&found);
+        let mut heard = lines.read(&observer);
         let members = found
             .status::<SiteStatus>()
             .unwrap_or_default()
             .nodes
             .into_iter()
             .filter(|member| !member.removed);
-        Ok((
-            user,
-            members
-                .map(|member| (member.name, lines.remove(&member.key_id).unwrap_or_default()))
-                .collect(),
-        ))
+        let node = |member: farside_api::site::Member| {
+            let report = heard.remove(&member.key_id).and_then(|line| line.report);
+            (member.name, (report, lines.way(&member.key_id)))
+        };
+        Ok((user, members.map(node).collect()))
     }
 }
 
@@ -73,7 +73,7 @@ pub(crate) async fn reports(
     let (_, lines) = proxy
         .lines(&caller, &request, &ObjectRef::new(kinds::SITE, &namespace, &site), ["get", ""])
         .await?;
-    Ok(Json(lines.into_iter().map(|(node, line)| (node, line.report)).collect()))
+    Ok(Json(lines.into_iter().map(|(node, (report, _))| (node, report)).collect()))
 }
 
 /// A snapshot holds every Secret of the site, so this has a right of its own.
@@ -95,11 +95,8 @@ pub(crate) async fn maintain(
             what.chars().all(|c| c.is_ascii_alphanumeric() || "/:".contains(c)),
             "a node has no {what:?}"
         );
-        let (_, tunnel) = lines
-            .remove(&node)
-            .and_then(|line| line.tunnel)
-            .ok_or_else(|| anyhow::anyhow!("{node} has no tunnel to the hub"))?;
-        tunnel
+        let way = lines.remove(&node).and_then(|(_, way)| way);
+        way.ok_or_else(|| anyhow::anyhow!("{node} has no tunnel to the hub"))?
             .send(
                 Request::builder()
                     .method(parts.method)

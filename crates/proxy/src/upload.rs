@@ -9,7 +9,7 @@ use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use farside_api::{Digest, is_label};
-use farside_artifacts::{Blobs, digest_of};
+use farside_artifacts::absent_or;
 use farside_cluster::Observer;
 use farside_link::blobs::Held;
 use farside_link::http::status;
@@ -50,13 +50,12 @@ async fn admit(
     request: &HeaderMap,
     place: &Place,
     verb: &str,
-) -> Result<(String, Blobs), Denial> {
-    let packages = &proxy.stores.packages;
+) -> Result<(String, farside_artifacts::Shelf), Denial> {
     let (resource, blobs) = match &place.namespace {
-        None => ("Releases", proxy.stores.releases.clone()),
+        None => ("Releases", proxy.depot.releases()),
         Some(namespace) if is_label(namespace) => match place.shelf {
-            Some(Shelf::Images) => ("AppPackages", Blobs::of_images(packages, namespace)),
-            _ => ("AppPackages", Blobs::at(&packages.join(namespace))),
+            Some(Shelf::Images) => ("AppPackages", proxy.depot.images(namespace)),
+            _ => ("AppPackages", proxy.depot.archives(namespace)),
         },
         Some(_) => return Err(Denial::NotFound("that is not a namespace's name".into())),
     };
@@ -84,10 +83,10 @@ pub(crate) async fn check(
     request: HeaderMap,
 ) -> Result<Response, Denial> {
     let (_, blobs) = admit(&proxy, &caller, &request, &place, "create").await?;
-    let file = blobs.path(&place.digest);
-    let held = match tokio::task::spawn_blocking(move || digest_of(&file)).await {
-        Ok(Ok((found, _))) if found == place.digest => Ok(Held::Whole),
-        _ => blobs.receive(&place.digest).map(|blob| Held::Bytes(blob.received())),
+    let held = match absent_or(blobs.keep(&place.digest).await) {
+        Ok(Some(())) if blobs.is_sound(&place.digest).await => Ok(Held::Whole),
+        Ok(_) => blobs.local.receive(&place.digest).map(|blob| Held::Bytes(blob.received())),
+        Err(error) => Err(error),
     };
     Ok(held.map_or_else(failure, |held| Json(held).into_response()))
 }
@@ -104,7 +103,7 @@ pub(crate) async fn receive(
     let Place { namespace, shelf, digest, size, offset } = place;
     let most = if shelf == Some(Shelf::Archives) { MAX_PACKAGE_MIB } else { MAX_RELEASE_FILE_MIB };
     let store = async {
-        let mut blob = blobs.receive(&digest)?;
+        let mut blob = blobs.local.receive(&digest)?;
         if offset == 0 {
             blob.start_over()?;
         }
@@ -113,7 +112,10 @@ pub(crate) async fn receive(
                 "a piece is out of order, or the file is over {most} MiB"
             )));
         }
-        farside_link::blobs::write(blob, body, size, false).await
+        match farside_link::blobs::write(blob, body, size, false).await? {
+            Held::Whole => blobs.replace(&digest).await,
+            Held::Bytes(_) => Ok(()),
+        }
     };
     let outcome = store.await;
     tracing::info!(user, from = %caller.address, namespace, %digest, offset, stored = outcome.is_ok(), "audit");
@@ -127,6 +129,8 @@ pub(crate) async fn send(
     request: HeaderMap,
 ) -> Result<Response, Denial> {
     let (_, blobs) = admit(&proxy, &caller, &request, &place, "get").await?;
-    farside_link::blobs::answer(&blobs.path(&place.digest), &request)
-        .map_err(|_| Denial::NotFound("the hub's store lacks it; upload it again".into()))
+    let file = absent_or(blobs.get(&place.digest).await)
+        .map_err(|error| Denial::Unreachable(error.into()))?;
+    file.and_then(|file| farside_link::blobs::answer(&file, &request).ok())
+        .ok_or_else(|| Denial::NotFound("the hub's store lacks it; upload it again".into()))
 }

@@ -16,7 +16,7 @@ use serde_json::json;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::{Clocks, Snapshot, decide};
+use crate::{Memory, Snapshot, decide};
 
 /// In a large fleet something changes all the time, and each pass reads all of it.
 const BETWEEN_PASSES: Duration = Duration::from_millis(250);
@@ -25,7 +25,7 @@ const WRITES_AT_ONCE: usize = 16;
 /// Keeps every Rollout going, until dropped.
 pub async fn run(hub: Arc<Cluster>, switchboard: Arc<Switchboard>) {
     let shared = Arc::new(Shared { hub: hub.clone(), switchboard, written: Mutex::default() });
-    let new = move || Runner { shared: shared.clone(), clocks: Clocks::default() };
+    let new = move || Runner { shared: shared.clone(), memory: Memory::default() };
     run_controller(hub, kinds::ROLLOUT, new).await;
 }
 
@@ -45,7 +45,6 @@ impl Written {
         hub: &Cluster,
         sites: &mut [Arc<Object>],
     ) -> Result<(), ClusterError> {
-        let version = |site: &Object| site.metadata.resource_version.as_ref()?.parse::<u128>().ok();
         for site in sites {
             if self.0.is_empty() {
                 break;
@@ -56,7 +55,7 @@ impl Written {
                 Some(None) => hub.get(&name).await?.map(Arc::new),
                 Some(known) => known.clone(),
             };
-            match own.filter(|own| version(own) > version(site)) {
+            match own.filter(|own| own.version() > site.version()) {
                 Some(own) => *site = self.0.entry(name).or_default().insert(own).clone(),
                 None => drop(self.0.remove(&name)),
             }
@@ -67,18 +66,19 @@ impl Written {
 
 struct Runner {
     shared: Arc<Shared>,
-    clocks: Clocks,
+    memory: Memory,
 }
 
 impl Shared {
-    /// Just after a start, a Site may say Ready of nodes that were lost while no hub ran.
-    fn awaits_nodes(&self, sites: &[Arc<Object>], observer: &Observer) -> bool {
+    /// Just after a hub has started or died, a Site may say Ready of nodes that were lost meanwhile.
+    /// This gives the time by which that is known.
+    fn awaits_nodes(&self, sites: &[Arc<Object>], observer: &Observer) -> Option<Instant> {
         let is_unheard = |site: &Arc<Object>| {
             site.text("/spec/mode") != Some("Imported")
                 && !matches!(site.text("/status/state"), None | Some("Unknown" | "Waiting"))
                 && self.switchboard.lines(site).read(observer).values().all(|line| line.is_new())
         };
-        Instant::now() < self.switchboard.settled && sites.iter().any(is_unheard)
+        self.switchboard.settles().filter(|_| sites.iter().any(is_unheard))
     }
 }
 
@@ -95,12 +95,16 @@ impl Reconciler for Runner {
         let (mut status, report, due) =
             match Snapshot::read(hub, observer, rollout.namespace(), &own.spec).await? {
                 Err(why) => (own.status, Report::Stalled("Invalid", why), None),
-                Ok(snapshot) if self.shared.awaits_nodes(&snapshot.sites, observer) => {
-                    return Ok(Next::At(self.shared.switchboard.settled));
+                Ok(snapshot)
+                    if let Some(until) = self.shared.awaits_nodes(&snapshot.sites, observer) =>
+                {
+                    drop(written);
+                    tokio::time::sleep(BETWEEN_PASSES).await;
+                    return Ok(Next::At(until));
                 }
                 Ok(mut snapshot) => {
                     written.lay_over(hub, &mut snapshot.sites).await?;
-                    let decision = decide(&snapshot, &own, &mut self.clocks, Timestamp::now());
+                    let decision = decide(&snapshot, &own, &mut self.memory, Timestamp::now());
 
                     let changes = decision.changes.into_iter();
                     let changes = changes.map(|(at, change)| (snapshot.sites[at].clone(), change));

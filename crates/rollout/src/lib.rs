@@ -6,6 +6,7 @@
 //! AppSet's to follow.
 
 mod controller;
+mod facts;
 mod observe;
 mod pass;
 mod plan;
@@ -13,6 +14,5 @@ mod signs;
 mod snapshot;
 
 pub use controller::run;
-pub use observe::Clocks;
-pub use pass::{Decision, Rehearsal, decide, rehearse};
+pub use pass::{Decision, Memory, Rehearsal, decide, rehearse};
 pub use snapshot::{Cargo, Snapshot};

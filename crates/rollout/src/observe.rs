@@ -1,16 +1,16 @@
 //! How far each site is in one Rollout, and how well it serves.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::time::Duration;
 
 use farside_api::release::ReleaseSpec;
 use farside_api::rollout::{Assignment, Known, Outcome, Phase, Strategy, Track};
+use farside_api::site::SiteState;
 use farside_api::upgrade::{Window, minor, path};
 use farside_api::{GoDuration, Object};
+use foldhash::HashMap;
 use jiff::Timestamp;
-use serde::Deserialize;
-use serde_json::Value;
 
 use crate::plan::{Site, Stage, Standing};
 use crate::signs::{Place, Sign};
@@ -19,7 +19,7 @@ use crate::{Cargo, Snapshot};
 /// By site. They are only in memory: time that no hub watched counts neither for a soak nor against
 /// a timeout.
 #[derive(Default)]
-pub struct Clocks(HashMap<String, Clock>);
+pub(crate) struct Clocks(HashMap<String, Clock>);
 
 #[derive(Debug)]
 struct Clock {
@@ -32,9 +32,9 @@ struct Clock {
 /// A site, with what is needed to write to it.
 pub(crate) struct Observed<'a> {
     pub place: Place<'a>,
-    pub assigned: Option<Assignment>,
+    pub assigned: Option<&'a Assignment>,
     /// What it is to have.
-    pub goal: Option<String>,
+    pub goal: Option<&'a str>,
     /// Another Rollout has the say there.
     pub is_foreign: bool,
 }
@@ -46,7 +46,9 @@ pub(crate) struct Observer<'a> {
     newer: Vec<&'a Known>,
     now: Timestamp,
     /// The windows that have been looked at, and when each opens. A fleet has few.
-    windows: Vec<(&'a Value, Result<Option<Timestamp>, String>)>,
+    windows: HashMap<&'a str, Result<Option<Timestamp>, String>>,
+    /// Likewise, what stands between two Releases.
+    obstacles: HashMap<(&'a str, &'a str), Option<String>>,
     /// When time alone next changes something.
     pub due: Option<Timestamp>,
 }
@@ -128,7 +130,8 @@ impl<'a> Observer<'a> {
     ) -> Self {
         let later = snapshot.rollouts.iter().skip_while(|other| other.name != own.name).skip(1);
         let newer = later.filter(|other| other.spec.track() == own.spec.track()).collect();
-        Self { snapshot, own, strategy, newer, now, windows: Vec::new(), due: None }
+        let (windows, obstacles) = Default::default();
+        Self { snapshot, own, strategy, newer, now, windows, obstacles, due: None }
     }
 
     pub fn has_newer(&self) -> bool {
@@ -142,21 +145,19 @@ impl<'a> Observer<'a> {
     pub fn look(&mut self, place: Place<'a>, clocks: &mut Clocks) -> (Site<'a>, Observed<'a>) {
         static NO_LABELS: BTreeMap<String, String> = BTreeMap::new();
         let (site, track) = (place.site, self.own.spec.track());
-        let assigned = track.assignment(site);
+        let assigned = place.facts.assigned.as_ref();
         let takes =
             |newer: &&Known| newer.spec.selector.as_ref().is_none_or(|own| own.matches(site));
         let is_foreign = self.newer.iter().any(takes)
-            || assigned.as_ref().is_some_and(|assigned| assigned.born > self.own.born);
+            || assigned.is_some_and(|assigned| assigned.born > self.own.born);
         let mut observed = Observed { place, assigned, goal: None, is_foreign };
         let mut stage = self.stage(&mut observed, clocks);
-        let assigned = observed.assigned.as_ref();
         let has_failed =
             assigned.is_some_and(|own| matches!(own.outcome, Some(Outcome::Failed(_))));
         let standing = match stage {
             Stage::Working(_) | Stage::Soaking => Standing::Busy,
-            _ if place.state() == "Upgrading" || self.is_claimed(site, is_foreign) => {
-                Standing::Busy
-            }
+            _ if place.is(SiteState::Upgrading) => Standing::Busy,
+            _ if place.facts.is_awaited && self.is_claimed(site, is_foreign) => Standing::Busy,
             _ if !place.is_reachable() || place.is_broken(track) => Standing::Broken,
             _ if place.is_well() => Standing::Up,
             _ if has_failed => Standing::Broken,
@@ -166,7 +167,7 @@ impl<'a> Observer<'a> {
         let is_urgent = self.own.is_undoing() && standing == Standing::Broken;
         let mut is_window_closed = false;
         if stage == Stage::Pending && !is_urgent {
-            match self.opens(site) {
+            match self.opens(place) {
                 Ok(opens) => is_window_closed = opens.is_some(),
                 Err(why) => stage = Stage::Skipped(why),
             }
@@ -191,32 +192,26 @@ impl<'a> Observer<'a> {
         )
     }
 
-    fn stage(&mut self, observed: &mut Observed, clocks: &mut Clocks) -> Stage {
+    fn stage(&mut self, observed: &mut Observed<'a>, clocks: &mut Clocks) -> Stage {
         let (own, place, undoes) = (self.own, observed.place, self.own.is_undoing());
-        let (site, track, assigned) = (place.site, own.spec.track(), observed.assigned.as_ref());
-        let is_fit = track != Track::Release
-            || site.body["spec"]["mode"].as_str().is_none_or(|mode| mode == "Managed");
-        if observed.is_foreign
-            || !is_fit
-            || site.is_deleting()
-            || !self.snapshot.selector.matches(site)
-        {
+        let (facts, track, assigned) = (place.facts, own.spec.track(), observed.assigned);
+        if observed.is_foreign || !facts.is_fit || !facts.is_selected {
             return Stage::Outside;
         }
-        if track == Track::Release && !site.body["spec"]["release"].is_null() {
+        if track == Track::Release && facts.is_pinned {
             return Stage::Skipped(
                 "spec.release pins it; `farside site unpin` lets it follow".into(),
             );
         }
         observed.goal = match assigned {
-            _ if !undoes => Some(own.spec.goal().into()),
+            _ if !undoes => Some(own.spec.goal()),
             Some(assigned) if assigned.undoes && assigned.rollout == own.name => {
-                assigned.goal.clone()
+                assigned.goal.as_deref()
             }
-            Some(assigned) if self.answers_for(assigned) => assigned.previous.clone(),
+            Some(assigned) if self.answers_for(assigned) => assigned.previous.as_deref(),
             _ => return Stage::Outside,
         };
-        let goal = observed.goal.as_deref();
+        let goal = observed.goal;
         let is_own = |assigned: &Assignment| {
             assigned.rollout == own.name
                 && assigned.round == own.spec.attempt
@@ -242,9 +237,14 @@ impl<'a> Observer<'a> {
             None => {}
         }
         let obstacle = match (&self.snapshot.cargo, place.runs(track).zip(goal)) {
-            (Cargo::Revision { renderer, .. }, _) => renderer.check(site).err().filter(|_| !undoes),
-            (Cargo::Releases(all), Some((from, to))) => obstacle(all, from, to, undoes),
-            (Cargo::Releases(_), None) => None,
+            (Cargo::Revision { renderer, .. }, _) if !undoes => {
+                facts.lack.get_or_init(|| renderer.check(place.site).err()).clone()
+            }
+            (Cargo::Releases(all), Some((from, to))) => {
+                let known = self.obstacles.entry((from, to));
+                known.or_insert_with(|| obstacle(all, from, to, undoes)).clone()
+            }
+            _ => None,
         };
         obstacle.map_or(Stage::Pending, Stage::Skipped)
     }
@@ -322,21 +322,14 @@ impl<'a> Observer<'a> {
     }
 
     /// `None` while the site's window is open.
-    fn opens(&mut self, site: &'a Object) -> Result<Option<Timestamp>, String> {
-        let window = &site.body["spec"]["maintenanceWindow"];
-        if window.is_null() {
-            return Ok(None);
-        }
-        if let Some((_, known)) = self.windows.iter().find(|(known, _)| *known == window) {
-            return known.clone();
-        }
-        let opens =
-            Window::deserialize(window).map_err(|error| format!("its maintenance window: {error}"));
-        let opens = opens.and_then(|window| window.opens(self.now));
-        self.wake_at(opens.clone().ok().flatten());
-        if self.windows.len() < 32 {
-            self.windows.push((window, opens.clone()));
-        }
-        opens
+    fn opens(&mut self, place: Place<'a>) -> Result<Option<Timestamp>, String> {
+        let (Some(window), now) = (&place.facts.window, self.now) else { return Ok(None) };
+        let judge = || {
+            let window = serde_json::from_str::<Window>(window);
+            window.map_err(|error| format!("its maintenance window: {error}"))?.opens(now)
+        };
+        let opens = self.windows.entry(window).or_insert_with(judge).clone()?;
+        self.wake_at(opens);
+        Ok(opens)
     }
 }

@@ -1,16 +1,15 @@
 //! What the objects on the hub say of one site.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
 use farside_api::app::APP_REVISION;
-use farside_api::app_set::{REVISION, SET};
+use farside_api::app_set::REVISION;
 use farside_api::rollout::{Assignment, Track};
+use farside_api::site::SiteState;
 use farside_api::{Object, READY};
+use foldhash::{HashMap, HashMapExt};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::Snapshot;
+use crate::facts::{AppFacts, Facts, FunctionFacts, Read, SiteFacts};
 
 /// What a site shows of the change that it was assigned.
 #[derive(Debug, Clone, PartialEq)]
@@ -30,22 +29,23 @@ pub(crate) enum Sign {
 #[derive(Clone, Copy)]
 pub(crate) struct Place<'a> {
     pub site: &'a Object,
+    pub facts: &'a SiteFacts,
     /// That of the Rollout's AppSet.
-    pub app: Option<&'a Object>,
-    functions: &'a [&'a Object],
+    pub app: Option<(&'a Object, &'a AppFacts)>,
+    functions: &'a [&'a Read<FunctionFacts>],
 }
 
 /// Apps and NFDeployments, by site.
 pub(crate) struct Index<'a> {
-    apps: HashMap<&'a str, &'a Object>,
-    functions: HashMap<&'a str, Vec<&'a Object>>,
+    apps: HashMap<&'a str, (&'a Object, &'a AppFacts)>,
+    functions: HashMap<&'a str, Vec<&'a Read<FunctionFacts>>>,
 }
 
-fn text(value: &Value) -> &str {
+pub(crate) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn ready(object: &Object) -> &Value {
+pub(crate) fn ready(object: &Object) -> &Value {
     let mut all = object.body["status"]["conditions"].as_array().into_iter().flatten();
     all.find(|condition| condition["type"] == READY).unwrap_or(&Value::Null)
 }
@@ -62,7 +62,7 @@ fn is_observed(object: &Object) -> bool {
     object.body["status"]["observedGeneration"] == object.generation()
 }
 
-fn state_of(function: &Object) -> &str {
+pub(crate) fn state_of(function: &Object) -> &str {
     text(&function.body["status"]["nfoNfDeploymentStatus"])
 }
 
@@ -80,38 +80,38 @@ fn sign_of(function: &Object) -> Sign {
 }
 
 impl<'a> Index<'a> {
-    pub fn of(snapshot: &'a Snapshot, track: Track) -> Self {
-        let is_own = |app: &&Arc<Object>| app.label(SET).map(Track::AppSet) == Some(track);
-        let apps = snapshot.apps.iter().filter(is_own);
-        let mut functions = HashMap::<_, Vec<_>>::with_capacity(snapshot.sites.len());
-        for function in snapshot.functions.iter().filter(|function| !function.is_deleting()) {
-            let places = text(&function.body["status"]["deployedCluster"]);
-            // One site out of reach would otherwise count against all that share a function.
-            if !places.contains(',') || state_of(function) != "Unknown" {
-                places
-                    .split(',')
-                    .for_each(|site| functions.entry(site).or_default().push(&**function));
+    pub fn of(all: &'a Facts) -> Self {
+        let mut apps = HashMap::with_capacity(all.sites.len());
+        for Read { object, facts } in &all.apps {
+            apps.extend(facts.as_ref().map(|own| (own.site.as_str(), (&**object, own))));
+        }
+        let mut functions = HashMap::<_, Vec<_>>::with_capacity(all.sites.len());
+        for function in &all.functions {
+            for site in function.facts.places.split(',') {
+                functions.entry(site).or_default().push(function);
             }
         }
-        Self {
-            apps: apps.map(|app| (text(&app.body["spec"]["site"]), &**app)).collect(),
-            functions,
-        }
+        Self { apps, functions }
     }
 
-    pub fn place(&'a self, site: &'a Object) -> Place<'a> {
+    pub fn place(&'a self, Read { object: site, facts }: &'a Read<SiteFacts>) -> Place<'a> {
         let functions = self.functions.get(site.name()).map_or(&[][..], Vec::as_slice);
-        Place { site, app: self.apps.get(site.name()).copied(), functions }
+        Place { site, facts, app: self.apps.get(site.name()).copied(), functions }
     }
 }
 
 impl<'a> Place<'a> {
-    pub fn state(&self) -> &'a str {
-        text(&self.site.body["status"]["state"])
+    pub fn is(&self, state: SiteState) -> bool {
+        self.facts.state == Some(state)
     }
 
     pub fn is_reachable(&self) -> bool {
-        matches!(self.state(), "Ready" | "Degraded" | "Blocked" | "Upgrading")
+        use SiteState::*;
+        matches!(self.facts.state, Some(Ready | Degraded | Blocked | Upgrading))
+    }
+
+    fn functions(&self) -> impl Iterator<Item = &'a Object> {
+        self.functions.iter().map(|function| &*function.object)
     }
 
     pub fn last_contact(&self) -> Option<Timestamp> {
@@ -119,23 +119,22 @@ impl<'a> Place<'a> {
     }
 
     pub fn is_well(&self) -> bool {
-        self.state() == "Ready"
-            && self.functions.iter().all(|function| state_of(function) == "Ready")
+        self.is(SiteState::Ready) && self.functions.iter().all(|function| function.facts.is_ready)
     }
 
     /// Whether what a Rollout on this track carries is failing.
     pub fn is_broken(&self, track: Track) -> bool {
         match track {
-            Track::Release => self.state() != "Ready",
-            Track::AppSet(_) => self.app.is_some_and(|app| ready(app)["status"] != "True"),
+            Track::Release => !self.is(SiteState::Ready),
+            Track::AppSet(_) => self.app.is_some_and(|(_, app)| !app.is_ready),
         }
     }
 
     /// The Release or the revision that it has.
     pub fn runs(&self, track: Track) -> Option<&'a str> {
         match track {
-            Track::Release => self.site.body["status"]["release"].as_str(),
-            Track::AppSet(_) => self.app?.annotation(REVISION),
+            Track::Release => self.facts.release.as_deref(),
+            Track::AppSet(_) => self.app?.1.revision.as_deref(),
         }
     }
 
@@ -150,21 +149,23 @@ impl<'a> Place<'a> {
     fn sign_of_release(&self, assigned: &Assignment) -> Sign {
         let status = &self.site.body["status"];
         let upgrade = &status["upgrade"];
-        match self.state() {
+        match self.facts.state {
             _ if status["assignment"] != assigned.attempt => {
                 Sign::Working("waiting for its upgrade to start".into())
             }
-            "Blocked" => Sign::Failed(message(self.site)),
+            Some(SiteState::Blocked) => Sign::Failed(message(self.site)),
             _ if !upgrade.is_null() && upgrade["startedAt"].is_null() => Sign::Dormant,
             _ if !upgrade.is_null() || self.runs(Track::Release) != assigned.goal.as_deref() => {
                 Sign::Working(message(self.site))
             }
-            "Ready" => self.functions.iter().fold(Sign::Good(since(self.site)), |all, function| {
-                match (all, sign_of(function)) {
-                    (Sign::Good(a), Sign::Good(b)) => Sign::Good(a.max(b)),
-                    (Sign::Good(_), worse) | (_, worse @ Sign::Unwell(_)) | (worse, _) => worse,
-                }
-            }),
+            Some(SiteState::Ready) => {
+                self.functions().fold(Sign::Good(since(self.site)), |all, function| {
+                    match (all, sign_of(function)) {
+                        (Sign::Good(a), Sign::Good(b)) => Sign::Good(a.max(b)),
+                        (Sign::Good(_), worse) | (_, worse @ Sign::Unwell(_)) | (worse, _) => worse,
+                    }
+                })
+            }
             _ => Sign::Unwell(message(self.site)),
         }
     }
@@ -177,7 +178,7 @@ impl<'a> Place<'a> {
         };
         let app = match self.app {
             None if assigned.goal.is_none() => return Sign::Good(None),
-            Some(app) if is_assigned(app) => app,
+            Some((app, _)) if is_assigned(app) => app,
             _ => return Sign::Working("waiting for its App to be changed".into()),
         };
         let (status, ready) = (&app.body["status"], ready(app));
@@ -201,12 +202,12 @@ impl<'a> Place<'a> {
             ("False", _) => Sign::Failed(message(app)),
             ("True", _) if app.items("/status/releases").is_empty() => Sign::Good(None),
             ("True", _) => {
-                let is_current = |function: &&&Object| {
+                let is_current = |function: &&Object| {
                     function.name() == app.name()
                         && (function.annotation(APP_REVISION))
                             .is_none_or(|own| own.parse().ok() == status["revision"].as_u64())
                 };
-                match self.functions.iter().find(is_current) {
+                match self.functions().find(is_current) {
                     Some(function) => sign_of(function),
                     None => Sign::Working("waiting for its NFDeployment".into()),
                 }

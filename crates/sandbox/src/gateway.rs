@@ -5,12 +5,14 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use farside_artifacts::{Program, Programs};
 use farside_node::{Supervisor, until, write_private};
 use rustix::thread::UnshareFlags;
+use tokio::sync::watch;
 
 use crate::layout::{NodeId, Plan, site_name};
-use crate::relay::relay;
+use crate::relay::{Link, relay};
 use crate::{Layout, Privilege, isolation, role};
 
 /// Where the nodes of every site find the hub.
@@ -65,19 +67,18 @@ pub(crate) fn run(layout: &Layout, site: u16, cgroup: &str) -> Result<()> {
     })
 }
 
-/// While the file `cut` exists, connections are dropped.
-async fn forward(listener: std::net::TcpListener, port: u16, cut: PathBuf) -> Result<()> {
+/// The file `switch` says how the link is, and is absent while it is sound.
+async fn forward(listener: std::net::TcpListener, port: u16, switch: PathBuf) -> Result<()> {
     listener.set_nonblocking(true)?;
-    let (listener, cut) = (tokio::net::TcpListener::from_std(listener)?, &cut);
-    loop {
-        for is_cut in [false, true] {
-            let open = |stream| async move {
-                if is_cut { Err(std::io::ErrorKind::ConnectionRefused.into()) } else { Ok(stream) }
-            };
-            tokio::select! {
-                () = relay(&listener, port, open) => {}
-                () = until(|| async { (cut.exists() != is_cut).then_some(()) }) => {}
-            }
-        }
+    let (listener, link) = (tokio::net::TcpListener::from_std(listener)?, watch::Sender::default());
+    let follow = until(|| async {
+        let word = std::fs::read_to_string(&switch);
+        let now = word.map_or(Link::On, |word| Link::from_str(&word, false).unwrap_or(Link::Off));
+        link.send_if_modified(|was| std::mem::replace(was, now) != now);
+        None
+    });
+    tokio::select! {
+        () = relay(listener, vec![port], Some(link.subscribe()), async |stream| Ok(stream)) => Ok(()),
+        () = follow => Ok(()),
     }
 }

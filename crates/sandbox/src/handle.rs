@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
 use farside_artifacts::{Program, Programs, Supply};
 use farside_node::until;
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
@@ -12,8 +13,8 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
 use crate::keeper::{DETACH, READY};
-use crate::layout::{NodeId, Plan, site_name};
-use crate::{Layout, Privilege, isolation, role};
+use crate::layout::{NodeId, Plan, PortBlock, replica_suffix, site_name};
+use crate::{Layout, Link, Privilege, isolation, role};
 
 const HUB_PROGRAMS: &[Program] = &[
     Program::Etcd,
@@ -35,6 +36,8 @@ pub struct Options {
     pub sites: u16,
     /// Of each site. Three or more make it highly available.
     pub nodes: u16,
+    /// Replicas of the hub.
+    pub hubs: u16,
     /// The `farside` binary.
     pub executable: PathBuf,
 }
@@ -63,6 +66,11 @@ impl Sandbox {
             "a site has 1 to {} nodes",
             NodeId::MAX_PER_SITE
         );
+        ensure!(
+            (1..=PortBlock::MAX_HUBS).contains(&options.hubs),
+            "a sandbox has 1 to {} hubs",
+            PortBlock::MAX_HUBS
+        );
         let earlier = layout.plan().exists().then(|| Plan::read(&layout.plan())).transpose()?;
         let is_empty =
             std::fs::read_dir(layout.root()).map_or(true, |mut entries| entries.next().is_none());
@@ -84,7 +92,8 @@ impl Sandbox {
         let programs =
             Programs::get(&Supply::of_this_machine()?, &Self::programs(options.sites > 0)).await?;
         let mut plan = Plan::new(options.sites, options.nodes, privilege, programs);
-        plan.first_port = earlier.and_then(|earlier| earlier.first_port);
+        (plan.hubs, plan.first_port) =
+            (options.hubs, earlier.and_then(|earlier| earlier.first_port));
         plan.write(layout.plan())?;
 
         // In a process group of its own, so that Ctrl-C reaches us alone and we stop it in order.
@@ -211,14 +220,30 @@ fn set_switch(file: &Path, exists: bool) -> Result<()> {
     }
 }
 
-/// Cuts the power of a site or of one node, or gives it back.
+/// Cuts the power of a site, of one node, or of a replica such as `hub-1`; or gives it back.
 pub async fn set_power(layout: &Layout, name: &str, on: bool) -> Result<()> {
-    for node in nodes_of(layout, name)? {
-        set_switch(&layout.off_switch(node), !on)?;
-        let pid = layout.logs(&site_name(node.site)).join(format!("{}.pid", node.name()));
-        if let Some(launcher) = pid_in(&pid).filter(|_| !on) {
-            kill_process(launcher, Signal::KILL)?;
-            until(|| async { test_kill_process(launcher).err() }).await;
+    let mut hubs = 1..=usize::from(Plan::read(&layout.plan())?.hubs.max(1));
+    let machines = match hubs.find(|number| name == format!("hub-{number}")) {
+        Some(number) if keeper_of(layout)?.is_some() => {
+            let pid = layout.logs("hub").join(format!("farside{}.pid", replica_suffix(number)));
+            vec![(layout.hub_off_switch(number), pid)]
+        }
+        _ => {
+            let pid = |node: NodeId| {
+                layout.logs(&site_name(node.site)).join(format!("{}.pid", node.name()))
+            };
+            Vec::from_iter(
+                nodes_of(layout, name)?
+                    .into_iter()
+                    .map(|node| (layout.off_switch(node), pid(node))),
+            )
+        }
+    };
+    for (switch, pid) in machines {
+        set_switch(&switch, !on)?;
+        if let Some(process) = pid_in(&pid).filter(|_| !on) {
+            kill_process(process, Signal::KILL)?;
+            until(|| async { test_kill_process(process).err() }).await;
         }
     }
     Ok(())
@@ -248,9 +273,14 @@ pub async fn load(layout: &Layout, archive: &Path) -> Result<Vec<String>> {
     Ok(loaded)
 }
 
-/// Cuts a site's link to the hub, or gives it back.
-pub fn set_link(layout: &Layout, site: &str, on: bool) -> Result<()> {
+/// Cuts or impairs a site's link to the hub, or gives it back.
+pub fn set_link(layout: &Layout, site: &str, link: Link) -> Result<()> {
     ensure!(!site.contains('/'), "a link is a whole site's; name one like site-1");
     nodes_of(layout, site)?;
-    set_switch(&layout.cut_switch(site), !on)
+    match link.to_possible_value().filter(|_| link != Link::On) {
+        Some(word) => {
+            farside_node::write_private(layout.cut_switch(site), word.get_name()).map(drop)
+        }
+        None => set_switch(&layout.cut_switch(site), false),
+    }
 }

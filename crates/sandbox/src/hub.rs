@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use farside_api::kinds;
 use farside_artifacts::tied_command;
 use farside_cluster::Cluster;
@@ -16,7 +16,8 @@ use farside_node::{
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::layout::Plan;
+use crate::layout::{Plan, replica_suffix};
+use crate::relay::relay;
 use crate::{Layout, gateway};
 
 async fn listens(port: u16) {
@@ -68,7 +69,7 @@ pub(crate) async fn start(
         write_private(state.join("audit.json"), policy.to_string())?,
     ));
     server.arg(flag("audit-log-path", layout.logs("hub").join("writes.jsonl")));
-    server.args(["--audit-log-maxsize=50", "--audit-log-maxbackup=1"]);
+    server.args(["--audit-log-maxsize=50", "--audit-log-maxbackup=3"]);
     supervisor.keep("kube-apiserver", server)?;
     let cluster = pki.connect(Component::Agent, ports.hub().api).await?;
     until(|| async { cluster.readiness().await.ok() }).await;
@@ -78,21 +79,49 @@ pub(crate) async fn start(
     let kubeconfig =
         |user| authority.kubeconfig("hub", ports.hub().api, Identity::administrator(user));
     write_private(layout.kubeconfig("hub"), kubeconfig("admin")?)?;
-    let mut hub = tied_command(executable);
-    // The hub fetches users' sources, so it needs their proxy and CA settings.
-    hub.envs(std::env::vars_os()).args(["hub", "--trusted-namespace=default"]);
-    hub.arg(flag(
-        "kubeconfig",
-        write_private(state.join("pki/hub.kubeconfig"), kubeconfig("farside-hub")?)?,
-    ));
-    hub.arg(flag("state-dir", state.join("hub"))).args([
-        format!("--sites-listen=127.0.0.1:{}", ports.sites()),
-        format!("--sites-address={}", gateway::HUB),
-        format!("--proxy-listen=127.0.0.1:{}", ports.proxy()),
-    ]);
+    let credentials = write_private(state.join("pki/hub.kubeconfig"), kubeconfig("farside-hub")?)?;
     // A Lease from an earlier run may still look fresh, so it must be so a whole term from now.
     let later = Timestamp::now() + DURATION;
-    supervisor.keep("farside", hub)?;
+    let replicas =
+        Vec::from_iter((0..plan.hubs).filter(|_| plan.hubs > 1).map(|own| ports.of_replica(own)));
+    for index in 0..replicas.len().max(1) {
+        let (suffix, off) = (replica_suffix(index + 1), layout.hub_off_switch(index + 1));
+        let _ = std::fs::remove_file(&off);
+        let mut hub = tied_command(executable);
+        // The hub fetches users' sources, so it needs their proxy and CA settings.
+        hub.envs(std::env::vars_os()).args(["hub", "--trusted-namespace=default"]);
+        hub.arg(flag("kubeconfig", &credentials))
+            .arg(flag("state-dir", state.join(format!("hub{suffix}"))));
+        hub.arg(format!("--sites-address={}", gateway::HUB));
+        let [sites, proxy, peers] =
+            replicas.get(index).copied().unwrap_or([ports.sites(), ports.proxy(), 0]);
+        hub.args([
+            format!("--sites-listen=127.0.0.1:{sites}"),
+            format!("--proxy-listen=127.0.0.1:{proxy}"),
+        ]);
+        if !replicas.is_empty() {
+            std::fs::create_dir_all(state.join("store"))?;
+            let store =
+                reqwest::Url::from_file_path(state.join("store")).ok().context("no path")?;
+            hub.args([
+                format!("--store={store}"),
+                format!("--peers-listen=127.0.0.1:{peers}"),
+                format!("--proxy-address=127.0.0.1:{}", ports.proxy()),
+            ]);
+        }
+        supervisor.keep_while(&format!("farside{suffix}"), hub, move || !off.exists())?;
+    }
+    // A load balancer stands before replicas.
+    for (at, port) in
+        [ports.sites(), ports.proxy()].into_iter().enumerate().filter(|_| plan.hubs > 1)
+    {
+        let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
+        let behind = Vec::from_iter(replicas.iter().map(|own| own[at]));
+        for port in &behind {
+            listens(*port).await;
+        }
+        tokio::spawn(relay(listener, behind, None, async |stream| Ok(stream)));
+    }
     until(|| async { (hub_state(&cluster, later).await == Ok(HubState::Running)).then_some(()) })
         .await;
     listens(ports.proxy()).await;

@@ -22,6 +22,9 @@ pub(crate) struct Plan {
     pub sites: u16,
     /// Of each site.
     pub nodes: u16,
+    /// Above 1, they are replicas.
+    #[serde(default)]
+    pub hubs: u16,
     pub privilege: Option<Privilege>,
     pub programs: Programs,
     /// The start of the block of loopback ports, once the keeper has claimed one.
@@ -33,7 +36,8 @@ pub(crate) struct Plan {
 pub(crate) struct PortBlock(pub u16);
 
 impl PortBlock {
-    pub const SIZE: u16 = 8;
+    pub const MAX_HUBS: u16 = 3;
+    pub const SIZE: u16 = 8 + 4 * Self::MAX_HUBS;
 
     pub fn origin(self) -> u16 {
         self.0
@@ -54,6 +58,12 @@ impl PortBlock {
 
     pub fn proxy(self) -> u16 {
         self.0 + 6
+    }
+
+    /// Where a replica listens, behind those two: for nodes, as the proxy, and for the others. Each
+    /// webhook takes the port after its proxy's.
+    pub fn of_replica(self, index: u16) -> [u16; 3] {
+        [0, 1, 3].map(|own| self.0 + 8 + 4 * index + own)
     }
 }
 
@@ -86,13 +96,18 @@ impl NodeId {
     }
 }
 
+/// Ends the names of a replica's log and state folder. Replicas count from 1.
+pub(crate) fn replica_suffix(number: usize) -> String {
+    if number == 1 { String::new() } else { format!("-{number}") }
+}
+
 pub(crate) fn site_name(number: u16) -> String {
     format!("site-{number}")
 }
 
 impl Plan {
     pub fn new(sites: u16, nodes: u16, privilege: Option<Privilege>, programs: Programs) -> Self {
-        Self { version: FORMAT, sites, nodes, privilege, programs, first_port: None }
+        Self { version: FORMAT, sites, nodes, hubs: 1, privilege, programs, first_port: None }
     }
 
     pub fn read(file: &Path) -> Result<Self> {
@@ -162,6 +177,22 @@ impl Layout {
         Ok(format!("127.0.0.1:{}", Plan::read(&self.plan())?.ports()?.sites()))
     }
 
+    /// The addresses of one replica's own proxy, and of its port for the others.
+    pub fn replica(&self, number: u16) -> Result<[String; 2]> {
+        let [_, proxy, peers] = Plan::read(&self.plan())?.ports()?.of_replica(number - 1);
+        Ok([proxy, peers].map(|port| format!("127.0.0.1:{port}")))
+    }
+
+    /// The ports of the hub's control plane.
+    pub fn hub_ports(&self) -> Result<farside_node::Ports> {
+        Ok(Plan::read(&self.plan())?.ports()?.hub())
+    }
+
+    /// The private key that signs its Releases.
+    pub fn release_key(&self) -> PathBuf {
+        self.0.join("release/signing.key")
+    }
+
     pub fn console_log(&self) -> PathBuf {
         self.logs("hub").join("console.log")
     }
@@ -188,7 +219,12 @@ impl Layout {
         self.0.join(node.folder()).join("off")
     }
 
-    /// While this file exists, the site cannot reach the hub.
+    /// The same, of a replica of the hub.
+    pub(crate) fn hub_off_switch(&self, number: usize) -> PathBuf {
+        self.0.join(format!("hub/off-{number}"))
+    }
+
+    /// While this file exists, the site's link to the hub is as it says.
     pub(crate) fn cut_switch(&self, site: &str) -> PathBuf {
         self.0.join(site).join("cut")
     }

@@ -29,6 +29,7 @@ pub use handle::{Options, Sandbox, down, load, remove, set_link, set_power};
 pub use isolation::{Privilege, privilege};
 pub use layout::Layout;
 pub use origin::Origin;
+pub use relay::Link;
 pub use role::Role;
 
 /// An image that every site has: busybox, with `sh`, `httpd` and `wget`.

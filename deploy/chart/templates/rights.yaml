@@ -78,7 +78,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: {{ $name }}, namespace: farside-system, labels: {{ include "labels" . }}}
 rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, patch{{ if gt (int .Values.replicas) 1 }}, list, watch, delete{{ end }}]}
   {{- if $isHub }}
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]

@@ -4,13 +4,17 @@
 {{- if ne .Release.Namespace "farside-system" }}
 {{- fail "Farside runs in the namespace farside-system; give --namespace farside-system" }}
 {{- end }}
-{{- if and (not $isHub) (or .Values.sites.address .Values.proxy.address .Values.store.storageClass .Values.localDelivery) }}
-{{- fail "sites, proxy, store and localDelivery are for the hub; leave them out" }}
+{{- $isShared := gt (int .Values.replicas) 1 }}
+{{- if and (not $isHub) (or .Values.sites.address .Values.proxy.address .Values.store.storageClass .Values.store.url .Values.localDelivery $isShared) }}
+{{- fail "sites, proxy, store, replicas and localDelivery are for the hub; leave them out" }}
+{{- end }}
+{{- if and (or $isShared .Values.store.secret) (not .Values.store.url) }}
+{{- fail "replicas and store.secret need a store to share; give store.url" }}
 {{- end }}
 {{- if and $isHub .Values.productGroups }}
 {{- fail "productGroups is for the operator; leave it out" }}
 {{- end }}
-{{- if $isHub }}
+{{- if and $isHub (not $isShared) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -31,7 +35,12 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: {{ $name }}, namespace: farside-system, labels: {{ include "labels" . }}}
 spec:
+  replicas: {{ .Values.replicas }}
+  {{- if $isShared }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
+  {{- else }}
   strategy: {type: Recreate}
+  {{- end }}
   selector:
     matchLabels: {app.kubernetes.io/name: {{ $name }}}
   template:
@@ -45,6 +54,13 @@ spec:
       {{- end }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- if $isShared }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {app.kubernetes.io/name: {{ $name }}}}
       {{- end }}
       tolerations:
         - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 30}
@@ -77,13 +93,27 @@ spec:
             {{- else }}
             - --push-listen=0.0.0.0:8082
             {{- end }}
+            {{- with .Values.store.url }}
+            - {{ printf "--store=%s" . | quote }}
+            {{- end }}
+            {{- if $isShared }}
+            - --peers-listen=0.0.0.0:7445
+            - --peers-address=$(POD_IP):7445
+            {{- end }}
             {{- range .Values.trustedNamespaces }}
             - {{ printf "--trusted-namespace=%s" . | quote }}
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          env: {{ prepend .Values.env (dict "name" "FARSIDE_LOG_FORMAT" "value" .Values.logFormat) | toJson }}
+          {{- $env := prepend .Values.env (dict "name" "FARSIDE_LOG_FORMAT" "value" .Values.logFormat) }}
+          {{- if $isShared }}
+          {{- $env = prepend $env (dict "name" "POD_IP" "valueFrom" (dict "fieldRef" (dict "fieldPath" "status.podIP"))) }}
+          {{- end }}
+          env: {{ toJson $env }}
+          {{- with .Values.store.secret }}
+          envFrom: [{secretRef: {name: {{ quote . }}}}]
+          {{- end }}
           {{- if $isHub }}
           ports: [{name: sites, containerPort: 7443}, {name: proxy, containerPort: 7444}]
           {{- end }}
@@ -102,7 +132,7 @@ spec:
           volumeMounts: [{name: state, mountPath: /state}]
       volumes:
         - name: state
-          {{- if $isHub }}
+          {{- if and $isHub (not $isShared) }}
           persistentVolumeClaim: {claimName: {{ $name }}}
           {{- else }}
           emptyDir: {}

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farside_api::app::{Operation, ReleaseProgress, ReleaseStage};
-use farside_api::flux::{FORCE_AT, REQUESTED_AT, RESET_AT};
+use farside_api::flux::{FINALIZER, FORCE_AT, REQUESTED_AT, RESET_AT};
 use farside_api::nephio::NfState;
 use farside_api::{Object, kinds};
 use farside_cluster::helm_storage::Release as Record;
@@ -19,7 +19,7 @@ use crate::helm_releases::WANTED;
 use crate::lifecycle::last_good;
 use crate::package::{Package, Release};
 use crate::revision::Revision;
-use crate::{MANAGER, Wanted, helm_releases};
+use crate::{MANAGER, OWNER, Wanted, helm_releases};
 
 /// Annotations of a HelmRelease: the phase that last wrote or deleted it, and the operation that
 /// found its release installed already.
@@ -53,10 +53,17 @@ impl Pass<'_> {
             }
         };
         // Following them comes first, so that no change falls between that and the read.
+        let mut watched = Vec::new();
         for wanted in &target.wanted {
-            self.live.get(&wanted.name).await?;
+            watched.extend(self.live.get(&wanted.name).await?.as_deref().cloned());
         }
-        let (mut found, doomed) = self.kept_and_doomed(&target).await?;
+        watched.retain(|found| found.label(OWNER) == Some(self.app.name()));
+        let (mut found, doomed) = match self.has_caught_up(&watched) {
+            true => (watched, Vec::new()),
+            false => self.kept_and_doomed(&target).await?,
+        };
+        let versions = found.iter().map(|own| (own.name().to_owned(), own.version()));
+        self.memory.versions = doomed.is_empty().then(|| versions.collect());
         // What only a failed version had goes first, as it may stand in the old one's way.
         // What only the old one had goes last, so that there is a way back until the end.
         if operation.failure.is_some() && !doomed.is_empty() {
@@ -78,6 +85,15 @@ impl Pass<'_> {
         }
         self.withdraw(&site, Some(&target)).await?;
         Ok(Progress::Done)
+    }
+
+    fn has_caught_up(&self, watched: &[Object]) -> bool {
+        let shows = |(name, least): (&String, &Option<u128>)| {
+            watched
+                .iter()
+                .any(|own| own.name() == name && least.is_some() && own.version() >= *least)
+        };
+        self.memory.versions.as_ref().is_some_and(|versions| versions.iter().all(shows))
     }
 
     async fn kept_and_doomed(&self, target: &Target) -> Result<(Vec<Object>, Vec<Object>)> {
@@ -246,11 +262,23 @@ impl Pass<'_> {
         found: Option<&Object>,
     ) -> Result<Option<String>> {
         let storage = release.options["storageNamespace"].as_str().unwrap_or(&release.namespace);
-        let record = Record::read(site.cluster(), storage, &release.release_name).await?;
-        // Another App may have begun at the same moment.
-        if found.is_none() {
-            wanted.refuse_claimed(self.hub().get(&wanted.name).await?.as_ref())?;
-        }
+        let hub = self.hub();
+        let write_values = async || {
+            let [fixed, system] = wanted.secrets.each_ref().map(|own| hub.apply(MANAGER, own));
+            tokio::try_join!(fixed, system).map(drop)
+        };
+        // Nothing reads a new release's values yet, so they need not wait for the site's answer.
+        let claim = async {
+            if found.is_none() {
+                // Another App may have begun at the same moment.
+                wanted.refuse_claimed(hub.get(&wanted.name).await?.as_ref())?;
+                write_values().await?;
+            }
+            anyhow::Ok(())
+        };
+        let read =
+            async { Ok(Record::read(site.cluster(), storage, &release.release_name).await?) };
+        let (record, ()) = tokio::try_join!(read, claim)?;
         let is_forced = record.as_ref().is_some_and(|record| wanted.must_force(record, found));
         let upgrades = record.as_ref().is_some_and(|record| wanted.upgrades(record, found));
         if upgrades && let Some(what) = self.clear_the_way(site, &wanted.name.name, release).await?
@@ -272,10 +300,18 @@ impl Pass<'_> {
         if let Some(revision) = adopted {
             annotations[ADOPTED_BY] = revision.into();
         }
-        let [static_values, system_values] =
-            wanted.secrets.each_ref().map(|secret| self.hub().apply(MANAGER, secret));
-        tokio::try_join!(static_values, system_values)?;
-        self.hub().apply(MANAGER, &manifest).await?;
+        // Whoever delivers it would otherwise begin by writing this.
+        manifest["metadata"]["finalizers"] = serde_json::json!([FINALIZER]);
+        if found.is_some() {
+            write_values().await?;
+        }
+        // A write that fails may have landed.
+        let known = self.memory.versions.take();
+        let written = hub.apply(MANAGER, &manifest).await?;
+        self.memory.versions = known.map(|mut versions| {
+            versions.insert(written.name().into(), written.version());
+            versions
+        });
         Ok(None)
     }
 }

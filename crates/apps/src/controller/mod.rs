@@ -55,6 +55,9 @@ struct Memory {
     target: Option<Arc<Target>>,
     /// By HelmRelease, what was deleted ahead of its upgrade, with each one's uid.
     cleared: HashMap<String, Vec<(ObjectRef, String)>>,
+    /// Once the server has listed no HelmRelease that must go: the least version of each that a
+    /// watch must show to be believed.
+    versions: Option<HashMap<String, Option<u128>>>,
     /// Since when a removal has been unable to reach the site.
     cut_off_since: Option<Instant>,
 }

@@ -13,7 +13,7 @@ use farside_cluster::Observer;
 use futures::future::BoxFuture;
 use serde_json::Value;
 
-use super::Library;
+use super::{Library, stored};
 use crate::Wait;
 use crate::package::{Files, Package, download};
 
@@ -52,10 +52,10 @@ impl Library {
         mut logins: Vec<Result<Login>>,
         status: &mut AppPackageStatus,
     ) -> Result<Digest> {
-        let (login, store) = (logins.remove(0), self.blobs(package.namespace()));
+        let (login, store) = (logins.remove(0), self.depot.archives(package.namespace()));
         let has_source = spec.url.is_some() || spec.chart.is_some() || spec.git.is_some();
         let digest = match status.digest.clone().or(spec.digest.clone()) {
-            Some(digest) if !has_source || store.has(&digest) => digest,
+            Some(digest) if stored(store.keep(&digest).await)?.is_some() || !has_source => digest,
             known => self.fetch_archive(package, spec, login?, known).await?,
         };
         status.digest = Some(digest.clone());
@@ -102,8 +102,11 @@ impl Library {
         let hints = super::hints(package)?;
         let check = move || Package::whole(&Files::unpack(&archive)?, &hints).map(|_| archive);
         let archive = tokio::task::spawn_blocking(check).await??;
-        let stored = self.blobs(package.namespace()).put(&digest, &archive);
-        stored.map_err(|error| Wait(format!("cannot write to the hub's state folder: {error}")))?;
+        let store = self.depot.archives(package.namespace());
+        let written = store.local.put(&digest, &archive);
+        written
+            .map_err(|error| Wait(format!("cannot write to the hub's state folder: {error}")))?;
+        stored(store.replace(&digest).await)?;
         Ok(digest)
     }
 
@@ -116,15 +119,19 @@ impl Library {
         status: &mut AppPackageStatus,
     ) -> Result<()> {
         let name = ImageName::parse(&image.name).map_err(anyhow::Error::msg)?.to_string();
-        let (store, noted) =
-            (self.images(package.namespace()), status.images.iter().find(|held| held.name == name));
+        let (store, noted) = (
+            self.depot.images(package.namespace()),
+            status.images.iter().find(|held| held.name == name),
+        );
         let is_noted = noted.is_some();
         let digest = match noted.map(|held| held.digest.clone()).or(image.digest.clone()) {
-            Some(digest) if store.image(&digest).is_ok() => digest,
+            Some(digest) if stored(store.keep_image(&digest).await)? == Some(true) => digest,
             digest => {
-                let fetched =
-                    self.fetcher.image(&Image { digest, ..image.clone() }, login?, &store).await;
-                fetched.map_err(|why| Wait(format!("the image {name}: {why}")))?
+                let image = Image { digest, ..image.clone() };
+                let fetched = self.fetcher.image(&image, login?, &store.local).await;
+                let digest = fetched.map_err(|why| Wait(format!("the image {name}: {why}")))?;
+                stored(store.keep_image(&digest).await)?;
+                digest
             }
         };
         if is_noted {

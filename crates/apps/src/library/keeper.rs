@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use farside_api::app::{AppPackageSpec, AppPackageStatus, AppSpec, AppStatus, IMPORTED};
 use farside_api::{Digest, Object, STALLED, kinds};
+use farside_artifacts::Shelf;
 use farside_cluster::{Backoff, ClusterError, Next, Observer, Reconciler, Subject, run_controller};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -116,6 +117,21 @@ fn spec_with_digests(package: &Object) -> Result<AppPackageSpec> {
     Ok(spec)
 }
 
+/// The blobs of all these packages' images.
+async fn parts(images: &Shelf, packages: &[Object]) -> std::io::Result<BTreeSet<Digest>> {
+    let (mut roots, mut all) = (BTreeSet::new(), BTreeSet::new());
+    for package in packages {
+        let (spec, status): (AppPackageSpec, AppPackageStatus) =
+            (package.spec().unwrap_or_default(), package.status().unwrap_or_default());
+        roots.extend(spec.images.into_iter().filter_map(|image| image.digest));
+        roots.extend(status.images.into_iter().map(|image| image.digest));
+    }
+    for root in roots {
+        all.extend(images.parts(&root).await?);
+    }
+    Ok(all)
+}
+
 /// Whether an App runs the package, is to, or could have to go back to it.
 fn uses(app: &Object, package: &str) -> bool {
     let status: AppStatus = app.status().unwrap_or_default();
@@ -154,7 +170,9 @@ impl Keeper {
                 inputs: versions,
             });
         let digest = outcome?;
-        if status.contents.is_none() || !library.blobs(package.namespace()).has(&digest) {
+        if status.contents.is_none()
+            || !library.depot.archives(package.namespace()).local.has(&digest)
+        {
             let mut contents = library.open(package, &digest).await?.contents.clone();
             contents.warnings.truncate(100);
             status.contents = Some(contents);
@@ -175,22 +193,22 @@ impl Keeper {
         };
         let mut others = hub.list(&kinds::APP_PACKAGE, package.namespace(), "").await?;
         others.retain(|other| other.uid() != package.uid());
-        self.library.blobs(package.namespace()).retain(|digest, age| {
-            others.iter().any(|other| names(other, digest))
-                || (age < GRACE && !names(package, digest))
-        });
-        let images = self.library.images(package.namespace());
-        let blobs_of = |package: &Object| {
-            let (spec, status): (AppPackageSpec, AppPackageStatus) =
-                (package.spec().unwrap_or_default(), package.status().unwrap_or_default());
-            let roots = spec.images.into_iter().filter_map(|image| image.digest);
-            let roots = roots.chain(status.images.into_iter().map(|image| image.digest));
-            roots.flat_map(|root| images.image(&root).unwrap_or_default()).collect::<BTreeSet<_>>()
+        let (depot, namespace) = (&self.library.depot, package.namespace());
+        let (archives, images) = (depot.archives(namespace), depot.images(namespace));
+        let clear = async {
+            let is_wanted = |digest: &Digest, age| {
+                others.iter().any(|other| names(other, digest))
+                    || (age < GRACE && !names(package, digest))
+            };
+            archives.retain(is_wanted).await?;
+            let own = parts(&images, std::slice::from_ref(package)).await?;
+            let kept = parts(&images, &others).await?;
+            images
+                .retain(|digest, age| {
+                    kept.contains(digest) || (age < GRACE && !own.contains(digest))
+                })
+                .await
         };
-        let (own, kept): (_, BTreeSet<_>) =
-            (blobs_of(package), others.iter().flat_map(blobs_of).collect());
-        images
-            .retain(|digest, age| kept.contains(digest) || (age < GRACE && !own.contains(digest)));
-        Ok(())
+        clear.await.map_err(|error| ClusterError::Invalid(error.to_string()))
     }
 }

@@ -1,17 +1,16 @@
-//! The hub's packages: `<namespace>/v1/sha256/<hex>` under one folder, so that tenants share none.
+//! The hub's packages. Each namespace has a store of its own, so that tenants share none.
 
 mod fetch;
 mod keeper;
 mod repository;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Result, bail};
 use farside_api::app::{AppPackageSpec, AppPackageStatus, Contents};
 use farside_api::{Digest, Object, ObjectRef, READY, STALLED, kinds};
-use farside_artifacts::Blobs;
+use farside_artifacts::{Depot, absent_or};
 use farside_cluster::{Cluster, Clusters, Observer};
 use farside_link::HubInfo;
 use parking_lot::Mutex;
@@ -23,7 +22,7 @@ use crate::package::{Files, Hints, Package};
 
 pub struct Library {
     pub(crate) clusters: Arc<Clusters>,
-    folder: PathBuf,
+    depot: Depot,
     info: HubInfo,
     fetcher: Box<dyn Fetch>,
     /// By uid, for as long as an operation holds one.
@@ -59,6 +58,11 @@ impl Shelved {
     }
 }
 
+/// `None` for what the store lacks. Any other trouble with it may pass.
+fn stored<T>(outcome: std::io::Result<T>) -> Result<Option<T>, Wait> {
+    absent_or(outcome).map_err(|error| Wait(format!("cannot use the hub's store: {error}")))
+}
+
 fn hints(package: &Object) -> Result<Hints> {
     let AppPackageSpec { application, version, format, .. } = package.spec()?;
     Ok(Hints { name: application, version, form: format })
@@ -67,23 +71,15 @@ fn hints(package: &Object) -> Result<Hints> {
 impl Library {
     pub fn new(
         clusters: Arc<Clusters>,
-        folder: PathBuf,
+        depot: Depot,
         info: HubInfo,
         fetcher: Box<dyn Fetch>,
     ) -> Arc<Self> {
-        Arc::new(Self { clusters, folder, info, fetcher, open: Mutex::default() })
-    }
-
-    fn images(&self, namespace: &str) -> Blobs {
-        Blobs::of_images(&self.folder, namespace)
+        Arc::new(Self { clusters, depot, info, fetcher, open: Mutex::default() })
     }
 
     pub(crate) fn hub(&self) -> &Arc<Cluster> {
         self.clusters.hub()
-    }
-
-    fn blobs(&self, namespace: &str) -> Blobs {
-        Blobs::at(&self.folder.join(namespace))
     }
 
     pub(crate) async fn find(
@@ -119,15 +115,15 @@ impl Library {
         if let Some(open) = self.open.lock().get(package.uid()).and_then(Weak::upgrade) {
             return Ok(open);
         }
-        let (path, hints, digest) =
-            (self.blobs(package.namespace()).path(digest), hints(package)?, digest.clone());
+        let path = stored(self.depot.archives(package.namespace()).get(digest).await)?;
+        let (hints, digest) = (hints(package)?, digest.clone());
         let lost = Wait(format!(
             "the hub's store lacks the archive of {}; run `farside app upload --package-only`",
             package.reference()
         ));
         let read = move || {
-            let archive = std::fs::read(path)
-                .ok()
+            let archive = path
+                .and_then(|path| std::fs::read(path).ok())
                 .filter(|archive| farside_api::sha256_hex(archive) == digest.hex());
             Package::whole(&Files::unpack(&archive.ok_or(lost)?)?, &hints)
         };

@@ -66,17 +66,20 @@ impl Library {
         let (Some(shown), Some(_)) = (shown, observer.get(self.hub(), name).await?) else {
             return Ok(None);
         };
-        let password =
-            self.hub().get(&login).await?.and_then(|secret| data_of(&secret, "password"));
         // Hashes are compared, so that the time it takes tells nothing.
-        let fits = |password: Vec<u8>| {
-            sha256_hex(&[USER.as_bytes(), b":", &password].concat()) == sha256_hex(&shown)
+        let fits = |secret: &Object| {
+            data_of(secret, "password").is_some_and(|password| {
+                sha256_hex(&[USER.as_bytes(), b":", &password].concat()) == sha256_hex(&shown)
+            })
         };
-        let Some(package) = self.hub().get(name).await?.filter(|_| password.is_some_and(fits))
-        else {
+        // A watch may not show a new password yet.
+        if !observer.get(self.hub(), &login).await?.is_some_and(|secret| fits(&secret))
+            && !self.hub().get(&login).await?.is_some_and(|secret| fits(&secret))
+        {
             return Ok(None);
-        };
-        let Shelved { object, digest, .. } = Shelved::of(package.into())?;
+        }
+        let Shelved { object, digest, .. } =
+            self.find(&observer, &name.namespace, &name.name).await?;
         self.open(&object, &digest).await.map(Some)
     }
 }

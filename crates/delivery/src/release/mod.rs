@@ -11,6 +11,7 @@ mod round;
 mod settings;
 mod sql;
 mod storage_relay;
+mod terms;
 mod values;
 
 use std::time::Duration;

@@ -17,6 +17,7 @@ use super::helm::{Change, Helm, storage_error};
 use super::plan::{Facts, Latest, Step, plan};
 use super::settings::Settings;
 use super::sql::check_storage;
+use super::terms::terms;
 use super::values::Values;
 use super::{Pass, history, post_render};
 use crate::driver::Outcome;
@@ -49,35 +50,6 @@ enum Tested {
     CutShort,
 }
 
-/// The words and reasons of an action.
-struct Terms {
-    doing: &'static str,
-    done: &'static str,
-    pending: ReleaseState,
-    succeeded: Reason,
-    failed: Reason,
-}
-
-fn terms(action: ReleaseAction) -> Terms {
-    use {Reason::*, ReleaseState::*};
-    match action {
-        ReleaseAction::Install => Terms {
-            doing: "installing",
-            done: "installed",
-            pending: PendingInstall,
-            succeeded: InstallSucceeded,
-            failed: InstallFailed,
-        },
-        ReleaseAction::Upgrade => Terms {
-            doing: "upgrading to",
-            done: "upgraded to",
-            pending: PendingUpgrade,
-            succeeded: UpgradeSucceeded,
-            failed: UpgradeFailed,
-        },
-    }
-}
-
 impl Round<'_, '_> {
     pub async fn run(mut self, awaited: &mut Option<Awaited>) -> Result<Outcome, Halt> {
         // One attempt a round, so that retries are spaced and two owners of a release cannot spin.
@@ -94,7 +66,14 @@ impl Round<'_, '_> {
                         return Ok(Outcome::Waiting(wait.deadline));
                     }
                     Progress::Healthy => match self.test().await? {
-                        Tested::Passed => self.confirm(snapshot.clone()),
+                        Tested::Passed => {
+                            self.confirm(snapshot.clone());
+                            // Others wait on this, and only drift needs the record read again.
+                            if self.helm.spec.drift_detection.mode == DriftMode::Disabled {
+                                *awaited = None;
+                                return self.settle(None).await;
+                            }
+                        }
                         Tested::Failed(cause) => {
                             self.condemn(snapshot.clone(), Some(Reason::TestFailed), &cause).await?
                         }
@@ -115,11 +94,7 @@ impl Round<'_, '_> {
                 .and_then(|latest| latest.objects().ok());
             self.pass.status.inventory = listed.map(|objects| Inventory::of(&objects));
             match (plan(self.helm.spec, &self.facts(latest.as_ref())), latest) {
-                (Step::Rest, latest) => {
-                    self.check_drift(latest).await?;
-                    self.rest();
-                    return Ok(Outcome::Done);
-                }
+                (Step::Rest, latest) => return self.settle(latest).await,
                 (Step::GiveUp(reason), _) => {
                     self.give_up(reason);
                     return Ok(Outcome::Done);
@@ -268,7 +243,8 @@ impl Round<'_, '_> {
         self.pass.condition(REMEDIATED).or(released).cloned()
     }
 
-    fn rest(&mut self) {
+    async fn settle(&mut self, latest: Option<Release>) -> Result<Outcome, Halt> {
+        self.check_drift(latest).await?;
         if let Some(released) = self.pass.status.common.conditions.get(RELEASED).cloned() {
             self.pass.set(RELEASED, Truth::True, &released.reason, &released.message);
             let is_tested = self.helm.spec.test.enable
@@ -277,6 +253,7 @@ impl Round<'_, '_> {
                 if is_tested { Reason::TestSucceeded.to_string() } else { released.reason };
             self.pass.succeed(reason, &released.message);
         }
+        Ok(Outcome::Done)
     }
 
     fn give_up(&mut self, reason: Reason) {

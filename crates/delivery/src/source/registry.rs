@@ -4,6 +4,7 @@ use bytes::Bytes;
 use farside_api::flux::Reason;
 use farside_api::{Digest, sha256_hex};
 use farside_artifacts::{Blobs, Image, MAX_MANIFEST_BYTES, Manifest};
+use oci_spec::distribution::Reference;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, LINK, LOCATION, WWW_AUTHENTICATE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use serde_json::Value;
@@ -51,6 +52,10 @@ pub(crate) fn api_url(url: &str, is_insecure: bool) -> Result<Url, &'static str>
     if !path.split('/').all(is_name) {
         return Err("must name a repository alone; a tag or digest goes in spec.ref");
     }
+    // Docker Hub's short name is not its API's host, and its own images lie one folder down.
+    let usual = format!("{host}/{path}").parse::<Reference>().ok().filter(|_| host.contains('.'));
+    let (host, path) =
+        usual.as_ref().map_or((host, path), |own| (own.resolve_registry(), own.repository()));
     parse_url(&format!("{}://{host}/v2/{path}", if is_insecure { "http" } else { "https" }))
 }
 
@@ -284,5 +289,41 @@ impl Registry {
                 .failed(format_args!("its layer is not {digest}; it is damaged or was altered")));
         }
         Ok(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repository_is_asked_for_where_flux_would_ask() {
+        let bare: Reference = "nginx".parse().unwrap();
+        let (short, api) = (bare.registry(), bare.resolve_registry());
+        assert_ne!(short, api);
+        for (given, asked) in [
+            (format!("{short}/nginx"), format!("{api}/v2/library/nginx")),
+            (format!("{short}/team/chart/"), format!("{api}/v2/team/chart")),
+            (format!("{api}/nginx"), format!("{api}/v2/library/nginx")),
+            ("registry.example/nginx".into(), "registry.example/v2/nginx".into()),
+            ("registry.example:5000/a/B".into(), "registry.example:5000/v2/a/B".into()),
+            ("registry/nginx".into(), "registry/v2/nginx".into()),
+        ] {
+            let url = api_url(&format!("oci://{given}"), false).unwrap();
+            assert_eq!(url.as_str(), format!("https://{asked}"));
+        }
+    }
+
+    #[test]
+    fn a_login_under_any_of_a_registrys_names_is_found() {
+        let bare: Reference = "nginx".parse().unwrap();
+        let (short, api) = (bare.registry(), bare.resolve_registry());
+        for (key, is_found) in
+            [(short, true), (&format!("https://{api}/v1/"), true), ("registry.example", false)]
+        {
+            let config = serde_json::json!({"auths": {key: {"username": "u", "password": "p"}}});
+            let login = farside_cluster::registry_login(&config.to_string(), api);
+            assert_eq!(login.is_some(), is_found, "{key}");
+        }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use farside_sandbox::Layout;
 
 use super::Measurement;
+use super::gauges::Process;
 
 const TARGET_MB: f64 = 20.0;
 /// Long enough for two heartbeats and three looks at the node's health.
@@ -13,15 +14,11 @@ const SAMPLES: usize = 35;
 
 pub(super) async fn run(layout: &Layout) -> Result<Measurement> {
     let pid = std::fs::read_to_string(layout.logs("site-1/node-1").join("agent.pid"))?;
-    let file = layout.inside("site-1", "node-1")?.join(format!("proc/{pid}/status"));
+    let agent = Process(layout.inside("site-1", "node-1")?.join("proc").join(pid));
     let mut most = 0.0_f64;
     for _ in 0..SAMPLES {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        let status = std::fs::read_to_string(&file).context("the agent has gone")?;
-        let kibibytes = status.lines().find_map(|line| {
-            line.strip_prefix("VmRSS:")?.trim().trim_end_matches(" kB").parse::<f64>().ok()
-        });
-        most = most.max(kibibytes.context("the kernel gives no VmRSS")? * 1024.0 / 1e6);
+        most = most.max(agent.mebibytes("VmRSS")? * f64::from(1 << 20) / 1e6);
     }
     Ok(Measurement::at_most("agent", most, "MB", TARGET_MB))
 }

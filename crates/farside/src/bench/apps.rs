@@ -1,7 +1,7 @@
 //! Planning a large application, and applying a chain of charts against a script that does the same.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use farside_artifacts::tied_command;
@@ -10,7 +10,7 @@ use farside_node::output_of;
 use farside_sandbox::{BUSYBOX_IMAGE, Layout};
 use serde_json::{Value, json};
 
-use super::Measurement;
+use super::{Measurement, median};
 
 const PLAN_TARGET_MS: f64 = 1000.0;
 const CHAINED: usize = 10;
@@ -53,10 +53,6 @@ fn package(name: &str, charts: usize, pods: u8, values: &Value) -> Result<Tree> 
     files.insert("manifest.yaml", documents.join("---\n"))?;
     files.insert("metadata.yaml", format!("app_name: {name}\napp_version: 1.0-1\n"))?;
     Ok(files)
-}
-
-fn median(mut times: Vec<Duration>) -> Duration {
-    *times.select_nth_unstable(ROUNDS / 2).1
 }
 
 pub(super) async fn plan(given: Option<&Path>) -> Result<Measurement> {

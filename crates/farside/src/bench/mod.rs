@@ -1,18 +1,27 @@
-//! `farside bench`. `docs/benchmarks.md` gives each method.
+//! `farside bench`. `docs/performance.md` gives each method.
 
 mod agent;
 mod apps;
 mod collector;
 mod console;
 mod dependencies;
+mod engine;
+mod failover;
+mod fleet;
+mod gauges;
+mod load;
 mod placement;
 mod product;
 mod proxy;
 mod rollout_plan;
+mod soak;
 mod status;
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use farside_api::GoDuration;
 use serde::Serialize;
 
 use crate::commands::sandbox::{Place, with_sandbox};
@@ -21,16 +30,35 @@ use crate::signals::Stop;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The benchmark to run [default: all]
+    /// The benchmark to run [default: all but soak]
     name: Option<Benchmark>,
     /// The package that `apps` plans [default: a made-up one of OpenStack's size]
     #[arg(long, value_name = "TARBALL_OR_FOLDER")]
     package: Option<std::path::PathBuf>,
+    /// How many sites the load fleet has [default: 10000, and 1000 for soak]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(10..=90_000))]
+    sites: Option<u32>,
+    /// How long `fleet` idles, or `soak` runs [default: 5m, and 30m]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    duration: Option<Duration>,
+    /// Keep the sandbox's files, with its logs, in this folder
+    #[arg(long, value_name = "FOLDER", requires = "name")]
+    dir: Option<std::path::PathBuf>,
     #[command(flatten)]
     output: Output,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+fn duration(text: &str) -> Result<Duration, String> {
+    let given = Some(text.parse::<GoDuration>()?.0).filter(|own| own.as_secs() >= 10);
+    given.ok_or_else(|| "it must be 10s or more".into())
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    let middle = times.len() / 2;
+    *times.select_nth_unstable(middle).1
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
     /// How soon a Kustomization starts once the one that it depends on is Ready
     Dependencies,
@@ -52,6 +80,14 @@ enum Benchmark {
     Collector,
     /// How soon the console's fleet page shows 10,000 sites; it needs Chromium and its driver
     Console,
+    /// 100 Kustomizations and 100 HelmReleases against scripts, and a routine pass over 1,000
+    Engine,
+    /// How soon kubectl reaches a site again when either of two replicas is killed
+    Failover,
+    /// A hub under 10,000 simulated nodes: enrolment, idling, a restart and a rollout
+    Fleet,
+    /// Whether a hub's memory and file descriptors stay flat under churn
+    Soak,
 }
 
 #[derive(Serialize)]
@@ -61,12 +97,20 @@ struct Measurement {
     unit: &'static str,
     target: Option<f64>,
     met: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    note: Option<&'static str>,
 }
 
 impl Measurement {
     /// A figure that has no target.
     fn of(name: &'static str, value: f64, unit: &'static str) -> Self {
-        Self { name, value: (value * 100.0).round() / 100.0, unit, target: None, met: true }
+        // Adding zero makes the sum of nothing print as 0, and not as -0.
+        let value = (value * 100.0).round() / 100.0 + 0.0;
+        Self { name, value, unit, target: None, met: true, note: None }
+    }
+
+    fn noting(self, note: &'static str) -> Self {
+        Self { note: Some(note), ..self }
     }
 
     fn at_most(name: &'static str, value: f64, unit: &'static str, target: f64) -> Self {
@@ -78,46 +122,89 @@ impl Measurement {
     }
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    let (mut stop, mut measured) = (Stop::listen()?, Vec::new());
-    for benchmark in args.name.map_or(Benchmark::value_variants().to_vec(), |one| vec![one]) {
-        let place = |sites| Place { folder: None, sites, nodes: 1, stays: false };
-        let measurement = match benchmark {
-            Benchmark::Apps => {
-                measured.push(apps::plan(args.package.as_deref()).await?);
-                measured.extend(with_sandbox(place(1), &mut stop, apps::apply).await?);
-                continue;
-            }
-            Benchmark::Product => {
-                measured.extend(with_sandbox(place(1), &mut stop, product::run).await?);
-                continue;
-            }
-            Benchmark::Collector => {
-                measured.extend(stop.unless_asked(collector::run()).await?);
-                continue;
-            }
-            Benchmark::Console => stop.unless_asked(console::run()).await?,
-            Benchmark::Placement => placement::run()?,
-            Benchmark::RolloutPlan => rollout_plan::run()?,
-            Benchmark::Status => with_sandbox(place(1), &mut stop, status::run).await?,
-            Benchmark::Agent => with_sandbox(place(1), &mut stop, agent::run).await?,
-            Benchmark::Proxy => with_sandbox(place(0), &mut stop, proxy::run).await?,
-            Benchmark::Dependencies => with_sandbox(place(0), &mut stop, dependencies::run).await?,
+impl Args {
+    async fn measure(&self, benchmark: Benchmark, stop: &mut Stop) -> Result<Vec<Measurement>> {
+        let place =
+            |sites| Place { folder: self.dir.clone(), sites, nodes: 1, hubs: 1, stays: false };
+        let load = |sites, minutes| {
+            (self.sites.unwrap_or(sites), self.duration.unwrap_or(Duration::from_mins(minutes)))
         };
-        measured.push(measurement);
+        Ok(match benchmark {
+            Benchmark::Apps => {
+                let plan = apps::plan(self.package.as_deref()).await?;
+                [plan].into_iter().chain(with_sandbox(place(1), stop, apps::apply).await?).collect()
+            }
+            Benchmark::Product => with_sandbox(place(1), stop, product::run).await?.into(),
+            Benchmark::Collector => stop.unless_asked(collector::run()).await?.into(),
+            Benchmark::Console => vec![stop.unless_asked(console::run()).await?],
+            Benchmark::Placement => vec![placement::run()?],
+            Benchmark::RolloutPlan => rollout_plan::run()?.into(),
+            Benchmark::Status => vec![with_sandbox(place(1), stop, status::run).await?],
+            Benchmark::Agent => vec![with_sandbox(place(1), stop, agent::run).await?],
+            Benchmark::Proxy => vec![with_sandbox(place(0), stop, proxy::run).await?],
+            Benchmark::Dependencies => vec![with_sandbox(place(0), stop, dependencies::run).await?],
+            Benchmark::Engine => with_sandbox(place(0), stop, engine::run).await?,
+            Benchmark::Failover => {
+                vec![with_sandbox(Place { hubs: 2, ..place(1) }, stop, failover::run).await?]
+            }
+            Benchmark::Fleet => {
+                let (sites, idle) = load(10_000, 5);
+                with_sandbox(place(1), stop, async |own| fleet::run(own, sites, idle).await).await?
+            }
+            Benchmark::Soak => {
+                let (sites, length) = load(1_000, 30);
+                with_sandbox(place(1), stop, async |own| soak::run(own, sites, length).await)
+                    .await?
+            }
+        })
+    }
+
+    /// Refuses a flag that no chosen benchmark reads.
+    fn check(&self) -> Result<()> {
+        use Benchmark::*;
+        let is_for = |own: &[Benchmark]| self.name.is_none_or(|name| own.contains(&name));
+        ensure!(self.package.is_none() || is_for(&[Apps]), "--package is for apps");
+        let is_sized = self.sites.is_some() || self.duration.is_some();
+        ensure!(
+            !is_sized || is_for(&[Fleet, Soak]),
+            "--sites and --duration are for fleet and soak"
+        );
+        let has_no_sandbox = is_for(&[Collector, Console, Placement, RolloutPlan]);
+        ensure!(
+            self.dir.is_none() || !has_no_sandbox,
+            "that benchmark has no sandbox; leave --dir out"
+        );
+        let is_used = self
+            .dir
+            .as_ref()
+            .is_some_and(|dir| dir.read_dir().is_ok_and(|mut own| own.next().is_some()));
+        ensure!(!is_used, "--dir holds files; give a new or empty folder");
+        Ok(())
+    }
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    args.check()?;
+    let (mut stop, mut measured) = (Stop::listen()?, Vec::new());
+    let is_chosen =
+        |own: &&Benchmark| args.name.map_or(**own != Benchmark::Soak, |name| name == **own);
+    for benchmark in Benchmark::value_variants().iter().filter(is_chosen) {
+        measured.extend(Box::pin(args.measure(*benchmark, &mut stop)).await?);
     }
     let row = |m: &Measurement| {
         let outcome = if m.met { "met" } else { "missed" };
         [
-            m.name.into(),
+            format!("{}{}", m.name, if m.note.is_some() { " *" } else { "" }),
             format!("{} {}", m.value, m.unit),
             m.target.map_or("none".into(), |target| format!("{target} {}", m.unit)),
             outcome.into(),
         ]
     };
     args.output.print(&measured, || {
+        let note = measured.iter().find_map(|own| own.note).map(|note| format!("\n\n* {note}"));
         table(["BENCHMARK", "MEASURED", "TARGET", "OUTCOME"], measured.iter().map(row))
+            + &note.unwrap_or_default()
     })?;
-    anyhow::ensure!(measured.iter().all(|measurement| measurement.met), "a target was missed");
+    ensure!(measured.iter().all(|measurement| measurement.met), "a target was missed");
     Ok(())
 }

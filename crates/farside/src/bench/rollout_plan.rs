@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use farside_api::app_set::{REVISION, Renderer, SET};
 use farside_api::rollout::{Assignment, Known, Outcome, Track};
 use farside_api::{LabelSelector, Object};
-use farside_rollout::{Cargo, Clocks, Snapshot, decide};
+use farside_rollout::{Cargo, Memory, Snapshot, decide};
 use jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 
@@ -16,6 +16,8 @@ use super::Measurement;
 
 const SITES: usize = 10_000;
 const ROUNDS: usize = 21;
+/// Twice as many sites as a pass starts.
+const CHANGED_ONE_IN: usize = 25;
 const TARGET_MS: f64 = 50.0;
 
 fn each(make: impl Fn(usize, String) -> Value) -> Result<Vec<Arc<Object>>> {
@@ -86,18 +88,35 @@ fn fleet(now: Timestamp) -> Result<Snapshot> {
     })
 }
 
-pub(super) fn run() -> Result<Measurement> {
-    let now = Timestamp::now();
-    let (snapshot, mut times) = (fleet(now)?, Vec::new());
-    for _ in 0..ROUNDS {
-        let started = Instant::now();
-        let decision = decide(&snapshot, &snapshot.rollouts[0], &mut Clocks::default(), now);
-        times.push(started.elapsed());
-        ensure!(
-            decision.changes.len() == 200,
-            "the pass did not start its sites, so it shows nothing"
-        );
+/// A watch gives a new object for each one that has changed.
+fn change_some(snapshot: &mut Snapshot, round: usize) {
+    for objects in [&mut snapshot.sites, &mut snapshot.apps, &mut snapshot.functions] {
+        for object in objects.iter_mut().skip(round % CHANGED_ONE_IN).step_by(CHANGED_ONE_IN) {
+            *object = Arc::new(Object::clone(object));
+        }
     }
-    let median = times.select_nth_unstable(ROUNDS / 2).1;
-    Ok(Measurement::at_most("rollout-plan", median.as_secs_f64() * 1000.0, "ms", TARGET_MS))
+}
+
+pub(super) fn run() -> Result<[Measurement; 2]> {
+    let now = Timestamp::now();
+    let (mut snapshot, mut firsts, mut nexts) = (fleet(now)?, Vec::new(), Vec::new());
+    for round in 0..ROUNDS {
+        let mut memory = Memory::default();
+        for times in [&mut firsts, &mut nexts] {
+            change_some(&mut snapshot, round);
+            let started = Instant::now();
+            let decision = decide(&snapshot, &snapshot.rollouts[0], &mut memory, now);
+            times.push(started.elapsed());
+            ensure!(
+                decision.changes.len() == 200,
+                "the pass did not start its sites, so it shows nothing"
+            );
+        }
+    }
+    let [first, next] = [firsts, nexts]
+        .map(|mut times| times.select_nth_unstable(ROUNDS / 2).1.as_secs_f64() * 1000.0);
+    Ok([
+        Measurement::at_most("rollout-plan", next, "ms", TARGET_MS),
+        Measurement::of("rollout-plan-first", first, "ms"),
+    ])
 }

@@ -9,14 +9,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, anyhow};
 use farside_api::{flux_crds, sha256_hex};
 use farside_artifacts::{Program, Programs, Store, Supply};
-use farside_cluster::lease::{Leadership, Seat};
+use farside_cluster::lease::{Leadership, Seat, ensure_namespace};
 use farside_cluster::{Cluster, Clusters, Observer, Trust, ensure_crds};
 use farside_delivery::{Tools, flux_is_deployed};
 use farside_nf::conversion::{Reach, Webhook};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 
 use crate::signals::Stop;
 
+/// A whole fleet dials a hub that has just started.
+const BACKLOG: u32 = 4096;
 pub const TOOLS: [Program; 2] = [Program::Helm, Program::Kustomize];
 
 #[derive(clap::Args)]
@@ -50,6 +52,27 @@ pub enum Engine {
     Off,
 }
 
+/// What a role works with.
+pub struct Post {
+    pub clusters: Arc<Clusters>,
+    pub state: PathBuf,
+    leads: tokio::sync::watch::Sender<bool>,
+}
+
+impl Post {
+    /// Ends once this process holds the Lease.
+    pub async fn turn(&self) {
+        let _ = self.leads.subscribe().wait_for(|leads| *leads).await;
+    }
+}
+
+/// Each node takes a file descriptor, and the usual soft limit is 1,024.
+pub fn allow_all_files() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
 pub fn host_and_port(text: &str) -> Result<String, &'static str> {
     let is_fit = text
         .parse::<axum::http::uri::Authority>()
@@ -67,9 +90,14 @@ pub async fn listen(
         told.is_some() || !on.ip().is_unspecified(),
         "nobody can dial {on}; give --{what}-address too"
     );
-    let listener = TcpListener::bind(on)
-        .await
-        .with_context(|| format!("cannot listen on {on}; change --{what}-listen"))?;
+    let bind = || {
+        let socket = if on.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(on)?;
+        socket.listen(BACKLOG)
+    };
+    let listener =
+        bind().with_context(|| format!("cannot listen on {on}; change --{what}-listen"))?;
     let own = listener.local_addr()?.to_string();
     Ok((listener, told.unwrap_or(own)))
 }
@@ -104,14 +132,13 @@ impl Controllers {
         self.is_ready.store(true, Ordering::Relaxed);
     }
 
-    /// Installs the conversion webhook, and gives what serves it.
     pub async fn webhook(
         &self,
         cluster: &Arc<Cluster>,
         seat: Seat,
         on: SocketAddr,
         told: Option<String>,
-    ) -> Result<impl Future<Output = ()> + use<>> {
+    ) -> Result<(Webhook, TcpListener)> {
         let told = if self.webhook_service { Some(String::new()) } else { told };
         let (listener, address) = listen("webhook", on, told).await?;
         let reach = if self.webhook_service {
@@ -119,7 +146,7 @@ impl Controllers {
         } else {
             Reach::Address(address)
         };
-        Ok(Webhook::install(cluster.clone(), &reach).await?.serve(listener))
+        Ok((Webhook::new(cluster.clone(), &reach).await?, listener))
     }
     /// Runs `serve`, with the state folder, for as long as this process holds the seat's Lease.
     pub async fn lead(
@@ -127,6 +154,20 @@ impl Controllers {
         cluster: Arc<Cluster>,
         seat: Seat,
         serve: impl AsyncFnOnce(Arc<Clusters>, &Path) -> Result<()>,
+    ) -> Result<()> {
+        let serve = async |post: &Post| {
+            post.turn().await;
+            serve(post.clusters.clone(), &post.state).await
+        };
+        self.stand(cluster, seat, serve).await
+    }
+
+    /// The same, but `serve` starts at once, and is told when the Lease has been won.
+    pub async fn stand(
+        &self,
+        cluster: Arc<Cluster>,
+        seat: Seat,
+        serve: impl AsyncFnOnce(&Post) -> Result<()>,
     ) -> Result<()> {
         let (mut stop, is_ready) = (Stop::listen()?, self.is_ready.clone());
         farside_link::answer_probes(&seat.to_string(), self.health_port, move || {
@@ -146,22 +187,33 @@ impl Controllers {
         let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let identity =
             format!("{machine}-{}", &sha256_hex(state.as_os_str().as_encoded_bytes())[..12]);
-        let mut leadership = tokio::select! {
-            leadership = Leadership::acquire(&cluster, seat, &identity) => leadership?,
-            () = stop.asked() => return Ok(()),
+        allow_all_files();
+        cluster.take_turns();
+        stop.unless_asked(async { Ok(ensure_namespace(&cluster).await?) }).await?;
+        let trust = Trust::Namespaces(self.trusted.iter().cloned().collect());
+        let post = Post {
+            clusters: Clusters::new(cluster.clone(), trust),
+            state,
+            leads: Default::default(),
         };
-        tracing::info!(identity, "holding the Lease");
-        farside_cluster::metrics::METRICS.leader.set(1);
-        let clusters = Clusters::new(
-            cluster.clone(),
-            Trust::Namespaces(self.trusted.iter().cloned().collect()),
-        );
+        let mut held = None;
+        let hold = async {
+            let leadership = held.insert(Leadership::acquire(&cluster, seat, &identity).await?);
+            tracing::info!(identity, "holding the Lease");
+            farside_cluster::metrics::METRICS.leader.set(1);
+            leadership.fence();
+            post.leads.send_replace(true);
+            Err(anyhow!("lost the Lease: {}", leadership.hold().await))
+        };
         let outcome = tokio::select! {
-            outcome = serve(clusters, &state) => outcome,
-            lost = leadership.hold() => return Err(anyhow!("lost the Lease: {lost}")),
+            outcome = serve(&post) => outcome,
+            lost = hold => return lost,
             () = stop.asked() => Ok(()),
         };
-        outcome.and(leadership.release().await.map_err(Into::into))
+        match held {
+            Some(leadership) => outcome.and(leadership.release().await.map_err(Into::into)),
+            None => outcome,
+        }
     }
 
     /// Runs the engine whenever it should, following Flux as it comes and goes.

@@ -5,7 +5,7 @@ pub mod app_set;
 mod blob_archive;
 pub mod collector;
 pub mod console;
-mod controllers;
+pub mod controllers;
 pub mod crds;
 pub mod doctor;
 mod fetcher;

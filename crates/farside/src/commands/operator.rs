@@ -84,10 +84,13 @@ impl Args {
 
     async fn stand_in_for_hub(&self, clusters: &Arc<Clusters>, state: &Path) -> Result<()> {
         let (on, told) = (self.webhook_listen, self.webhook_address.clone());
-        let webhook = self.controllers.webhook(clusters.hub(), Seat::Operator, on, told).await?;
+        let (webhook, listener) =
+            self.controllers.webhook(clusters.hub(), Seat::Operator, on, told).await?;
+        webhook.install().await?;
         self.controllers.set_ready();
         tokio::select! {
-            () = webhook => Ok(()),
+            () = webhook.serve(listener) => Ok(()),
+            () = webhook.keep() => Ok(()),
             outcome = self.controllers.deliver(clusters, state) => outcome,
         }
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use farside_sandbox::{Layout, Options, Role, Sandbox};
+use farside_sandbox::{Layout, Link, Options, Role, Sandbox};
 
 use crate::output::print;
 use crate::signals::Stop;
@@ -21,6 +21,9 @@ pub enum Command {
         /// How many nodes each site has; three or more make it highly available
         #[arg(long, default_value_t = 1)]
         nodes: u16,
+        /// How many replicas the hub has
+        #[arg(long, default_value_t = 1)]
+        hubs: u16,
     },
     /// Stop every process of a sandbox; its files stay
     Down {
@@ -40,10 +43,18 @@ pub enum Command {
         #[arg(long)]
         insecure: bool,
     },
-    /// Cut the power of a site or of one node, or give it back
+    /// Cut the power of a site, a node or a replica of the hub, or give it back
     Power(Switch),
-    /// Cut a site's link to the hub, or give it back
-    Link(Switch),
+    /// Cut or impair a site's link to the hub, or give it back
+    Link {
+        /// The sandbox's folder
+        #[arg(long)]
+        dir: PathBuf,
+        /// Such as site-1
+        name: String,
+        /// What it is to be
+        state: Link,
+    },
     #[command(subcommand, hide = true)]
     Process(Role),
 }
@@ -53,7 +64,7 @@ pub struct Switch {
     /// The sandbox's folder
     #[arg(long)]
     dir: PathBuf,
-    /// Such as site-1, or site-1/node-2
+    /// Such as site-1, site-1/node-2 or hub-1
     name: String,
     /// What it is to be
     state: Position,
@@ -67,8 +78,8 @@ enum Position {
 
 pub async fn run(command: Command) -> Result<()> {
     match command {
-        Command::Up { dir, sites, nodes } => {
-            let place = Place { folder: Some(dir), sites, nodes, stays: true };
+        Command::Up { dir, sites, nodes, hubs } => {
+            let place = Place { folder: Some(dir), sites, nodes, hubs, stays: true };
             with_sandbox(place, &mut Stop::listen()?, async |layout| print(&how_to_use(layout)))
                 .await
         }
@@ -95,8 +106,8 @@ pub async fn run(command: Command) -> Result<()> {
         Command::Power(Switch { dir, name, state }) => {
             farside_sandbox::set_power(&Layout::new(&dir)?, &name, state == Position::On).await
         }
-        Command::Link(Switch { dir, name, state }) => {
-            farside_sandbox::set_link(&Layout::new(&dir)?, &name, state == Position::On)
+        Command::Link { dir, name, state } => {
+            farside_sandbox::set_link(&Layout::new(&dir)?, &name, state)
         }
         Command::Process(role) => role.run(),
     }
@@ -138,6 +149,7 @@ pub struct Place {
     pub folder: Option<PathBuf>,
     pub sites: u16,
     pub nodes: u16,
+    pub hubs: u16,
     /// Leaves the sandbox running if the work succeeds.
     pub stays: bool,
 }
@@ -159,6 +171,7 @@ pub async fn with_sandbox<T>(
             folder,
             sites: place.sites,
             nodes: place.nodes,
+            hubs: place.hubs,
             executable: executable.clone(),
         };
         running.insert(Sandbox::launch(options).await?).ready(|line| eprintln!("{line}")).await?;

@@ -77,15 +77,15 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     let hub = connection.open().await?;
     let namespace = if args.all_namespaces { "" } else { &hub.namespace };
     let state = hub_state(&hub.cluster, Timestamp::now()).await?;
-    let mut functions = on_hub(&hub.cluster, namespace, state).await?;
-    let mut listed = hub
-        .cluster
-        .list(&kinds::WORKLOAD_CLUSTER, namespace, "")
-        .await
-        .context("cannot list sites")?;
+    let list =
+        async |kind| hub.cluster.list(&kind, namespace, "").await.context("cannot list sites");
+    let (mut functions, mut listed, ours) = tokio::try_join!(
+        on_hub(&hub.cluster, namespace, state),
+        list(kinds::WORKLOAD_CLUSTER),
+        list(kinds::SITE),
+    )?;
     let (clusters, observer) =
         (Clusters::new(hub.cluster.clone(), Trust::Everyone), Observer::default());
-    let ours = hub.cluster.list(&kinds::SITE, namespace, "").await.context("cannot list sites")?;
     let ours: HashMap<_, _> =
         ours.iter().map(|site| ((site.namespace(), site.name()), site)).collect();
     if let Some(selector) = &args.selector {

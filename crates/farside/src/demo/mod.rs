@@ -74,7 +74,7 @@ pub async fn run(args: Args) -> Result<()> {
         Ok(())
     };
     let outcome = with_sandbox(
-        Place { folder: args.dir.clone(), sites, nodes: 1, stays: args.detach },
+        Place { folder: args.dir.clone(), sites, nodes: 1, hubs: 1, stays: args.detach },
         &mut stop,
         tour,
     )

@@ -13,7 +13,7 @@ pub fn signal_hub(case: &Case, signal: Signal) {
     kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
 }
 
-fn lease() -> ObjectRef {
+pub fn lease() -> ObjectRef {
     ObjectRef::new(Kind::new("coordination.k8s.io/v1", "Lease"), "farside-system", "farside-hub")
 }
 

@@ -17,6 +17,7 @@ async fn a_site_of_four_nodes_forms_and_outlives_one() {
         folder: own.layout.root().into(),
         sites: 1,
         nodes: 4,
+        hubs: 1,
         executable: FARSIDE.into(),
     };
     let mut sandbox = Sandbox::launch(options).await.unwrap();

@@ -77,6 +77,7 @@ fn start(name: &'static str) -> Layout {
                 folder: fresh_folder(name),
                 sites: 1,
                 nodes: 1,
+                hubs: 1,
                 executable: FARSIDE.into(),
             };
             let mut sandbox = Sandbox::launch(options).await.unwrap();
@@ -315,6 +316,13 @@ impl Case {
         succeeded(self.run("hub", &format!("farside {arguments}")))
     }
 
+    /// As `run`, while other tasks go on.
+    pub async fn run_beside(&self, cluster: &str, line: &str) -> Output {
+        let (program, arguments) = line.split_once(' ').unwrap();
+        let command = self.prepared(&self.layout.bin().join(program), cluster, arguments);
+        tokio::process::Command::from(command).kill_on_drop(true).output().await.unwrap()
+    }
+
     /// Starts farside, kubectl or helm, until the result is dropped. Its output goes to `log`.
     pub fn start(&self, cluster: &str, line: &str, log: &Path) -> tokio::process::Child {
         let (program, arguments) = line.split_once(' ').unwrap();
@@ -334,12 +342,21 @@ impl Case {
 
     /// The id on this machine of a program that a node of `site-1` runs.
     pub fn process(&self, node: &str, program: &str) -> Option<rustix::process::Pid> {
+        self.process_at("site-1", node, program)
+    }
+
+    pub fn process_at(
+        &self,
+        site: &str,
+        node: &str,
+        program: &str,
+    ) -> Option<rustix::process::Pid> {
         let inner = std::fs::read_to_string(
-            self.layout.logs(&format!("site-1/{node}")).join(format!("{program}.pid")),
+            self.layout.logs(&format!("{site}/{node}")).join(format!("{program}.pid")),
         )
         .ok()?;
         let namespace =
-            self.layout.inside("site-1", node).ok()?.join("proc/1/ns/pid").read_link().ok()?;
+            self.layout.inside(site, node).ok()?.join("proc/1/ns/pid").read_link().ok()?;
         std::fs::read_dir("/proc").ok()?.flatten().find_map(|entry| {
             let status = std::fs::read_to_string(entry.path().join("status")).ok()?;
             let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;

@@ -64,7 +64,7 @@ async fn a_registration_holds_the_facts_and_the_outcome() {
 async fn a_cut_off_site_is_unknown_survives_a_reboot_and_returns() {
     let case = Case::alone("cut-off").await;
     let names = deliver(&case, json!({})).await;
-    set_link(case.layout, "site-1", false).unwrap();
+    set_link(case.layout, "site-1", farside_sandbox::Link::Off).unwrap();
     assert!(
         case.says(&site(), "Unknown", "nothing is known since 20")
             .await
@@ -87,7 +87,7 @@ async fn a_cut_off_site_is_unknown_survives_a_reboot_and_returns() {
     // Each of the two pods has a pause container too.
     eventually("its pods run again with no hub", async || pods() >= Some(4)).await;
 
-    set_link(case.layout, "site-1", true).unwrap();
+    set_link(case.layout, "site-1", farside_sandbox::Link::On).unwrap();
     assert_eq!(case.says(&site(), "Ready", "").await.at("/status/lastContact"), None);
     case.says(&names[0], "Ready", "").await;
     withdraw(&case, &names).await;

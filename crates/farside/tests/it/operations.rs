@@ -69,8 +69,7 @@ async fn a_hub_has_each_metric_that_the_alerts_and_the_dashboard_name() {
         .await;
     has(&bare.cluster, &site, "Ready=False/Waiting", "").await;
     eventually("it has an Event", async || {
-        let all =
-            bare.cluster.list(&farside_api::Kind::new("v1", "Event"), "default", "").await.unwrap();
+        let all = bare.cluster.list(&farside_api::kinds::EVENT, "default", "").await.unwrap();
         all.iter().any(|own| own.text("/reason") == Some("Waiting"))
     })
     .await;

@@ -79,6 +79,11 @@ impl Visitor {
             .await
             .is_err_and(|refusal| refusal.reason == Reason::NotRegistered)
         {
+            let lane = self.limits.enrolling.of(self.site.namespace.clone());
+            let _place = lane.try_acquire_owned().map_err(|_| {
+                let why = "many of this tenant's nodes are enrolling; try again shortly";
+                Refusal::new(Reason::TooManyRequests, why)
+            })?;
             let spec: SiteSpec = site.spec().unwrap_or_default();
             let others = crate::site::registrations(&self.fleet, observer, &site).await?;
             let others = others.iter().filter(|other| !other.revoked && other.key_id != self.key());
@@ -127,7 +132,7 @@ impl Visitor {
         lines.update(&key, |line| line.is_new() && line.report.replace(report).is_none());
         tokio::spawn(async move {
             tokio::time::sleep(farside_link::HEARTBEAT).await;
-            lines.update(&key, |line| line.tunnel.is_none() && line.report.take().is_some());
+            lines.update(&key, |line| line.opened.is_none() && line.report.take().is_some());
         });
     }
 }
@@ -158,8 +163,6 @@ pub(super) async fn agent(visitor: Visitor, request: HeaderMap) -> Result<Respon
     let release = visitor.release(observer, &site, true).await?;
     let agent = release
         .and_then(|release| ReleaseSpec::deserialize(&release.spec).ok()?.agent_file().cloned());
-    visitor.blob(
-        &agent.ok_or_else(|| Refusal::new(Reason::NotFound, "the site has no Release"))?.digest,
-        &request,
-    )
+    let agent = agent.ok_or_else(|| Refusal::new(Reason::NotFound, "the site has no Release"))?;
+    visitor.blob(&agent.digest, &request).await
 }

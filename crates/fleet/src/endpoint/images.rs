@@ -4,7 +4,7 @@ use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::Response;
 use farside_api::app::{AppPackageStatus, HeldImage};
 use farside_api::{Digest, Object, kinds};
-use farside_artifacts::Blobs;
+use farside_artifacts::absent_or;
 use farside_cluster::Observer;
 use farside_link::protocol::{Reason, Refusal};
 
@@ -36,13 +36,14 @@ impl Fleet {
                 held.find(|image| image.name == name).ok_or_else(absent)?.digest
             }
         };
-        let store = Blobs::of_images(&self.packages, site.namespace());
+        let store = self.depot.images(site.namespace());
+        let file =
+            absent_or(store.get(&digest).await).map_err(anyhow::Error::from)?.ok_or_else(absent)?;
         let media_type = match *what {
-            "manifests" => store.manifest(&digest).ok_or_else(absent)?.media_type,
+            "manifests" => store.local.manifest(&digest).ok_or_else(absent)?.media_type,
             _ => "application/octet-stream".into(),
         };
-        let mut response =
-            farside_link::blobs::answer(&store.path(&digest), request).map_err(|_| absent())?;
+        let mut response = farside_link::blobs::answer(&file, request).map_err(|_| absent())?;
         for (name, value) in [
             (header::CONTENT_TYPE.as_str(), media_type),
             ("docker-content-digest", digest.to_string()),

@@ -15,7 +15,8 @@ use axum::routing::{get, post};
 use axum::{Extension, Router};
 use farside_api::site::{KeyId, RegistrationSpec, SiteSpec, SiteStatus};
 use farside_api::{Object, ObjectRef, kinds};
-use farside_cluster::Observer;
+use farside_artifacts::absent_or;
+use farside_cluster::{Lanes, Observer};
 use farside_link::protocol::{Reason, Refusal, SignedRelease, path};
 use farside_link::tls::{Caller, Server};
 use farside_link::{Limiter, Peer};
@@ -29,17 +30,31 @@ use crate::Fleet;
 
 const IDLE: Duration = Duration::from_secs(15);
 
+const ENROLLING_IN_EACH_TENANT: usize = 32;
+
+struct Limits {
+    strangers: Limiter,
+    /// A node that has a certificate pays for itself, as a fleet may come through one balancer.
+    nodes: Limiter<KeyId>,
+    enrolling: Lanes<String>,
+}
+
 fn route(resource: &str) -> String {
     path(&ObjectRef::new(kinds::SITE, "{tenant}", "{site}"), resource)
 }
 
 pub(crate) async fn serve(fleet: Arc<Fleet>, listener: TcpListener) -> anyhow::Result<()> {
+    let limits = Limits {
+        strangers: Limiter::default(),
+        nodes: Limiter::default(),
+        enrolling: Lanes::new(ENROLLING_IN_EACH_TENANT),
+    };
     let routes = Router::new()
         .route(&route("registrations"), post(enrolment::register))
         .route(&route("certificate"), post(enrolment::renew))
         .route(&route("agent"), get(enrolment::agent))
         .route(&route("tunnel"), get(session::open))
-        .layer(Extension(Arc::new(Limiter::default())))
+        .layer(Extension(Arc::new(limits)))
         .with_state(fleet.clone());
     Server::hub(fleet.authority.clone())?.serve(listener, routes, IDLE).await;
     Ok(())
@@ -51,6 +66,9 @@ struct Visitor {
     fleet: Arc<Fleet>,
     site: ObjectRef,
     peer: Peer,
+    /// Why its certificate is not one that this hub gave and that still holds.
+    flaw: Option<String>,
+    limits: Arc<Limits>,
 }
 
 impl FromRequestParts<Arc<Fleet>> for Visitor {
@@ -64,11 +82,15 @@ impl FromRequestParts<Arc<Fleet>> for Visitor {
         }
         let bad = |why| Refusal::new(Reason::BadRequest, why);
         let caller = request.extensions.get::<Arc<Caller>>().ok_or_else(|| bad("no connection"))?;
-        if request
-            .extensions
-            .get::<Arc<Limiter>>()
-            .is_some_and(|limiter| !limiter.admits(caller.address, tokio::time::Instant::now()))
-        {
+        let limits =
+            request.extensions.get::<Arc<Limits>>().ok_or_else(|| bad("no limits"))?.clone();
+        let (now, authority) = (tokio::time::Instant::now(), fleet.authority.certificate());
+        let flaw = caller.peer.as_ref().and_then(|peer| peer.verify(authority).err());
+        let is_admitted = match caller.peer.as_ref().filter(|_| flaw.is_none()) {
+            Some(node) => limits.nodes.admits(node.key_id(), now),
+            None => limits.strangers.admits(caller.address, now),
+        };
+        if !is_admitted {
             return Err(Refusal::new(
                 Reason::TooManyRequests,
                 "too many requests from this address; try again shortly",
@@ -83,7 +105,9 @@ impl FromRequestParts<Arc<Fleet>> for Visitor {
         if !farside_api::is_label(&tenant) || !farside_api::is_label(&site) {
             return Err(bad("the tenant or the site is not a valid name"));
         }
-        Ok(Self { fleet: fleet.clone(), site: ObjectRef::new(kinds::SITE, &tenant, &site), peer })
+        let (site, flaw) =
+            (ObjectRef::new(kinds::SITE, &tenant, &site), flaw.map(|own| own.to_string()));
+        Ok(Self { fleet: fleet.clone(), site, peer, flaw, limits })
     }
 }
 
@@ -162,12 +186,14 @@ impl Visitor {
         )?)
     }
 
-    fn blob(
+    async fn blob(
         &self,
         digest: &farside_api::Digest,
         request: &axum::http::HeaderMap,
     ) -> Result<axum::response::Response, Refusal> {
-        farside_link::blobs::answer(&self.fleet.blobs.path(digest), request).map_err(|_| {
+        let file = absent_or(self.fleet.depot.releases().get(digest).await)
+            .map_err(anyhow::Error::from)?;
+        file.and_then(|file| farside_link::blobs::answer(&file, request).ok()).ok_or_else(|| {
             Refusal::new(
                 Reason::NotFound,
                 format!("the hub's store lacks {digest}; run `farside release push` again"),

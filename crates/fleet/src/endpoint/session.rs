@@ -1,7 +1,7 @@
 //! An enrolled node's tunnel, and what it may ask inside it.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -33,11 +33,14 @@ const CLOCK_TOLERANCE_SECONDS: i64 = 5;
 const REPORT_SPACING: Duration = Duration::from_secs(2);
 const REPORT_BURST: u32 = 40;
 const MAX_TEXT_BYTES: usize = 1024;
+/// How long a request for news is held. Each new one tells the node's clock.
+const HOLD: Duration = Duration::from_secs(300);
 
 struct Session {
     visitor: Visitor,
     lines: Arc<Lines>,
-    serial: u64,
+    /// As its line has it.
+    opened: OnceLock<Timestamp>,
     /// When the first renewal through this tunnel is due.
     renew_at: Timestamp,
     /// The time by which its reports so far are paid for.
@@ -46,21 +49,19 @@ struct Session {
 }
 
 pub(super) async fn open(visitor: Visitor, request: Request) -> Result<Response, Refusal> {
-    static SERIALS: AtomicU64 = AtomicU64::new(0);
     if request.headers().get(header::UPGRADE).is_none_or(|protocol| protocol != TUNNEL) {
         return Err(Refusal::new(Reason::BadRequest, format!("ask for an upgrade to {TUNNEL}")));
     }
     let site = visitor.standing(&Observer::default()).await?;
     let valid = visitor.peer.valid.clone();
-    visitor
-        .peer
-        .verify(visitor.fleet.authority.certificate())
-        .map_err(|error| Refusal::new(Reason::CertificateInvalid, error))?;
+    if let Some(flaw) = &visitor.flaw {
+        return Err(Refusal::new(Reason::CertificateInvalid, flaw));
+    }
     let session = Arc::new(Session {
         lines: visitor.fleet.switchboard.lines(&site),
         paid: Instant::now().into(),
         may_serve: AtomicBool::new(false),
-        serial: SERIALS.fetch_add(1, Ordering::Relaxed),
+        opened: OnceLock::new(),
         renew_at: (valid.start + valid.end.duration_since(valid.start) / 2).max(Timestamp::now()),
         visitor,
     });
@@ -84,10 +85,7 @@ impl Session {
             .route(&path(site, "images/{*path}"), get(image))
             .route(&path(site, "blobs/{digest}"), get(blob));
         let (tunnel, carry) = Tunnel::new(stream, Side::Hub, routes.with_state(self.clone()));
-        self.lines.update(&key, |line| {
-            line.tunnel = Some((self.serial, tunnel.clone()));
-            true
-        });
+        self.opened.get_or_init(|| self.lines.open(&key, tunnel.clone()));
         let _counted = Counted::new(&METRICS.tunnels);
         tracing::info!(%site, node = key.short(), "tunnel opened");
         let why = tokio::select! {
@@ -96,16 +94,13 @@ impl Session {
         };
         tracing::info!(%site, node = key.short(), why, "tunnel closed");
         self.on_own_line(|line| {
-            *line = Line {
-                last_heard: Timestamp::now().checked_sub(tunnel.quiet_for()).ok(),
-                ..Line::default()
-            };
+            *line = Line::closed(Timestamp::now().checked_sub(tunnel.quiet_for()).ok());
             true
         });
     }
 
     fn is_own(&self, line: &Line) -> bool {
-        line.tunnel.as_ref().is_some_and(|(serial, _)| *serial == self.serial)
+        line.opened.as_ref() == self.opened.get()
     }
 
     fn on_own_line(&self, change: impl FnOnce(&mut Line) -> bool) {
@@ -116,7 +111,8 @@ impl Session {
     async fn until_unwelcome(&self) -> String {
         let observer = Observer::default();
         loop {
-            match self.visitor.standing(&observer).await {
+            // Boxed, like all that a session only does now and then, so that one which waits is small.
+            match Box::pin(self.visitor.standing(&observer)).await {
                 Err(refusal) if refusal.reason != Reason::Unavailable => return refusal.message,
                 _ if !self
                     .lines
@@ -131,8 +127,9 @@ impl Session {
         }
     }
 
-    /// Cuts a report down to what this node may say, at the pace at which it may say it.
-    async fn vet(&self, mut report: Report) -> Report {
+    /// Cuts a report down to what this node may say, at the pace at which it may say it. Also
+    /// tells whether its role could be checked.
+    async fn vet(&self, mut report: Report) -> (Report, bool) {
         let mut paid = self.paid.lock().await;
         tokio::time::sleep(
             paid.saturating_duration_since(Instant::now() + REPORT_SPACING * REPORT_BURST),
@@ -140,9 +137,9 @@ impl Session {
         .await;
         *paid = Instant::now().max(*paid) + REPORT_SPACING;
 
-        if let Ok(Ok(site)) =
-            tokio::time::timeout(HEARTBEAT / 3, self.visitor.site(&Observer::default())).await
-        {
+        let site =
+            tokio::time::timeout(HEARTBEAT / 3, self.visitor.site(&Observer::default())).await;
+        if let Ok(Ok(site)) = &site {
             let (key, roster) =
                 (self.visitor.key(), site.status::<SiteStatus>().unwrap_or_default().nodes);
             let is_control = roster
@@ -176,7 +173,13 @@ impl Session {
         {
             text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
         }
-        report
+        (report, matches!(site, Ok(Ok(_))))
+    }
+
+    async fn news(&self, observer: &Observer) -> Result<Option<Box<News>>, Refusal> {
+        let orders = self.orders(observer).await?;
+        let orders_hash = orders.as_ref().map(|own| sha256_hex(json!(own).to_string().as_bytes()));
+        Ok(orders.is_some().then(|| News { orders, orders_hash, certificate: None }.into()))
     }
 
     async fn orders(&self, observer: &Observer) -> Result<Option<Orders>, Refusal> {
@@ -212,8 +215,9 @@ impl Session {
 
 async fn sync(State(session): State<Arc<Session>>, body: Body) -> Result<Json<News>, Refusal> {
     let (Sync { report, orders_hash, renewals, time }, now) =
-        (message(body).await?, Timestamp::now());
-    let (offset, report) = (time.duration_since(now).as_secs(), session.vet(report).await);
+        (Box::pin(message(body)).await?, Timestamp::now());
+    let offset = time.duration_since(now).as_secs();
+    let (report, is_vetted) = Box::pin(session.vet(report)).await;
     session.on_own_line(|line| {
         let has_drifted = (offset - line.clock_offset_seconds).abs() > CLOCK_TOLERANCE_SECONDS;
         if has_drifted {
@@ -223,19 +227,20 @@ async fn sync(State(session): State<Arc<Session>>, body: Body) -> Result<Json<Ne
         line.report.replace(report.clone()) != Some(report) || has_drifted
     });
     let later = (session.visitor.fleet.certificate_lifetime / 2).saturating_mul(renewals);
-    if session.renew_at.checked_add(later).is_ok_and(|due| due <= now) {
+    let renew_at = session.renew_at.checked_add(later).unwrap_or(Timestamp::MAX);
+    if renew_at <= now {
         let certificate = Some(session.visitor.certificate()?);
         return Ok(Json(News { certificate, ..News::default() }));
     }
-    let (observer, deadline) = (Observer::default(), Instant::now() + HEARTBEAT);
+    let hold = if is_vetted { HOLD } else { HEARTBEAT };
+    let observer = Observer::default();
+    let mut deadline = Instant::now() + hold.min(renew_at.duration_since(now).unsigned_abs());
     loop {
-        // A hub that cannot read its own cluster has no news, and still keeps the tunnel alive.
-        if let Ok(Ok(Some(orders))) =
-            tokio::time::timeout_at(deadline, session.orders(&observer)).await
-            && let hash = Some(sha256_hex(json!(orders).to_string().as_bytes()))
-            && hash != orders_hash
-        {
-            return Ok(Json(News { orders: Some(orders), orders_hash: hash, certificate: None }));
+        match tokio::time::timeout_at(deadline, Box::pin(session.news(&observer))).await {
+            Ok(Ok(Some(news))) if news.orders_hash != orders_hash => return Ok(Json(*news)),
+            Ok(Ok(_)) => {}
+            // A hub that cannot read its own cluster has no news, and looks again soon.
+            _ => deadline = deadline.min(Instant::now() + HEARTBEAT),
         }
         if tokio::time::timeout_at(deadline, observer.changed()).await.is_err() {
             return Ok(Json(News::default()));
@@ -267,5 +272,5 @@ async fn blob(
         ));
     }
     tracing::info!(site = %session.visitor.site, node = session.visitor.key().short(), "sending {digest}");
-    session.visitor.blob(&digest, &request)
+    session.visitor.blob(&digest, &request).await
 }

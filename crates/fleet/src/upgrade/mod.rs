@@ -78,7 +78,7 @@ pub(crate) async fn advance(
 ) -> Result<Delay, ClusterError> {
     if site.annotation(UNCONFIRMED).is_some() {
         let (reports, name) = (Vec::from_iter(nodes.iter().map(|heard| heard.1)), site.name());
-        let is_settled = tokio::time::Instant::now() >= fleet.switchboard.settled;
+        let is_settled = fleet.switchboard.settles().is_none();
         return Ok(match restored::judge(spec.release.as_ref(), status, &reports, is_settled) {
             Standing::Ahead(release) => {
                 let why = format!(

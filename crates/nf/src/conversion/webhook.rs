@@ -39,8 +39,8 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    /// Installs Nephio's CRDs. The certificate is made anew at each start, under a CA that is kept.
-    pub async fn install(cluster: Arc<Cluster>, reach: &Reach) -> Result<Self> {
+    /// The certificate is made anew at each start, under a CA that is kept.
+    pub async fn new(cluster: Arc<Cluster>, reach: &Reach) -> Result<Self> {
         let (authority, mut crd) =
             (HubAuthority::kept_in(&cluster, "farside-webhook-ca").await?, definition());
         let client = &mut crd["spec"]["conversion"]["webhook"]["clientConfig"];
@@ -61,31 +61,37 @@ impl Webhook {
                 format!("{name}.{}.svc", farside_cluster::SYSTEM_NAMESPACE)
             }
         };
-        let mut crds = nephio_crds();
-        crds[0] = crd.clone();
-        ensure_crds(&cluster, crds).await?;
         Ok(Self { cluster, server: Server::named(&authority, &host)?, crd })
     }
 
-    /// Serves until dropped.
-    pub async fn serve(self, listener: TcpListener) {
+    /// Installs Nephio's CRDs, pointed at this webhook.
+    pub async fn install(&self) -> Result<()> {
+        let mut crds = nephio_crds();
+        crds[0] = self.crd.clone();
+        Ok(ensure_crds(&self.cluster, crds).await?)
+    }
+
+    /// Serves until dropped. Any replica may.
+    pub async fn serve(&self, listener: TcpListener) {
         let routes =
             axum::Router::new().route("/convert", post(async |Json(asked)| Json(review(asked))));
         let routes = routes.layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES));
-        let tend = async {
-            let observer = Observer::default();
-            let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
-            loop {
-                match self.tend(&observer).await {
-                    Ok(()) => observer.changed().await,
-                    Err(error) => {
-                        tracing::warn!(%error, "cannot bring the NFDeployment CRD up to date; retrying");
-                        tokio::time::sleep(backoff.step()).await;
-                    }
+        self.server.clone().serve(listener, routes, IDLE).await;
+    }
+
+    /// Keeps the CRD up to date, until dropped.
+    pub async fn keep(&self) {
+        let observer = Observer::default();
+        let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
+        loop {
+            match self.tend(&observer).await {
+                Ok(()) => observer.changed().await,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot bring the NFDeployment CRD up to date; retrying");
+                    tokio::time::sleep(backoff.step()).await;
                 }
             }
-        };
-        tokio::join!(self.server.clone().serve(listener, routes, IDLE), tend);
+        }
     }
 
     /// A CRD that was deleted, or that is someone else's, is left alone.

@@ -76,7 +76,18 @@ impl Etcd {
     }
 
     async fn call(&self, verb: &str, request: Value) -> Result<Value> {
-        let url = format!("https://127.0.0.1:{}/v3/cluster/member/{verb}", self.ports.etcd);
+        self.ask(&format!("cluster/member/{verb}"), &format!("{verb} a member"), request).await
+    }
+
+    /// Forgets all history before a revision.
+    pub async fn compact(&self, revision: u128) -> Result<()> {
+        self.ask("kv/compaction", "compact", json!({"revision": revision.to_string()}))
+            .await
+            .map(drop)
+    }
+
+    async fn ask(&self, method: &str, what: &str, request: Value) -> Result<Value> {
+        let url = format!("https://127.0.0.1:{}/v3/{method}", self.ports.etcd);
         let silent =
             |error: reqwest::Error| anyhow!("etcd does not answer: {}", root_cause(&error));
         let response =
@@ -86,7 +97,7 @@ impl Etcd {
             serde_json::from_slice(&response.bytes().await.map_err(silent)?).unwrap_or_default();
         if !is_done {
             bail!(
-                "etcd cannot {verb} a member yet: {}",
+                "etcd cannot {what} yet: {}",
                 answer["message"].as_str().unwrap_or("it gave no reason")
             );
         }

@@ -13,10 +13,11 @@ use farside_cluster::Report;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::observe::{Observed, Observer};
+use crate::facts::Facts;
+use crate::observe::{Clocks, Observed, Observer};
 use crate::plan::{Gate, Plan, Site, Stage, Standing, Terms, plan};
 use crate::signs::Index;
-use crate::{Cargo, Clocks, Snapshot};
+use crate::{Cargo, Snapshot};
 
 const CAUSES_SHOWN: usize = 8;
 const SITES_SHOWN: usize = 5;
@@ -24,6 +25,13 @@ const MAX_CAUSE_BYTES: usize = 1000;
 
 /// New values for a Site's annotations. `None` removes one.
 pub type Annotations = BTreeMap<String, Option<String>>;
+
+/// What one Rollout keeps between its passes, and can do without.
+#[derive(Default)]
+pub struct Memory {
+    clocks: Clocks,
+    facts: Facts,
+}
 
 pub struct Decision {
     /// Each with the site's place in the snapshot.
@@ -86,11 +94,13 @@ fn waits(sites: &[Site], plan: &Plan, most_causes: usize) -> Vec<Cause> {
     group_causes(own.chain(held), most_causes, SITES_SHOWN)
 }
 
-pub fn decide(snapshot: &Snapshot, own: &Known, clocks: &mut Clocks, now: Timestamp) -> Decision {
-    let (strategy, index) = (strategy_of(own), Index::of(snapshot, own.spec.track()));
+pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timestamp) -> Decision {
+    let Memory { clocks, facts } = memory;
+    facts.refresh(snapshot, own);
+    let (strategy, index) = (strategy_of(own), Index::of(facts));
     let mut observer = Observer::new(snapshot, own, &strategy, now);
     let (mut sites, observed): (Vec<_>, Vec<_>) =
-        snapshot.sites.iter().map(|site| observer.look(index.place(site), clocks)).unzip();
+        facts.sites.iter().map(|site| observer.look(index.place(site), clocks)).unzip();
     let (spec, undoes) = (&own.spec, own.is_undoing());
     let mut status = RolloutStatus { undoing: undoes, ..own.status.clone() };
     if observer.has_newer() && sites.iter().all(|site| site.stage == Stage::Outside) {
@@ -233,7 +243,7 @@ impl Writer<'_> {
         for (at, (site, seen)) in
             sites.iter().zip(observed).enumerate().filter(|(_, (_, seen))| !seen.is_foreign)
         {
-            let (mut change, object) = (Annotations::new(), seen.place.site);
+            let (mut change, facts) = (Annotations::new(), seen.place.facts);
             let assigned = match starts.get(&at) {
                 Some(wave) => Some(Some(self.assignment(seen, *wave))),
                 None => self.amended(site, seen),
@@ -241,9 +251,8 @@ impl Writer<'_> {
             if let Some(assigned) = assigned {
                 change.insert(assigned_key.clone(), assigned.map(|own| own.to_string()));
             }
-            let had = object.annotation(&ahead_key);
-            let can_fetch =
-                spec.track() == Track::Release || object.body["spec"]["pullFromHub"] == true;
+            let had = facts.ahead.as_ref();
+            let can_fetch = spec.track() == Track::Release || facts.pulls_from_hub;
             let is_waiting = goes_on && site.stage == Stage::Pending && !starts.contains_key(&at);
             let wanted =
                 is_waiting && (had == Some(&download) || (next.contains(&at) && can_fetch));
@@ -259,11 +268,11 @@ impl Writer<'_> {
 
     /// An outcome to record, or an assignment to take away.
     fn amended(&self, site: &Site, seen: &Observed) -> Option<Option<Assignment>> {
-        let (assigned, object) = (seen.assigned.as_ref()?, seen.place.site);
+        let (assigned, facts) = (seen.assigned?, seen.place.facts);
         let is_void = match self.own.spec.track() {
             // Otherwise unpinning would take the site back there, outside any budget.
-            Track::Release => !object.body["spec"]["release"].is_null(),
-            Track::AppSet(_) => seen.place.app.is_none() && !self.snapshot.selector.matches(object),
+            Track::Release => facts.is_pinned,
+            Track::AppSet(_) => seen.place.app.is_none() && !facts.is_selected,
         };
         let outcome = match &site.stage {
             _ if is_void => return Some(None),
@@ -306,22 +315,22 @@ impl Writer<'_> {
                     && !seen.place.is_broken(track)
                     && self.snapshot.rollouts.iter().any(was_proven))
         };
-        let previous = match (&seen.assigned, seen.place.runs(track)) {
+        let previous = match (seen.assigned, seen.place.runs(track)) {
             (Some(last), Some(runs)) if !has_held(last, runs) => last.previous.clone(),
             (_, Some(runs)) => Some(runs.into()),
             (_, None) => proven(),
         };
         let of_app =
-            seen.place.app.and_then(|app| u32::try_from(app.integer("/spec/attempt")?).ok());
-        let attempt = seen.assigned.as_ref().map(|last| last.attempt).max(of_app).unwrap_or(0);
+            seen.place.app.and_then(|(app, _)| u32::try_from(app.integer("/spec/attempt")?).ok());
+        let attempt = seen.assigned.map(|last| last.attempt).max(of_app).unwrap_or(0);
         Assignment {
             rollout: own.name.clone(),
             born: own.born,
             round: own.spec.attempt,
             wave,
             attempt: attempt.wrapping_add(1),
-            previous: if own.is_undoing() { seen.goal.clone() } else { previous },
-            goal: seen.goal.clone(),
+            previous: if own.is_undoing() { seen.goal.map(String::from) } else { previous },
+            goal: seen.goal.map(String::from),
             undoes: own.is_undoing(),
             at: Timestamp::from_second(self.now.as_second()).unwrap_or(self.now),
             outcome: None,
@@ -346,10 +355,12 @@ pub struct Rehearsal {
 
 pub fn rehearse(snapshot: &Snapshot, own: &Known, now: Timestamp) -> Rehearsal {
     let strategy = Strategy { max_in_progress: Some(u32::MAX), ..own.spec.strategy.clone() };
-    let (index, mut clocks) = (Index::of(snapshot, own.spec.track()), Clocks::default());
+    let Memory { mut clocks, mut facts } = Memory::default();
+    facts.refresh(snapshot, own);
+    let index = Index::of(&facts);
     let mut observer = Observer::new(snapshot, own, &strategy, now);
     let mut sites: Vec<_> =
-        snapshot.sites.iter().map(|site| observer.look(index.place(site), &mut clocks).0).collect();
+        facts.sites.iter().map(|site| observer.look(index.place(site), &mut clocks).0).collect();
     let closed =
         sites.iter().filter(|site| site.is_window_closed).map(|site| site.name.into()).collect();
     let (current, budgets) = (count(&sites).succeeded, budgets(snapshot, own));

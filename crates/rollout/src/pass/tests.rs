@@ -12,7 +12,7 @@ const WEB: Track = Track::AppSet("web");
 /// Sites `s0`, `s1` and so on, in pairs, that all run the revision `old`.
 struct Fleet {
     snapshot: Snapshot,
-    clocks: Clocks,
+    memory: Memory,
     now: Timestamp,
 }
 
@@ -45,7 +45,7 @@ impl Fleet {
                 removal_limit: 1,
             },
         };
-        let mut fleet = Self { snapshot, clocks: Clocks::default(), now: Timestamp::UNIX_EPOCH };
+        let mut fleet = Self { snapshot, memory: Memory::default(), now: Timestamp::UNIX_EPOCH };
         (0..size).for_each(|at| fleet.show(at, ready("True", "Applied", ""), "Ready"));
         fleet.start("web", "new", strategy);
         fleet
@@ -99,7 +99,7 @@ impl Fleet {
     fn pass_of(&mut self, rollout: usize, seconds: i64) -> RolloutStatus {
         self.now += jiff::SignedDuration::from_secs(seconds);
         let decision =
-            decide(&self.snapshot, &self.snapshot.rollouts[rollout], &mut self.clocks, self.now);
+            decide(&self.snapshot, &self.snapshot.rollouts[rollout], &mut self.memory, self.now);
         for (at, change) in decision.changes {
             let annotations = self.site(at).metadata.annotations.get_or_insert_default();
             for (key, value) in change {
@@ -143,7 +143,7 @@ fn a_soak_must_be_watched_whole_and_a_failure_in_it_stands() {
     fleet.heal(0);
     fleet.pass(1);
     // A restart, and then a site out of sight, each start the soak again.
-    fleet.clocks = Clocks::default();
+    fleet.memory = Memory::default();
     assert_eq!(fleet.pass(60).counts.succeeded, 0);
     fleet.show(0, ready("Unknown", "Unknown", ""), "Unknown");
     fleet.pass(5);
@@ -242,7 +242,7 @@ fn a_window_holds_a_site_back_and_it_downloads_meanwhile() {
     (fleet.site(0).body["spec"]["maintenanceWindow"], fleet.site(0).body["spec"]["pullFromHub"]) =
         (window, true.into());
     let due =
-        decide(&fleet.snapshot, &fleet.snapshot.rollouts[0], &mut Clocks::default(), fleet.now).due;
+        decide(&fleet.snapshot, &fleet.snapshot.rollouts[0], &mut Memory::default(), fleet.now).due;
     assert_eq!(due.unwrap().as_second(), 3600);
     fleet.pass(3599);
     assert_eq!(

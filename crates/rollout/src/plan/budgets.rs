@@ -1,9 +1,8 @@
 //! Who is down, among sites that back each other up.
 
-use std::collections::HashMap;
-
 use farside_api::rollout::Budget;
 use farside_api::some_of;
+use foldhash::HashMap;
 
 use super::{Site, Standing};
 
@@ -34,7 +33,7 @@ impl<'a> Tally<'a> {
     pub fn of(budgets: &'a [Budget], sites: &[Site<'a>]) -> Self {
         let (mut groups, mut places) = (Vec::new(), Vec::new());
         for Budget { label, max_down } in budgets {
-            let mut by_value = HashMap::new();
+            let mut by_value = HashMap::default();
             let place = |(at, site): (usize, &Site<'a>)| {
                 let value = site.labels.get(label)?.as_str();
                 let place = *by_value.entry(value).or_insert(groups.len());

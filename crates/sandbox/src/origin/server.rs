@@ -52,7 +52,9 @@ pub(crate) async fn serve(
     let tls = TlsAcceptor::from(Arc::new(config));
     let ports = plan.ports()?;
     let secure = TcpListener::bind(("127.0.0.1", ports.origin_tls())).await?;
-    tokio::spawn(async move { relay(&secure, ports.origin(), |stream| tls.accept(stream)).await });
+    tokio::spawn(async move {
+        relay(secure, vec![ports.origin()], None, |stream| tls.accept(stream)).await
+    });
     Ok(())
 }
 

@@ -1,25 +1,23 @@
-//! `farside hub`: holds the Lease, and runs the controllers for as long as it does.
+//! `farside hub`: serves nodes and people, and runs the controllers for as long as it holds the Lease.
 
 mod backup;
 mod restore;
 
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use farside_api::{GoDuration, farside_crds};
 use farside_apps::Library;
-use farside_artifacts::Blobs;
+use farside_artifacts::Depot;
+use farside_cluster::ensure_crds;
 use farside_cluster::lease::Seat;
-use farside_cluster::{Clusters, ensure_crds};
 use farside_fleet::Fleet;
 use farside_link::tls::Server;
-use farside_link::{HubInfo, Switchboard};
-use farside_proxy::Stores;
+use farside_link::{HubInfo, Replicas, Switchboard};
 
-use crate::commands::controllers::{Controllers, host_and_port, listen};
+use crate::commands::controllers::{Controllers, Post, host_and_port, listen};
 use crate::commands::fetcher::Lent;
 use crate::connection::Connection;
 
@@ -56,6 +54,15 @@ pub struct Args {
     /// Where the API server reaches that [default: that port, at the proxy's host]
     #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     webhook_address: Option<String>,
+    /// Keep Releases' files and packages in s3://BUCKET[/PREFIX], or in a shared file:///FOLDER [default: the state folder]
+    #[arg(long, value_name = "URL")]
+    store: Option<String>,
+    /// Run as one of several replicas, and listen here for the others
+    #[arg(long, value_name = "ADDRESS:PORT", requires_all = ["store", "sites_address", "proxy_address"])]
+    peers_listen: Option<SocketAddr>,
+    /// Where the other replicas reach that [default: the same]
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port, requires = "peers_listen")]
+    peers_address: Option<String>,
     /// How long a node's certificate lasts; it is renewed half way
     #[arg(long, value_name = "DURATION", default_value = "720h", value_parser = lifetime)]
     node_certificate_lifetime: Duration,
@@ -77,9 +84,7 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
         Some(Command::Restore(own)) => return restore::run(own, &hub).await,
         None => crate::output::start_log(),
     }
-    args.controllers
-        .lead(hub.cluster, Seat::Hub, async |clusters, state| args.serve(clusters, state).await)
-        .await
+    args.controllers.stand(hub.cluster, Seat::Hub, async |post| args.serve(post).await).await
 }
 
 impl Args {
@@ -98,11 +103,17 @@ impl Args {
         (on, self.webhook_address.clone().or(beside_proxy))
     }
 
-    async fn serve(&self, clusters: Arc<Clusters>, state: &Path) -> Result<()> {
-        let hub = clusters.hub();
+    async fn serve(&self, post: &Post) -> Result<()> {
+        let (Post { clusters, state, .. }, hub) = (post, post.clusters.hub());
+        // A hub that knows no replicas would take nodes that the one which leads cannot see.
+        let is_alone = self.peers_listen.is_none();
+        if is_alone {
+            post.turn().await;
+        }
+        let depot = Depot::open(state, self.store.as_deref()).await?;
         ensure_crds(hub, farside_crds()).await?;
         let (on, told) = self.webhook_addresses();
-        let webhook = self.controllers.webhook(hub, Seat::Hub, on, told).await?;
+        let (webhook, for_api_server) = self.controllers.webhook(hub, Seat::Hub, on, told).await?;
         let authority = Arc::new(farside_fleet::authority(hub).await?);
         let (for_nodes, sites_address) =
             listen("sites", self.sites_listen, self.sites_address.clone()).await?;
@@ -110,43 +121,54 @@ impl Args {
             listen("proxy", self.proxy_listen, self.proxy_address.clone()).await?;
         let info =
             HubInfo { sites_address, proxy_address, authority: authority.certificate().into() };
-        farside_fleet::publish(hub, &info).await?;
-        let (switchboard, blobs) =
-            (Arc::new(Switchboard::default()), Blobs::at(&state.join("releases")));
-        let stores = Stores { releases: blobs.clone(), packages: state.join("packages") };
-        let (packages, rollouts) =
-            (stores.packages.clone(), farside_rollout::run(hub.clone(), switchboard.clone()));
+        let switchboard = Arc::new(Switchboard::default());
         let fetcher = Lent::new(self.controllers.programs.clone(), state.join("package-scratch"));
         let library =
-            Library::new(clusters.clone(), packages.clone(), info.clone(), Box::new(fetcher));
-        let server = Server::hub_at(authority.clone(), &info.proxy_address)?;
+            Library::new(clusters.clone(), depot.clone(), info.clone(), Box::new(fetcher));
         let proxy = farside_proxy::run(
             for_people,
-            server,
+            Server::hub_at(authority.clone(), &info.proxy_address)?,
             clusters.clone(),
             switchboard.clone(),
-            stores,
+            depot.clone(),
             library.routes(),
         );
-        let certificate_lifetime = self.node_certificate_lifetime;
-        let fleet = Fleet {
+        let fleet = Arc::new(Fleet {
             clusters: clusters.clone(),
-            authority,
+            authority: authority.clone(),
             info,
-            switchboard,
-            blobs,
-            packages,
-            certificate_lifetime,
+            switchboard: switchboard.clone(),
+            depot,
+            certificate_lifetime: self.node_certificate_lifetime,
+        });
+        let replicas = async {
+            let Some(on) = self.peers_listen else { return std::future::pending().await };
+            let (listener, address) = listen("peers", on, self.peers_address.clone()).await?;
+            self.controllers.set_ready();
+            let (cluster, switchboard) = (hub.clone(), switchboard.clone());
+            Replicas { cluster, authority, switchboard, address }.run(listener).await
         };
-        self.controllers.set_ready();
+        let lead = async {
+            post.turn().await;
+            webhook.install().await?;
+            farside_fleet::publish(hub, &fleet.info).await?;
+            self.controllers.set_ready();
+            tokio::select! {
+                () = fleet.keep() => Ok(()),
+                () = farside_apps::run(library) => Ok(()),
+                () = farside_rollout::run(hub.clone(), switchboard.clone()) => Ok(()),
+                () = webhook.keep() => Ok(()),
+                () = farside_nf::run(clusters.clone()) => Ok(()),
+                outcome = self.controllers.deliver(clusters, state) => outcome,
+            }
+        };
         tokio::select! {
-            outcome = fleet.run(for_nodes) => outcome,
+            biased;
+            outcome = fleet.serve(for_nodes) => outcome,
             () = proxy => Ok(()),
-            () = farside_apps::run(library) => Ok(()),
-            () = rollouts => Ok(()),
-            () = webhook => Ok(()),
-            () = farside_nf::run(clusters.clone()) => Ok(()),
-            outcome = self.controllers.deliver(&clusters, state) => outcome,
+            () = webhook.serve(for_api_server) => Ok(()),
+            outcome = replicas => outcome,
+            outcome = Box::pin(lead) => outcome,
         }
     }
 }

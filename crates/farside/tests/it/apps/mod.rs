@@ -20,7 +20,7 @@ type Part = (&'static str, Value);
 /// An Armada package for the test's namespace, whose parts are applied in turn. Each makes a
 /// ConfigMap of its values; with `pod: true`, a Deployment; with `job`, a Job that runs that; and
 /// with `fixed`, a ConfigMap whose name is not the release's.
-fn armada(
+pub fn armada(
     name: &str,
     namespace: &str,
     version: &str,
@@ -96,7 +96,7 @@ impl Case {
         self.package(self.name, version, metadata, parts)
     }
 
-    fn package(&self, name: &str, version: &str, metadata: &str, parts: &[Part]) -> String {
+    pub fn package(&self, name: &str, version: &str, metadata: &str, parts: &[Part]) -> String {
         let folder = format!("packages/{name}-{version}");
         tree(&armada(name, self.name, version, metadata, parts))
             .write_to(&self.layout.root().join(&folder))

@@ -55,11 +55,11 @@ impl Case {
         self.hub.merge(&site(name), &json!({"metadata": {"labels": labels}})).await.unwrap();
     }
 
-    async fn assigned(&self, track: Track<'_>, name: &str) -> Option<Assignment> {
+    pub async fn assigned(&self, track: Track<'_>, name: &str) -> Option<Assignment> {
         track.assignment(&self.hub.get(&site(name)).await.unwrap().unwrap())
     }
 
-    async fn until_rollout(
+    pub async fn until_rollout(
         &self,
         name: &str,
         holds: impl Fn(&RolloutStatus) -> bool,
@@ -71,7 +71,7 @@ impl Case {
         found.await.status().unwrap()
     }
 
-    async fn word_at(&self, name: &str) -> Option<String> {
+    pub async fn word_at(&self, name: &str) -> Option<String> {
         let found = self
             .layout
             .connect(name)

@@ -28,11 +28,11 @@ impl Case {
     }
 
     async fn cut(&self, name: &str) {
-        set_link(self.layout, name, false).unwrap();
+        set_link(self.layout, name, farside_sandbox::Link::Off).unwrap();
         self.says(&site(name), "Unknown", "").await;
     }
 
-    async fn open_gate_at(&self, name: &str) {
+    pub async fn open_gate_at(&self, name: &str) {
         let (site, gate) = (
             self.layout.connect(name).await.unwrap(),
             self.at_site(kinds::CONFIG_MAP, "gate").manifest(json!({})),
@@ -104,7 +104,7 @@ async fn an_app_set_moves_in_waves() {
         ],
     );
     assert_eq!(case.word_at("site-2").await.as_deref(), Some("1 two"));
-    set_link(case.layout, "site-3", true).unwrap();
+    set_link(case.layout, "site-3", farside_sandbox::Link::On).unwrap();
     case.until_rollout("waves-3", |status| status.counts.succeeded == 3).await;
     assert_eq!(words().await, "3 one, 3 two, 3 three");
 
@@ -198,7 +198,7 @@ async fn a_release_moves_in_waves() {
         &case.farside("rollout status release-next-1 --watch --timeout 5m"),
         &["2 succeeded", "1 unreachable"],
     );
-    set_link(case.layout, "site-3", true).unwrap();
+    set_link(case.layout, "site-3", farside_sandbox::Link::On).unwrap();
     case.open_gate_at("site-3").await;
     case.until_rollout("release-next-1", |status| {
         status.counts.succeeded == 3 && status.phase == Some(Phase::Completed)

@@ -5,6 +5,7 @@ mod collector;
 mod collectors_on_pods;
 mod deployment;
 mod products;
+mod s3;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

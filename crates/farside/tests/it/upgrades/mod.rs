@@ -23,10 +23,17 @@ pub async fn own_sandbox(
     [sites, nodes]: [u8; 2],
     settings: &[(&str, &str)],
 ) -> (Case, Own) {
+    own_sandbox_with(name, &format!("--sites={sites} --nodes={nodes}"), settings).await
+}
+
+pub async fn own_sandbox_with(
+    name: &'static str,
+    flags: &str,
+    settings: &[(&str, &str)],
+) -> (Case, Own) {
     let own = Own::folder(name).await;
     let mut up = Command::new(FARSIDE);
-    up.args(["sandbox", "up", &format!("--sites={sites}"), &format!("--nodes={nodes}"), "--dir"])
-        .arg(own.layout.root());
+    up.args(["sandbox", "up", "--dir"]).arg(own.layout.root()).args(flags.split(' '));
     succeeded(up.envs(settings.iter().copied()).output().unwrap());
     (Case::on(own.layout, name, None).await, own)
 }

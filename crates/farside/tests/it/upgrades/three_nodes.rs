@@ -261,7 +261,12 @@ async fn power_cuts_and_an_outage_of_the_hub_end_in_a_finished_upgrade() {
             .await;
             assert_eq!(nodes.len(), 1);
             cut_power(&case, nodes[0]).await;
-            set_link(case.layout, "site-1", kind != "Os").unwrap();
+            set_link(
+                case.layout,
+                "site-1",
+                if kind == "Os" { farside_sandbox::Link::Off } else { farside_sandbox::Link::On },
+            )
+            .unwrap();
             crate::faults::signal_hub(&case, rustix::process::Signal::KILL);
         }
         let says = |node: &&str| {

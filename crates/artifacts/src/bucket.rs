@@ -1,0 +1,149 @@
+//! S3, or a folder that several machines mount. A blob lies at `<shelf>/v1/sha256/<hex>`.
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use farside_api::Digest;
+use futures::TryStreamExt;
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
+use object_store::buffered::BufWriter;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path as Key;
+use object_store::prefix::PrefixStore;
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use tokio::io::AsyncWriteExt;
+use url::Url;
+
+use crate::{Blobs, is_later_name};
+
+/// Whoever asks tries again, and says why meanwhile.
+const RETRIES: usize = 3;
+/// For one request, which may be for a file of gigabytes.
+const TIMEOUT: &str = "30m";
+const PARTS_AT_ONCE: usize = 2;
+
+pub(crate) struct Bucket(Arc<dyn ObjectStore>);
+
+fn folder(shelf: &str) -> String {
+    format!("{shelf}/v1/sha256")
+}
+
+fn key(shelf: &str, digest: &Digest) -> Key {
+    format!("{}/{}", folder(shelf), digest.hex()).into()
+}
+
+/// A server's own words may quote the request, and with it the key's id.
+fn trouble(error: object_store::Error) -> io::Error {
+    use object_store::Error::*;
+    match error {
+        NotFound { .. } => ErrorKind::NotFound.into(),
+        PermissionDenied { .. } | Unauthenticated { .. } => {
+            io::Error::other("the store refuses the hub; check its keys and their rights")
+        }
+        error => {
+            let cause = anyhow!(error).root_cause().to_string();
+            let cause =
+                cause.split('<').next().unwrap_or_default().trim_end_matches([':', ' ', '\n']);
+            io::Error::other(format!("the store fails: {cause}"))
+        }
+    }
+}
+
+fn s3(url: &Url) -> Result<impl ObjectStore> {
+    let builder = AmazonS3Builder::from_env();
+    let has = |setting| builder.get_config_value(&setting).is_some();
+    // With none of these, the library would ask the machine's metadata service.
+    ensure!(
+        has(Setting::AccessKeyId)
+            || (has(Setting::WebIdentityTokenFile) && has(Setting::RoleArn))
+            || (has(Setting::ContainerCredentialsFullUri)
+                && has(Setting::ContainerAuthorizationTokenFile)),
+        "it needs credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+    );
+    let store = builder
+        .with_bucket_name(url.host_str().context("it names no bucket")?)
+        .with_config(Setting::Client(ClientConfigKey::Timeout), TIMEOUT)
+        .with_retry(RetryConfig { max_retries: RETRIES, ..RetryConfig::default() });
+    Ok(PrefixStore::new(store.build()?, Key::from_url_path(url.path())?))
+}
+
+impl Bucket {
+    pub async fn open(url: &str) -> Result<Self> {
+        let is_plain = |url: &Url| {
+            url.username().is_empty() && url.password().is_none() && url.query().is_none()
+        };
+        let url = Url::parse(url).ok().filter(is_plain);
+        let url = url
+            .context("--store is written s3://BUCKET[/PREFIX] or file:///FOLDER, with no login")?;
+        let open = async {
+            let store: Arc<dyn ObjectStore> = match (url.scheme(), url.to_file_path()) {
+                ("s3", _) => Arc::new(s3(&url)?),
+                ("file", Ok(folder)) => {
+                    ensure!(folder.is_dir(), "that is no folder; make or mount it");
+                    Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true))
+                }
+                _ => bail!("it is written s3://BUCKET[/PREFIX] or file:///FOLDER"),
+            };
+            let listed =
+                store.list_with_delimiter(Some(&"releases".into())).await.map_err(trouble)?;
+            let is_later = |own: &&Key| is_later_name(own.filename().unwrap_or_default(), "v1");
+            if let Some(later) = listed.common_prefixes.iter().find(is_later) {
+                bail!("a later Farside wrote {later}; run that one");
+            }
+            Ok(Self(store))
+        };
+        open.await.with_context(|| format!("cannot use the store {url}"))
+    }
+
+    pub async fn has(&self, shelf: &str, digest: &Digest) -> io::Result<bool> {
+        Ok(crate::absent_or(self.0.head(&key(shelf, digest)).await.map_err(trouble))?.is_some())
+    }
+
+    /// One that is damaged counts as missing, so that it is asked for again.
+    pub async fn download(&self, shelf: &str, digest: &Digest, to: &Blobs) -> io::Result<()> {
+        let mut chunks = self.0.get(&key(shelf, digest)).await.map_err(trouble)?.into_stream();
+        let mut blob = to.receive(digest)?;
+        blob.start_over()?;
+        while let Some(chunk) = chunks.try_next().await.map_err(trouble)? {
+            blob.write(&chunk)?;
+        }
+        match tokio::task::spawn_blocking(move || blob.finish()).await? {
+            Err(error) if error.kind() == ErrorKind::InvalidData => Err(ErrorKind::NotFound.into()),
+            outcome => outcome,
+        }
+    }
+
+    pub async fn upload(&self, shelf: &str, digest: &Digest, file: &Path) -> io::Result<()> {
+        let mut source =
+            tokio::io::BufReader::with_capacity(1 << 20, tokio::fs::File::open(file).await?);
+        let mut writer =
+            BufWriter::new(self.0.clone(), key(shelf, digest)).with_max_concurrency(PARTS_AT_ONCE);
+        let outcome = match tokio::io::copy_buf(&mut source, &mut writer).await {
+            Ok(_) => writer.shutdown().await,
+            Err(error) => {
+                let _ = writer.abort().await;
+                Err(error)
+            }
+        };
+        outcome.map_err(|error| error.downcast().map_or_else(|other| other, trouble))
+    }
+
+    pub async fn retain(
+        &self,
+        shelf: &str,
+        keeps: impl Fn(&Digest, Duration) -> bool,
+    ) -> io::Result<()> {
+        let listed = self.0.list(Some(&folder(shelf).into())).try_collect::<Vec<_>>().await;
+        for found in listed.map_err(trouble)? {
+            let name = found.location.filename().unwrap_or_default();
+            let age = SystemTime::from(found.last_modified).elapsed().unwrap_or_default();
+            if Digest::try_from(format!("sha256:{name}")).is_ok_and(|digest| !keeps(&digest, age)) {
+                crate::absent_or(self.0.delete(&found.location).await.map_err(trouble))?;
+            }
+        }
+        Ok(())
+    }
+}

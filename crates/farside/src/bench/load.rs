@@ -1,0 +1,216 @@
+//! A load fleet on a sandbox's hub: single-node Sites of one tenant, and the processes that stand in
+//! for their nodes.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use farside_agent::{Cue, Tally};
+use farside_api::release::ReleaseSpec;
+use farside_api::rollout::{Phase, RolloutStatus};
+use farside_api::site::SiteSecret;
+use farside_api::{Object, ObjectRef, kinds};
+use farside_artifacts::{ReleaseKey, tied_command};
+use farside_cluster::{Cluster, Observer, data_of};
+use farside_link::token::{Ticket, Token};
+use farside_link::{HubAuthority, HubInfo};
+use farside_sandbox::{Layout, RELEASE};
+use futures::{StreamExt, TryStreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::process::Child;
+
+pub(super) const TENANT: &str = "load";
+/// Every report of a figure that depends on it says this.
+pub(super) const SIMULATED: &str = "the nodes' own work is simulated; their keys, TLS, tunnels and protocol, the hub and the API server are real";
+const PROCESSES: usize = 4;
+const AT_ONCE: usize = 8;
+/// How long a count may stand still.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub(super) struct Load<'a> {
+    pub layout: &'a Layout,
+    pub hub: Arc<Cluster>,
+    observer: Observer,
+    key: ReleaseKey,
+    /// The spec of the sandbox's Release.
+    release: Value,
+    processes: tokio::sync::Mutex<Vec<Child>>,
+    _states: tempfile::TempDir,
+}
+
+pub(super) fn site(number: u32) -> ObjectRef {
+    ObjectRef::new(kinds::SITE, TENANT, &format!("site-{number:05}"))
+}
+
+/// Waits until `count` gives `goal`.
+pub(super) async fn reach(
+    what: &str,
+    goal: usize,
+    mut count: impl AsyncFnMut() -> Result<usize>,
+) -> Result<()> {
+    let (mut last, mut moved, mut told) = (0, Instant::now(), Instant::now());
+    loop {
+        let now = count().await?;
+        if now == goal {
+            return Ok(());
+        }
+        if std::mem::replace(&mut last, now) != now {
+            moved = Instant::now();
+        }
+        ensure!(moved.elapsed() < PATIENCE, "only {now} of {goal} {what}");
+        if told.elapsed() > Duration::from_secs(30) {
+            eprintln!("{now} of {goal} {what}");
+            told = Instant::now();
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}
+
+impl<'a> Load<'a> {
+    pub async fn start(layout: &'a Layout) -> Result<Self> {
+        let hub = layout.connect("hub").await?;
+        let namespace = ObjectRef::new(kinds::NAMESPACE, "", TENANT).manifest(json!({}));
+        hub.apply("farside-bench", &namespace).await?;
+        let release = hub.get(&ObjectRef::new(kinds::RELEASE, "", RELEASE)).await?;
+        let release = release.context("the sandbox has no Release")?;
+        let agent =
+            release.spec::<ReleaseSpec>()?.agent_file().context("it has no agent")?.digest.clone();
+        // Real nodes have disks of their own, and do not take turns with etcd at this one.
+        let states = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir())?;
+        let start = |number| {
+            let mut command = tokio::process::Command::from(tied_command(std::env::current_exe()?));
+            let log = std::fs::File::create(layout.logs("hub").join(format!("load-{number}.log")))?;
+            command
+                .arg("load-fleet")
+                .arg(states.path())
+                .arg(agent.to_string())
+                .env("FARSIDE_LOG", "warn");
+            command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(log)
+                .kill_on_drop(true)
+                .spawn()
+        };
+        Ok(Self {
+            processes: (0..PROCESSES).map(start).collect::<Result<Vec<_>, _>>()?.into(),
+            key: ReleaseKey::parse(&std::fs::read_to_string(layout.release_key())?)?,
+            release: release.body["spec"].clone(),
+            observer: Observer::default(),
+            _states: states,
+            layout,
+            hub,
+        })
+    }
+
+    /// From a watch.
+    pub async fn sites(&self) -> Result<Vec<Arc<Object>>> {
+        Ok(self.observer.list(&self.hub, &kinds::SITE, TENANT, "").await?)
+    }
+
+    pub async fn until_ready(&self, goal: usize) -> Result<()> {
+        let is_ready = |site: &&Arc<Object>| site.text("/status/state") == Some("Ready");
+        reach("sites are Ready", goal, async || {
+            Ok(self.sites().await?.iter().filter(is_ready).count())
+        })
+        .await
+    }
+
+    /// Makes Sites, in pairs that back each other up, and gives the cues that enrol their nodes.
+    pub async fn create(&self, numbers: Range<u32>) -> Result<Vec<Cue>> {
+        let create = async |number: u32| {
+            let labels = json!({"pair": format!("pair-{}", number / 2), "region": format!("region-{}", number % 20)});
+            let body = json!({"metadata": {"labels": labels}, "spec": {"initialRelease": RELEASE}});
+            let made = self.hub.create(&Object::from_value(site(number).manifest(body))?).await?;
+            anyhow::Ok((made.uid().to_owned(), number))
+        };
+        let made: HashMap<_, _> =
+            stream::iter(numbers).map(create).buffered(AT_ONCE).try_collect().await?;
+        let is_kept =
+            |site: &&Arc<Object>| made.contains_key(site.uid()) && site.at("/status").is_some();
+        reach("Sites have keys", made.len(), async || {
+            Ok(self.sites().await?.iter().filter(is_kept).count())
+        })
+        .await?;
+
+        let (endpoint, info) = (self.layout.sites_endpoint()?, HubInfo::read(&self.hub).await?);
+        let ca_hash = HubAuthority::hash_of(&info.authority)?;
+        let cue = async |number: u32| {
+            let secret = self.hub.get(&SiteSecret::Enrolment.of(&site(number))).await?;
+            let key = secret.and_then(|own| data_of(&own, "key")).context("a Site has no key")?;
+            let ticket: Ticket = serde_json::from_value(json!({
+                "site": site(number).name, "tenant": TENANT, "endpoint": endpoint, "caHash": ca_hash, "releaseKey": self.key.public(),
+            }))?;
+            let now = Timestamp::now();
+            let token = Token::mint(ticket, &key, now, now + SignedDuration::from_hours(2))?;
+            anyhow::Ok(Cue::On { number, token: Some(token.expose().into()) })
+        };
+        stream::iter(made.into_values()).map(cue).buffered(AT_ONCE).try_collect().await
+    }
+
+    pub async fn tell(&self, cues: impl IntoIterator<Item = Cue>) -> Result<()> {
+        let mut scripts = [const { String::new() }; PROCESSES];
+        for cue in cues {
+            let hearers = match cue {
+                Cue::On { number, .. } | Cue::Off { number } => {
+                    &mut scripts[number as usize % PROCESSES..][..1]
+                }
+                Cue::Count => &mut scripts[..],
+            };
+            hearers.iter_mut().for_each(|script| *script += &format!("{}\n", json!(cue)));
+        }
+        let mut processes = self.processes.lock().await;
+        let send = async |(process, script): (&mut Child, String)| {
+            let pipe = process.stdin.as_mut().context("no pipe")?;
+            pipe.write_all(script.as_bytes()).await.context("a process of the load fleet has ended")
+        };
+        futures::future::try_join_all(processes.iter_mut().zip(scripts).map(send)).await.map(drop)
+    }
+
+    pub async fn tally(&self) -> Result<Tally> {
+        self.tell([Cue::Count]).await?;
+        let mut all = Tally::default();
+        for process in self.processes.lock().await.iter_mut() {
+            let mut line = String::new();
+            BufReader::new(process.stdout.as_mut().context("no pipe")?)
+                .read_line(&mut line)
+                .await?;
+            let own: Tally =
+                serde_json::from_str(&line).context("a process of the load fleet has ended")?;
+            all.connected += own.connected;
+            all.tunnels_opened += own.tunnels_opened;
+            all.put_off += own.put_off;
+        }
+        Ok(all)
+    }
+
+    /// Signs the sandbox's Release again, as the `round`th after it, and starts its Rollout.
+    pub async fn roll_out(&self, round: u64, at_once: u32) -> Result<ObjectRef> {
+        let (name, mut spec) = (format!("load-{round}"), self.release.clone());
+        spec["serial"] = (spec["serial"].as_u64().unwrap_or_default() + round).into();
+        spec["signature"] = json!(self.key.sign(&name, &spec));
+        let release = ObjectRef::new(kinds::RELEASE, "", &name).manifest(json!({"spec": spec}));
+        self.hub.apply("farside-bench", &release).await?;
+        let strategy = json!({"soak": "0s", "maxInProgress": at_once, "waves": [{"percent": 10}], "budgets": [{"label": "pair"}]});
+        let rollout = ObjectRef::new(kinds::ROLLOUT, TENANT, &name);
+        let body = json!({"spec": {"release": name, "strategy": strategy}});
+        Ok(self.hub.apply("farside-bench", &rollout.manifest(body)).await?.reference())
+    }
+
+    /// Fails if the Rollout has stopped.
+    pub async fn progress(&self, rollout: &ObjectRef) -> Result<RolloutStatus> {
+        let found = self.observer.get(&self.hub, rollout).await?;
+        let status: RolloutStatus = found.map(|own| own.status()).transpose()?.unwrap_or_default();
+        ensure!(
+            status.phase != Some(Phase::Stopped),
+            "{rollout} stopped: {}",
+            status.cause.unwrap_or_default()
+        );
+        Ok(status)
+    }
+}

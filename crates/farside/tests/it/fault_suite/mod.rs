@@ -1,0 +1,242 @@
+//! Seeded faults on real sites, during installs, upgrades and rollouts. A seed fixes the work, the
+//! faults, their order and their times. Nobody steps in, and afterwards all must be well.
+
+mod harm;
+mod schedule;
+mod watch;
+
+use std::time::Duration;
+
+use farside_api::rollout::{Outcome, Phase, RolloutStatus, Track};
+use farside_api::{Object, ObjectRef, READY, kinds};
+use farside_cluster::Observer;
+use serde_json::json;
+
+use self::schedule::{Schedule, Work};
+use crate::fleet::site;
+use crate::lab::{Case, eventually, succeeded};
+use crate::upgrades::own_sandbox_with;
+
+/// For one seed to settle, once its faults are over.
+const PATIENCE: Duration = Duration::from_secs(360);
+
+/// One seed's run. Its sites back each other up.
+struct Run {
+    case: Case,
+    sites: Vec<String>,
+    hubs: u16,
+}
+
+impl Run {
+    fn track(&self, work: Work) -> Track<'_> {
+        if work == Work::Release { Track::Release } else { Track::AppSet(self.case.name) }
+    }
+
+    /// Starts the work, and gives its Rollout's name.
+    async fn begin(&self, work: Work) -> String {
+        let (case, name) = (&self.case, self.case.name);
+        let install = async |word| {
+            let rollout = json!({"soak": "0s", "budgets": [{"label": "pair"}]});
+            let selector = json!({"matchLabels": {"pair": "faults"}});
+            case.apply(case.app_set(json!({"selector": selector, "template": {"values": {"word": word}}, "rollout": rollout}))).await
+        };
+        match work {
+            Work::Install => drop(install(name).await),
+            Work::Upgrade => {
+                install("old").await;
+                self.completes(&format!("{name}-1")).await;
+                case.set_values(json!({"word": name})).await;
+                return format!("{name}-2");
+            }
+            Work::Release => {
+                case.write("word", name);
+                case.push(name, "--bootstrap /etc/word=word");
+                case.farside(&format!("rollout start release/{name} --soak 0s --budget pair"));
+                return format!("release-{name}-1");
+            }
+        }
+        format!("{name}-1")
+    }
+
+    async fn completes(&self, rollout: &str) {
+        let (observer, name) =
+            (Observer::default(), ObjectRef::new(kinds::ROLLOUT, "default", rollout));
+        let mut last = RolloutStatus::default();
+        let watch = async {
+            while last.phase != Some(Phase::Completed)
+                || last.counts.succeeded as usize != self.sites.len()
+            {
+                if let Ok(Some(found)) = observer.get(&self.case.hub, &name).await {
+                    let now: RolloutStatus = found.status().unwrap();
+                    assert_ne!(
+                        now.phase,
+                        Some(Phase::Stopped),
+                        "{name} needs a person: {:?}",
+                        now.cause
+                    );
+                    if std::mem::replace(&mut last, now) != last {
+                        continue;
+                    }
+                }
+                observer.changed().await;
+            }
+        };
+        let outcome = tokio::time::timeout(PATIENCE, watch).await;
+        assert!(outcome.is_ok(), "{name} did not settle: {last:#?}");
+    }
+
+    /// Uploads packages, one after another, and notes those that the hub said it had.
+    async fn upload(&self, acknowledged: &mut Vec<String>) {
+        for number in 0.. {
+            let name = format!("{}-note-{number}", self.case.name);
+            let folder = self.case.package(&name, "1.0-1", "", &[("part", json!({}))]);
+            let line = format!("farside app upload {folder} --package-only");
+            if self.case.run_beside("hub", &line).await.status.success() {
+                acknowledged.push(name);
+            }
+            tokio::time::sleep(Duration::from_secs(4)).await;
+        }
+    }
+
+    async fn check_arrival(&self, work: Work) {
+        let case = &self.case;
+        for name in &self.sites {
+            case.says(&site(name), "Ready", "").await;
+            let outcome = case.assigned(self.track(work), name).await.unwrap().outcome;
+            assert_eq!(outcome, Some(Outcome::Succeeded), "{name}");
+            let word = if work == Work::Release {
+                std::fs::read_to_string(
+                    case.layout.inside(name, "node-1").unwrap().join("etc/word"),
+                )
+                .ok()
+            } else {
+                case.says(&self.function(name), "Ready", "").await;
+                case.word_at(name).await
+            };
+            assert_eq!(word.as_deref(), Some(case.name), "{name}");
+        }
+    }
+
+    fn function(&self, site: &str) -> ObjectRef {
+        ObjectRef::new(kinds::NF_DEPLOYMENT, "default", &format!("{}.{site}", self.case.name))
+    }
+
+    async fn packages(&self) -> Vec<Object> {
+        let mut all = self.case.hub.list(&kinds::APP_PACKAGE, "default", "").await.unwrap();
+        all.retain(|own| own.name().starts_with(&format!("{}-note-", self.case.name)));
+        all
+    }
+
+    /// An export reads the archive back, and checks its digest.
+    async fn check_kept(&self, acknowledged: &[String]) {
+        let all = self.packages().await;
+        for name in acknowledged {
+            let is_it = |own: &&Object| own.text("/status/contents/application") == Some(name);
+            let package = all.iter().find(is_it).unwrap_or_else(|| panic!("{name} is lost"));
+            assert!(package.conditions().is_true(READY), "{name}");
+            succeeded(self.case.run(
+                "hub",
+                &format!("farside app export apppackage/{0} --out {0}.tar", package.name()),
+            ));
+        }
+    }
+
+    /// All that the hub has made for Apps, and all that is in their namespace at the sites.
+    async fn leavings(&self) -> Vec<ObjectRef> {
+        let mut found = Vec::new();
+        for kind in [
+            kinds::APP,
+            kinds::NF_DEPLOYMENT,
+            kinds::HELM_RELEASE,
+            kinds::SECRET,
+            kinds::CONFIG_MAP,
+        ] {
+            let is_ours = |own: &Object| json!(own.metadata).to_string().contains(self.case.name);
+            found.extend(
+                self.case.hub.list(&kind, "default", "").await.unwrap().into_iter().filter(is_ours),
+            );
+        }
+        for name in &self.sites {
+            let cluster = self.case.layout.connect(name).await.unwrap();
+            for kind in [kinds::DEPLOYMENT, kinds::POD, kinds::SECRET, kinds::CONFIG_MAP] {
+                found.extend(cluster.list(&kind, self.case.name, "").await.unwrap());
+            }
+        }
+        found.iter().filter(|own| own.name() != "kube-root-ca.crt").map(Object::reference).collect()
+    }
+
+    async fn clear(&self) {
+        self.case.hub.delete(&self.case.own(kinds::APP_SET)).await.unwrap();
+        for package in self.packages().await {
+            self.case.hub.delete(&package.reference()).await.unwrap();
+        }
+        let mut last = Vec::new();
+        eventually("nothing is orphaned", async || {
+            let left = self.leavings().await;
+            if std::mem::replace(&mut last, left) != last {
+                eprintln!(
+                    "  left: {}",
+                    farside_api::some_of(
+                        &Vec::from_iter(last.iter().map(ToString::to_string)),
+                        last.len()
+                    )
+                );
+            }
+            last.is_empty()
+        })
+        .await;
+    }
+
+    async fn play(&self, schedule: Schedule) {
+        eprintln!("{}: {schedule:?}", self.case.name);
+        for name in &self.sites {
+            self.case.label(name, json!({"pair": "faults"})).await;
+        }
+        let mut acknowledged = Vec::new();
+        let work = async {
+            let rollout = self.begin(schedule.work).await;
+            let faults = async {
+                for (pause, fault) in &schedule.faults {
+                    tokio::time::sleep(*pause).await;
+                    self.inflict(*fault).await;
+                }
+            };
+            tokio::select! {
+                () = faults => {}
+                () = self.upload(&mut acknowledged) => {}
+            }
+            self.completes(&rollout).await;
+        };
+        tokio::select! {
+            () = work => {}
+            () = self.watch_budget() => {}
+            () = self.watch_lease() => {}
+        }
+        self.check_arrival(schedule.work).await;
+        self.check_kept(&acknowledged).await;
+        self.clear().await;
+        eprintln!("  settled, and kept {} uploads", acknowledged.len());
+    }
+}
+
+/// `FARSIDE_SEEDS`, such as `7` or `3,12`, takes the place of 1 to 20.
+#[tokio::test]
+#[ignore = "long; .ci/faults runs it"]
+async fn twenty_seeds() {
+    let given = std::env::var("FARSIDE_SEEDS").ok();
+    let seeds = given.map_or(Vec::from_iter(1..=20), |own| {
+        own.split(',').map(|seed| seed.parse().unwrap()).collect()
+    });
+    let (_, own) = own_sandbox_with("faults", "--sites=2 --hubs=2", &[]).await;
+    for seed in seeds {
+        let case = Case::on(own.layout, format!("seed{seed:03}").leak(), None).await;
+        let run = Run { case, sites: vec!["site-1".into(), "site-2".into()], hubs: 2 };
+        run.play(Schedule::of(seed, 2, 2)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_short_seed() {
+    let run = Run { case: Case::alone("short-seed").await, sites: vec!["site-1".into()], hubs: 1 };
+    run.play(Schedule::of(schedule::SHORT, 1, 1)).await;
+}

@@ -1,0 +1,98 @@
+//! From a seed to the work and its faults.
+
+use std::time::Duration;
+
+use farside_sandbox::Link;
+
+/// Its faults need no shared store, and it changes no site's Release.
+pub const SHORT: u64 = 0;
+const FAULTS_IN_A_RUN: u64 = 3;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Work {
+    Install,
+    Upgrade,
+    Release,
+}
+
+/// Each names a site by its index, or a replica by its number. Times are in seconds.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fault {
+    KillHub { number: u16, down_for: u64 },
+    KillAgent(usize),
+    KillNode(usize),
+    CompactAndRestartApiServer,
+    Impair(usize, Link, u64),
+    FillDisk(usize, u64),
+    CorruptBlobs,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Schedule {
+    pub work: Work,
+    /// Each follows the end of the last, after a pause.
+    pub faults: Vec<(Duration, Fault)>,
+}
+
+/// SplitMix64, as a library's generator may change between its versions.
+struct Dice(u64);
+
+impl Dice {
+    fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (mixed ^ (mixed >> 31)) % bound
+    }
+}
+
+impl Schedule {
+    pub fn of(seed: u64, sites: u64, hubs: u64) -> Self {
+        let mut dice = Dice(seed);
+        let fault = |turn: u64| {
+            let (site, seconds) = (dice.below(sites) as usize, 2 + dice.below(6));
+            // The first, which surely lands in the work, goes through every kind for each kind of work.
+            let fault = match if turn == 0 { seed / 3 + seed % 3 * 3 } else { dice.below(9) } % 9 {
+                0 => {
+                    // One in three stays down until the other has taken the Lease.
+                    let is_long = hubs > 1 && dice.below(3) == 0;
+                    Fault::KillHub {
+                        number: 1 + dice.below(hubs) as u16,
+                        down_for: if is_long { 35 } else { 0 },
+                    }
+                }
+                1 => Fault::KillAgent(site),
+                2 => Fault::KillNode(site),
+                3 => Fault::CompactAndRestartApiServer,
+                4 => Fault::Impair(site, Link::Off, seconds),
+                5 => Fault::Impair(site, Link::Slow, seconds),
+                6 => Fault::Impair(site, Link::HalfClosed, seconds),
+                7 => Fault::CorruptBlobs,
+                _ => Fault::FillDisk(site, seconds),
+            };
+            (Duration::from_millis(dice.below(2500)), fault)
+        };
+        let work = [Work::Install, Work::Upgrade, Work::Release][(seed % 3) as usize];
+        Self { work, faults: (0..FAULTS_IN_A_RUN).map(fault).collect() }
+    }
+}
+
+#[test]
+fn twenty_seeds_have_every_fault_and_are_always_the_same() {
+    let all = || Vec::from_iter((1..=20).map(|seed| Schedule::of(seed, 2, 2)));
+    assert_eq!(all(), all());
+    let text = format!("{:?}", all());
+    let faults = [
+        "down_for: 0",
+        "down_for: 35",
+        "Agent",
+        "Node",
+        "Compact",
+        "Off",
+        "Slow",
+        "Half",
+        "Disk",
+        "Corrupt",
+    ];
+    crate::apps::holds(&text, &faults);
+}

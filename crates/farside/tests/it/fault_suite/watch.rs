@@ -1,0 +1,56 @@
+//! What must hold at every moment of a run. Neither watch ends, but by failing.
+
+use farside_api::rollout::{Assignment, Track};
+use farside_api::{Object, kinds};
+use farside_cluster::Observer;
+use jiff::Timestamp;
+
+use super::Run;
+use crate::faults::lease;
+
+impl Run {
+    pub async fn watch_budget(&self) {
+        let is_changing = |site: &Object| {
+            let mut all = site.metadata.annotations.iter().flatten();
+            site.text("/status/state") == Some("Upgrading")
+                || all.any(|(key, text)| {
+                    key.starts_with(Track::ASSIGNED) && Assignment::open(text).is_some()
+                })
+        };
+        let observer = Observer::default();
+        loop {
+            let sites = observer
+                .list(&self.case.hub, &kinds::SITE, "default", "")
+                .await
+                .unwrap_or_default();
+            let changing = sites
+                .iter()
+                .filter(|own| self.sites.contains(&own.name().into()) && is_changing(own));
+            assert!(changing.count() <= 1, "both of a pair are changing: {sites:#?}");
+            observer.changed().await;
+        }
+    }
+
+    /// The Lease changes hands only once its holder has had to stop.
+    pub async fn watch_lease(&self) {
+        let (observer, mut last) = (Observer::default(), None::<(String, Timestamp)>);
+        loop {
+            if let Ok(Some(held)) = observer.get(&self.case.hub, &lease()).await {
+                let holder = held.text("/spec/holderIdentity").map(String::from);
+                let now = holder
+                    .zip(held.text("/spec/renewTime").map(|own| own.parse::<Timestamp>().unwrap()));
+                if let Some((before, after)) =
+                    last.as_ref().zip(now.as_ref()).filter(|(a, b)| a.0 != b.0)
+                {
+                    let gap = after.1.duration_since(before.1).unsigned_abs();
+                    assert!(
+                        gap >= farside_cluster::lease::DURATION,
+                        "{before:?} lost it to {after:?}"
+                    );
+                }
+                last = now;
+            }
+            observer.changed().await;
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Reading in large pieces, with no buffer kept for a connection that is silent.
+//!
+//! rustls alone reads 4 KiB at a time, a system call for each. A buffer for each of a fleet's
+//! connections would be most of the hub's memory.
+
+use std::cell::Cell;
+use std::io::{IoSlice, Result};
+use std::ops::Range;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+const READ_BYTES: usize = 64 << 10;
+
+thread_local! {
+    static SPARE: Cell<Option<Box<[u8]>>> = const { Cell::new(None) };
+}
+
+pub(crate) struct Intake<S> {
+    stream: S,
+    /// With the part of it that is yet to be passed on.
+    unread: Option<(Box<[u8]>, Range<usize>)>,
+}
+
+impl<S> Intake<S> {
+    pub fn new(stream: S) -> Self {
+        Self { stream, unread: None }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Intake<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        into: &mut ReadBuf,
+    ) -> Poll<Result<()>> {
+        let (buffer, mut range, outcome) = match self.unread.take() {
+            Some((buffer, range)) => (buffer, range, Poll::Ready(Ok(()))),
+            None => {
+                let mut buffer = SPARE.take().unwrap_or_else(|| vec![0; READ_BYTES].into());
+                let mut read = ReadBuf::new(&mut buffer);
+                let outcome = Pin::new(&mut self.stream).poll_read(context, &mut read);
+                let length = read.filled().len();
+                (buffer, 0..length, outcome)
+            }
+        };
+        let length = range.len().min(into.remaining());
+        into.put_slice(&buffer[range.start..][..length]);
+        range.start += length;
+        match range.is_empty() {
+            true => SPARE.set(Some(buffer)),
+            false => self.unread = Some((buffer, range)),
+        }
+        Poll::Ready(ready!(outcome))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Intake<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        pieces: &[IoSlice],
+    ) -> Poll<Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, pieces)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
