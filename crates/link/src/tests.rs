@@ -6,6 +6,7 @@ use axum::body::{Body, Bytes, to_bytes};
 use axum::http::Request;
 use axum::routing::get;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use farside_testkit::fuzz;
 use jiff::Timestamp;
 use proptest::prelude::*;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -163,4 +164,55 @@ async fn a_reader_that_stops_holds_up_no_other_and_takes_little_memory() {
     node_task.abort();
     assert!(to_bytes(unread.into_body(), usize::MAX).await.is_err());
     assert!(fetch("/large").await.is_err());
+}
+
+#[test]
+fn fuzz_tokens() {
+    let good = token();
+    let parts: Vec<_> = good.expose().split('.').collect();
+    let judge = |text: &str| match Token::find_in(text) {
+        Ok(found) => {
+            let verdict = found.verify(KEY, "", at(0));
+            assert!(verdict.is_err() || found.expose() == good.expose(), "an altered token passes");
+            format!("{:?}", verdict.map_err(|refusal| refusal.reason))
+        }
+        Err(why) => why,
+    };
+    fuzz(2000, &[good.expose()], |input| judge(&String::from_utf8_lossy(input)));
+    fuzz(2000, &[BASE64_URL_SAFE_NO_PAD.decode(parts[1]).unwrap()], |claims| {
+        judge(&format!("{}.{}.{}", parts[0], BASE64_URL_SAFE_NO_PAD.encode(claims), parts[2]))
+    });
+}
+
+/// What a node sends down a tunnel: yamux's frames, HTTP inside those, and a report inside that.
+#[test]
+fn fuzz_frames() {
+    let frame = |kind: u8, flags: u8, stream: u32, length: usize| {
+        [&[0, kind, 0, flags], &stream.to_be_bytes()[..], &(length as u32).to_be_bytes()].concat()
+    };
+    let report = r#"{"report":{"trouble":"none","progress":null},"time":"2026-01-01T00:00:00Z"}"#;
+    let request =
+        format!("POST /sync HTTP/1.1\r\ncontent-length: {}\r\n\r\n{report}", report.len());
+    let (ping, window, end) = (frame(2, 1, 0, 7), frame(1, 0, 1, 4096), frame(0, 4, 1, 0));
+    let sample = [frame(0, 1, 1, request.len()), request.into(), ping, window, end].concat();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let sync = async |body: Body| http::message::<protocol::Sync>(body).await.map(drop);
+    let routes = Router::new().route("/sync", axum::routing::post(sync));
+    fuzz(2000, &[sample], |input| {
+        runtime.block_on(async {
+            let (near, mut far) = tokio::io::duplex(1 << 16);
+            let (_tunnel, carry) = Tunnel::new(near, Side::Hub, routes.clone());
+            let speak = async {
+                let _ = far.write_all(input).await;
+                for _ in 0..8 {
+                    tokio::task::yield_now().await;
+                }
+                let (_, mut answer) = (far.shutdown().await, Vec::new());
+                let _ = tokio::io::AsyncReadExt::read_to_end(&mut far, &mut answer).await;
+                String::from_utf8_lossy(&answer).split("date:").next().map(String::from)
+            };
+            let (why, answer) = tokio::join!(carry, speak);
+            format!("{why} {}", answer.unwrap_or_default())
+        })
+    });
 }

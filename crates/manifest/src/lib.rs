@@ -1,5 +1,7 @@
 //! Reads what users hand us: YAML, JSON and archives, always within limits.
 
+#[cfg(test)]
+mod fuzz;
 mod input;
 mod leaves;
 mod order;

@@ -396,3 +396,30 @@ proptest! {
         prop_assert_eq!((after.contents.format, outline(&after)), (Form::Flux, outline(&before)));
     }
 }
+
+/// Each file of a package in turn, in both forms. One that is read is converted too.
+#[test]
+fn fuzz_packages() {
+    let rules = "disabled_charts: [cache]\nupgrades: {auto_update: true, from_versions: [1.0-1]}\nsupported_k8s_version: {minimum: 1.24.4}";
+    let web = json!({"wait": {"timeout": 60, "resources": [{"type": "deployment", "min_ready": "50%", "labels": {"a": "b"}}]}, "dependencies": ["toolkit"], "upgrade": {"pre": {"delete": [{"type": "job", "labels": {"a": "b"}}]}}});
+    let armada = sample(rules, chart("v1", "web", web));
+    for mut files in [converted(armada.clone()), armada] {
+        files.retain(|path| !path.ends_with("checksum.md5"));
+        let each = files.under("").filter(|(path, _)| !path.ends_with(".tgz"));
+        let samples =
+            Vec::from_iter(each.map(|(path, text)| [path.as_bytes(), b"\n", text].concat()));
+        farside_testkit::fuzz(150, &samples, |input| {
+            let (path, text) =
+                input.split_at(input.iter().position(|own| *own == b'\n').unwrap_or(0));
+            let mut files = files.clone();
+            let outcome = files
+                .insert(&String::from_utf8_lossy(path), text)
+                .map_err(anyhow::Error::from)
+                .and_then(|()| {
+                    read(files.clone())?;
+                    convert(&Files::checked(files)?, &Hints::default(), None)
+                });
+            outcome.err().map(|error| format!("{error:#}")).unwrap_or_default()
+        });
+    }
+}

@@ -68,6 +68,18 @@ impl fmt::Display for Path {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fuzz_paths() {
+        let samples = ["oc:/interfaces/interface[name=eth1/1][unit=*]/state", r"a[k=\]\[]/.../b:c"];
+        farside_testkit::fuzz(5000, &samples, |input| {
+            let path = String::from_utf8_lossy(input).parse::<Path>();
+            path.map_or_else(
+                |why| why,
+                |path| format!("{:?}{}", path.to_string(), "e".repeat(path.elem.len().min(9))),
+            )
+        });
+    }
     use proptest::prelude::*;
 
     #[test]

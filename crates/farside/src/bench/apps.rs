@@ -17,7 +17,7 @@ const CHAINED: usize = 10;
 const ROUNDS: usize = 3;
 
 /// An Armada application whose charts each have a Deployment, and each wait for the one before.
-fn package(name: &str, charts: usize, pods: u8, values: &Value) -> Result<Tree> {
+pub(super) fn package(name: &str, charts: usize, pods: u8, values: &Value) -> Result<Tree> {
     let document = |kind: &str, name: &str, data: Value| {
         to_yaml(
             &json!({"schema": format!("armada/{kind}/v1"), "metadata": {"name": name}, "data": data}),

@@ -131,8 +131,9 @@ impl<'a> Load<'a> {
         };
         let made: HashMap<_, _> =
             stream::iter(numbers).map(create).buffered(AT_ONCE).try_collect().await?;
-        let is_kept =
-            |site: &&Arc<Object>| made.contains_key(site.uid()) && site.at("/status").is_some();
+        let is_kept = |site: &&Arc<Object>| {
+            made.contains_key(site.uid()) && site.at("/status/state").is_some()
+        };
         reach("Sites have keys", made.len(), async || {
             Ok(self.sites().await?.iter().filter(is_kept).count())
         })

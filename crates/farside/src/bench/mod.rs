@@ -9,6 +9,7 @@ mod engine;
 mod failover;
 mod fleet;
 mod gauges;
+mod inputs;
 mod load;
 mod placement;
 mod product;
@@ -80,6 +81,8 @@ enum Benchmark {
     Collector,
     /// How soon the console's fleet page shows 10,000 sites; it needs Chromium and its driver
     Console,
+    /// What a package, an inventory, YAML and --set cost at ten times their usual size
+    Inputs,
     /// 100 Kustomizations and 100 HelmReleases against scripts, and a routine pass over 1,000
     Engine,
     /// How soon kubectl reaches a site again when either of two replicas is killed
@@ -137,6 +140,7 @@ impl Args {
             Benchmark::Product => with_sandbox(place(1), stop, product::run).await?.into(),
             Benchmark::Collector => stop.unless_asked(collector::run()).await?.into(),
             Benchmark::Console => vec![stop.unless_asked(console::run()).await?],
+            Benchmark::Inputs => inputs::run()?,
             Benchmark::Placement => vec![placement::run()?],
             Benchmark::RolloutPlan => rollout_plan::run()?.into(),
             Benchmark::Status => vec![with_sandbox(place(1), stop, status::run).await?],
@@ -169,7 +173,7 @@ impl Args {
             !is_sized || is_for(&[Fleet, Soak]),
             "--sites and --duration are for fleet and soak"
         );
-        let has_no_sandbox = is_for(&[Collector, Console, Placement, RolloutPlan]);
+        let has_no_sandbox = is_for(&[Collector, Console, Inputs, Placement, RolloutPlan]);
         ensure!(
             self.dir.is_none() || !has_no_sandbox,
             "that benchmark has no sandbox; leave --dir out"

@@ -5,6 +5,7 @@
 
 mod apps;
 mod backups;
+mod bad_input;
 mod bare;
 mod console;
 mod conversion;

@@ -124,7 +124,7 @@ async fn a_leader_that_was_frozen_past_its_lease_writes_nothing_more() {
     };
     logged(&log, "the engine is off").await;
     until(&bare.cluster, &add("before").await, |own| {
-        own.is_some_and(|own| own.at("/status").is_some())
+        own.is_some_and(|own| own.at("/status/state").is_some())
     })
     .await;
     let pid = Pid::from_raw(hub.id().unwrap().cast_signed()).unwrap();

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use farside_sandbox::Link;
+use farside_testkit::Dice;
 
 /// Its faults need no shared store, and it changes no site's Release.
 pub const SHORT: u64 = 0;
@@ -34,30 +35,19 @@ pub struct Schedule {
     pub faults: Vec<(Duration, Fault)>,
 }
 
-/// SplitMix64, as a library's generator may change between its versions.
-struct Dice(u64);
-
-impl Dice {
-    fn below(&mut self, bound: u64) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (mixed ^ (mixed >> 31)) % bound
-    }
-}
-
 impl Schedule {
     pub fn of(seed: u64, sites: u64, hubs: u64) -> Self {
         let mut dice = Dice(seed);
+        let mut below = |bound: u64| dice.below(bound as usize) as u64;
         let fault = |turn: u64| {
-            let (site, seconds) = (dice.below(sites) as usize, 2 + dice.below(6));
+            let (site, seconds) = (below(sites) as usize, 2 + below(6));
             // The first, which surely lands in the work, goes through every kind for each kind of work.
-            let fault = match if turn == 0 { seed / 3 + seed % 3 * 3 } else { dice.below(9) } % 9 {
+            let fault = match if turn == 0 { seed / 3 + seed % 3 * 3 } else { below(9) } % 9 {
                 0 => {
                     // One in three stays down until the other has taken the Lease.
-                    let is_long = hubs > 1 && dice.below(3) == 0;
+                    let is_long = hubs > 1 && below(3) == 0;
                     Fault::KillHub {
-                        number: 1 + dice.below(hubs) as u16,
+                        number: 1 + below(hubs) as u16,
                         down_for: if is_long { 35 } else { 0 },
                     }
                 }
@@ -70,7 +60,7 @@ impl Schedule {
                 7 => Fault::CorruptBlobs,
                 _ => Fault::FillDisk(site, seconds),
             };
-            (Duration::from_millis(dice.below(2500)), fault)
+            (Duration::from_millis(below(2500)), fault)
         };
         let work = [Work::Install, Work::Upgrade, Work::Release][(seed % 3) as usize];
         Self { work, faults: (0..FAULTS_IN_A_RUN).map(fault).collect() }

@@ -40,10 +40,12 @@ async fn what_one_replica_was_given_outlives_it() {
         let listeners =
             "--sites-listen 127.0.0.1:0 --webhook-listen 127.0.0.1:0 --peers-listen 127.0.0.1:0";
         let mut hub = bare.command(&format!(
-            "hub --engine off --state-dir hub-{at} --store s3://{bucket}/fleet {listeners} --sites-address 127.0.0.1:1 --proxy-listen {} --proxy-address {}",
+            "hub --state-dir hub-{at} --store s3://{bucket}/fleet {listeners} --sites-address 127.0.0.1:1 --proxy-listen {} --proxy-address {}",
             proxies[at], proxies[0]
         ));
-        hub.env_clear().env("KUBECONFIG", "kubeconfig");
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
+            hub.env_remove(name);
+        }
         hub.env("AWS_ENDPOINT", format!("http://127.0.0.1:{port}")).env("AWS_ALLOW_HTTP", "true");
         hub.envs(
             password
@@ -72,7 +74,7 @@ async fn what_one_replica_was_given_outlives_it() {
         logged(&log, words).await;
         hub
     };
-    let (mut first, _second) = (start(0, "the engine is off").await, start(1, "following").await);
+    let (mut first, _second) = (start(0, "the engine is on").await, start(1, "following").await);
     let through = |at: usize, line: &str| {
         succeeded(bare.command(line).env("FARSIDE_PROXY_ADDRESS", &proxies[at]).output().unwrap())
     };

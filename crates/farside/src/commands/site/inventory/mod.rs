@@ -169,6 +169,16 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_inventories() {
+        let sheet =
+            "sep=;\nTitle;;\nname;address;gateway;dns\na;10.0.0.2/24;10.0.0.1;10.0.0.3 10.0.0.4\n";
+        let list = "- {name: oslo, ha: true, labels: {region: north}, variables: {vlan: 7}}\n";
+        farside_testkit::fuzz(3000, &[CLEAN, sheet, list], |input| {
+            sites(input).err().unwrap_or_default()
+        });
+    }
+
+    #[test]
     fn a_fault_is_named() {
         for (text, words) in [
             (&b""[..], "no row has a column called name"),
