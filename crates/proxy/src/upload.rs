@@ -1,6 +1,7 @@
 //! The hub's stores. Whoever may create or read Releases, or a namespace's AppPackages, may add or
 //! read their files.
 
+use std::io;
 use std::sync::Arc;
 
 use axum::Json;
@@ -67,12 +68,12 @@ async fn admit(
     }
 }
 
-fn failure(error: std::io::Error) -> Response {
-    status(
-        StatusCode::UNPROCESSABLE_ENTITY,
-        "Invalid",
-        format_args!("the hub cannot store it: {error}"),
-    )
+fn failure(error: io::Error) -> Response {
+    let (code, reason) = match error.kind() {
+        io::ErrorKind::NotSeekable => (StatusCode::CONFLICT, "Conflict"),
+        _ => (StatusCode::UNPROCESSABLE_ENTITY, "Invalid"),
+    };
+    status(code, reason, format_args!("the hub cannot store it: {error}"))
 }
 
 /// How much of a blob the store holds. One that is damaged counts as missing.
@@ -107,10 +108,11 @@ pub(crate) async fn receive(
         if offset == 0 {
             blob.start_over()?;
         }
-        if blob.received() != offset || size > most << 20 {
-            return Err(std::io::Error::other(format!(
-                "a piece is out of order, or the file is over {most} MiB"
-            )));
+        if size > most << 20 {
+            return Err(io::Error::other(format!("the file is over {most} MiB")));
+        }
+        if blob.received() != offset {
+            return Err(io::Error::new(io::ErrorKind::NotSeekable, "a piece is out of order"));
         }
         match farside_link::blobs::write(blob, body, size, false).await? {
             Held::Whole => blobs.replace(&digest).await,

@@ -10,6 +10,7 @@ use farside_link::blobs::Held;
 use indicatif::{ProgressBar, ProgressStyle};
 
 const PIECE_BYTES: u64 = 8 << 20;
+const MAX_DETOURS: usize = 20;
 
 pub fn progress_bar(bytes: u64) -> Result<ProgressBar> {
     Ok(ProgressBar::new(bytes)
@@ -39,25 +40,38 @@ pub async fn upload<R: Read + Seek>(
     open: impl FnOnce() -> Result<R>,
     bar: &ProgressBar,
 ) -> Result<()> {
-    let held = proxy.client().request(Request::get(format!("{store}/{digest}")).body(Vec::new())?);
-    let mut offset = match proxy.send_slowly(held).await? {
-        Held::Whole => {
-            bar.inc(size);
-            return Ok(());
-        }
-        Held::Bytes(held) if held < size => held,
-        Held::Bytes(_) => 0,
+    // A connection of its own keeps a file's pieces with one of the hub's replicas.
+    let own = (size > PIECE_BYTES)
+        .then(|| Cluster::connect(proxy.name(), proxy.config().clone()))
+        .transpose()?;
+    let proxy = own.as_deref().unwrap_or(proxy);
+    let held = async || {
+        let request = Request::get(format!("{store}/{digest}")).body(Vec::new())?;
+        anyhow::Ok(match proxy.send_slowly(proxy.client().request(request)).await? {
+            Held::Whole => None,
+            Held::Bytes(held) => Some(if held < size { held } else { 0 }),
+        })
     };
-    bar.inc(offset);
-    let mut source = open()?;
-    source.seek(SeekFrom::Start(offset))?;
+    let Some(mut offset) = held().await? else {
+        bar.inc(size);
+        return Ok(());
+    };
+    let (mut source, mut shown, mut detours) = (open()?, 0, 0);
     loop {
+        source.seek(SeekFrom::Start(offset))?;
         let mut piece = Vec::with_capacity(PIECE_BYTES.min(size) as usize);
         let length = (&mut source).take(PIECE_BYTES).read_to_end(&mut piece)? as u64;
         let request = Request::put(format!("{store}/{digest}/{size}/{offset}")).body(piece)?;
-        proxy.send_slowly(proxy.client().request_text(request)).await?;
-        bar.inc(length);
-        offset += length;
+        offset = match proxy.send_slowly(proxy.client().request_text(request)).await {
+            // It has reached another replica all the same.
+            Err(error) if error.is_conflict() && detours < MAX_DETOURS => {
+                detours += 1;
+                held().await?.unwrap_or(size)
+            }
+            sent => sent.map(|_| offset + length)?,
+        };
+        bar.inc(offset.saturating_sub(shown));
+        shown = shown.max(offset);
         if length == 0 || offset >= size {
             return Ok(());
         }
