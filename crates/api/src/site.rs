@@ -15,6 +15,9 @@ use crate::rollout::Track;
 use crate::upgrade::{BackupSchedule, Restore, Upgrade, Versions, Window};
 use crate::{Conditions, DecodeError, Digest, Object, ObjectRef, kinds};
 
+/// The label that names the Site of a Registration or a WorkloadCluster.
+pub const SITE_LABEL: &str = "farside.dev/site";
+
 /// What a site is made of.
 #[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[kube(

@@ -23,11 +23,13 @@ pub enum Notice {
 pub struct Subject {
     cluster: Arc<Cluster>,
     object: Arc<Object>,
+    /// What the watch last showed. Listing anew makes another of it, even if it is unchanged.
+    watched: Arc<Object>,
 }
 
 impl Subject {
     pub(crate) fn new(cluster: Arc<Cluster>, object: Arc<Object>) -> Self {
-        Self { cluster, object }
+        Self { cluster, watched: object.clone(), object }
     }
 
     pub fn object(&self) -> &Arc<Object> {
@@ -40,6 +42,9 @@ impl Subject {
         let Some(watched) = watched.filter(|watched| watched.uid() == self.object.uid()) else {
             return Ok(false);
         };
+        if Arc::ptr_eq(&std::mem::replace(&mut self.watched, watched.clone()), &watched) {
+            return Ok(true);
+        }
         // After a restore from backup, versions go backwards; only the server can tell which is so.
         if watched.version() >= self.object.version() {
             self.object = watched;

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use farside_api::site::{Mode, SiteSecret};
+use farside_api::site::{Mode, SITE_LABEL, SiteSecret};
 use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::{ClusterError, Observer, data_of};
 use farside_link::random_hex;
@@ -36,9 +36,15 @@ pub(crate) async fn keep(
         SiteSecret::Kubeconfig.of(&name),
         ObjectRef::new(kinds::WORKLOAD_CLUSTER, &name.namespace, &name.name),
     ];
-    let mut found = Vec::new();
+    // For a new Site the watch is believed, as creating fails where it is wrong.
+    let (is_new, mut found, mut is_absent) =
+        (site.at("/status/state").is_none(), Vec::new(), Vec::new());
     for name in &names {
-        let object = fleet.find(observer, name).await?;
+        let object = match is_new {
+            true => observer.get(fleet.hub(), name).await?,
+            false => fleet.find(observer, name).await?,
+        };
+        is_absent.push(object.is_none());
         let has_site = |object: &Object| {
             object.metadata.owner_references.iter().flatten().any(|owner| owner.kind == site.kind)
         };
@@ -74,12 +80,18 @@ pub(crate) async fn keep(
     let wanted = [
         (mode != Mode::Imported).then_some(enrolment),
         Some(kubeconfig),
-        Some(json!({"spec": {"clusterName": name.name}})),
+        Some(
+            json!({"metadata": {"labels": {SITE_LABEL: name.name}}, "spec": {"clusterName": name.name}}),
+        ),
     ];
-    for ((name, found), body) in names.iter().zip(&found).zip(wanted) {
+    for (((name, found), is_absent), body) in names.iter().zip(&found).zip(is_absent).zip(wanted) {
         let Some(mut manifest) = body.map(|body| name.manifest(body)) else { continue };
         manifest["metadata"]["ownerReferences"] = site.as_owner();
-        if found.as_ref().is_none_or(|found| !found.includes(&manifest)) {
+        if is_absent {
+            let invalid =
+                |error: farside_api::DecodeError| ClusterError::Invalid(error.to_string());
+            fleet.hub().create(&Object::from_value(manifest).map_err(invalid)?).await?;
+        } else if found.as_ref().is_none_or(|found| !found.includes(&manifest)) {
             // So that a watch that lags cannot make us rotate twice.
             manifest["metadata"]["resourceVersion"] =
                 json!(found.as_ref().and_then(|found| found.metadata.resource_version.clone()));

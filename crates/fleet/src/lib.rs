@@ -47,6 +47,10 @@ impl Fleet {
 
     /// Keeps every Site and Registration, until dropped.
     pub async fn keep(self: &Arc<Self>) {
+        // Each pass that waits for a first list takes more memory than all the rest of its Site.
+        let (held, passing) = (Observer::default(), Observer::default());
+        let clusters = async { held.list(self.hub(), &kinds::WORKLOAD_CLUSTER, "", "").await };
+        drop((tokio::join!(clusters, self.watch(&passing)), passing));
         let (for_sites, for_nodes) = (self.clone(), self.clone());
         tokio::join!(
             run_controller(self.hub().clone(), kinds::SITE, move || site::Keeper(

@@ -107,7 +107,9 @@ impl Reconciler for Keeper {
         }
         // The Rollout has the Events of an upgrade that goes well.
         let notice = match (status.state, state) {
-            (None, SiteState::Waiting) => Notice::LogOnly,
+            (None | Some(SiteState::Waiting), SiteState::Waiting | SiteState::Provisioning) => {
+                Notice::LogOnly
+            }
             (Some(SiteState::Ready), SiteState::Upgrading)
             | (Some(SiteState::Upgrading), SiteState::Ready)
                 if assigned.as_ref().is_some_and(|own| own.outcome.is_none()) =>

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::gather::GATHERED_BYTES;
-use crate::protocol::{MAX_MESSAGE_BYTES, Reason, Refusal};
+use crate::protocol::{LONGEST_PAUSE, MAX_MESSAGE_BYTES, Reason, Refusal};
 
 /// The API server itself takes 3 MiB.
 const MAX_API_REQUEST_BYTES: usize = 8 << 20;
@@ -65,11 +65,9 @@ pub async fn accepted(response: Response<Body>) -> Result<Response<Body>> {
     if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
         return Ok(response);
     }
-    let seconds = response
-        .headers()
-        .get(header::RETRY_AFTER)
-        .and_then(|own| own.to_str().ok()?.parse::<u8>().ok());
-    let retry_after = seconds.map(|seconds| Duration::from_secs(seconds.into()));
+    let seconds =
+        response.headers().get(header::RETRY_AFTER).and_then(|own| own.to_str().ok()?.parse().ok());
+    let retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(LONGEST_PAUSE));
     let body = to_bytes(response.into_body(), MAX_ANSWER_BYTES).await.unwrap_or_default();
     Err(match serde_json::from_slice(&body) {
         Ok(refusal) => Refusal { retry_after, ..refusal }.into(),

@@ -2,6 +2,8 @@
 //!
 //! Unknown fields are passed over, as a node and its hub are of different versions.
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -21,7 +23,8 @@ pub const PING: &str = "/farside/ping";
 /// Under this, a node gives the hub its snapshots and logs.
 pub const MAINTENANCE: &str = "/farside/maintenance";
 pub const MAX_MESSAGE_BYTES: usize = 64 << 10;
-const RETRY_AFTER_SECONDS: u16 = 2;
+const LEAST_PAUSE: Duration = Duration::from_secs(2);
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// The path of one of a site's resources on the hub.
 pub fn path(site: &ObjectRef, resource: &str) -> String {
@@ -188,14 +191,22 @@ pub struct Refusal {
     /// With `AgentVersion`, the Release that names the right agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub release: Option<Box<SignedRelease>>,
-    /// From the header `Retry-After`.
+    /// It travels as the header `Retry-After`.
     #[serde(skip)]
-    pub retry_after: Option<std::time::Duration>,
+    pub retry_after: Option<Duration>,
 }
 
 impl Refusal {
     pub fn new(reason: Reason, message: impl ToString) -> Self {
         Self { reason, message: message.to_string(), release: None, retry_after: None }
+    }
+
+    pub fn put_off(why: &str, pause: Duration) -> Self {
+        let retry_after = Some(pause.clamp(LEAST_PAUSE, LONGEST_PAUSE));
+        Self {
+            retry_after,
+            ..Self::new(Reason::TooManyRequests, format!("{why}; try again shortly"))
+        }
     }
 
     /// The reason, if an error is a refusal.
@@ -225,9 +236,10 @@ impl IntoResponse for Refusal {
             BadRequest | Other => StatusCode::BAD_REQUEST,
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             TooManyRequests => {
+                let seconds = self.retry_after.unwrap_or(LEAST_PAUSE).as_secs();
                 return (
                     StatusCode::TOO_MANY_REQUESTS,
-                    [(header::RETRY_AFTER, RETRY_AFTER_SECONDS)],
+                    [(header::RETRY_AFTER, seconds)],
                     Json(self),
                 )
                     .into_response();

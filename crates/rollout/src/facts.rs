@@ -1,8 +1,10 @@
 //! What every pass asks of every object. It is read once for each version, as few of a fleet's
-//! objects change between two passes.
+//! objects change between two passes. Short texts lie inline, since a pass spends its time waiting
+//! for memory.
 
 use std::sync::{Arc, OnceLock};
 
+use compact_str::CompactString;
 use farside_api::app_set::{REVISION, SET};
 use farside_api::rollout::{Assignment, Known, Track};
 use farside_api::site::SiteState;
@@ -18,8 +20,9 @@ pub(crate) struct Read<T> {
 }
 
 pub(crate) struct SiteFacts {
+    pub name: CompactString,
     pub state: Option<SiteState>,
-    pub release: Option<String>,
+    pub release: Option<CompactString>,
     pub assigned: Option<Assignment>,
     /// Some Rollout's assignment has no outcome yet.
     pub is_awaited: bool,
@@ -37,14 +40,14 @@ pub(crate) struct SiteFacts {
 }
 
 pub(crate) struct AppFacts {
-    pub site: String,
-    pub revision: Option<String>,
+    pub site: CompactString,
+    pub revision: Option<CompactString>,
     pub is_ready: bool,
 }
 
 pub(crate) struct FunctionFacts {
     /// The sites that it counts for, with commas between.
-    pub places: String,
+    pub places: CompactString,
     pub is_ready: bool,
 }
 
@@ -61,6 +64,17 @@ pub(crate) struct Facts {
 
 /// Any order gives the right result, and that of names a quick one.
 fn refresh<T>(known: &mut Vec<Read<T>>, objects: &[Arc<Object>], read: impl Fn(&Object) -> T) {
+    // Mostly no object has come or gone.
+    if known.len() == objects.len() {
+        let changed =
+            known.iter_mut().zip(objects).filter(|(own, new)| !Arc::ptr_eq(&own.object, new));
+        for (own, object) in changed.take_while(|(own, new)| own.object.name() == new.name()) {
+            *own = Read { object: object.clone(), facts: read(object) };
+        }
+        if known.iter().zip(objects).all(|(own, new)| Arc::ptr_eq(&own.object, new)) {
+            return;
+        }
+    }
     let mut earlier = std::mem::take(known).into_iter().peekable();
     known.extend(objects.iter().map(|object| {
         let is_same = |own: &Read<T>| Arc::ptr_eq(&own.object, object);
@@ -88,8 +102,9 @@ impl Facts {
             let is_managed = spec["mode"].as_str().is_none_or(|mode| mode == "Managed");
             let window = Some(&spec["maintenanceWindow"]).filter(|window| !window.is_null());
             SiteFacts {
+                name: site.name().into(),
                 state: SiteState::deserialize(&status["state"]).ok(),
-                release: status["release"].as_str().map(String::from),
+                release: status["release"].as_str().map(Into::into),
                 assigned: site
                     .annotation(&assigned_key)
                     .and_then(|text| serde_json::from_str(text).ok()),
@@ -106,7 +121,7 @@ impl Facts {
         refresh(&mut self.apps, &snapshot.apps, |app| {
             (app.label(SET).map(Track::AppSet) == Some(track)).then(|| AppFacts {
                 site: text(&app.body["spec"]["site"]).into(),
-                revision: app.annotation(REVISION).map(String::from),
+                revision: app.annotation(REVISION).map(Into::into),
                 is_ready: ready(app)["status"] == "True",
             })
         });
@@ -116,7 +131,7 @@ impl Facts {
             // One site out of reach would otherwise count against all that share a function.
             let counts = !function.is_deleting() && (!places.contains(',') || state != "Unknown");
             FunctionFacts {
-                places: if counts { places.into() } else { String::new() },
+                places: if counts { places } else { "" }.into(),
                 is_ready: state == "Ready",
             }
         });

@@ -175,7 +175,8 @@ impl<'a> Observer<'a> {
         let is_started = !matches!(stage, Stage::Pending | Stage::Outside | Stage::Skipped(_));
         let wave =
             assigned.filter(|own| is_started && own.rollout == self.own.name).map(|own| own.wave);
-        let (name, labels) = (site.name(), site.metadata.labels.as_ref().unwrap_or(&NO_LABELS));
+        let (name, labels) =
+            (place.facts.name.as_str(), site.metadata.labels.as_ref().unwrap_or(&NO_LABELS));
         let is_reachable = place.is_reachable();
         (
             Site {

@@ -5,7 +5,7 @@ use farside_api::app_set::REVISION;
 use farside_api::rollout::{Assignment, Track};
 use farside_api::site::SiteState;
 use farside_api::{Object, READY};
-use foldhash::{HashMap, HashMapExt};
+use foldhash::HashMap;
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -32,13 +32,18 @@ pub(crate) struct Place<'a> {
     pub facts: &'a SiteFacts,
     /// That of the Rollout's AppSet.
     pub app: Option<(&'a Object, &'a AppFacts)>,
-    functions: &'a [&'a Read<FunctionFacts>],
+    functions: &'a [Runs<'a>],
 }
+
+/// A site's place among all, and a function that runs there.
+type Runs<'a> = (usize, &'a Read<FunctionFacts>);
 
 /// Apps and NFDeployments, by site.
 pub(crate) struct Index<'a> {
-    apps: HashMap<&'a str, (&'a Object, &'a AppFacts)>,
-    functions: HashMap<&'a str, Vec<&'a Read<FunctionFacts>>>,
+    sites: &'a [Read<SiteFacts>],
+    apps: Vec<Option<(&'a Object, &'a AppFacts)>>,
+    /// In the sites' order.
+    functions: Vec<Runs<'a>>,
 }
 
 pub(crate) fn text(value: &Value) -> &str {
@@ -81,22 +86,33 @@ fn sign_of(function: &Object) -> Sign {
 
 impl<'a> Index<'a> {
     pub fn of(all: &'a Facts) -> Self {
-        let mut apps = HashMap::with_capacity(all.sites.len());
+        let places: HashMap<_, _> =
+            all.sites.iter().map(|site| site.facts.name.as_str()).zip(0..).collect();
+        let mut apps = vec![None; all.sites.len()];
         for Read { object, facts } in &all.apps {
-            apps.extend(facts.as_ref().map(|own| (own.site.as_str(), (&**object, own))));
-        }
-        let mut functions = HashMap::<_, Vec<_>>::with_capacity(all.sites.len());
-        for function in &all.functions {
-            for site in function.facts.places.split(',') {
-                functions.entry(site).or_default().push(function);
+            if let Some(own) = facts
+                && let Some(&at) = places.get(own.site.as_str())
+            {
+                apps[at] = Some((&**object, own));
             }
         }
-        Self { apps, functions }
+        let mut functions = Vec::with_capacity(all.functions.len());
+        for function in &all.functions {
+            let sites = function.facts.places.split(',').filter_map(|site| places.get(site));
+            functions.extend(sites.map(|at| (*at, function)));
+        }
+        functions.sort_by_key(|(at, _)| *at);
+        Self { sites: &all.sites, apps, functions }
     }
 
-    pub fn place(&'a self, Read { object: site, facts }: &'a Read<SiteFacts>) -> Place<'a> {
-        let functions = self.functions.get(site.name()).map_or(&[][..], Vec::as_slice);
-        Place { site, facts, app: self.apps.get(site.name()).copied(), functions }
+    /// In the snapshot's order.
+    pub fn places(&'a self) -> impl Iterator<Item = Place<'a>> {
+        let mut rest = &self.functions[..];
+        self.sites.iter().enumerate().map(move |(at, Read { object: site, facts })| {
+            let functions;
+            (functions, rest) = rest.split_at(rest.iter().take_while(|own| own.0 == at).count());
+            Place { site, facts, app: self.apps[at], functions }
+        })
     }
 }
 
@@ -111,7 +127,7 @@ impl<'a> Place<'a> {
     }
 
     fn functions(&self) -> impl Iterator<Item = &'a Object> {
-        self.functions.iter().map(|function| &*function.object)
+        self.functions.iter().map(|(_, function)| &*function.object)
     }
 
     pub fn last_contact(&self) -> Option<Timestamp> {
@@ -119,7 +135,8 @@ impl<'a> Place<'a> {
     }
 
     pub fn is_well(&self) -> bool {
-        self.is(SiteState::Ready) && self.functions.iter().all(|function| function.facts.is_ready)
+        self.is(SiteState::Ready)
+            && self.functions.iter().all(|(_, function)| function.facts.is_ready)
     }
 
     /// Whether what a Rollout on this track carries is failing.

@@ -285,8 +285,11 @@ impl Helm<'_> {
                 run.timeout * TIMEOUTS_PER_RUN + MARGIN,
             )
             .await;
+        let of_renderer = post_render::complaint(folder.path());
+        // helm leaves a cache of many files, and the next chart need not wait for those to go.
+        tokio::task::spawn_blocking(move || drop(folder));
         outcome.map_err(|complaint| {
-            let complaint = post_render::complaint(folder.path()).unwrap_or(complaint);
+            let complaint = of_renderer.unwrap_or(complaint);
             let complaint = complaint
                 .trim_start_matches("INSTALLATION FAILED: ")
                 .trim_start_matches("UPGRADE FAILED: ");

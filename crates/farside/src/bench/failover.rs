@@ -34,7 +34,7 @@ pub(super) async fn run(layout: &Layout) -> Result<Measurement> {
         slowest = slowest.max(started.elapsed());
         set_power(layout, &name, true).await?;
         let [proxy, _] = layout.replica(number)?;
-        works(&[format!("--server=https://{proxy}")]).await?;
+        works(&[format!("--server=https://{proxy}/sites/default/site-1")]).await?;
     }
     Ok(Measurement::at_most("failover", slowest.as_secs_f64(), "s", TARGET_SECONDS))
 }

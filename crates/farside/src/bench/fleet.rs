@@ -41,9 +41,11 @@ pub(super) async fn run(layout: &Layout, sites: u32, idle: Duration) -> Result<V
     let (load, first) = (Load::start(layout).await?, sites / GROWTH);
     let mut figures = enrol(&load, first).await?;
     let small = costs(&load, first).await?;
+    tell(&figures);
     load.tell(load.create(first..sites).await?).await?;
     load.until_ready(sites as usize).await?;
     figures.extend(rest(&load, idle).await?);
+    tell(&figures);
     let large = costs(&load, sites).await?;
     let growth = |name, of: fn(&Costs) -> f64| {
         Measurement::at_most(name, of(&large) / of(&small), "times", GROWTH.into())
@@ -56,8 +58,15 @@ pub(super) async fn run(layout: &Layout, sites: u32, idle: Duration) -> Result<V
         growth("fleet-growth-listing", |own| own.listing),
         growth("fleet-growth-restart", |own| own.restart),
     ]);
+    tell(&figures);
     figures.extend(roll_out(&load, sites).await?);
     Ok(figures.into_iter().map(|own| own.noting(SIMULATED)).collect())
+}
+
+/// A run takes half an hour.
+fn tell(figures: &[Measurement]) {
+    let each = Vec::from_iter(figures.iter().map(|own| format!("{} {}", own.name, own.value)));
+    eprintln!("So far, with simulated nodes: {}", each.join(", "));
 }
 
 async fn enrol(load: &Load<'_>, sites: u32) -> Result<Vec<Measurement>> {

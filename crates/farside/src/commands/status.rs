@@ -1,11 +1,12 @@
 //! `farside status`.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use farside_api::flux::Access;
 use farside_api::nephio::{NfState, kubeconfig_secret_name};
 use farside_api::rollout::Cause;
+use farside_api::site::SITE_LABEL;
 use farside_api::{LabelSelector, Object, group_causes, kinds};
 use farside_cluster::lease::hub_state;
 use farside_cluster::{Clusters, Observer, Trust};
@@ -77,35 +78,35 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     let hub = connection.open().await?;
     let namespace = if args.all_namespaces { "" } else { &hub.namespace };
     let state = hub_state(&hub.cluster, Timestamp::now()).await?;
-    let list =
-        async |kind| hub.cluster.list(&kind, namespace, "").await.context("cannot list sites");
-    let (mut functions, mut listed, ours) = tokio::try_join!(
+    let list = async |kind, labels: &str| {
+        hub.cluster.list(&kind, namespace, labels).await.context("cannot list sites")
+    };
+    // A Site's own WorkloadCluster would tell nothing more.
+    let of_no_site = format!("!{SITE_LABEL}");
+    let (mut functions, others, ours) = tokio::try_join!(
         on_hub(&hub.cluster, namespace, state),
-        list(kinds::WORKLOAD_CLUSTER),
-        list(kinds::SITE),
+        list(kinds::WORKLOAD_CLUSTER, &of_no_site),
+        list(kinds::SITE, ""),
     )?;
     let (clusters, observer) =
         (Clusters::new(hub.cluster.clone(), Trust::Everyone), Observer::default());
-    let ours: HashMap<_, _> =
-        ours.iter().map(|site| ((site.namespace(), site.name()), site)).collect();
+    let mut listed: BTreeMap<_, _> =
+        others.iter().chain(&ours).map(|site| ((site.namespace(), site.name()), site)).collect();
     if let Some(selector) = &args.selector {
-        listed.retain(|own| {
-            selector.matches(ours.get(&(own.namespace(), own.name())).unwrap_or(&own))
-        });
-        let picked: HashSet<_> = listed.iter().map(|own| (own.namespace(), own.name())).collect();
-        functions.retain(|function| places(function).any(|place| picked.contains(&place)));
+        listed.retain(|_, site| selector.matches(site));
+        functions.retain(|function| places(function).any(|place| listed.contains_key(&place)));
     }
     let mut by_site = HashMap::<_, Vec<_>>::new();
     for function in &functions {
         places(function).for_each(|place| by_site.entry(place).or_default().push(function));
     }
-    let probes = stream::iter(&listed).map(async |cluster| {
-        let place = (cluster.namespace(), cluster.name());
-        let (state, message) =
-            match ours.get(&place).map(|site| SiteSummary::of(site, state).aged()) {
-                Some(site) => (site.state.to_string(), site.message),
-                None => probe(&clusters, &observer, cluster).await,
-            };
+    let probes = stream::iter(listed).map(async |(place, cluster)| {
+        let (state, message) = if cluster.type_of().is(&kinds::SITE) {
+            let site = SiteSummary::of(cluster, state).aged();
+            (site.state.to_string(), site.message)
+        } else {
+            probe(&clusters, &observer, cluster).await
+        };
         row(cluster, state, message, by_site.get(&place).map_or(&[], Vec::as_slice))
     });
     let mut sites: Vec<_> = probes.buffered(SITES_PROBED_AT_ONCE).collect().await;

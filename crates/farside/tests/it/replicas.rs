@@ -34,7 +34,7 @@ impl Case {
         for (name, number) in SITES.iter().flat_map(|name| [(name, 1), (name, 2)]) {
             let [proxy, _] = self.layout.replica(number).unwrap();
             let exec = format!(
-                "kubectl --server https://{proxy} -n {} exec deploy/web -- echo {name}",
+                "kubectl --server https://{proxy}/sites/default/{name} -n {} exec deploy/web -- echo {name}",
                 self.name
             );
             eventually(&exec, async || {

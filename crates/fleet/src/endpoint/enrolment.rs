@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::Response;
 use farside_api::Object;
 use farside_api::release::ReleaseSpec;
-use farside_api::site::{RegistrationSpec, SiteSecret, SiteSpec};
+use farside_api::site::{RegistrationSpec, SITE_LABEL, SiteSecret, SiteSpec};
 use farside_cluster::{Observer, data_of};
 use farside_link::http::message;
 use farside_link::protocol::{Application, Credential, Reason, Refusal, Report};
@@ -21,6 +21,7 @@ use serde_json::json;
 use super::{Visitor, admission};
 
 const MAX_TOKEN_BYTES: usize = 8 << 10;
+const TIME_TO_CONNECT: std::time::Duration = std::time::Duration::from_secs(45);
 
 impl Visitor {
     /// The site, if the request bears a good token for it.
@@ -79,10 +80,10 @@ impl Visitor {
             .await
             .is_err_and(|refusal| refusal.reason == Reason::NotRegistered)
         {
-            let lane = self.limits.enrolling.of(self.site.namespace.clone());
-            let _place = lane.try_acquire_owned().map_err(|_| {
-                let why = "many of this tenant's nodes are enrolling; try again shortly";
-                Refusal::new(Reason::TooManyRequests, why)
+            let place =
+                self.limits.enrolling.join(&self.site.namespace, tokio::time::Instant::now());
+            let _place = place.map_err(|pause| {
+                Refusal::put_off("many of this tenant's nodes are enrolling", pause)
             })?;
             let spec: SiteSpec = site.spec().unwrap_or_default();
             let others = crate::site::registrations(&self.fleet, observer, &site).await?;
@@ -104,7 +105,8 @@ impl Visitor {
                 approved: !spec.require_approval,
                 revoked: false,
             };
-            let metadata = json!({"labels": {"farside.dev/site": self.site.name}, "ownerReferences": site.as_owner()});
+            let metadata =
+                json!({"labels": {SITE_LABEL: self.site.name}, "ownerReferences": site.as_owner()});
             let mut manifest = self
                 .key()
                 .registration(&self.site)
@@ -118,10 +120,14 @@ impl Visitor {
             {
                 // The same node, asking twice at once.
                 Err(error) if error.is_conflict() => {}
+                Ok(_) if registration.approved => {
+                    return Ok(Credential { certificate: self.certificate()? });
+                }
                 created => drop(created?),
             }
         }
-        self.standing(observer).await?;
+        // Its token has been checked, so the server may be asked for what the watch lacks.
+        Self { flaw: None, ..self.clone() }.standing(observer).await?;
         Ok(Credential { certificate: self.certificate()? })
     }
 
@@ -131,7 +137,7 @@ impl Visitor {
         let report = Report { trouble: Some("it is connecting".into()), ..Report::default() };
         lines.update(&key, |line| line.is_new() && line.report.replace(report).is_none());
         tokio::spawn(async move {
-            tokio::time::sleep(farside_link::HEARTBEAT).await;
+            tokio::time::sleep(TIME_TO_CONNECT).await;
             lines.update(&key, |line| line.opened.is_none() && line.report.take().is_some());
         });
     }

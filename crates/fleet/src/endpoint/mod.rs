@@ -4,6 +4,7 @@ mod admission;
 mod enrolment;
 mod images;
 mod openapi;
+mod queue;
 mod session;
 
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use axum::{Extension, Router};
 use farside_api::site::{KeyId, RegistrationSpec, SiteSpec, SiteStatus};
 use farside_api::{Object, ObjectRef, kinds};
 use farside_artifacts::absent_or;
-use farside_cluster::{Lanes, Observer};
+use farside_cluster::Observer;
 use farside_link::protocol::{Reason, Refusal, SignedRelease, path};
 use farside_link::tls::{Caller, Server};
 use farside_link::{Limiter, Peer};
@@ -30,13 +31,12 @@ use crate::Fleet;
 
 const IDLE: Duration = Duration::from_secs(15);
 
-const ENROLLING_IN_EACH_TENANT: usize = 32;
-
+#[derive(Default)]
 struct Limits {
     strangers: Limiter,
     /// A node that has a certificate pays for itself, as a fleet may come through one balancer.
     nodes: Limiter<KeyId>,
-    enrolling: Lanes<String>,
+    enrolling: queue::Queue,
 }
 
 fn route(resource: &str) -> String {
@@ -44,17 +44,12 @@ fn route(resource: &str) -> String {
 }
 
 pub(crate) async fn serve(fleet: Arc<Fleet>, listener: TcpListener) -> anyhow::Result<()> {
-    let limits = Limits {
-        strangers: Limiter::default(),
-        nodes: Limiter::default(),
-        enrolling: Lanes::new(ENROLLING_IN_EACH_TENANT),
-    };
     let routes = Router::new()
         .route(&route("registrations"), post(enrolment::register))
         .route(&route("certificate"), post(enrolment::renew))
         .route(&route("agent"), get(enrolment::agent))
         .route(&route("tunnel"), get(session::open))
-        .layer(Extension(Arc::new(limits)))
+        .layer(Extension(Arc::new(Limits::default())))
         .with_state(fleet.clone());
     Server::hub(fleet.authority.clone())?.serve(listener, routes, IDLE).await;
     Ok(())
@@ -91,9 +86,9 @@ impl FromRequestParts<Arc<Fleet>> for Visitor {
             None => limits.strangers.admits(caller.address, now),
         };
         if !is_admitted {
-            return Err(Refusal::new(
-                Reason::TooManyRequests,
-                "too many requests from this address; try again shortly",
+            return Err(Refusal::put_off(
+                "too many requests have come from this address",
+                Duration::ZERO,
             ));
         }
         let peer = caller
@@ -130,9 +125,13 @@ impl Visitor {
     async fn standing(&self, observer: &Observer) -> Result<Arc<Object>, Refusal> {
         let (site, key) = (self.site(observer).await?, self.key());
         let name = key.registration(&self.site);
-        let found =
-            self.fleet.find(observer, &name).await?.filter(|found| found.is_owned_by(&site));
+        // A caller with no certificate must cost the API server nothing, as they come in thousands.
+        let found = match self.flaw {
+            Some(_) => observer.get(self.fleet.hub(), &name).await?,
+            None => self.fleet.find(observer, &name).await?,
+        };
         let spec = found
+            .filter(|found| found.is_owned_by(&site))
             .and_then(|found| found.spec::<RegistrationSpec>().ok())
             .filter(|spec| spec.key_id == key);
         let roster = site.status::<SiteStatus>().unwrap_or_default().nodes;

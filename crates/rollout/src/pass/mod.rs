@@ -100,7 +100,7 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
     let (strategy, index) = (strategy_of(own), Index::of(facts));
     let mut observer = Observer::new(snapshot, own, &strategy, now);
     let (mut sites, observed): (Vec<_>, Vec<_>) =
-        facts.sites.iter().map(|site| observer.look(index.place(site), clocks)).unzip();
+        index.places().map(|place| observer.look(place, clocks)).unzip();
     let (spec, undoes) = (&own.spec, own.is_undoing());
     let mut status = RolloutStatus { undoing: undoes, ..own.status.clone() };
     if observer.has_newer() && sites.iter().all(|site| site.stage == Stage::Outside) {
@@ -360,7 +360,7 @@ pub fn rehearse(snapshot: &Snapshot, own: &Known, now: Timestamp) -> Rehearsal {
     let index = Index::of(&facts);
     let mut observer = Observer::new(snapshot, own, &strategy, now);
     let mut sites: Vec<_> =
-        facts.sites.iter().map(|site| observer.look(index.place(site), &mut clocks).0).collect();
+        index.places().map(|place| observer.look(place, &mut clocks).0).collect();
     let closed =
         sites.iter().filter(|site| site.is_window_closed).map(|site| site.name.into()).collect();
     let (current, budgets) = (count(&sites).succeeded, budgets(snapshot, own));
