@@ -401,7 +401,7 @@ proptest! {
 #[test]
 fn fuzz_packages() {
     let rules = "disabled_charts: [cache]\nupgrades: {auto_update: true, from_versions: [1.0-1]}\nsupported_k8s_version: {minimum: 1.24.4}";
-    let web = json!({"wait": {"timeout": 60, "resources": [{"type": "deployment", "min_ready": "50%", "labels": {"a": "b"}}]}, "dependencies": ["toolkit"], "upgrade": {"pre": {"delete": [{"type": "job", "labels": {"a": "b"}}]}}});
+    let web = json!({"wait": {"timeout": 60, "resources": [{"type": "deployment", "min_ready": "50%", "labels": {"a": "b"}}]}, "upgrade": {"pre": {"delete": [{"type": "job", "labels": {"a": "b"}}]}}});
     let armada = sample(rules, chart("v1", "web", web));
     for mut files in [converted(armada.clone()), armada] {
         files.retain(|path| !path.ends_with("checksum.md5"));
