@@ -91,6 +91,7 @@ async fn a_hub_killed_during_an_install_finishes_it() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/faults runs it"]
 async fn a_settled_hub_writes_only_its_lease_even_across_a_restart() {
     let case = Case::alone("settled").await;
     let names = deliver(&case, json!({"interval": "1s", "timeout": "2m"})).await;
@@ -113,6 +114,7 @@ async fn a_settled_hub_writes_only_its_lease_even_across_a_restart() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/faults runs it"]
 async fn a_site_that_is_down_is_unknown_and_recovers() {
     let case = Case::alone("outage").await;
     let names = deliver(&case, json!({})).await;
@@ -137,6 +139,7 @@ async fn a_site_that_is_down_is_unknown_and_recovers() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/faults runs it"]
 async fn readers_say_unknown_once_the_lease_has_lapsed() {
     let case = Case::alone("lapsed").await;
     let names = deliver(&case, json!({})).await;

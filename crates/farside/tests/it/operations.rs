@@ -68,9 +68,11 @@ async fn a_hub_has_each_metric_that_the_alerts_and_the_dashboard_name() {
         .put(&ObjectRef::new(kinds::SITE, "default", "far-away").manifest(json!({"spec": {}})))
         .await;
     has(&bare.cluster, &site, "Ready=False/Waiting", "").await;
-    eventually("it has an Event", async || {
-        let all = bare.cluster.list(&farside_api::kinds::EVENT, "default", "").await.unwrap();
-        all.iter().any(|own| own.text("/reason") == Some("Waiting"))
+    let spec = json!({"spec": {"initialRelease": "never-pushed"}});
+    bare.put(&ObjectRef::new(kinds::SITE, "default", "blocked").manifest(spec)).await;
+    eventually("the one in trouble alone has an Event", async || {
+        let all = bare.cluster.list(&kinds::EVENT, "default", "").await.unwrap();
+        all.iter().map(|own| own.text("/reason")).eq([Some("Blocked")])
     })
     .await;
     // No pod runs here, which is what the doctor finds.

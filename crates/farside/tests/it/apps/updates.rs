@@ -191,6 +191,7 @@ async fn a_release_that_goes_leaves_what_another_has_or_had() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/faults runs it"]
 async fn an_update_outlives_the_hub_and_an_aborted_one_goes_back() {
     let case = Case::alone("app-faults").await;
     let (app, pod) = (case.app(), values(json!({"pod": true})));
