@@ -123,7 +123,8 @@ impl Agent {
             if response.status() != StatusCode::PARTIAL_CONTENT {
                 blob.start_over()?;
             }
-            match farside_link::blobs::write(blob, response.into_body(), file.size, true).await {
+            let mut chunks = response.into_body().into_data_stream();
+            match farside_link::blobs::write(blob, &mut chunks, file.size, true).await {
                 Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                     Err(Hopeless(format!("{error}. Run `farside release push` again")).into())
                 }

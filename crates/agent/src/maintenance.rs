@@ -78,7 +78,7 @@ async fn receive(
     let work = async {
         let mut blob = agent.state.blobs().receive(&digest)?;
         blob.start_over()?;
-        farside_link::blobs::write(blob, body, size, true).await?;
+        farside_link::blobs::write(blob, &mut body.into_data_stream(), size, true).await?;
         Ok(StatusCode::NO_CONTENT.into_response())
     };
     answer(&agent, &parts.headers, work).await

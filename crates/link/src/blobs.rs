@@ -4,11 +4,13 @@ use std::io::{self, Seek, SeekFrom};
 use std::path::Path;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, BodyDataStream};
 use axum::http::{HeaderMap, Response, StatusCode, header};
 use farside_artifacts::Incoming;
 use futures::StreamExt;
 
+/// An upload is sent in pieces of this size.
+pub const PIECE_BYTES: u64 = 8 << 20;
 const CHUNK_BYTES: usize = 256 << 10;
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -46,10 +48,25 @@ pub fn answer(file: &Path, request: &HeaderMap) -> io::Result<Response<Body>> {
     response.body(body).map_err(io::Error::other)
 }
 
+/// Reads on to the end of a piece that is refused. Its sender would otherwise find the connection
+/// broken, and never learn why.
+pub async fn discard(chunks: &mut BodyDataStream) {
+    let mut left = 2 * PIECE_BYTES;
+    while let Ok(Some(Ok(chunk))) = tokio::time::timeout(STALL_TIMEOUT, chunks.next()).await
+        && let Some(rest) = left.checked_sub(chunk.len() as u64)
+    {
+        left = rest;
+    }
+}
+
 /// Adds a body to a blob, and puts the blob in place once it has `size` bytes. What arrives before
 /// a break is kept. `whole` says that the body is all that there is.
-pub async fn write(mut blob: Incoming, body: Body, size: u64, whole: bool) -> io::Result<Held> {
-    let mut chunks = body.into_data_stream();
+pub async fn write(
+    mut blob: Incoming,
+    chunks: &mut BodyDataStream,
+    size: u64,
+    whole: bool,
+) -> io::Result<Held> {
     while let Some(chunk) = tokio::time::timeout(STALL_TIMEOUT, chunks.next()).await? {
         blob.write(&chunk.map_err(io::Error::other)?)?;
         if blob.received() > size {

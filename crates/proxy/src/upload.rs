@@ -103,6 +103,7 @@ pub(crate) async fn receive(
     let (user, blobs) = admit(&proxy, &caller, &request, &place, "create").await?;
     let Place { namespace, shelf, digest, size, offset } = place;
     let most = if shelf == Some(Shelf::Archives) { MAX_PACKAGE_MIB } else { MAX_RELEASE_FILE_MIB };
+    let mut chunks = body.into_data_stream();
     let store = async {
         let mut blob = blobs.local.receive(&digest)?;
         if offset == 0 {
@@ -114,12 +115,15 @@ pub(crate) async fn receive(
         if blob.received() != offset {
             return Err(io::Error::new(io::ErrorKind::NotSeekable, "a piece is out of order"));
         }
-        match farside_link::blobs::write(blob, body, size, false).await? {
+        match farside_link::blobs::write(blob, &mut chunks, size, false).await? {
             Held::Whole => blobs.replace(&digest).await,
             Held::Bytes(_) => Ok(()),
         }
     };
     let outcome = store.await;
+    if outcome.is_err() {
+        farside_link::blobs::discard(&mut chunks).await;
+    }
     tracing::info!(user, from = %caller.address, namespace, %digest, offset, stored = outcome.is_ok(), "audit");
     Ok(outcome.map_or_else(failure, |()| StatusCode::NO_CONTENT.into_response()))
 }

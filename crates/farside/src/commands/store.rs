@@ -6,10 +6,10 @@ use anyhow::Result;
 use axum::http::Request;
 use farside_api::Digest;
 use farside_cluster::Cluster;
-use farside_link::blobs::Held;
+use farside_link::blobs::{Held, PIECE_BYTES};
 use indicatif::{ProgressBar, ProgressStyle};
 
-const PIECE_BYTES: u64 = 8 << 20;
+/// In a row, with no headway between.
 const MAX_DETOURS: usize = 20;
 
 pub fn progress_bar(bytes: u64) -> Result<ProgressBar> {
@@ -70,8 +70,10 @@ pub async fn upload<R: Read + Seek>(
             }
             sent => sent.map(|_| offset + length)?,
         };
-        bar.inc(offset.saturating_sub(shown));
-        shown = shown.max(offset);
+        if offset > shown {
+            bar.inc(offset - shown);
+            (shown, detours) = (offset, 0);
+        }
         if length == 0 || offset >= size {
             return Ok(());
         }

@@ -159,3 +159,17 @@ async fn a_sites_credential_opens_that_site_alone_and_rotates() {
         .await;
     }
 }
+
+/// A replica that lacks a file's earlier pieces must say so, and not hang up on the sender.
+#[tokio::test]
+async fn a_refused_piece_of_an_upload_is_answered() {
+    let case = Case::new("refused-piece").await;
+    let proxy = farside_link::HubInfo::read(&case.hub).await.unwrap().proxy(&case.hub).unwrap();
+    let (digest, piece) = ("0".repeat(64), farside_link::blobs::PIECE_BYTES);
+    for (size, cause) in [(3 * piece, "a piece is out of order"), (1 << 50, "the file is over")] {
+        let request = axum::http::Request::put(format!("/blobs/sha256:{digest}/{size}/{piece}"));
+        let request = request.body(vec![0; piece as usize]).unwrap();
+        let error = proxy.send(proxy.client().request_text(request)).await.unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}

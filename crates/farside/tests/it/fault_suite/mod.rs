@@ -5,6 +5,7 @@ mod harm;
 mod schedule;
 mod watch;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use farside_api::rollout::{Outcome, Phase, RolloutStatus, Track};
@@ -24,16 +25,21 @@ const PATIENCE: Duration = Duration::from_secs(360);
 struct Run {
     case: Case,
     sites: Vec<String>,
+    /// At each site.
+    nodes: u8,
     hubs: u16,
 }
 
 impl Run {
+    fn nodes_of(&self, site: &str) -> Vec<String> {
+        (1..=self.nodes).map(|number| format!("{site}/node-{number}")).collect()
+    }
     fn track(&self, work: Work) -> Track<'_> {
         if work == Work::Release { Track::Release } else { Track::AppSet(self.case.name) }
     }
 
     /// Starts the work, and gives its Rollout's name.
-    async fn begin(&self, work: Work) -> String {
+    async fn begin(&self, work: Work, seed: u64) -> String {
         let (case, name) = (&self.case, self.case.name);
         let install = async |word| {
             let rollout = json!({"soak": "0s", "budgets": [{"label": "pair"}]});
@@ -50,7 +56,9 @@ impl Run {
             }
             Work::Release => {
                 case.write("word", name);
-                case.push(name, "--bootstrap /etc/word=word");
+                // A new OS makes each node drain and reboot, under its site's lock.
+                let os = case.os(2 + (seed % 250) as u8, "true");
+                case.push(name, &format!("--bootstrap /etc/word=word {os}"));
                 case.farside(&format!("rollout start release/{name} --soak 0s --budget pair"));
                 return format!("release-{name}-1");
             }
@@ -187,14 +195,15 @@ impl Run {
         .await;
     }
 
-    async fn play(&self, schedule: Schedule) {
+    async fn play(&self, seed: u64) {
+        let schedule = Schedule::of(seed, self.sites.len() as u64, self.hubs.into());
         eprintln!("{}: {schedule:?}", self.case.name);
         for name in &self.sites {
             self.case.label(name, json!({"pair": "faults"})).await;
         }
-        let mut acknowledged = Vec::new();
+        let (mut acknowledged, mut rebooted) = (Vec::new(), BTreeSet::new());
         let work = async {
-            let rollout = self.begin(schedule.work).await;
+            let rollout = self.begin(schedule.work, seed).await;
             let faults = async {
                 for (pause, fault) in &schedule.faults {
                     tokio::time::sleep(*pause).await;
@@ -211,7 +220,14 @@ impl Run {
             () = work => {}
             () = self.watch_budget() => {}
             () = self.watch_lease() => {}
+            () = self.watch_locks(&mut rebooted) => {}
         }
+        let all = self.sites.len() * usize::from(self.nodes);
+        assert_eq!(
+            rebooted.len(),
+            if schedule.work == Work::Release { all } else { 0 },
+            "{rebooted:?}"
+        );
         self.check_arrival(schedule.work).await;
         self.check_kept(&acknowledged).await;
         self.clear().await;
@@ -227,16 +243,16 @@ async fn twenty_seeds() {
     let seeds = given.map_or(Vec::from_iter(1..=20), |own| {
         own.split(',').map(|seed| seed.parse().unwrap()).collect()
     });
-    let (_, own) = own_sandbox_with("faults", "--sites=2 --hubs=2", &[]).await;
+    let (_, own) = own_sandbox_with("faults", "--sites=2 --nodes=2 --hubs=2", &[]).await;
     for seed in seeds {
         let case = Case::on(own.layout, format!("seed{seed:03}").leak(), None).await;
-        let run = Run { case, sites: vec!["site-1".into(), "site-2".into()], hubs: 2 };
-        run.play(Schedule::of(seed, 2, 2)).await;
+        let sites = vec!["site-1".into(), "site-2".into()];
+        Run { case, sites, nodes: 2, hubs: 2 }.play(seed).await;
     }
 }
 
 #[tokio::test]
 async fn a_short_seed() {
-    let run = Run { case: Case::alone("short-seed").await, sites: vec!["site-1".into()], hubs: 1 };
-    run.play(Schedule::of(schedule::SHORT, 1, 1)).await;
+    let case = Case::alone("short-seed").await;
+    Run { case, sites: vec!["site-1".into()], nodes: 1, hubs: 1 }.play(schedule::SHORT).await;
 }

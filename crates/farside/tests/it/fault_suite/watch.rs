@@ -1,4 +1,7 @@
-//! What must hold at every moment of a run. Neither watch ends, but by failing.
+//! What must hold at every moment of a run. No watch ends, but by failing.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use farside_api::rollout::{Assignment, Track};
 use farside_api::{Object, kinds};
@@ -28,6 +31,23 @@ impl Run {
                 .filter(|own| self.sites.contains(&own.name().into()) && is_changing(own));
             assert!(changing.count() <= 1, "both of a pair are changing: {sites:#?}");
             observer.changed().await;
+        }
+    }
+
+    /// No two nodes of a site disturb themselves together. It notes each that is seen to.
+    pub async fn watch_locks(&self, seen: &mut BTreeSet<String>) {
+        let changing = |site: &str| {
+            let nodes = self.nodes_of(site).into_iter();
+            Vec::from_iter(nodes.filter(|node| self.case.change_at(node).is_some()))
+        };
+        loop {
+            for site in &self.sites {
+                // Two ledgers are not read at one instant, so the lock may pass in between.
+                let nodes = changing(site);
+                assert!(nodes.len() < 2 || changing(site).len() < 2, "{nodes:?} change together");
+                seen.extend(nodes);
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
         }
     }
 

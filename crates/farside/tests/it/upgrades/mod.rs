@@ -84,7 +84,7 @@ impl Case {
     }
 
     /// The flags that bring an OS, which has this script as its health check.
-    fn os(&self, version: u8, check: &str) -> String {
+    pub fn os(&self, version: u8, check: &str) -> String {
         self.os_with(version, check, "busybox chmod +x /etc/farside/check-health\n")
     }
 
@@ -95,6 +95,18 @@ impl Case {
         slot.insert("init", init).unwrap();
         self.write(&format!("os-{version}.tgz"), slot.pack().unwrap());
         format!("--os-version {version} --os slots=os-{version}.tgz")
+    }
+
+    /// `node` is as `site-1/node-1`.
+    fn ledger(&self, node: &str) -> Value {
+        let file = self.layout.state(node).join("ledger.json");
+        serde_json::from_slice::<Value>(&std::fs::read(file).unwrap()).unwrap()["data"].take()
+    }
+
+    /// The kind of change that a node has under way, for which it must hold its site's lock.
+    pub fn change_at(&self, node: &str) -> Option<String> {
+        let change = &self.ledger(node)["change"];
+        change["kind"].as_str().filter(|_| change["phase"] != "Begun").map(String::from)
     }
 
     async fn agent_says(&self, node: &str, words: &str) {

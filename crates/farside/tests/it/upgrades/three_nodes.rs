@@ -65,17 +65,10 @@ async fn serve_and_probe(case: &Case) {
     }
 }
 
-fn ledger(case: &Case, node: &str) -> Value {
-    let file = case.layout.state(&format!("site-1/{node}")).join("ledger.json");
-    serde_json::from_slice::<Value>(&std::fs::read(file).unwrap()).unwrap()["data"].take()
-}
-
 /// The nodes whose ledger has this kind of change under way.
 fn changing(case: &Case, kind: &str) -> Vec<&'static str> {
-    let is_changing = |node: &&str| {
-        let change = &ledger(case, node)["change"];
-        change["kind"] == kind && change["phase"] != "Begun"
-    };
+    let is_changing =
+        |node: &&str| case.change_at(&format!("site-1/{node}")).is_some_and(|own| own == kind);
     NODES.into_iter().filter(is_changing).collect()
 }
 
@@ -200,7 +193,7 @@ async fn a_site_far_behind_passes_each_minor_and_is_restored() {
     let mut seen = Vec::new();
     write_through(&case, "next", || {
         two_are_up(&case);
-        let running = &ledger(&case, "node-3")["running"];
+        let running = &case.ledger("site-1/node-3")["running"];
         seen.push(["etcd", "controlPlane"].map(|part| running[part]["version"].to_string()));
     })
     .await;
