@@ -116,6 +116,7 @@ impl<D: Delivery> Reconciler for Driver<D> {
 
     fn gone(&mut self, last_seen: &Object) {
         self.engine.store.forget(last_seen.uid());
+        self.engine.losses.forget(last_seen);
     }
 }
 

@@ -28,13 +28,15 @@ pub use tool::Tools;
 struct Engine {
     clusters: Arc<Clusters>,
     store: Store,
+    losses: source::Losses,
     tools: Tools,
     web: source::Web,
 }
 
 /// Reconciles all of Flux's kinds, until dropped.
 pub async fn run(clusters: Arc<Clusters>, store: Store, tools: Tools) {
-    let engine = Arc::new(Engine { clusters, store, tools, web: source::Web::default() });
+    let (losses, web) = Default::default();
+    let engine = Arc::new(Engine { clusters, store, losses, tools, web });
     tokio::join!(
         driver::run::<source::GitRepository>(&engine),
         driver::run::<source::HelmRepository>(&engine),

@@ -106,9 +106,11 @@ impl Reconciler for Runner {
                     written.lay_over(hub, &mut snapshot.sites).await?;
                     let decision = decide(&snapshot, &own, &mut self.memory, Timestamp::now());
 
-                    let changes = decision.changes.into_iter();
-                    let changes = changes.map(|(at, change)| (snapshot.sites[at].clone(), change));
-                    write(hub, changes.collect(), &mut written).await?;
+                    for changes in [decision.notes, decision.starts] {
+                        let changes =
+                            changes.into_iter().map(|(at, own)| (snapshot.sites[at].clone(), own));
+                        write(hub, changes.collect(), &mut written).await?;
+                    }
                     (decision.status, decision.report, decision.due)
                 }
             };

@@ -36,7 +36,7 @@ pub(super) async fn build(
     fillings: &Fillings,
 ) -> Result<Vec<Value>, Halt> {
     let unusable = |why| Halt::Failed(Reason::ArtifactFailed, why);
-    let archive = source.read(&engine.store).map_err(unusable)?;
+    let archive = source.read(engine)?;
     let tree = off_thread(move || Tree::unpack(&archive).map_err(|e| e.to_string()))
         .await
         .map_err(unusable)?;

@@ -5,6 +5,7 @@ mod git;
 mod ignore;
 mod index;
 mod keys;
+mod losses;
 mod oci;
 mod registry;
 mod web;
@@ -22,13 +23,15 @@ pub(crate) use git::{GitRepository, fetch_commit};
 pub(crate) use ignore::Patterns;
 pub(crate) use index::{HelmRepository, Listing, listings};
 pub(crate) use keys::Keys;
+pub(crate) use losses::Losses;
 pub(crate) use oci::OciRepository;
 use web::Remote;
 pub(crate) use web::Web;
 
+use crate::Engine;
 use crate::driver::{Outcome, Status};
 use crate::halt::Halt;
-use crate::pass::Pass;
+use crate::pass::{Pass, Schedule};
 use crate::tool::disk_error;
 
 const IN_STORAGE: &str = "ArtifactInStorage";
@@ -53,6 +56,13 @@ async fn refresh<F: Future<Output = Result<Fetched, Halt>>>(
     timeout: Option<GoDuration>,
     fetch: impl FnOnce(Option<String>) -> F,
 ) -> Result<Outcome, Halt> {
+    let (store, owner) = (&pass.engine.store, pass.object.uid().to_owned());
+    pass.engine.losses.follow(pass.observer, &pass.object);
+    let is_lost = pass.status.artifact.as_ref().is_some_and(|own| !store.has(&owner, &own.digest));
+    // One that is failing keeps its pauses.
+    if is_lost && pass.has_reason(READY, Reason::Succeeded) {
+        *pass.schedule = Schedule::default();
+    }
     if !pass.begins(keys.version()) {
         return Ok(Outcome::Idle);
     }
@@ -60,7 +70,6 @@ async fn refresh<F: Future<Output = Result<Fetched, Halt>>>(
         pass.progress(&format!("fetching {url}"));
         pass.save().await?;
     }
-    let (store, owner) = (&pass.engine.store, pass.object.uid().to_owned());
     // A changed spec may make another artifact of the same revision.
     let stored = pass
         .status
@@ -107,6 +116,8 @@ async fn refresh<F: Future<Output = Result<Fetched, Halt>>>(
 pub(crate) struct Available {
     pub source: Arc<Object>,
     pub artifact: Artifact,
+    /// With which its reader waits.
+    reason: Reason,
 }
 
 impl Available {
@@ -120,18 +131,26 @@ impl Available {
             |why| Halt::Blocked(reason, format!("source artifact not found: {name} {why}"));
         let source = pass.referred(name).await?.ok_or_else(|| lacking("does not exist"))?;
         let artifact = source.status::<SourceStatus>().ok().and_then(|status| status.artifact);
-        let artifact =
-            artifact.filter(|artifact| pass.engine.store.has(source.uid(), &artifact.digest));
-        Ok(Self { artifact: artifact.ok_or_else(|| lacking("has fetched nothing yet"))?, source })
+        let artifact = artifact.ok_or_else(|| lacking("has fetched nothing yet"))?;
+        let found = Self { source, artifact, reason };
+        match pass.engine.store.has(found.source.uid(), &found.artifact.digest) {
+            true => Ok(found),
+            false => Err(found.lost(pass.engine)),
+        }
     }
 
-    pub fn read(&self, store: &farside_artifacts::Store) -> Result<Vec<u8>, String> {
-        let damaged = || {
+    pub fn read(&self, engine: &Engine) -> Result<Vec<u8>, Halt> {
+        engine.store.get(self.source.uid(), &self.artifact.digest).ok_or_else(|| self.lost(engine))
+    }
+
+    fn lost(&self, engine: &Engine) -> Halt {
+        engine.losses.report(&self.source);
+        let name = self.source.reference();
+        Halt::Blocked(
+            self.reason,
             format!(
-                "the stored copy of {} is damaged, and will be fetched again",
-                self.source.reference()
-            )
-        };
-        store.get(self.source.uid(), &self.artifact.digest).ok_or_else(damaged)
+                "source artifact not found: the copy of {name} is damaged or gone, and is being fetched again"
+            ),
+        )
     }
 }

@@ -108,7 +108,7 @@ pub(super) fn run() -> Result<[Measurement; 2]> {
             let decision = decide(&snapshot, &snapshot.rollouts[0], &mut memory, now);
             times.push(started.elapsed());
             ensure!(
-                decision.changes.len() == 200,
+                decision.starts.len() == 200,
                 "the pass did not start its sites, so it shows nothing"
             );
         }

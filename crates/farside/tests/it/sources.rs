@@ -67,3 +67,21 @@ async fn private_repositories_take_a_secret_and_a_ca() {
     case.change(&source, json!({"secretRef": null})).await;
     case.says(&source, "GitOperationFailed", "certificate").await;
 }
+
+/// Both sources have an interval of an hour.
+#[tokio::test]
+async fn a_damaged_copy_is_fetched_again_at_once() {
+    let case = Case::new("damaged-copy").await;
+    case.commit(&[("a.yaml", config_map("a", "1"))]).await;
+    case.publish("1.0.0", &[("templates/b.yaml", config_map("b", "1"))]).await;
+    for kind in [kinds::GIT_REPOSITORY, kinds::HELM_REPOSITORY] {
+        let source = case.says(&case.own(kind), "Succeeded", "").await;
+        let store = case.layout.state("hub").join("hub/artifacts/v1");
+        let copy = store.join(source.text("/status/artifact/path").unwrap());
+        assert!(copy.is_file());
+        std::fs::write(copy, "torn").unwrap();
+    }
+    let applied = case.apply(kustomization(case.name, json!({}))).await;
+    case.says(&applied, "ReconciliationSucceeded", "").await;
+    case.says(&case.apply(release(case.name, json!({}))).await, "InstallSucceeded", "").await;
+}

@@ -34,8 +34,10 @@ pub struct Memory {
 }
 
 pub struct Decision {
-    /// Each with the site's place in the snapshot.
-    pub changes: Vec<(usize, Annotations)>,
+    /// Each with the site's place in the snapshot. These record outcomes, and disturb no site.
+    pub notes: Vec<(usize, Annotations)>,
+    /// They use the room that those outcomes make, so they hold only once all of those are written.
+    pub starts: Vec<(usize, Annotations)>,
     /// All but the conditions.
     pub status: RolloutStatus,
     pub report: Report,
@@ -106,7 +108,7 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
     if observer.has_newer() && sites.iter().all(|site| site.stage == Stage::Outside) {
         (status.phase, status.waits) = (Some(Phase::Superseded), Vec::new());
         let report = Report::Stalled("Superseded", "a newer Rollout has taken over".into());
-        return Decision { changes: Vec::new(), status, report, due: None };
+        return Decision { notes: Vec::new(), starts: Vec::new(), status, report, due: None };
     }
     let is_removed =
         |(site, seen): &(&Site, &Observed)| site.stage != Stage::Outside && seen.goal.is_none();
@@ -127,7 +129,7 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
     };
     let plan = plan(&terms, &sites);
     let writer = Writer { snapshot, own, now };
-    let changes = writer.changes(&sites, &observed, &plan, terms.is_halted);
+    let [notes, starts] = writer.changes(&sites, &observed, &plan, terms.is_halted);
     for (at, _) in &plan.starts {
         sites[*at].stage = Stage::Working("it has just been started".into());
     }
@@ -151,7 +153,7 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
             ),
         );
     }
-    Decision { changes, status, report, due: observer.due }
+    Decision { notes, starts, status, report, due: observer.due }
 }
 
 /// Sets the phase.
@@ -223,13 +225,14 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
+    /// The notes and the starts.
     fn changes(
         &self,
         sites: &[Site],
         observed: &[Observed],
         plan: &Plan,
         is_halted: bool,
-    ) -> Vec<(usize, Annotations)> {
+    ) -> [Vec<(usize, Annotations)>; 2] {
         let (spec, undoes) = (&self.own.spec, self.own.is_undoing());
         let (assigned_key, ahead_key) = (spec.track().assigned(), spec.track().ahead());
         let download = match &self.snapshot.cargo {
@@ -239,7 +242,7 @@ impl Writer<'_> {
         let goes_on = !undoes && !spec.aborted && plan.gate != Gate::Failure;
         let starts: BTreeMap<_, _> = plan.starts.iter().copied().collect();
         let next: BTreeSet<_> = plan.ahead.iter().copied().filter(|_| !is_halted).collect();
-        let mut changes = Vec::new();
+        let mut changes = [Vec::new(), Vec::new()];
         for (at, (site, seen)) in
             sites.iter().zip(observed).enumerate().filter(|(_, (_, seen))| !seen.is_foreign)
         {
@@ -260,7 +263,7 @@ impl Writer<'_> {
                 change.insert(ahead_key.clone(), wanted.then(|| download.clone()));
             }
             if !change.is_empty() {
-                changes.push((at, change));
+                changes[usize::from(starts.contains_key(&at))].push((at, change));
             }
         }
         changes

@@ -100,15 +100,20 @@ impl Fleet {
         self.now += jiff::SignedDuration::from_secs(seconds);
         let decision =
             decide(&self.snapshot, &self.snapshot.rollouts[rollout], &mut self.memory, self.now);
-        for (at, change) in decision.changes {
+        self.write(decision.notes);
+        self.write(decision.starts);
+        self.snapshot.rollouts[rollout].status = decision.status.clone();
+        decision.status
+    }
+
+    fn write(&mut self, changes: Vec<(usize, Annotations)>) {
+        for (at, change) in changes {
             let annotations = self.site(at).metadata.annotations.get_or_insert_default();
             for (key, value) in change {
                 annotations.remove(&key);
                 annotations.extend(value.map(|value| (key, value)));
             }
         }
-        self.snapshot.rollouts[rollout].status = decision.status.clone();
-        decision.status
     }
 
     fn pass(&mut self, seconds: i64) -> RolloutStatus {
@@ -158,6 +163,21 @@ fn a_soak_must_be_watched_whole_and_a_failure_in_it_stands() {
         (fleet.pass(0).phase, fleet.assigned(0).unwrap().attempt),
         (Some(Phase::Running), 2)
     );
+}
+
+/// Otherwise a hub that died between the two would soak the first site anew, beside its partner.
+#[test]
+fn an_outcome_is_written_before_the_start_that_it_allows() {
+    let mut fleet = Fleet::new(2, json!({"soak": "0s", "budgets": [{"label": "pair"}]}));
+    fleet.pass(0);
+    fleet.heal(0);
+    let decision =
+        decide(&fleet.snapshot, &fleet.snapshot.rollouts[0], &mut fleet.memory, fleet.now);
+    fleet.write(decision.notes);
+    assert_eq!(fleet.assigned(0).unwrap().outcome, Some(Outcome::Succeeded));
+    assert_eq!(fleet.goals(), "new -");
+    fleet.write(decision.starts);
+    assert_eq!(fleet.goals(), "new new");
 }
 
 #[test]

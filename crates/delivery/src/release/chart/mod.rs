@@ -91,9 +91,15 @@ impl Source {
     }
 }
 
-async fn files_of(pass: &Pass<'_>, source: &Available) -> Result<Tree, String> {
-    let archive = source.read(&pass.engine.store)?;
-    off_thread(move || Tree::unpack(&archive).map_err(|error| error.to_string())).await
+async fn files_of(
+    pass: &Pass<'_>,
+    source: &Available,
+    unusable: impl FnOnce(String) -> Halt,
+) -> Result<Tree, Halt> {
+    let archive = source.read(pass.engine)?;
+    off_thread(move || Tree::unpack(&archive).map_err(|error| error.to_string()))
+        .await
+        .map_err(unusable)
 }
 
 /// The chart's folder in a Git repository.
@@ -174,7 +180,7 @@ impl Choice {
         let chart = spec.chart.as_ref().map(|chart| &chart.spec);
         let (mut folder, repository) = match (&self.source, &self.listing, chart) {
             (Source::Git(source), _, Some(chart)) => {
-                let files = files_of(pass, source).await.map_err(failed)?;
+                let files = files_of(pass, source, failed).await?;
                 let path = path_of(chart).map_err(failed)?;
                 let folder = assemble::with_dependencies(
                     pass,
@@ -201,10 +207,9 @@ impl Choice {
                     None,
                 )
             }
-            (Source::Oci(source) | Source::Index(source) | Source::Git(source), ..) => (
-                Folder::within(&files_of(pass, source).await.map_err(failed)?).map_err(failed)?,
-                None,
-            ),
+            (Source::Oci(source) | Source::Index(source) | Source::Git(source), ..) => {
+                (Folder::within(&files_of(pass, source, failed).await?).map_err(failed)?, None)
+            }
             (Source::Registry(_), None, _) => return Err(failed("no version was chosen".into())),
         };
         if let Some(chart) = chart {
@@ -261,7 +266,7 @@ async fn resolve(
     let mut marks = Vec::new();
     let (name, version, listing) = match (source, chart) {
         (Source::Git(source), Some(chart)) => {
-            let files = files_of(pass, source).await.map_err(lacking)?;
+            let files = files_of(pass, source, lacking).await?;
             let Metadata { name, version } = path_of(chart)
                 .and_then(|path| Folder::at(&files, &path)?.metadata())
                 .map_err(within)?;
@@ -271,7 +276,7 @@ async fn resolve(
             (name, version, None)
         }
         (Source::Oci(source), _) => {
-            let files = files_of(pass, source).await.map_err(lacking)?;
+            let files = files_of(pass, source, lacking).await?;
             let Metadata { name, version } =
                 Folder::within(&files).and_then(|chart| chart.metadata()).map_err(within)?;
             marks.push(digest(source));
@@ -283,8 +288,7 @@ async fn resolve(
                 .map_err(|why| invalid(format!("spec.chart.spec.version: {why}")))?;
             let versions = match source {
                 Source::Index(index) => {
-                    listings(&index.read(&pass.engine.store).map_err(lacking)?, name)
-                        .map_err(|e| lacking(e.to_string()))?
+                    listings(&index.read(pass.engine)?, name).map_err(|e| lacking(e.to_string()))?
                 }
                 _ if semver::Version::parse(wanted).is_ok() => vec![Listing::tagged(wanted.into())],
                 // No watch tells when a registry has changed, so this is tried again on a timer.

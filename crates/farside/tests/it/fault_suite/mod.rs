@@ -44,7 +44,7 @@ impl Run {
         let install = async |word| {
             let rollout = json!({"soak": "0s", "budgets": [{"label": "pair"}]});
             let selector = json!({"matchLabels": {"pair": "faults"}});
-            case.apply(case.app_set(json!({"selector": selector, "template": {"values": {"word": word}}, "rollout": rollout}))).await
+            case.apply(case.app_set(json!({"selector": selector, "removalLimit": 2, "template": {"values": {"word": word}}, "rollout": rollout}))).await
         };
         match work {
             Work::Install => drop(install(name).await),
