@@ -28,11 +28,7 @@ pub(crate) fn shrink() {
         // SAFETY: the range is read-only and equal to its file, so it reads the same afterwards.
         unsafe { libc::madvise(range.start as *mut _, range.len(), libc::MADV_DONTNEED) };
     }
-    // SAFETY: it takes no pointer, and returns only free pages to the kernel.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0)
-    };
+    farside_node::trim_heap();
 }
 
 #[cfg(test)]

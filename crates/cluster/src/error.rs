@@ -4,6 +4,8 @@ use farside_api::Kind;
 
 /// The reason in the Status with which the hub's proxy answers for a site that it cannot reach.
 pub const SITE_UNREACHABLE: &str = "SiteUnreachable";
+/// How that Status's message begins, for a client such as helm that shows no reason.
+pub const SITE_UNREACHABLE_LEAD: &str = "the hub cannot reach the site: ";
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ClusterError {
@@ -24,7 +26,8 @@ impl ClusterError {
     pub(crate) fn of(cluster: &str, error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) if status.reason == SITE_UNREACHABLE => {
-                Self::Unreachable { cluster: cluster.into(), cause: status.message }
+                let cause = status.message.trim_start_matches(SITE_UNREACHABLE_LEAD).into();
+                Self::Unreachable { cluster: cluster.into(), cause }
             }
             kube::Error::Api(status) => {
                 Self::Refused { code: status.code, message: status.message }

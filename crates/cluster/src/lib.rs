@@ -31,7 +31,7 @@ pub use client::Cluster;
 pub use controller::{Backoff, Next, Reconciler, run_controller};
 pub use crds::{ensure_crds, is_current_crd, update_crd};
 pub use errand::Errand;
-pub use error::{ClusterError, SITE_UNREACHABLE, root_cause};
+pub use error::{ClusterError, SITE_UNREACHABLE, SITE_UNREACHABLE_LEAD, root_cause};
 pub use kubeconfig::{from_tenant, single_context};
 pub use logins::registry_login;
 pub use objects::{Files, Live, Objects};

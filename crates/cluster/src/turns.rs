@@ -12,6 +12,8 @@ use tokio::sync::Semaphore;
 use crate::sweep;
 
 const IN_EACH_LANE: usize = 4;
+/// A backlog loses nothing by going slowly, and more at once only makes the server slow for all.
+const OF_A_BACKLOG: usize = 2;
 const IN_ALL: usize = 64;
 
 /// The same number of places for each key.
@@ -41,15 +43,21 @@ pub(crate) enum Verb {
 }
 
 /// A request first queues with those of its namespace, kind and verb. Only the head of each such
-/// lane queues for the server, so the lanes are served in rotation.
+/// lane queues for the server, so the lanes are served in rotation. One that finds its lane full is
+/// part of its namespace's backlog, and queues with the rest of that too.
 pub(crate) struct Turns {
     lanes: Lanes<(String, Kind, Verb)>,
+    backlogs: Lanes<String>,
     all: Semaphore,
 }
 
 impl Default for Turns {
     fn default() -> Self {
-        Self { lanes: Lanes::new(IN_EACH_LANE), all: Semaphore::new(IN_ALL) }
+        Self {
+            lanes: Lanes::new(IN_EACH_LANE),
+            backlogs: Lanes::new(OF_A_BACKLOG),
+            all: Semaphore::new(IN_ALL),
+        }
     }
 }
 
@@ -57,7 +65,13 @@ impl Turns {
     /// The turn lasts until the result is dropped.
     pub async fn take(&self, verb: Verb, kind: &Kind, namespace: &str) -> impl Sized + use<'_> {
         let lane = self.lanes.of((namespace.into(), kind.clone(), verb));
-        (lane.acquire_owned().await, self.all.acquire().await)
+        let is_behind = lane.available_permits() == 0;
+        let in_lane = lane.acquire_owned().await;
+        let in_backlog = match is_behind {
+            true => Some(self.backlogs.of(namespace.into()).acquire_owned().await),
+            false => None,
+        };
+        (in_lane, in_backlog, self.all.acquire().await)
     }
 }
 
@@ -83,5 +97,20 @@ mod tests {
             let place = served.lock().iter().position(|tenant| *tenant == flooders).unwrap();
             assert!(place <= flooders * IN_EACH_LANE, "{place} went first");
         }
+    }
+
+    #[tokio::test]
+    async fn a_backlog_goes_two_at_a_time_whatever_its_lanes() {
+        let (turns, under_way, seen) = (Turns::default(), Arc::new(()), Mutex::new(Vec::new()));
+        let ask = async |at: usize| {
+            let verb = [Verb::Status, Verb::Change, Verb::Create][at % 3];
+            let (_turn, _counted) = (turns.take(verb, &kinds::SITE, "a").await, under_way.clone());
+            seen.lock().push(Arc::strong_count(&under_way) - 1);
+            tokio::task::yield_now().await;
+        };
+        tokio::task::unconstrained(join_all((0..900).map(&ask))).await;
+        let seen = seen.into_inner();
+        assert_eq!(seen[3 * IN_EACH_LANE - 1], 3 * IN_EACH_LANE);
+        assert_eq!(seen[100..].iter().max(), Some(&OF_A_BACKLOG));
     }
 }

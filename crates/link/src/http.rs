@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use axum::Router;
 use axum::body::{Body, to_bytes};
-use axum::http::{Method, Request, Response, StatusCode, header};
-use farside_cluster::{Cluster, root_cause};
+use axum::http::{Extensions, Method, Request, Response, StatusCode, header};
+use farside_cluster::{Cluster, SITE_UNREACHABLE, SITE_UNREACHABLE_LEAD, root_cause};
+use hyper::service::{Service, service_fn};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -25,13 +26,34 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
-pub(crate) async fn serve(stream: impl Stream, routes: Router, idle: Duration) {
+/// A router that many connections share, and what each request on this one is told.
+#[derive(Clone)]
+pub struct Routes(Router, Extensions);
+
+impl Routes {
+    /// Handlers find `context` as an extension. A layer would copy the router for each connection.
+    pub fn with(shared: &Router, context: impl Clone + Send + Sync + 'static) -> Self {
+        let mut extensions = Extensions::new();
+        extensions.insert(context);
+        Self(shared.clone(), extensions)
+    }
+}
+
+impl From<Router> for Routes {
+    fn from(router: Router) -> Self {
+        Self(router, Extensions::new())
+    }
+}
+
+pub(crate) async fn serve(stream: impl Stream, Routes(router, context): Routes, idle: Duration) {
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
+        request.extensions_mut().extend(context.clone());
+        router.call(request)
+    });
     let mut server = hyper::server::conn::http1::Builder::new();
     server.timer(TokioTimer::new()).header_read_timeout(idle);
-    let _ = server
-        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
-        .with_upgrades()
-        .await;
+    let _ = server.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
 }
 
 /// One exchange. The stream lives as long as the answer's body, or its upgrade.
@@ -134,5 +156,6 @@ pub fn status(code: StatusCode, reason: &str, message: impl std::fmt::Display) -
 }
 
 pub fn site_unreachable(why: impl std::fmt::Display) -> Response<Body> {
-    status(StatusCode::SERVICE_UNAVAILABLE, farside_cluster::SITE_UNREACHABLE, why)
+    let message = format_args!("{SITE_UNREACHABLE_LEAD}{why}");
+    status(StatusCode::SERVICE_UNAVAILABLE, SITE_UNREACHABLE, message)
 }

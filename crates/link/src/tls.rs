@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use axum::{Extension, Router};
+use axum::Router;
 use farside_api::sha256_hex;
 use farside_api::site::KeyId;
 use tokio::net::{TcpListener, TcpStream};
@@ -29,6 +29,7 @@ use tokio_rustls::rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
+use crate::http::Routes;
 use crate::intake::Intake;
 use crate::{HubAuthority, NodeKey, Peer};
 
@@ -311,7 +312,7 @@ impl Server {
                     peer,
                     server_name: session.server_name().map(String::from),
                 };
-                crate::http::serve(stream, routes.layer(Extension(Arc::new(caller))), idle).await;
+                crate::http::serve(stream, Routes::with(&routes, Arc::new(caller)), idle).await;
             });
         }
     }

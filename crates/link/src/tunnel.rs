@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use axum::Router;
+
 use axum::body::Body;
 use axum::http::{Request, Response};
 use parking_lot::Mutex;
@@ -19,10 +19,10 @@ use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use tokio_util::io::InspectReader;
 
 use crate::gather::{GATHERED_BYTES, Gather};
-use crate::http::{self, Stream};
+use crate::http::{self, Routes, Stream};
 
 /// The hub pings a silent node this often.
-pub const HEARTBEAT: Duration = Duration::from_secs(15);
+pub const HEARTBEAT: Duration = Duration::from_secs(20);
 /// A link that dies sends nothing, not even a close.
 const SILENCE: Duration = Duration::from_secs(45);
 /// For each end. yamux drops the whole connection past its own limit, which is well above both.
@@ -60,8 +60,9 @@ impl Tunnel {
     pub fn new(
         stream: impl Stream,
         side: Side,
-        routes: Router,
+        routes: impl Into<Routes>,
     ) -> (Self, impl Future<Output = anyhow::Error>) {
+        let routes = routes.into();
         let (opens, mut wanted) = mpsc::unbounded_channel::<oneshot::Sender<yamux::Stream>>();
         let tunnel = Self {
             opens,

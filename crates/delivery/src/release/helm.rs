@@ -12,6 +12,7 @@ use farside_cluster::{Cluster, ClusterError};
 use serde_json::{Value, json};
 
 use super::chart::Package;
+use super::outage::is_outage;
 use super::post_render;
 use super::settings::{Settings, timeout};
 use super::sql::{AUTHORITY_FILE, Database};
@@ -103,6 +104,14 @@ pub(super) fn storage_error(error: ClusterError) -> Halt {
 }
 
 impl Helm<'_> {
+    /// Fails if helm's complaint is about the way to the cluster.
+    pub fn rule_out_outage(&self, complaint: &str) -> Result<(), Halt> {
+        if !is_outage(complaint, &self.cluster.config().cluster_url.to_string()) {
+            return Ok(());
+        }
+        let (cluster, cause) = (self.cluster.name().into(), complaint.into());
+        Err(Halt::failed(Reason::ClusterUnreachable, ClusterError::Unreachable { cluster, cause }))
+    }
     pub async fn latest(&self) -> Result<Option<Release>, Halt> {
         if let Some(database) = self.database {
             return database.latest(self.address).await;

@@ -4,6 +4,7 @@ mod chart;
 mod drift;
 mod helm;
 mod history;
+mod outage;
 mod plan;
 mod post_render;
 mod preview;
@@ -159,7 +160,9 @@ async fn uninstall(pass: &mut Pass<'_>, helm: &Helm<'_>) -> Result<(), Halt> {
     if helm.latest().await?.is_some_and(|latest| !is_kept(latest.state())) {
         let failed =
             |why| Halt::Failed(Reason::UninstallFailed, format!("cannot uninstall {name}: {why}"));
-        helm.uninstall().await.map_err(failed)?;
+        helm.uninstall()
+            .await
+            .map_err(|why| helm.rule_out_outage(&why).err().unwrap_or_else(|| failed(why)))?;
     }
     pass.status.history.clear();
     Ok(())

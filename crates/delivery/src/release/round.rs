@@ -201,6 +201,7 @@ impl Round<'_, '_> {
             );
             return Ok(Tested::Passed);
         };
+        self.rule_out_outage(&why)?;
         let cause = format!("its tests failed: {}", self.values.secrets.redact(&why));
         self.pass.set(TEST_SUCCESS, Truth::False, Reason::TestFailed, &cause);
         Ok(if Settings::of(self.helm.spec, self.action()).ignores_tests {
@@ -328,6 +329,7 @@ impl Round<'_, '_> {
                 (history, earlier_renderers);
             return Err(self.refused(&why));
         };
+        self.rule_out_outage(&why)?;
         let cause =
             self.cause_in(&made).await.map_or(why.clone(), |cause| format!("{why}; {cause}"));
         self.condemn(made.snapshot(), None, &cause).await?;
@@ -349,6 +351,10 @@ impl Round<'_, '_> {
         None
     }
 
+    fn rule_out_outage(&self, complaint: &str) -> Result<(), Halt> {
+        self.helm.rule_out_outage(&self.values.secrets.redact(complaint))
+    }
+
     /// With no `reason`, that of the action.
     fn note_failure(&mut self, reason: Option<Reason>, cause: &str) -> (Reason, String) {
         let terms = terms(self.action());
@@ -360,6 +366,9 @@ impl Round<'_, '_> {
 
     /// helm stored nothing, so there is nothing to undo, and no retry is used up.
     fn refused(&mut self, cause: &str) -> Halt {
+        if let Err(outage) = self.rule_out_outage(cause) {
+            return outage;
+        }
         self.pass.status.failures = self.pass.status.failures.max(1);
         let (reason, message) = self.note_failure(None, cause);
         Halt::Failed(reason, message)

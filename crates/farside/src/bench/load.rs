@@ -20,6 +20,7 @@ use farside_link::{HubAuthority, HubInfo};
 use farside_sandbox::{Layout, RELEASE};
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
+use rustix::process::{Pid, setpriority_process};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Child;
@@ -28,6 +29,7 @@ pub(super) const TENANT: &str = "load";
 /// Every report of a figure that depends on it says this.
 pub(super) const SIMULATED: &str = "the nodes' own work is simulated; their keys, TLS, tunnels and protocol, the hub and the API server are real";
 const PROCESSES: usize = 4;
+const LOWEST_PRIORITY: i32 = 19;
 const AT_ONCE: usize = 8;
 /// How long a count may stand still.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -90,12 +92,16 @@ impl<'a> Load<'a> {
                 .arg(states.path())
                 .arg(agent.to_string())
                 .env("FARSIDE_LOG", "warn");
-            command
+            let child = command
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .stderr(log)
                 .kill_on_drop(true)
-                .spawn()
+                .spawn()?;
+            // Real nodes have processors of their own too.
+            let pid = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));
+            setpriority_process(Some(pid.context("it ended at once")?), LOWEST_PRIORITY)?;
+            anyhow::Ok(child)
         };
         Ok(Self {
             processes: (0..PROCESSES).map(start).collect::<Result<Vec<_>, _>>()?.into(),

@@ -1,11 +1,12 @@
 //! An enrolled node's tunnel, and what it may ask inside it.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::{Path, Request, State};
+use axum::extract::{FromRequestParts, Path, Request};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -15,7 +16,7 @@ use farside_api::site::{Role, SiteSpec, SiteStatus};
 use farside_api::{Digest, sha256_hex};
 use farside_cluster::Observer;
 use farside_cluster::metrics::{Counted, METRICS};
-use farside_link::http::{Stream, message};
+use farside_link::http::{Routes, Stream, message};
 use farside_link::protocol::{News, Orders, Reason, Refusal, Report, Sync, TUNNEL, path};
 use farside_link::{HEARTBEAT, Line, Lines, Side, Tunnel};
 use jiff::Timestamp;
@@ -24,7 +25,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::Visitor;
+use super::{Visitor, route};
 
 /// The link's own delay is in every reading, and each change costs a write.
 const CLOCK_TOLERANCE_SECONDS: i64 = 5;
@@ -35,6 +36,27 @@ const REPORT_BURST: u32 = 40;
 const MAX_TEXT_BYTES: usize = 1024;
 /// How long a request for news is held. Each new one tells the node's clock.
 const HOLD: Duration = Duration::from_secs(300);
+
+static ROUTES: LazyLock<Router> = LazyLock::new(|| {
+    Router::new()
+        .route(&route("sync"), post(sync))
+        .route(&route("images/{*path}"), get(image))
+        .route(&route("blobs/{digest}"), get(blob))
+});
+
+/// The session of a request that is about that node's own site.
+struct Own(Arc<Session>);
+
+impl FromRequestParts<()> for Own {
+    type Rejection = StatusCode;
+
+    async fn from_request_parts(request: &mut Parts, (): &()) -> Result<Self, StatusCode> {
+        let session = request.extensions.remove::<Arc<Session>>();
+        let own =
+            session.filter(|own| request.uri.path().starts_with(&path(&own.visitor.site, "")));
+        own.map(Self).ok_or(StatusCode::NOT_FOUND)
+    }
+}
 
 struct Session {
     visitor: Visitor,
@@ -80,11 +102,7 @@ pub(super) async fn open(visitor: Visitor, request: Request) -> Result<Response,
 impl Session {
     async fn run(self: Arc<Self>, stream: impl Stream) {
         let (site, key) = (&self.visitor.site, self.visitor.key());
-        let routes = Router::new()
-            .route(&path(site, "sync"), post(sync))
-            .route(&path(site, "images/{*path}"), get(image))
-            .route(&path(site, "blobs/{digest}"), get(blob));
-        let (tunnel, carry) = Tunnel::new(stream, Side::Hub, routes.with_state(self.clone()));
+        let (tunnel, carry) = Tunnel::new(stream, Side::Hub, Routes::with(&ROUTES, self.clone()));
         self.opened.get_or_init(|| self.lines.open(&key, tunnel.clone()));
         let _counted = Counted::new(&METRICS.tunnels);
         tracing::info!(%site, node = key.short(), "tunnel opened");
@@ -138,7 +156,7 @@ impl Session {
         *paid = Instant::now().max(*paid) + REPORT_SPACING;
 
         let site =
-            tokio::time::timeout(HEARTBEAT / 3, self.visitor.site(&Observer::default())).await;
+            tokio::time::timeout(HEARTBEAT / 4, self.visitor.site(&Observer::default())).await;
         if let Ok(Ok(site)) = &site {
             let (key, roster) =
                 (self.visitor.key(), site.status::<SiteStatus>().unwrap_or_default().nodes);
@@ -213,7 +231,7 @@ impl Session {
     }
 }
 
-async fn sync(State(session): State<Arc<Session>>, body: Body) -> Result<Json<News>, Refusal> {
+async fn sync(Own(session): Own, body: Body) -> Result<Json<News>, Refusal> {
     let (Sync { report, orders_hash, renewals, time }, now) =
         (Box::pin(message(body)).await?, Timestamp::now());
     let offset = time.duration_since(now).as_secs();
@@ -249,8 +267,8 @@ async fn sync(State(session): State<Arc<Session>>, body: Body) -> Result<Json<Ne
 }
 
 async fn image(
-    State(session): State<Arc<Session>>,
-    Path(path): Path<String>,
+    Own(session): Own,
+    Path((_, _, path)): Path<(String, String, String)>,
     request: HeaderMap,
 ) -> Result<Response, Refusal> {
     let site = session.visitor.site(&Observer::default()).await?;
@@ -259,8 +277,8 @@ async fn image(
 
 /// A node gets the files of its own site's Release, and no others.
 async fn blob(
-    State(session): State<Arc<Session>>,
-    Path(digest): Path<Digest>,
+    Own(session): Own,
+    Path((_, _, digest)): Path<(String, String, Digest)>,
     request: HeaderMap,
 ) -> Result<Response, Refusal> {
     let orders = session.orders(&Observer::default()).await?;

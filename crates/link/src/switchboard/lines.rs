@@ -218,7 +218,8 @@ mod tests {
         let (lines, node) = (Switchboard::default().lines_of("site"), KeyId::of(b"key"));
         let (replica, ahead) = (Replica::example(), open_at(Timestamp::now().as_second() + 3600));
         lines.hear(node.clone(), ahead.clone(), &replica);
-        let (tunnel, _) = Tunnel::new(tokio::io::duplex(1).0, crate::Side::Hub, Default::default());
+        let (tunnel, _) =
+            Tunnel::new(tokio::io::duplex(1).0, crate::Side::Hub, axum::Router::new());
         assert!(Some(lines.open(&node, tunnel)) > ahead.opened);
         lines.hear(node.clone(), ahead, &replica);
         lines.hear(node.clone(), Line::closed(None), &replica);

@@ -163,12 +163,21 @@ impl Args {
             }
         };
         tokio::select! {
-            biased;
-            outcome = fleet.serve(for_nodes) => outcome,
-            () = proxy => Ok(()),
-            () = webhook.serve(for_api_server) => Ok(()),
-            outcome = replicas => outcome,
-            outcome = Box::pin(lead) => outcome,
-        }
+                    biased;
+                    outcome = fleet.serve(for_nodes) => outcome,
+                    () = proxy => Ok(()),
+                    () = webhook.serve(for_api_server) => Ok(()),
+                    outcome = replicas => outcome,
+        never = give_back_memory() => match never {},
+                    outcome = Box::pin(lead) => outcome,
+                }
+    }
+}
+
+/// A fleet that enrols or reconnects all at once leaves holes all over the heap.
+async fn give_back_memory() -> std::convert::Infallible {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(60)).await;
+        let _ = tokio::task::spawn_blocking(farside_node::trim_heap).await;
     }
 }

@@ -21,7 +21,8 @@ use crate::lab::{eventually, succeeded, until};
 const FILL: &str = "cd /var/lib/farside/blobs/v1 && mkdir -p ../../kept && mount --bind sha256 ../../kept \
     && mount -t tmpfs -o size=64k full sha256 && ln -s /var/lib/farside/kept/* sha256 \
     && dd if=/dev/zero of=sha256/filler bs=1k count=64";
-const FREE: &str = "cd /var/lib/farside && umount -l blobs/v1/sha256 kept";
+/// A reboot has freed it already.
+const FREE: &str = "cd /var/lib/farside && if [ -e blobs/v1/sha256/filler ]; then umount -l blobs/v1/sha256 kept; fi";
 
 /// Overwrites the start of each small file below a folder.
 fn corrupt(folder: &Path) -> usize {
@@ -121,17 +122,18 @@ impl Run {
         let programs =
             Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Busybox]).await.unwrap();
         let agent = || self.case.process_at(&self.sites[at], "node-1", "agent");
-        let mut pid = None;
         eventually("the node is up", async || {
-            pid = agent();
-            pid.is_some()
+            let Some(pid) = agent() else { return false };
+            let mut enter = programs.command(Program::Busybox).unwrap();
+            enter.args(["nsenter", "-m", "-t", &pid.as_raw_pid().to_string()]);
+            if !rustix::process::geteuid().is_root() {
+                enter.args(["-U", "--preserve-credentials"]);
+            }
+            let output = enter.args(["--", "/opt/bin/sh", "-c", script]).output().unwrap();
+            // It may have gone down for its upgrade just then.
+            let has_run = output.status.success() || agent() == Some(pid);
+            has_run.then(|| succeeded(output)).is_some()
         })
         .await;
-        let mut enter = programs.command(Program::Busybox).unwrap();
-        enter.args(["nsenter", "-m", "-t", &pid.unwrap().as_raw_pid().to_string()]);
-        if !rustix::process::geteuid().is_root() {
-            enter.args(["-U", "--preserve-credentials"]);
-        }
-        succeeded(enter.args(["--", "/opt/bin/sh", "-c", script]).output().unwrap());
     }
 }
