@@ -29,7 +29,8 @@ pub(super) const TENANT: &str = "load";
 /// Every report of a figure that depends on it says this.
 pub(super) const SIMULATED: &str = "the nodes' own work is simulated; their keys, TLS, tunnels and protocol, the hub and the API server are real";
 const PROCESSES: usize = 4;
-const LOWEST_PRIORITY: i32 = 19;
+/// At the very lowest, the nodes could starve until their tunnels closed.
+const NICENESS: i32 = 10;
 const AT_ONCE: usize = 8;
 /// How long a count may stand still.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -100,7 +101,7 @@ impl<'a> Load<'a> {
                 .spawn()?;
             // Real nodes have processors of their own too.
             let pid = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));
-            setpriority_process(Some(pid.context("it ended at once")?), LOWEST_PRIORITY)?;
+            setpriority_process(Some(pid.context("it ended at once")?), NICENESS)?;
             anyhow::Ok(child)
         };
         Ok(Self {
