@@ -6,12 +6,16 @@ use std::time::Duration;
 
 use farside_api::{Kind, Object};
 use futures::FutureExt;
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use crate::informer::Scope;
 use crate::metrics::METRICS;
-use crate::{Cluster, ClusterError, Observer, Subject};
+use crate::{Cluster, ClusterError, Lanes, Observer, Subject};
+
+/// In each namespace, of a kind that takes turns.
+const PASSES_AT_ONCE: usize = 32;
 
 /// When to make another pass, besides whenever something that was read changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,6 +32,13 @@ pub trait Reconciler: Send + 'static {
         subject: &mut Subject,
         observer: &Observer,
     ) -> impl Future<Output = Result<Next, ClusterError>> + Send;
+
+    /// Whether its passes take turns with others in its namespace. This is for objects that come in
+    /// thousands, and whose passes wait for nothing but the hub's own API server. A pass that has yet
+    /// to start holds no memory, and sees all that has happened meanwhile at once.
+    fn takes_turns(_object: &Object) -> bool {
+        false
+    }
 
     /// The object no longer exists.
     fn gone(&mut self, _last_seen: &Object) {}
@@ -66,19 +77,25 @@ pub async fn run_controller<R: Reconciler>(
     let informer = cluster.informer(Scope { kind, namespace: String::new(), labels: "" });
     let mut arrivals = informer.arrivals();
     let (new, mut tasks) = (Arc::new(new), JoinSet::new());
+    let lanes = Lanes::new(PASSES_AT_ONCE);
     while let Some(object) = arrivals.recv().await {
         while tasks.try_join_next().is_some() {}
+        let lane = lanes.of(object.namespace().to_owned());
         let (subject, new) = (Subject::new(cluster.clone(), object), new.clone());
-        tasks.spawn(async move { tend(subject, &*new).await });
+        tasks.spawn(async move { tend(subject, &*new, &lane).await });
     }
 }
 
-async fn tend<R: Reconciler>(mut subject: Subject, new: &impl Fn() -> R) {
+async fn tend<R: Reconciler>(mut subject: Subject, new: &impl Fn() -> R, lane: &Semaphore) {
     let (observer, mut reconciler) = (Observer::default(), new());
     let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
     let (name, mut counted) = (subject.object().reference(), None);
     let kind = || ("kind", name.kind.name.to_string());
     loop {
+        let turn = match R::takes_turns(subject.object()) {
+            true => lane.acquire().await.ok(),
+            false => None,
+        };
         let started = Instant::now();
         // Boxed, so that a task which waits is small.
         let pass = Box::pin(observer.round(async {
@@ -88,6 +105,7 @@ async fn tend<R: Reconciler>(mut subject: Subject, new: &impl Fn() -> R) {
             Box::pin(reconciler.pass(&mut subject, &observer)).await.map(Some)
         }));
         let outcome = AssertUnwindSafe(pass).catch_unwind().await;
+        drop(turn);
         let word = match &outcome {
             Ok(Ok(_)) => "ok",
             Ok(Err(error)) if error.is_conflict() || error.is_not_found() => "conflict",

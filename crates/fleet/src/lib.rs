@@ -8,6 +8,7 @@ mod bootstrap;
 mod endpoint;
 mod registration;
 mod registries;
+mod releases;
 mod roster;
 mod site;
 mod upgrade;
@@ -33,6 +34,8 @@ pub struct Fleet {
     pub switchboard: Arc<Switchboard>,
     pub depot: Depot,
     pub certificate_lifetime: Duration,
+    /// Starts as its default.
+    pub releases: releases::Releases,
 }
 
 impl Fleet {

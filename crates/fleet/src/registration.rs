@@ -15,6 +15,9 @@ use crate::{Fleet, upgrade, verdict};
 pub(crate) struct Reporter(pub Arc<Fleet>);
 
 impl Reconciler for Reporter {
+    fn takes_turns(_: &farside_api::Object) -> bool {
+        true
+    }
     async fn pass(
         &mut self,
         subject: &mut Subject,

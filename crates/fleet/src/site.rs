@@ -141,6 +141,11 @@ impl Reconciler for Keeper {
         })
     }
 
+    /// An imported one waits for its own API server.
+    fn takes_turns(site: &Object) -> bool {
+        site.text("/spec/mode") != Some("Imported")
+    }
+
     fn gone(&mut self, site: &Object) {
         self.0.switchboard.forget(site);
     }

@@ -15,10 +15,10 @@ use farside_link::http::message;
 use farside_link::protocol::{Application, Credential, Reason, Refusal, Report};
 use farside_link::token::Token;
 use jiff::Timestamp;
-use serde::Deserialize;
+
 use serde_json::json;
 
-use super::{Visitor, admission};
+use super::{Visitor, admission, signed};
 
 const MAX_TOKEN_BYTES: usize = 8 << 10;
 const TIME_TO_CONNECT: std::time::Duration = std::time::Duration::from_secs(45);
@@ -91,7 +91,7 @@ impl Visitor {
             let others: Vec<_> = others.map(|other| other.facts.address).collect();
             admission::admit(
                 &spec,
-                self.release(observer, &site, true).await?,
+                self.release(observer, &site, true).await?.as_deref().map(signed),
                 &others,
                 &application,
                 now,
@@ -167,8 +167,8 @@ pub(super) async fn agent(visitor: Visitor, request: HeaderMap) -> Result<Respon
     let observer = &Observer::default();
     let site = visitor.invited(observer, &request).await?;
     let release = visitor.release(observer, &site, true).await?;
-    let agent = release
-        .and_then(|release| ReleaseSpec::deserialize(&release.spec).ok()?.agent_file().cloned());
+    let agent =
+        release.and_then(|release| release.spec::<ReleaseSpec>().ok()?.agent_file().cloned());
     let agent = agent.ok_or_else(|| Refusal::new(Reason::NotFound, "the site has no Release"))?;
     visitor.blob(&agent.digest, &request).await
 }

@@ -1,6 +1,7 @@
 //! The API that nodes dial: `docs/openapi.json`.
 
 mod admission;
+mod clock;
 mod enrolment;
 mod images;
 mod openapi;
@@ -41,6 +42,10 @@ struct Limits {
 
 fn route(resource: &str) -> String {
     path(&ObjectRef::new(kinds::SITE, "{tenant}", "{site}"), resource)
+}
+
+fn signed(release: &Object) -> SignedRelease {
+    SignedRelease { name: release.name().into(), spec: release.body["spec"].clone() }
 }
 
 pub(crate) async fn serve(fleet: Arc<Fleet>, listener: TcpListener) -> anyhow::Result<()> {
@@ -160,7 +165,7 @@ impl Visitor {
         observer: &Observer,
         site: &Object,
         is_new: bool,
-    ) -> Result<Option<SignedRelease>, Refusal> {
+    ) -> Result<Option<Arc<Object>>, Refusal> {
         let (spec, status): (SiteSpec, SiteStatus) =
             (SiteSpec::in_effect(site).unwrap_or_default(), site.status().unwrap_or_default());
         // While the others wait to start an upgrade, a new node becomes what they are.
@@ -172,9 +177,7 @@ impl Visitor {
         let Some(name) = present.or(crate::upgrade::ordered(&spec, &status)).cloned() else {
             return Ok(None);
         };
-        let found =
-            observer.get(self.fleet.hub(), &ObjectRef::new(kinds::RELEASE, "", &name)).await?;
-        Ok(found.map(|release| SignedRelease { name, spec: release.body["spec"].clone() }))
+        Ok(observer.get(self.fleet.hub(), &ObjectRef::new(kinds::RELEASE, "", &name)).await?)
     }
 
     fn certificate(&self) -> Result<String, Refusal> {

@@ -13,22 +13,20 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use farside_api::release::ReleaseSpec;
 use farside_api::site::{Role, SiteSpec, SiteStatus};
-use farside_api::{Digest, sha256_hex};
+use farside_api::{Digest, Object, sha256_hex};
 use farside_cluster::Observer;
 use farside_cluster::metrics::{Counted, METRICS};
 use farside_link::http::{Routes, Stream, message};
-use farside_link::protocol::{News, Orders, Reason, Refusal, Report, Sync, TUNNEL, path};
+use farside_link::protocol::{
+    News, Orders, Reason, Refusal, Report, SignedRelease, Sync, TUNNEL, path,
+};
 use farside_link::{HEARTBEAT, Line, Lines, Side, Tunnel};
 use jiff::Timestamp;
 
-use serde::Deserialize;
-use serde_json::json;
+use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{Visitor, route};
-
-/// The link's own delay is in every reading, and each change costs a write.
-const CLOCK_TOLERANCE_SECONDS: i64 = 5;
+use super::{Visitor, clock, route, signed};
 
 /// A report may cost a status write, and writes are shared by every tenant.
 const REPORT_SPACING: Duration = Duration::from_secs(2);
@@ -68,6 +66,8 @@ struct Session {
     /// The time by which its reports so far are paid for.
     paid: tokio::sync::Mutex<Instant>,
     may_serve: AtomicBool,
+    /// When it was last answered, which is before it makes its next request.
+    answered: parking_lot::Mutex<Timestamp>,
 }
 
 pub(super) async fn open(visitor: Visitor, request: Request) -> Result<Response, Refusal> {
@@ -83,6 +83,7 @@ pub(super) async fn open(visitor: Visitor, request: Request) -> Result<Response,
         lines: visitor.fleet.switchboard.lines(&site),
         paid: Instant::now().into(),
         may_serve: AtomicBool::new(false),
+        answered: Timestamp::now().into(),
         opened: OnceLock::new(),
         renew_at: (valid.start + valid.end.duration_since(valid.start) / 2).max(Timestamp::now()),
         visitor,
@@ -194,13 +195,23 @@ impl Session {
         (report, matches!(site, Ok(Ok(_))))
     }
 
-    async fn news(&self, observer: &Observer) -> Result<Option<Box<News>>, Refusal> {
-        let orders = self.orders(observer).await?;
-        let orders_hash = orders.as_ref().map(|own| sha256_hex(json!(own).to_string().as_bytes()));
-        Ok(orders.is_some().then(|| News { orders, orders_hash, certificate: None }.into()))
+    /// Only if its orders are not those that it has.
+    async fn news(
+        &self,
+        observer: &Observer,
+        known: &Option<String>,
+    ) -> Result<Option<Box<News>>, Refusal> {
+        let Some((orders, release)) = self.orders(observer).await? else { return Ok(None) };
+        let text = serde_json::to_vec(&(&orders, &release.body["spec"]));
+        let orders_hash = Some(sha256_hex(&text.map_err(anyhow::Error::from)?));
+        Ok((orders_hash != *known).then(|| {
+            let orders = Some(Orders { release: signed(&release), ..orders });
+            News { orders, orders_hash, certificate: None }.into()
+        }))
     }
 
-    async fn orders(&self, observer: &Observer) -> Result<Option<Orders>, Refusal> {
+    /// The Release's spec is left out of them: it is large, and seldom has to be sent.
+    async fn orders(&self, observer: &Observer) -> Result<Option<(Orders, Arc<Object>)>, Refusal> {
         let site = self.visitor.site(observer).await?;
         if site.annotation(farside_api::restored::UNCONFIRMED).is_some() {
             return Ok(None);
@@ -213,10 +224,11 @@ impl Session {
         let own = self.lines.read(&Observer::default()).remove(&self.visitor.key());
         let is_new = own.and_then(|line| line.report?.versions?.release).is_none();
         let release = self.visitor.release(observer, &site, is_new).await?.filter(|_| has_role);
-        Ok(release.map(|release| Orders {
+        let Some(release) = release else { return Ok(None) };
+        let orders = Orders {
             high_availability: spec.high_availability,
             nodes,
-            release,
+            release: SignedRelease { name: release.name().into(), spec: Value::Null },
             hold: upgrade.and_then(|upgrade| upgrade.hold),
             attempt: spec.attempt,
             permit: spec.permit,
@@ -227,21 +239,25 @@ impl Session {
             backup: spec.backup,
             restore: spec.restore,
             pulling,
-        }))
+        };
+        Ok(Some((orders, release)))
     }
 }
 
 async fn sync(Own(session): Own, body: Body) -> Result<Json<News>, Refusal> {
+    let news = await_news(&session, body).await;
+    *session.answered.lock() = Timestamp::now();
+    news
+}
+
+async fn await_news(session: &Session, body: Body) -> Result<Json<News>, Refusal> {
     let (Sync { report, orders_hash, renewals, time }, now) =
         (Box::pin(message(body)).await?, Timestamp::now());
-    let offset = time.duration_since(now).as_secs();
+    let asked = *session.answered.lock()..=now;
     let (report, is_vetted) = Box::pin(session.vet(report)).await;
     session.on_own_line(|line| {
-        let has_drifted = (offset - line.clock_offset_seconds).abs() > CLOCK_TOLERANCE_SECONDS;
-        if has_drifted {
-            line.clock_offset_seconds =
-                if offset.abs() > CLOCK_TOLERANCE_SECONDS { offset } else { 0 };
-        }
+        let offset = clock::offset(line.clock_offset_seconds, time, asked);
+        let has_drifted = std::mem::replace(&mut line.clock_offset_seconds, offset) != offset;
         line.report.replace(report.clone()) != Some(report) || has_drifted
     });
     let later = (session.visitor.fleet.certificate_lifetime / 2).saturating_mul(renewals);
@@ -254,9 +270,11 @@ async fn sync(Own(session): Own, body: Body) -> Result<Json<News>, Refusal> {
     let observer = Observer::default();
     let mut deadline = Instant::now() + hold.min(renew_at.duration_since(now).unsigned_abs());
     loop {
-        match tokio::time::timeout_at(deadline, Box::pin(session.news(&observer))).await {
-            Ok(Ok(Some(news))) if news.orders_hash != orders_hash => return Ok(Json(*news)),
-            Ok(Ok(_)) => {}
+        match tokio::time::timeout_at(deadline, Box::pin(session.news(&observer, &orders_hash)))
+            .await
+        {
+            Ok(Ok(Some(news))) => return Ok(Json(*news)),
+            Ok(Ok(None)) => {}
             // A hub that cannot read its own cluster has no news, and looks again soon.
             _ => deadline = deadline.min(Instant::now() + HEARTBEAT),
         }
@@ -282,7 +300,7 @@ async fn blob(
     request: HeaderMap,
 ) -> Result<Response, Refusal> {
     let orders = session.orders(&Observer::default()).await?;
-    let release = orders.and_then(|orders| ReleaseSpec::deserialize(&orders.release.spec).ok());
+    let release = orders.and_then(|(_, release)| release.spec::<ReleaseSpec>().ok());
     if !release.is_some_and(|release| release.files().any(|file| file.digest == digest)) {
         return Err(Refusal::new(
             Reason::NotFound,

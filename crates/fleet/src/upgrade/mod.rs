@@ -3,7 +3,6 @@
 mod applications;
 mod restored;
 
-use farside_api::release::ReleaseSpec;
 use farside_api::restored::UNCONFIRMED;
 use farside_api::rollout::Track;
 use farside_api::site::{SiteSpec, SiteState, SiteStatus, Stage};
@@ -99,11 +98,7 @@ pub(crate) async fn advance(
     if status.upgrade.is_none() && status.release.as_ref() == Some(wanted) {
         return Ok(Delay::default());
     }
-    let all = observer.list(fleet.hub(), &kinds::RELEASE, "", "").await?;
-    let all: Vec<(_, ReleaseSpec)> = all
-        .iter()
-        .filter_map(|release| Some((release.name().to_owned(), release.spec().ok()?)))
-        .collect();
+    let all = fleet.releases.decode(observer.list(fleet.hub(), &kinds::RELEASE, "", "").await?);
     let find = |name: &str| all.iter().find(|(own, _)| own == name).map(|(_, release)| release);
     let (now, mut delay) = (
         Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default(),

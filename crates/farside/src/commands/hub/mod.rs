@@ -140,6 +140,7 @@ impl Args {
             switchboard: switchboard.clone(),
             depot,
             certificate_lifetime: self.node_certificate_lifetime,
+            releases: Default::default(),
         });
         let replicas = async {
             let Some(on) = self.peers_listen else { return std::future::pending().await };
@@ -177,7 +178,7 @@ impl Args {
 /// A fleet that enrols or reconnects all at once leaves holes all over the heap.
 async fn give_back_memory() -> std::convert::Infallible {
     loop {
-        tokio::time::sleep(std::time::Duration::from_secs(60)).await;
+        tokio::time::sleep(std::time::Duration::from_secs(30)).await;
         let _ = tokio::task::spawn_blocking(farside_node::trim_heap).await;
     }
 }
