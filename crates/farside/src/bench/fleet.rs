@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::gauges::{Process, writes};
 use super::load::{Load, SIMULATED, TENANT, reach};
 use super::status::Function;
-use super::{Measurement, median};
+use super::{Measurement, median, tell};
 
 const MEMORY_MIB: f64 = 1024.0;
 const IDLE_PERCENT: f64 = 10.0;
@@ -39,7 +39,7 @@ struct Costs {
 
 pub(super) async fn run(layout: &Layout, sites: u32, idle: Duration) -> Result<Vec<Measurement>> {
     let (load, first) = (Load::start(layout).await?, sites / GROWTH);
-    let mut figures = enrol(&load, first).await?;
+    let mut figures = simulated(enrol(&load, first).await?);
     let small = costs(&load, first).await?;
     tell(&figures);
     load.tell(load.create(first..sites).await?).await?;
@@ -60,13 +60,11 @@ pub(super) async fn run(layout: &Layout, sites: u32, idle: Duration) -> Result<V
     ]);
     tell(&figures);
     figures.extend(roll_out(&load, sites).await?);
-    Ok(figures.into_iter().map(|own| own.noting(SIMULATED)).collect())
+    Ok(simulated(figures))
 }
 
-/// A run takes half an hour.
-fn tell(figures: &[Measurement]) {
-    let each = Vec::from_iter(figures.iter().map(|own| format!("{} {}", own.name, own.value)));
-    eprintln!("So far, with simulated nodes: {}", each.join(", "));
+fn simulated(figures: impl IntoIterator<Item = Measurement>) -> Vec<Measurement> {
+    figures.into_iter().map(|own| own.noting(SIMULATED)).collect()
 }
 
 async fn enrol(load: &Load<'_>, sites: u32) -> Result<Vec<Measurement>> {

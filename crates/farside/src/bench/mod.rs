@@ -125,6 +125,13 @@ impl Measurement {
     }
 }
 
+/// A run may take most of an hour, and one that fails prints no table.
+fn tell(figures: &[Measurement]) {
+    let each = Vec::from_iter(figures.iter().map(|own| format!("{} {}", own.name, own.value)));
+    let note = figures.iter().find_map(|own| own.note).map(|note| format!("; {note}"));
+    eprintln!("So far: {}{}", each.join(", "), note.unwrap_or_default());
+}
+
 impl Args {
     async fn measure(&self, benchmark: Benchmark, stop: &mut Stop) -> Result<Vec<Measurement>> {
         let place =
@@ -192,8 +199,15 @@ pub async fn run(args: Args) -> Result<()> {
     let (mut stop, mut measured) = (Stop::listen()?, Vec::new());
     let is_chosen =
         |own: &&Benchmark| args.name.map_or(**own != Benchmark::Soak, |name| name == **own);
-    for benchmark in Benchmark::value_variants().iter().filter(is_chosen) {
-        measured.extend(Box::pin(args.measure(*benchmark, &mut stop)).await?);
+    let mut chosen = Vec::from_iter(Benchmark::value_variants().iter().filter(is_chosen));
+    // It asks the most of the machine, and one that is too small should fail early.
+    chosen.sort_by_key(|own| **own != Benchmark::Fleet);
+    for benchmark in chosen {
+        let figures = Box::pin(args.measure(*benchmark, &mut stop)).await?;
+        if args.name.is_none() {
+            tell(&figures);
+        }
+        measured.extend(figures);
     }
     let row = |m: &Measurement| {
         let outcome = if m.met { "met" } else { "missed" };
