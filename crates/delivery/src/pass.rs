@@ -54,6 +54,10 @@ impl<'a, S: Status> Pass<'a, S> {
         self.schedule.begin(format!("{inputs:?}"), Instant::now())
     }
 
+    pub fn tools(&self) -> crate::Tools {
+        self.engine.tools.for_tenant(self.object.namespace())
+    }
+
     pub async fn save(&mut self) -> Result<(), ClusterError> {
         self.subject.write_status(&self.status).await
     }

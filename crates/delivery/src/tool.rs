@@ -3,10 +3,12 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::GoDuration;
 use farside_artifacts::tied_command;
+use farside_cluster::Lanes;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -14,15 +16,32 @@ use tokio::sync::Semaphore;
 
 const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const MAX_OUTPUT_BYTES: u64 = 128 << 20;
-const MAX_WAITING_ON_HOOKS: usize = 32;
+/// These may last for minutes, so no one tenant gets all of them.
+const WAITING_ON_HOOKS: usize = 48;
+const ONE_TENANT_WAITING_ON_HOOKS: usize = 32;
 
 /// The programs that the engine runs, and its turns at them.
+#[derive(Clone)]
 pub struct Tools {
     helm: PathBuf,
     pub(crate) kustomize: PathBuf,
     scratch: PathBuf,
-    working: Semaphore,
-    waiting_on_hooks: Semaphore,
+    working: Arc<Rota>,
+    waiting_on_hooks: Arc<Rota>,
+    /// Whose turns it takes.
+    tenant: String,
+}
+
+/// Only the head of each tenant's lane queues for a place, so tenants are served in rotation.
+struct Rota {
+    tenants: Lanes<String>,
+    places: Semaphore,
+}
+
+impl Rota {
+    fn new(places: usize, for_one_tenant: usize) -> Arc<Self> {
+        Arc::new(Self { tenants: Lanes::new(for_one_tenant), places: Semaphore::new(places) })
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,15 +59,29 @@ impl Tools {
             std::fs::remove_dir_all(&scratch)?;
         }
         std::fs::create_dir_all(&scratch)?;
+        let working = 2 * std::thread::available_parallelism().map_or(2, usize::from);
         Ok(Self {
             helm: helm.into(),
             kustomize: kustomize.into(),
             scratch,
-            working: Semaphore::new(
-                2 * std::thread::available_parallelism().map_or(2, usize::from),
-            ),
-            waiting_on_hooks: Semaphore::new(MAX_WAITING_ON_HOOKS),
+            working: Rota::new(working, working),
+            waiting_on_hooks: Rota::new(WAITING_ON_HOOKS, ONE_TENANT_WAITING_ON_HOOKS),
+            tenant: String::new(),
         })
+    }
+
+    pub(crate) fn for_tenant(&self, tenant: &str) -> Self {
+        Self { tenant: tenant.into(), ..self.clone() }
+    }
+
+    /// It lasts until the result is dropped.
+    async fn turn(&self, tool: Tool) -> impl Sized + use<'_> {
+        let rota = match tool {
+            Tool::Kustomize | Tool::Helm => &self.working,
+            Tool::HelmWithHooks => &self.waiting_on_hooks,
+        };
+        let in_lane = rota.tenants.of(self.tenant.clone()).acquire_owned().await;
+        (in_lane, rota.places.acquire().await)
     }
 
     /// A private folder that goes when dropped.
@@ -66,12 +99,11 @@ impl Tools {
         settings: &[(&str, String)],
         timeout: Duration,
     ) -> Result<Vec<u8>, String> {
-        let (name, program, turns) = match tool {
-            Tool::Kustomize => ("kustomize", &self.kustomize, &self.working),
-            Tool::Helm => ("helm", &self.helm, &self.working),
-            Tool::HelmWithHooks => ("helm", &self.helm, &self.waiting_on_hooks),
+        let (name, program) = match tool {
+            Tool::Kustomize => ("kustomize", &self.kustomize),
+            Tool::Helm | Tool::HelmWithHooks => ("helm", &self.helm),
         };
-        let _turn = turns.acquire().await;
+        let _turn = self.turn(tool).await;
         farside_cluster::lease::check_term().map_err(|error| error.to_string())?;
         let mut command = tokio::process::Command::from(tied_command(program));
         command.args(arguments).current_dir(folder).env("HOME", folder).env("TMPDIR", folder);
@@ -147,4 +179,35 @@ pub(crate) async fn off_thread<T: Send + 'static>(
     tokio::task::spawn_blocking(work)
         .await
         .unwrap_or_else(|_| Err("reading it crashed, which is a bug".into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of a flood's turns began before the one of a tenant who asked last.
+    async fn served_before_another(tool: Tool) -> (usize, usize) {
+        let (folder, served) = (tempfile::tempdir().unwrap(), parking_lot::Mutex::new(Vec::new()));
+        let tools = Tools::new(Path::new(""), Path::new(""), folder.path().join("s")).unwrap();
+        let ask = async |tenant| {
+            let tools = tools.for_tenant(tenant);
+            let _turn = tools.turn(tool).await;
+            served.lock().push(tenant);
+            tokio::task::yield_now().await;
+        };
+        let all = std::iter::repeat_n("flood", 2_000).chain(["other"]).map(&ask);
+        // Unconstrained, so that all have queued before any is done.
+        tokio::task::unconstrained(futures::future::join_all(all)).await;
+        let place = served.lock().iter().position(|tenant| *tenant == "other").unwrap();
+        (place, tools.working.places.available_permits())
+    }
+
+    #[tokio::test]
+    async fn a_flood_delays_another_tenant_by_one_round() {
+        for tool in [Tool::Kustomize, Tool::Helm] {
+            let (before, places) = served_before_another(tool).await;
+            assert!(before <= 2 * places, "{before} went first");
+        }
+        assert_eq!(served_before_another(Tool::HelmWithHooks).await.0, ONE_TENANT_WAITING_ON_HOOKS);
+    }
 }

@@ -31,6 +31,7 @@ impl Fillings {
 
 pub(super) async fn build(
     engine: &Engine,
+    tools: &Tools,
     source: &Available,
     spec: &KustomizationSpec,
     fillings: &Fillings,
@@ -41,7 +42,7 @@ pub(super) async fn build(
         .await
         .map_err(unusable)?;
     let origin = format!("{} at {}", source.source.reference(), source.artifact.revision);
-    build_tree(&engine.tools, tree, &origin, spec, fillings).await
+    build_tree(tools, tree, &origin, spec, fillings).await
 }
 
 /// With no variable filled in, and nothing decrypted.

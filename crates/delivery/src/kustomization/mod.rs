@@ -197,7 +197,7 @@ async fn start_round(
         pass.save().await?;
     }
 
-    let manifests = build::build(pass.engine, source, spec, fillings).await?;
+    let manifests = build::build(pass.engine, &pass.tools(), source, spec, fillings).await?;
     let applied =
         tokio::time::timeout(spec.timeout(), apply_all(pass, spec, site, manifests, is_new)).await;
     let applied = applied.map_err(|_| {

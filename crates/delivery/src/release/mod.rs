@@ -96,7 +96,7 @@ impl Delivery for HelmRelease {
         }
         let site = pass.target(Reason::RESTClientError).await?;
         let helm = Helm {
-            tools: &pass.engine.tools,
+            tools: &pass.tools(),
             cluster: site.cluster(),
             address: &address,
             spec,
@@ -142,7 +142,7 @@ impl Delivery for HelmRelease {
         uninstall(
             pass,
             &Helm {
-                tools: &pass.engine.tools,
+                tools: &pass.tools(),
                 cluster: &cluster,
                 address: &address,
                 spec,
