@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use aws_lc_rs::digest;
 use farside_api::Digest;
 use futures::TryStreamExt;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
@@ -87,15 +88,38 @@ impl Bucket {
                 }
                 _ => bail!("it is written s3://BUCKET[/PREFIX] or file:///FOLDER"),
             };
-            let listed =
-                store.list_with_delimiter(Some(&"releases".into())).await.map_err(trouble)?;
-            let is_later = |own: &&Key| is_later_name(own.filename().unwrap_or_default(), "v1");
-            if let Some(later) = listed.common_prefixes.iter().find(is_later) {
-                bail!("a later Farside wrote {later}; run that one");
-            }
-            Ok(Self(store))
+            let bucket = Self(store);
+            bucket.refuse_later_format().await?;
+            Ok(bucket)
         };
         open.await.with_context(|| format!("cannot use the store {url}"))
+    }
+
+    async fn folders_in(&self, folder: &Key) -> io::Result<Vec<Key>> {
+        Ok(self.0.list_with_delimiter(Some(folder)).await.map_err(trouble)?.common_prefixes)
+    }
+
+    async fn refuse_later_format(&self) -> Result<()> {
+        let namespaces = self.folders_in(&"packages".into()).await?.into_iter();
+        let packages = namespaces.flat_map(|own| [format!("{own}/images").into(), own]);
+        for shelf in Vec::from_iter(packages.chain(["releases".into()])) {
+            for found in self.folders_in(&shelf).await? {
+                let is_later = is_later_name(found.filename().unwrap_or_default(), "v1");
+                ensure!(!is_later, "a later Farside wrote {found}; run that one");
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads it whole.
+    pub async fn is_sound(&self, shelf: &str, digest: &Digest) -> io::Result<bool> {
+        let found = crate::absent_or(self.0.get(&key(shelf, digest)).await.map_err(trouble))?;
+        let Some(found) = found else { return Ok(false) };
+        let (mut chunks, mut hash) = (found.into_stream(), digest::Context::new(&digest::SHA256));
+        while let Some(chunk) = chunks.try_next().await.map_err(trouble)? {
+            hash.update(&chunk);
+        }
+        Ok(Digest::from_hash(hash.finish()) == *digest)
     }
 
     pub async fn has(&self, shelf: &str, digest: &Digest) -> io::Result<bool> {

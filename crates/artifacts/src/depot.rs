@@ -128,7 +128,20 @@ impl Shelf {
         }
     }
 
-    /// The same for one that has just arrived, as the bucket's may be damaged.
+    /// Whether nobody need send it again. A damaged blob in the bucket is mended from a sound copy.
+    pub async fn holds_whole(&self, digest: &Digest) -> io::Result<bool> {
+        if absent_or(self.get(digest).await)?.is_none() || !self.is_sound(digest).await {
+            return Ok(false);
+        }
+        if let Some(shared) = &self.shared
+            && !shared.bucket.is_sound(&self.name, digest).await?
+        {
+            self.replace(digest).await?;
+        }
+        Ok(true)
+    }
+
+    /// Keeps one that has just arrived, as the bucket's may be damaged.
     pub async fn replace(&self, digest: &Digest) -> io::Result<()> {
         let Some(shared) = &self.shared else { return Ok(()) };
         shared.bucket.upload(&self.name, digest, &self.local.path(digest)).await
@@ -222,11 +235,15 @@ mod tests {
         let bucket = two.folder.path().join("bucket");
         std::fs::write(Blobs::at(&bucket.join("packages/team")).path(&two.digest), "torn").unwrap();
         assert_eq!(absent_or(b.archives("team").get(&two.digest).await).unwrap(), None);
-        a.archives("team").replace(&two.digest).await.unwrap();
+        assert!(!b.archives("team").holds_whole(&two.digest).await.unwrap());
+        assert!(a.archives("team").holds_whole(&two.digest).await.unwrap());
         assert!(b.archives("team").get(&two.digest).await.is_ok());
 
-        std::fs::create_dir_all(bucket.join("releases/v2")).unwrap();
-        let refusal = format!("{:#}", two.open("b").await.err().unwrap());
-        assert!(refusal.contains("a later Farside wrote releases/v2"), "{refusal}");
+        for later in ["releases/v2", "packages/team/v2", "packages/other/images/v2"] {
+            std::fs::create_dir_all(bucket.join(later)).unwrap();
+            let refusal = format!("{:#}", two.open("b").await.err().unwrap());
+            assert!(refusal.contains(&format!("a later Farside wrote {later}")), "{refusal}");
+            std::fs::remove_dir(bucket.join(later)).unwrap();
+        }
     }
 }

@@ -164,7 +164,13 @@ impl<'a> Leadership<'a> {
     ) -> Result<Option<Self>, ClusterError> {
         let lease = match cluster.get(&seat.lease()).await? {
             Some(lease) => lease,
-            None => cluster.apply("farside", &seat.lease().manifest(json!({}))).await?,
+            None => {
+                if seen.0.is_some() {
+                    // It was deleted, and its holder may not know yet.
+                    sleep(RENEW_DEADLINE).await;
+                }
+                cluster.apply("farside", &seat.lease().manifest(json!({}))).await?
+            }
         };
         let is_taken = holder(&lease).is_some_and(|other| other != identity);
         if seen.0 != lease.metadata.resource_version {

@@ -84,9 +84,9 @@ pub(crate) async fn check(
     request: HeaderMap,
 ) -> Result<Response, Denial> {
     let (_, blobs) = admit(&proxy, &caller, &request, &place, "create").await?;
-    let held = match absent_or(blobs.keep(&place.digest).await) {
-        Ok(Some(())) if blobs.is_sound(&place.digest).await => Ok(Held::Whole),
-        Ok(_) => blobs.local.receive(&place.digest).map(|blob| Held::Bytes(blob.received())),
+    let held = match blobs.holds_whole(&place.digest).await {
+        Ok(true) => Ok(Held::Whole),
+        Ok(false) => blobs.local.receive(&place.digest).map(|blob| Held::Bytes(blob.received())),
         Err(error) => Err(error),
     };
     Ok(held.map_or_else(failure, |held| Json(held).into_response()))

@@ -195,9 +195,12 @@ impl Keeper {
         others.retain(|other| other.uid() != package.uid());
         let (depot, namespace) = (&self.library.depot, package.namespace());
         let (archives, images) = (depot.archives(namespace), depot.images(namespace));
+        // To a leader that was frozen here, what was uploaded meanwhile would look unclaimed.
+        let has_lapsed = || farside_cluster::lease::check_term().is_err();
         let clear = async {
             let is_wanted = |digest: &Digest, age| {
-                others.iter().any(|other| names(other, digest))
+                has_lapsed()
+                    || others.iter().any(|other| names(other, digest))
                     || (age < GRACE && !names(package, digest))
             };
             archives.retain(is_wanted).await?;
@@ -205,7 +208,7 @@ impl Keeper {
             let kept = parts(&images, &others).await?;
             images
                 .retain(|digest, age| {
-                    kept.contains(digest) || (age < GRACE && !own.contains(digest))
+                    has_lapsed() || kept.contains(digest) || (age < GRACE && !own.contains(digest))
                 })
                 .await
         };

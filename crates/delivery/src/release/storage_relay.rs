@@ -57,6 +57,9 @@ async fn pass_on(State(route): State<Arc<Route>>, mut head: Parts, body: Bytes) 
     else {
         return StatusCode::NOT_FOUND.into_response();
     };
+    if let Err(error) = farside_cluster::lease::check_term() {
+        return (StatusCode::BAD_GATEWAY, error.to_string()).into_response();
+    }
     head.uri = uri;
     head.headers.remove(header::HOST);
     match route.cluster.client().send(Request::from_parts(head, body.into())).await {

@@ -120,6 +120,17 @@ fn claim(state: &Path) -> Result<(PathBuf, File)> {
     Ok((state.canonicalize()?, lock))
 }
 
+/// The lock on `state` proves that an earlier holder of this name is dead, so a restart need not
+/// wait. It proves that of one folder under one kernel, whatever their names.
+fn identity(state: &Path) -> Result<String> {
+    use std::os::unix::fs::MetadataExt;
+    let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let folder = state.metadata()?;
+    let place = format!("{boot} {} {} {}", folder.dev(), folder.ino(), state.display());
+    Ok(format!("{machine}-{}", &sha256_hex(place.as_bytes())[..12]))
+}
+
 fn refuse_later_stores(state: &Path) -> Result<()> {
     let namespaces = state.join("packages").read_dir().into_iter().flatten().flatten();
     let packages = namespaces.flat_map(|own| [own.path().join("images"), own.path()]);
@@ -183,10 +194,7 @@ impl Controllers {
         let (state, _lock) = claim(&state)
             .with_context(|| format!("cannot use {}; give another --state-dir", state.display()))?;
         refuse_later_stores(&state)?;
-        // The lock proves that an earlier holder of this name is dead, so a restart need not wait.
-        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let identity =
-            format!("{machine}-{}", &sha256_hex(state.as_os_str().as_encoded_bytes())[..12]);
+        let identity = identity(&state)?;
         allow_all_files();
         cluster.take_turns();
         stop.unless_asked(async { Ok(ensure_namespace(&cluster).await?) }).await?;

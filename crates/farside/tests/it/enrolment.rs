@@ -163,6 +163,9 @@ async fn roles_survive_races_repeats_a_flood_and_a_restart() {
         [[Role::Control; 3].as_slice(), &[Role::Worker; 2]].concat()
     );
 
+    let theirs = ObjectRef::new(kinds::SITE, "kube-public", case.name);
+    case.hub.apply("test", &theirs.manifest(json!({"spec": {}}))).await.unwrap();
+    case.says(&theirs, "Waiting", "").await;
     let mut refusal = None;
     while refusal.is_none() {
         refusal = join_all((0..50).map(|_| nodes[0].register(&site, &token)))
@@ -170,7 +173,14 @@ async fn roles_survive_races_repeats_a_flood_and_a_restart() {
             .into_iter()
             .find_map(Result::err);
     }
-    assert_eq!(refusal.unwrap().reason, Reason::TooManyRequests);
+    let refusal = refusal.unwrap();
+    assert_eq!(refusal.reason, Reason::TooManyRequests);
+    assert!(refusal.retry_after.is_some_and(|pause| !pause.is_zero()), "{refusal:?}");
+    // Another tenant at the same address is still heard out.
+    for outcome in join_all((0..50).map(|_| nodes[0].register(&theirs, &token))).await {
+        assert_eq!(outcome.unwrap_err().reason, Reason::WrongSite);
+    }
+    case.hub.delete(&theirs).await.unwrap();
     signal_hub(&case, Signal::KILL);
     renewals(&case, 2).await;
     register(&nodes).await;

@@ -84,7 +84,15 @@ async fn killing_either_of_two_in_a_rollout_loses_nothing() {
             case.word_at("site-2").await == Some(round.to_string())
         })
         .await;
+        let killed_at = std::time::Instant::now();
         set_power(case.layout, &name, false).await.unwrap();
+        for site in SITES {
+            eventually("kubectl works", async || {
+                case.run(site, "kubectl get nodes").status.success()
+            })
+            .await;
+        }
+        eprintln!("with {name} down, kubectl reached both sites in {:.1?}", killed_at.elapsed());
         open("site-2").await;
         let status = case
             .until_rollout(&format!("replicas-{}", round + 1), |own| {

@@ -16,7 +16,7 @@ use axum::http::request::Parts;
 use axum::routing::{get, post};
 use axum::{Extension, Router};
 use farside_api::site::{KeyId, RegistrationSpec, SiteSpec, SiteStatus};
-use farside_api::{Object, ObjectRef, kinds};
+use farside_api::{Object, ObjectRef, is_label, kinds};
 use farside_artifacts::absent_or;
 use farside_cluster::Observer;
 use farside_link::protocol::{Reason, Refusal, SignedRelease, path};
@@ -34,7 +34,8 @@ const IDLE: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 struct Limits {
-    strangers: Limiter,
+    /// By address, and by tenant if the site exists, as a balancer may hide who calls.
+    strangers: Limiter<(std::net::IpAddr, Option<String>)>,
     /// A node that has a certificate pays for itself, as a fleet may come through one balancer.
     nodes: Limiter<KeyId>,
     enrolling: queue::Queue,
@@ -81,6 +82,12 @@ impl FromRequestParts<Arc<Fleet>> for Visitor {
             site: String,
         }
         let bad = |why| Refusal::new(Reason::BadRequest, why);
+        let site = match Path::from_request_parts(request, fleet).await {
+            Ok(Path(Names { tenant, site })) if is_label(&tenant) && is_label(&site) => {
+                Some(ObjectRef::new(kinds::SITE, &tenant, &site))
+            }
+            _ => None,
+        };
         let caller = request.extensions.get::<Arc<Caller>>().ok_or_else(|| bad("no connection"))?;
         let limits =
             request.extensions.get::<Arc<Limits>>().ok_or_else(|| bad("no limits"))?.clone();
@@ -88,7 +95,14 @@ impl FromRequestParts<Arc<Fleet>> for Visitor {
         let flaw = caller.peer.as_ref().and_then(|peer| peer.verify(authority).err());
         let is_admitted = match caller.peer.as_ref().filter(|_| flaw.is_none()) {
             Some(node) => limits.nodes.admits(node.key_id(), now),
-            None => limits.strangers.admits(caller.address, now),
+            None => {
+                let found = match &site {
+                    Some(site) => Observer::default().get(fleet.hub(), site).await.ok().flatten(),
+                    None => None,
+                };
+                let tenant = found.map(|own| own.namespace().to_owned());
+                limits.strangers.admits((caller.address, tenant), now)
+            }
         };
         if !is_admitted {
             return Err(Refusal::put_off(
@@ -100,13 +114,8 @@ impl FromRequestParts<Arc<Fleet>> for Visitor {
             .peer
             .clone()
             .ok_or_else(|| bad("prove the node's key with a client certificate"))?;
-        let Path(Names { tenant, site }) =
-            Path::from_request_parts(request, fleet).await.map_err(|_| bad("a bad path"))?;
-        if !farside_api::is_label(&tenant) || !farside_api::is_label(&site) {
-            return Err(bad("the tenant or the site is not a valid name"));
-        }
-        let (site, flaw) =
-            (ObjectRef::new(kinds::SITE, &tenant, &site), flaw.map(|own| own.to_string()));
+        let site = site.ok_or_else(|| bad("the tenant or the site is not a valid name"))?;
+        let flaw = flaw.map(|own| own.to_string());
         Ok(Self { fleet: fleet.clone(), site, peer, flaw, limits })
     }
 }

@@ -151,6 +151,10 @@ impl Args {
         };
         let lead = async {
             post.turn().await;
+            if !is_alone {
+                // A later replica may have started while this one waited.
+                ensure_crds(hub, farside_crds()).await?;
+            }
             webhook.install().await?;
             farside_fleet::publish(hub, &fleet.info).await?;
             self.controllers.set_ready();
@@ -164,14 +168,14 @@ impl Args {
             }
         };
         tokio::select! {
-                    biased;
-                    outcome = fleet.serve(for_nodes) => outcome,
-                    () = proxy => Ok(()),
-                    () = webhook.serve(for_api_server) => Ok(()),
-                    outcome = replicas => outcome,
-        never = give_back_memory() => match never {},
-                    outcome = Box::pin(lead) => outcome,
-                }
+            biased;
+            outcome = fleet.serve(for_nodes) => outcome,
+            () = proxy => Ok(()),
+            () = webhook.serve(for_api_server) => Ok(()),
+            outcome = replicas => outcome,
+            never = give_back_memory() => match never {},
+            outcome = Box::pin(lead) => outcome,
+        }
     }
 }
 

@@ -94,14 +94,17 @@ impl Run {
     }
 
     /// Uploads packages, one after another, and notes those that the hub said it had.
-    async fn upload(&self, acknowledged: &mut Vec<String>) {
-        for number in 0.. {
-            let name = format!("{}-note-{number}", self.case.name);
-            let folder = self.case.package(&name, "1.0-1", "", &[("part", json!({}))]);
-            let line = format!("farside app upload {folder} --package-only");
-            if self.case.run_beside("hub", &line).await.status.success() {
-                acknowledged.push(name);
-            }
+    /// The package's name, if the hub acknowledged it.
+    async fn upload(&self, number: u32) -> Option<String> {
+        let name = format!("{}-note-{number}", self.case.name);
+        let folder = self.case.package(&name, "1.0-1", "", &[("part", json!({}))]);
+        let line = format!("farside app upload {folder} --package-only");
+        self.case.run_beside("hub", &line).await.status.success().then_some(name)
+    }
+
+    async fn keep_uploading(&self, acknowledged: &mut Vec<String>) {
+        for number in 1.. {
+            acknowledged.extend(self.upload(number).await);
             tokio::time::sleep(Duration::from_secs(4)).await;
         }
     }
@@ -201,7 +204,8 @@ impl Run {
         for name in &self.sites {
             self.case.label(name, json!({"pair": "faults"})).await;
         }
-        let (mut acknowledged, mut rebooted) = (Vec::new(), BTreeSet::new());
+        let first = self.upload(0).await.expect("an upload fails before any fault");
+        let (mut acknowledged, mut rebooted) = (vec![first], BTreeSet::new());
         let work = async {
             let rollout = self.begin(schedule.work, seed).await;
             let faults = async {
@@ -212,7 +216,7 @@ impl Run {
             };
             tokio::select! {
                 () = faults => {}
-                () = self.upload(&mut acknowledged) => {}
+                () = self.keep_uploading(&mut acknowledged) => {}
             }
             self.completes(&rollout).await;
         };
