@@ -155,3 +155,16 @@ async fn a_leader_that_was_frozen_past_its_lease_writes_nothing_more() {
     logged(&log, "lost the Lease").await;
     assert_eq!(written().await, before);
 }
+
+#[tokio::test]
+#[ignore = "long; .ci/faults runs it"]
+async fn a_deleted_lease_is_not_taken_while_its_holder_may_still_act() {
+    let bare = Bare::start("deleted-lease").await;
+    let mut first = Leadership::acquire(&bare.cluster, Seat::Hub, "first").await.unwrap();
+    let (_second, log) = bare.start_hub("--engine off");
+    logged(&log, "waiting for the Lease").await;
+    bare.cluster.delete(&lease()).await.unwrap();
+    assert!(first.hold().await.to_string().contains("deleted"));
+    assert!(!std::fs::read_to_string(&log).unwrap().contains("holding the Lease"));
+    logged(&log, "holding the Lease").await;
+}
