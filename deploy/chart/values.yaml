@@ -34,6 +34,7 @@ clusterAdmin: false
 
 # text or json.
 logFormat: text
+# A hub needs 90 KiB more for each site.
 resources:
   requests: {cpu: 20m, memory: 64Mi}
 priorityClassName: ""
