@@ -27,6 +27,10 @@ impl<S> Intake<S> {
     pub fn new(stream: S) -> Self {
         Self { stream, unread: None }
     }
+
+    pub fn stream(&self) -> &S {
+        &self.stream
+    }
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Intake<S> {

@@ -305,7 +305,10 @@ impl Server {
                     return;
                 };
                 drop((turn, counted));
-                let session = stream.get_ref().1;
+                let (intake, session) = stream.get_ref();
+                // We send no ticket that would acknowledge the handshake's end, and a caller with
+                // Nagle's rule, such as kube, would hold its first request 40 ms for that.
+                let _ = intake.stream().set_quickack(true);
                 let peer = session.peer_certificates().and_then(Peer::of);
                 let caller = Caller {
                     address: from.ip(),

@@ -44,11 +44,17 @@ impl Pass<'_> {
             Some(target) => target,
             None => {
                 let target = Arc::new(self.target(operation).await?);
-                match target.wanted.is_empty() {
-                    true => self.drop_function().await?,
-                    false => self.keep_function(target.number).await?,
-                }
-                self.prepare(&site, &target).await?;
+                let function = self.function();
+                let declare = async {
+                    match target.wanted.is_empty() {
+                        true => function.remove().await.map(|()| None),
+                        false => function.keep(target.number).await,
+                    }
+                };
+                // Neither is cut short by the other's failure, as `prepare` records what it makes.
+                let (declared, prepared) = tokio::join!(declare, self.prepare(&site, &target));
+                declared?.into_iter().for_each(|warning| self.warn(warning));
+                prepared?;
                 self.memory.target.insert(target).clone()
             }
         };

@@ -52,7 +52,7 @@ impl Pass<'_> {
                 for release in &releases {
                     self.abandon(release).await?;
                 }
-                self.drop_function().await?;
+                self.function().remove().await?;
                 self.warn(format!("its releases were left at the site: {error}"));
                 self.status.releases.clear();
                 return Ok(Progress::Done);
@@ -75,7 +75,7 @@ impl Pass<'_> {
         self.status.releases =
             releases.iter().filter(|_| !matches!(progress, Progress::Done)).map(entry).collect();
         if matches!(progress, Progress::Done) {
-            self.drop_function().await?;
+            self.function().remove().await?;
             if let Some(site) = site {
                 self.withdraw(&site, None).await?;
             }
