@@ -90,6 +90,10 @@ async fn a_deleted_function_stays_until_its_pods_are_gone() {
     );
     assert!(case.farside("nf wait ending").contains("is Ready"));
     assert!(case.farside("nf show ending").contains("Kustomization/ending   Ready=True"));
+    let listed = case.farside("nf list");
+    let is_its_row =
+        |line: &str| line.split_whitespace().take(4).eq(["default", "ending", "Ready", "site-1"]);
+    assert!(listed.lines().any(is_its_row), "{listed}");
     // The stored status still says Ready for a moment, and must not be believed.
     case.change(&part, json!({"path": "nowhere"})).await;
     assert!(failed(case.run("hub", "farside nf wait ending")).contains("is Failed"));
