@@ -8,14 +8,17 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aws_lc_rs::digest;
 use farside_api::Digest;
-use futures::TryStreamExt;
+use futures::{Stream, StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path as Key;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{
+    ClientConfigKey, GetResult, GetResultPayload, ObjectStore, ObjectStoreExt, RetryConfig,
+};
 use tokio::io::AsyncWriteExt;
+use tokio_util::io::ReaderStream;
 use url::Url;
 
 use crate::{Blobs, is_later_name};
@@ -25,6 +28,7 @@ const RETRIES: usize = 3;
 /// For one request, which may be for a file of gigabytes.
 const TIMEOUT: &str = "30m";
 const PARTS_AT_ONCE: usize = 2;
+const CHUNK_BYTES: usize = 1 << 20;
 
 pub(crate) struct Bucket(Arc<dyn ObjectStore>);
 
@@ -50,6 +54,16 @@ fn trouble(error: object_store::Error) -> io::Error {
                 cause.split('<').next().unwrap_or_default().trim_end_matches([':', ' ', '\n']);
             io::Error::other(format!("the store fails: {cause}"))
         }
+    }
+}
+
+/// The library would read a file 8 KiB at a time, with a change of thread for each.
+fn chunks(found: GetResult) -> impl Stream<Item = io::Result<impl AsRef<[u8]>>> {
+    match found.payload {
+        GetResultPayload::File(file, _) => {
+            ReaderStream::with_capacity(tokio::fs::File::from(file), CHUNK_BYTES).left_stream()
+        }
+        GetResultPayload::Stream(chunks) => chunks.map_err(trouble).right_stream(),
     }
 }
 
@@ -115,9 +129,9 @@ impl Bucket {
     pub async fn is_sound(&self, shelf: &str, digest: &Digest) -> io::Result<bool> {
         let found = crate::absent_or(self.0.get(&key(shelf, digest)).await.map_err(trouble))?;
         let Some(found) = found else { return Ok(false) };
-        let (mut chunks, mut hash) = (found.into_stream(), digest::Context::new(&digest::SHA256));
-        while let Some(chunk) = chunks.try_next().await.map_err(trouble)? {
-            hash.update(&chunk);
+        let (mut chunks, mut hash) = (chunks(found), digest::Context::new(&digest::SHA256));
+        while let Some(chunk) = chunks.try_next().await? {
+            hash.update(chunk.as_ref());
         }
         Ok(Digest::from_hash(hash.finish()) == *digest)
     }
@@ -128,11 +142,11 @@ impl Bucket {
 
     /// One that is damaged counts as missing, so that it is asked for again.
     pub async fn download(&self, shelf: &str, digest: &Digest, to: &Blobs) -> io::Result<()> {
-        let mut chunks = self.0.get(&key(shelf, digest)).await.map_err(trouble)?.into_stream();
+        let mut chunks = chunks(self.0.get(&key(shelf, digest)).await.map_err(trouble)?);
         let mut blob = to.receive(digest)?;
         blob.start_over()?;
-        while let Some(chunk) = chunks.try_next().await.map_err(trouble)? {
-            blob.write(&chunk)?;
+        while let Some(chunk) = chunks.try_next().await? {
+            blob.write(chunk.as_ref())?;
         }
         match tokio::task::spawn_blocking(move || blob.finish()).await? {
             Err(error) if error.kind() == ErrorKind::InvalidData => Err(ErrorKind::NotFound.into()),
@@ -142,7 +156,7 @@ impl Bucket {
 
     pub async fn upload(&self, shelf: &str, digest: &Digest, file: &Path) -> io::Result<()> {
         let mut source =
-            tokio::io::BufReader::with_capacity(1 << 20, tokio::fs::File::open(file).await?);
+            tokio::io::BufReader::with_capacity(CHUNK_BYTES, tokio::fs::File::open(file).await?);
         let mut writer =
             BufWriter::new(self.0.clone(), key(shelf, digest)).with_max_concurrency(PARTS_AT_ONCE);
         let outcome = match tokio::io::copy_buf(&mut source, &mut writer).await {

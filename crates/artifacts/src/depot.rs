@@ -32,6 +32,7 @@ struct Shared {
 }
 
 /// The Releases' files, or one namespace's archives or images.
+#[derive(Clone)]
 pub struct Shelf {
     /// What is added here is the hub's only once it has been [kept](Self::keep).
     pub local: Blobs,
@@ -103,18 +104,23 @@ impl Shelf {
         let changed = || file.metadata()?.modified();
         let Some(shared) = &self.shared else { return changed().map(|_| file.clone()) };
         let copy = shared.copies.lock().entry(file.clone()).or_default().clone();
-        let mut checked = copy.lock().await;
+        let mut checked = copy.lock_owned().await;
         if checked.is_some() && *checked == changed().ok() {
             return Ok(file);
         }
-        if !self.is_sound(digest).await
-            && let Err(error) = shared.bucket.download(&self.name, digest, &self.local).await
-        {
-            shared.copies.lock().remove(&file);
-            return Err(error);
-        }
-        *checked = Some(changed()?);
-        Ok(file)
+        // A large copy may take longer than any one caller waits, so it goes on without them.
+        let (shelf, shared, digest) = (self.clone(), shared.clone(), digest.clone());
+        let mend = async move {
+            if !shelf.is_sound(&digest).await
+                && let Err(error) = shared.bucket.download(&shelf.name, &digest, &shelf.local).await
+            {
+                shared.copies.lock().remove(&file);
+                return Err(error);
+            }
+            *checked = Some(file.metadata()?.modified()?);
+            Ok(file)
+        };
+        tokio::spawn(mend).await?
     }
 
     /// Makes sure that every replica can get a blob which this one can.
@@ -182,6 +188,8 @@ impl Shelf {
 
 #[cfg(test)]
 mod tests {
+    use futures::FutureExt;
+
     use super::*;
 
     struct Two {
@@ -226,6 +234,17 @@ mod tests {
         assert_eq!(absent_or(a.archives("team").get(digest).await).unwrap(), None);
         shelf.keep(digest).await.unwrap();
         assert!(a.archives("team").get(digest).await.is_ok());
+    }
+
+    #[tokio::test]
+    async fn a_copy_is_finished_though_its_caller_gives_up() {
+        let two = Two::new();
+        let (_, b) = (two.open("a").await.unwrap(), two.open("b").await.unwrap());
+        let shelf = b.archives("team");
+        assert!(shelf.get(&two.digest).now_or_never().is_none());
+        let copy = b.shared.unwrap().copies.lock()[&shelf.local.path(&two.digest)].clone();
+        assert!(copy.lock().await.is_some());
+        assert!(shelf.is_sound(&two.digest).await);
     }
 
     #[tokio::test]
