@@ -15,8 +15,8 @@ use crate::names;
 const MAX_CAUSE_BYTES: usize = 2000;
 
 impl Pass<'_> {
-    pub(super) async fn succeed(&mut self) -> Result<()> {
-        let Some(operation) = self.status.operation.clone() else { return Ok(()) };
+    pub(super) fn succeed(&mut self) {
+        let Some(operation) = self.status.operation.clone() else { return };
         let (outcome, state) = match (Phase::of(&operation), &operation.failure) {
             (Phase::Removing, _) => (Outcome::Succeeded, AppState::Uploaded),
             (_, Some(cause)) => {
@@ -35,7 +35,7 @@ impl Pass<'_> {
                 (Outcome::Succeeded, AppState::Applied)
             }
         };
-        self.settle(outcome, state).await
+        self.settle(outcome, state);
     }
 
     pub(super) async fn fail(&mut self, mut cause: String) -> Result<()> {
@@ -68,16 +68,14 @@ impl Pass<'_> {
         self.status.cause = Some(format!("the {} failed: {cause}", operation.kind));
         operation.failure = Some(cause);
         self.status.operation = Some(operation);
-        self.settle(Outcome::Failed, state).await
+        self.settle(Outcome::Failed, state);
+        Ok(())
     }
 
-    async fn settle(&mut self, outcome: Outcome, state: AppState) -> Result<()> {
+    fn settle(&mut self, outcome: Outcome, state: AppState) {
         self.close(outcome);
-        self.status.settled_state = state;
+        (self.status.settled_state, self.has_settled) = (state, true);
         *self.memory = Memory::default();
-        // What this leaves goes after the next operation.
-        let _ = self.tidy(false).await;
-        Ok(())
     }
 
     /// Moves the operation, if there is one, to the history.

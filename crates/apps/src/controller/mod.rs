@@ -74,6 +74,8 @@ struct Pass<'a> {
     status: AppStatus,
     /// When to look again though nothing has changed.
     due: Option<Instant>,
+    /// An operation has ended in this pass.
+    has_settled: bool,
 }
 
 /// How far a phase has come.
@@ -108,6 +110,7 @@ impl Reconciler for Keeper {
             status,
             app,
             due: None,
+            has_settled: false,
         };
         let report = match pass.run().await {
             Ok(report) => {
@@ -131,6 +134,11 @@ impl Reconciler for Keeper {
             return Ok(Next::OnChange);
         }
         pass.save(&report).await?;
+        // Only now does the stored history do without those revisions, and nobody waits for this.
+        if pass.has_settled && pass.status.operation.is_none() {
+            // What this leaves goes after the next operation.
+            let _ = pass.tidy(false).await;
+        }
         Ok(pass.due.map_or(Next::OnChange, Next::At))
     }
 }
@@ -202,7 +210,7 @@ impl<'a> Pass<'a> {
                     .map(|cause| format!("; the {} failed: {cause}", operation.kind));
                 return Ok(Some(Report::Working(what + &failure.collect::<String>())));
             }
-            Ok(Progress::Done) => self.succeed().await?,
+            Ok(Progress::Done) => self.succeed(),
             Ok(Progress::Failed(cause)) => self.fail(cause).await?,
             Err(error) if is_passing(&error) => return Err(error),
             Err(error) => self.fail(format!("{error:#}")).await?,
