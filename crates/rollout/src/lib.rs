@@ -10,6 +10,7 @@ mod facts;
 mod observe;
 mod pass;
 mod plan;
+mod reading;
 mod signs;
 mod snapshot;
 

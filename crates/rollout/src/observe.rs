@@ -1,6 +1,5 @@
 //! How far each site is in one Rollout, and how well it serves.
 
-use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::time::Duration;
 
@@ -143,9 +142,8 @@ impl<'a> Observer<'a> {
     }
 
     pub fn look(&mut self, place: Place<'a>, clocks: &mut Clocks) -> (Site<'a>, Observed<'a>) {
-        static NO_LABELS: BTreeMap<String, String> = BTreeMap::new();
         let (site, track) = (place.site, self.own.spec.track());
-        let assigned = place.facts.assigned.as_ref();
+        let assigned = place.facts.assigned.as_deref();
         let takes =
             |newer: &&Known| newer.spec.selector.as_ref().is_none_or(|own| own.matches(site));
         let is_foreign = self.newer.iter().any(takes)
@@ -175,13 +173,13 @@ impl<'a> Observer<'a> {
         let is_started = !matches!(stage, Stage::Pending | Stage::Outside | Stage::Skipped(_));
         let wave =
             assigned.filter(|own| is_started && own.rollout == self.own.name).map(|own| own.wave);
-        let (name, labels) =
-            (place.facts.name.as_str(), site.metadata.labels.as_ref().unwrap_or(&NO_LABELS));
+
         let is_reachable = place.is_reachable();
         (
             Site {
-                name,
-                labels,
+                name: &place.facts.name,
+                labels: &site.metadata.labels,
+                groups: &place.facts.groups,
                 is_reachable,
                 standing,
                 stage,
@@ -238,9 +236,7 @@ impl<'a> Observer<'a> {
             None => {}
         }
         let obstacle = match (&self.snapshot.cargo, place.runs(track).zip(goal)) {
-            (Cargo::Revision { renderer, .. }, _) if !undoes => {
-                facts.lack.get_or_init(|| renderer.check(place.site).err()).clone()
-            }
+            (Cargo::Revision { .. }, _) if !undoes => facts.lack.as_deref().map(String::from),
             (Cargo::Releases(all), Some((from, to))) => {
                 let known = self.obstacles.entry((from, to));
                 known.or_insert_with(|| obstacle(all, from, to, undoes)).clone()

@@ -1,5 +1,7 @@
 //! What the objects on the hub say of one site.
 
+use std::cell::LazyCell;
+
 use farside_api::app::APP_REVISION;
 use farside_api::app_set::REVISION;
 use farside_api::rollout::{Assignment, Track};
@@ -9,7 +11,8 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::facts::{AppFacts, Facts, FunctionFacts, Read, SiteFacts};
+use crate::facts::{AppFacts, Facts, FunctionFacts, SiteFacts};
+use crate::reading::{Read, field};
 
 /// What a site shows of the change that it was assigned.
 #[derive(Debug, Clone, PartialEq)]
@@ -50,9 +53,13 @@ pub(crate) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-pub(crate) fn ready(object: &Object) -> &Value {
-    let mut all = object.body["status"]["conditions"].as_array().into_iter().flatten();
-    all.find(|condition| condition["type"] == READY).unwrap_or(&Value::Null)
+pub(crate) fn ready_in(status: &Value) -> &Value {
+    let all = field(status, "conditions").as_array().map_or(&[][..], Vec::as_slice);
+    all.iter().find(|condition| text(field(condition, "type")) == READY).unwrap_or(&Value::Null)
+}
+
+fn ready(object: &Object) -> &Value {
+    ready_in(&object.body["status"])
 }
 
 fn message(object: &Object) -> String {
@@ -67,13 +74,13 @@ fn is_observed(object: &Object) -> bool {
     object.body["status"]["observedGeneration"] == object.generation()
 }
 
-pub(crate) fn state_of(function: &Object) -> &str {
-    text(&function.body["status"]["nfoNfDeploymentStatus"])
+pub(crate) fn state_in(status: &Value) -> &str {
+    text(field(status, "nfoNfDeploymentStatus"))
 }
 
 fn sign_of(function: &Object) -> Sign {
     let said = || format!("{}: {}", function.reference(), message(function));
-    match state_of(function) {
+    match state_in(&function.body["status"]) {
         _ if !is_observed(function) => {
             Sign::Working(format!("waiting for {}", function.reference()))
         }
@@ -86,20 +93,28 @@ fn sign_of(function: &Object) -> Sign {
 
 impl<'a> Index<'a> {
     pub fn of(all: &'a Facts) -> Self {
-        let places: HashMap<_, _> =
-            all.sites.iter().map(|site| site.facts.name.as_str()).zip(0..).collect();
+        let name = |site: &'a Read<SiteFacts>| site.facts.name.as_str();
+        let places = LazyCell::new(|| HashMap::from_iter(all.sites.iter().map(name).zip(0..)));
+        // Apps and functions are named after their sites, so mostly the next site is the one.
+        let mut next = 0;
+        let mut find = |site: &str| {
+            let is_next = all.sites.get(next).map(name) == Some(site);
+            let at = if is_next { next } else { *places.get(site)? };
+            next = (at + 1) % all.sites.len();
+            Some(at)
+        };
         let mut apps = vec![None; all.sites.len()];
         for Read { object, facts } in &all.apps {
             if let Some(own) = facts
-                && let Some(&at) = places.get(own.site.as_str())
+                && let Some(at) = find(&own.site)
             {
                 apps[at] = Some((&**object, own));
             }
         }
         let mut functions = Vec::with_capacity(all.functions.len());
         for function in &all.functions {
-            let sites = function.facts.places.split(',').filter_map(|site| places.get(site));
-            functions.extend(sites.map(|at| (*at, function)));
+            let sites = function.facts.places.split(',').filter_map(&mut find);
+            functions.extend(sites.map(|at| (at, function)));
         }
         functions.sort_by_key(|(at, _)| *at);
         Self { sites: &all.sites, apps, functions }

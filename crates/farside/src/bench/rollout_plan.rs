@@ -9,7 +9,7 @@ use farside_api::app_set::{REVISION, Renderer, SET};
 use farside_api::rollout::{Assignment, Known, Outcome, Track};
 use farside_api::{LabelSelector, Object};
 use farside_rollout::{Cargo, Memory, Snapshot, decide};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, from_value, json};
 
 use super::Measurement;
@@ -18,6 +18,8 @@ const SITES: usize = 10_000;
 const ROUNDS: usize = 21;
 /// Twice as many sites as a pass starts.
 const CHANGED_ONE_IN: usize = 25;
+/// By the last Rollout, at its default limit.
+const STARTED_TOGETHER: usize = 10;
 const TARGET_MS: f64 = 50.0;
 
 fn each(make: impl Fn(usize, String) -> Value) -> Result<Vec<Arc<Object>>> {
@@ -39,7 +41,7 @@ fn fleet(now: Timestamp) -> Result<Snapshot> {
             goal: Some(revision(at).into()),
             previous: None,
             undoes: false,
-            at: now,
+            at: now - SignedDuration::from_secs((at / STARTED_TOGETHER) as i64),
             outcome: Some(Outcome::Succeeded),
         };
         let labels = json!({"region": format!("r{}", at % 20), "pair": format!("p{}", at / 2)});
@@ -117,6 +119,6 @@ pub(super) fn run() -> Result<[Measurement; 2]> {
         .map(|mut times| times.select_nth_unstable(ROUNDS / 2).1.as_secs_f64() * 1000.0);
     Ok([
         Measurement::at_most("rollout-plan", next, "ms", TARGET_MS),
-        Measurement::of("rollout-plan-first", first, "ms"),
+        Measurement::at_most("rollout-plan-first", first, "ms", TARGET_MS),
     ])
 }

@@ -10,6 +10,7 @@ use farside_api::rollout::{
 };
 use farside_api::{GoDuration, group_causes};
 use farside_cluster::Report;
+use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -98,7 +99,8 @@ fn waits(sites: &[Site], plan: &Plan, most_causes: usize) -> Vec<Cause> {
 
 pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timestamp) -> Decision {
     let Memory { clocks, facts } = memory;
-    facts.refresh(snapshot, own);
+    let budgets = budgets(snapshot, own);
+    facts.refresh(snapshot, own, &budgets);
     let (strategy, index) = (strategy_of(own), Index::of(facts));
     let mut observer = Observer::new(snapshot, own, &strategy, now);
     let (mut sites, observed): (Vec<_>, Vec<_>) =
@@ -121,7 +123,7 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
     };
     let terms = Terms {
         strategy: &strategy,
-        budgets: &budgets(snapshot, own),
+        budgets: &budgets,
         reached: if undoes { 0 } else { status.wave as usize },
         approved: spec.approved.map(|wave| wave as usize),
         is_halted: spec.paused || (spec.aborted && !undoes) || removals.is_some(),
@@ -240,14 +242,15 @@ impl Writer<'_> {
             Cargo::Revision { renderer, .. } => renderer.package(),
         };
         let goes_on = !undoes && !spec.aborted && plan.gate != Gate::Failure;
-        let starts: BTreeMap<_, _> = plan.starts.iter().copied().collect();
-        let next: BTreeSet<_> = plan.ahead.iter().copied().filter(|_| !is_halted).collect();
+        let starts: HashMap<_, _> = plan.starts.iter().copied().collect();
+        let next: HashSet<_> = plan.ahead.iter().copied().filter(|_| !is_halted).collect();
         let mut changes = [Vec::new(), Vec::new()];
         for (at, (site, seen)) in
             sites.iter().zip(observed).enumerate().filter(|(_, (_, seen))| !seen.is_foreign)
         {
             let (mut change, facts) = (Annotations::new(), seen.place.facts);
-            let assigned = match starts.get(&at) {
+            let start = starts.get(&at);
+            let assigned = match start {
                 Some(wave) => Some(Some(self.assignment(seen, *wave))),
                 None => self.amended(site, seen),
             };
@@ -256,14 +259,14 @@ impl Writer<'_> {
             }
             let had = facts.ahead.as_ref();
             let can_fetch = spec.track() == Track::Release || facts.pulls_from_hub;
-            let is_waiting = goes_on && site.stage == Stage::Pending && !starts.contains_key(&at);
+            let is_waiting = goes_on && site.stage == Stage::Pending && start.is_none();
             let wanted =
-                is_waiting && (had == Some(&download) || (next.contains(&at) && can_fetch));
+                is_waiting && (had == Some(&download) || (can_fetch && next.contains(&at)));
             if had != wanted.then_some(&download) {
                 change.insert(ahead_key.clone(), wanted.then(|| download.clone()));
             }
             if !change.is_empty() {
-                changes[usize::from(starts.contains_key(&at))].push((at, change));
+                changes[usize::from(start.is_some())].push((at, change));
             }
         }
         changes
@@ -359,14 +362,15 @@ pub struct Rehearsal {
 pub fn rehearse(snapshot: &Snapshot, own: &Known, now: Timestamp) -> Rehearsal {
     let strategy = Strategy { max_in_progress: Some(u32::MAX), ..own.spec.strategy.clone() };
     let Memory { mut clocks, mut facts } = Memory::default();
-    facts.refresh(snapshot, own);
+    let budgets = budgets(snapshot, own);
+    facts.refresh(snapshot, own, &budgets);
     let index = Index::of(&facts);
     let mut observer = Observer::new(snapshot, own, &strategy, now);
     let mut sites: Vec<_> =
         index.places().map(|place| observer.look(place, &mut clocks).0).collect();
     let closed =
         sites.iter().filter(|site| site.is_window_closed).map(|site| site.name.into()).collect();
-    let (current, budgets) = (count(&sites).succeeded, budgets(snapshot, own));
+    let current = count(&sites).succeeded;
     let mut terms = Terms {
         strategy: &strategy,
         budgets: &budgets,

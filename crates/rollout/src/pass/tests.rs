@@ -207,6 +207,17 @@ fn a_slow_site_fails_and_a_lost_one_does_not() {
 }
 
 #[test]
+fn a_budget_that_is_added_later_binds_sites_that_have_not_changed() {
+    let mut fleet = Fleet::new(4, json!({"canaries": {"count": 0}, "maxInProgress": 1}));
+    fleet.pass(0);
+    assert_eq!(fleet.goals(), "new - - -");
+    let strategy = json!({"canaries": {"count": 0}, "budgets": [{"label": "pair"}]});
+    fleet.snapshot.rollouts[0].spec.strategy = from_value(strategy).unwrap();
+    fleet.pass(0);
+    assert_eq!(fleet.goals(), "new - new -");
+}
+
+#[test]
 fn one_rollouts_budget_binds_another() {
     let mut fleet = Fleet::new(4, json!({"budgets": [{"label": "pair"}], "soak": "0s"}));
     fleet.pass(0);

@@ -1,10 +1,24 @@
 //! Who is down, among sites that back each other up.
 
+use compact_str::CompactString;
 use farside_api::rollout::Budget;
 use farside_api::some_of;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashMapExt};
 
-use super::{Site, Standing};
+use smallvec::SmallVec;
+
+use super::{Labels, Site, Standing};
+
+/// For each budget, the value that a site has for its label.
+#[derive(Debug)]
+pub(crate) struct Groups(SmallVec<[Option<CompactString>; 2]>);
+
+impl Groups {
+    pub fn of(budgets: &[Budget], labels: &Labels) -> Self {
+        let value = |budget: &Budget| Some(labels.as_ref()?.get(&budget.label)?.into());
+        Self(budgets.iter().map(value).collect())
+    }
+}
 
 struct Group<'a> {
     label: &'a str,
@@ -12,14 +26,14 @@ struct Group<'a> {
     max_down: usize,
     /// By standing.
     counts: [usize; 4],
-    /// A few that are ailing, and a few that are broken.
-    failing: [Vec<usize>; 2],
 }
 
 pub(super) struct Tally<'a> {
     groups: Vec<Group<'a>>,
     /// For each budget, each site's group.
     places: Vec<Vec<Option<usize>>>,
+    /// By group, a few that are ailing, and a few that are broken.
+    failing: HashMap<usize, [Vec<usize>; 2]>,
 }
 
 pub(super) enum Hold {
@@ -31,34 +45,29 @@ pub(super) enum Hold {
 
 impl<'a> Tally<'a> {
     pub fn of(budgets: &'a [Budget], sites: &[Site<'a>]) -> Self {
-        let (mut groups, mut places) = (Vec::new(), Vec::new());
-        for Budget { label, max_down } in budgets {
-            let mut by_value = HashMap::default();
+        let (mut groups, mut places) = (Vec::with_capacity(sites.len()), Vec::new());
+        let mut failing = HashMap::<_, [Vec<_>; 2]>::new();
+        for (number, Budget { label, max_down }) in budgets.iter().enumerate() {
+            let mut by_value = HashMap::with_capacity(sites.len());
             let place = |(at, site): (usize, &Site<'a>)| {
-                let value = site.labels.get(label)?.as_str();
+                let value = site.groups.0[number].as_deref()?;
                 let place = *by_value.entry(value).or_insert(groups.len());
                 if place == groups.len() {
                     let max_down = max_down.unwrap_or(1) as usize;
-                    groups.push(Group {
-                        label,
-                        value,
-                        max_down,
-                        counts: [0; 4],
-                        failing: Default::default(),
-                    });
+                    groups.push(Group { label, value, max_down, counts: [0; 4] });
                 }
                 let group = &mut groups[place];
                 group.counts[site.standing as usize] += 1;
                 if let Standing::Ailing | Standing::Broken = site.standing
                     && group.counts[site.standing as usize] <= 5
                 {
-                    group.failing[site.standing as usize - 1].push(at);
+                    failing.entry(place).or_default()[site.standing as usize - 1].push(at);
                 }
                 Some(place)
             };
             places.push(sites.iter().enumerate().map(place).collect());
         }
-        Self { groups, places }
+        Self { groups, places, failing }
     }
 
     pub fn hold(&self, at: usize, site: &Site) -> Option<Hold> {
@@ -84,8 +93,9 @@ impl<'a> Tally<'a> {
     }
 
     pub fn blame(&self, group: usize, site: &Site, sites: &[Site]) -> String {
-        let Group { label, value, counts, failing, .. } = &self.groups[group];
-        let worse = failing.iter().skip(site.standing as usize).flatten();
+        let Group { label, value, counts, .. } = &self.groups[group];
+        let worse =
+            self.failing.get(&group).into_iter().flatten().skip(site.standing as usize).flatten();
         let names: Vec<_> = worse.map(|at| sites[*at].name).collect();
         let count = counts[site.standing as usize + 1..].iter().rev().skip(1).sum();
         format!("its budget ({label}={value}) is used up by {}", some_of(&names, count))

@@ -4,10 +4,10 @@ mod budgets;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::budgets::Groups;
+use farside_api::rollout::{Budget, Strategy, Wave};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-
-use farside_api::rollout::{Budget, Strategy, Wave};
 
 use self::budgets::{Hold, Tally};
 
@@ -42,10 +42,13 @@ pub(crate) enum Stage {
     Failed(String),
 }
 
+pub(crate) type Labels = Option<BTreeMap<String, String>>;
+
 #[derive(Debug, Clone)]
 pub(crate) struct Site<'a> {
     pub name: &'a str,
-    pub labels: &'a BTreeMap<String, String>,
+    pub labels: &'a Labels,
+    pub groups: &'a Groups,
     pub is_reachable: bool,
     pub standing: Standing,
     pub stage: Stage,
@@ -91,7 +94,7 @@ pub(crate) struct Plan {
 
 impl Site<'_> {
     fn is_in(&self, wave: &Wave) -> bool {
-        let label = |key: &str| self.labels.get(key).map(String::as_str);
+        let label = |key: &str| self.labels.as_ref()?.get(key).map(String::as_str);
         wave.selector.as_ref().is_none_or(|selector| selector.matches_by(label))
     }
 

@@ -6,12 +6,21 @@ use serde_json::{Value, from_value, json};
 
 use super::*;
 
-type Labels = BTreeMap<String, String>;
+fn labelled(strategy: &Strategy, labels: BTreeMap<String, String>) -> (Labels, Groups) {
+    let labels = Some(labels);
+    let groups = Groups::of(&strategy.budgets, &labels);
+    (labels, groups)
+}
 
-fn pending(labels: &Labels) -> Site<'_> {
+fn value<'a>(labels: &'a Labels, key: &str) -> &'a str {
+    &labels.as_ref().unwrap()[key]
+}
+
+fn pending((labels, groups): &(Labels, Groups)) -> Site<'_> {
     Site {
-        name: &labels["name"],
+        name: value(labels, "name"),
         labels,
+        groups,
         is_reachable: true,
         standing: Standing::Up,
         stage: Stage::Pending,
@@ -25,7 +34,8 @@ fn pending(labels: &Labels) -> Site<'_> {
 fn plan_of(strategy: Value, reached: usize, states: &str) -> (String, Gate, Vec<String>) {
     let name = |at: usize| char::from(b'a' + at as u8).to_string();
     let labels = |at| [("name".into(), name(at)), ("pair".into(), (at / 2).to_string())].into();
-    let labels: Vec<Labels> = (0..states.len()).map(labels).collect();
+    let strategy: Strategy = from_value(strategy).unwrap();
+    let labels = Vec::from_iter((0..states.len()).map(|at| labelled(&strategy, labels(at))));
     let site = |(state, labels)| {
         let (stage, standing, wave) = match state {
             'C' => (Stage::Succeeded, Standing::Up, Some(0)),
@@ -54,7 +64,6 @@ fn plan_of(strategy: Value, reached: usize, states: &str) -> (String, Gate, Vec<
         }
     };
     let sites: Vec<_> = states.chars().zip(&labels).map(site).collect();
-    let strategy: Strategy = from_value(strategy).unwrap();
     let terms = Terms {
         strategy: &strategy,
         budgets: &strategy.budgets,
@@ -130,7 +139,7 @@ fn simulate(lots: &[Lot], strategy: &Strategy) -> Result<(), TestCaseError> {
         [label("name", at), label("pair", at / 2), label("ring", at / 7), label("zone", at % 3)]
             .into()
     };
-    let labels: Vec<Labels> = (0..lots.len()).map(labels).collect();
+    let labels = Vec::from_iter((0..lots.len()).map(|at| labelled(strategy, labels(at))));
     let mut sites: Vec<_> = labels.iter().map(pending).collect();
     let mut terms = Terms {
         strategy,
@@ -144,7 +153,7 @@ fn simulate(lots: &[Lot], strategy: &Strategy) -> Result<(), TestCaseError> {
     let down = |sites: &[Site], budget: &Budget, floor: Standing| {
         let mut counts = HashMap::<String, u32>::new();
         for site in sites.iter().filter(|site| site.standing >= floor) {
-            *counts.entry(site.labels[&budget.label].clone()).or_default() += 1;
+            *counts.entry(value(site.labels, &budget.label).into()).or_default() += 1;
         }
         counts
     };
@@ -209,7 +218,7 @@ fn simulate(lots: &[Lot], strategy: &Strategy) -> Result<(), TestCaseError> {
                     sites.iter().filter(|site| site.is_reachable && site.stage != Stage::Succeeded)
                 {
                     let is_held = terms.budgets.iter().zip(&worse).any(|(budget, worse)| {
-                        worse[site.standing as usize].get(&site.labels[&budget.label])
+                        worse[site.standing as usize].get(value(site.labels, &budget.label))
                             >= budget.max_down.as_ref()
                     });
                     prop_assert!(is_held, "{} was never reached", site.name);
