@@ -157,6 +157,8 @@ impl<'a> Observer<'a> {
             _ if place.is(SiteState::Upgrading) => Standing::Busy,
             _ if place.facts.is_awaited && self.is_claimed(site, is_foreign) => Standing::Busy,
             _ if !place.is_reachable() || place.is_broken(track) => Standing::Broken,
+            // Not busy, as that would keep this Release from taking the other's place.
+            _ if self.awaits_an_earlier_release(place) => Standing::Broken,
             _ if place.is_well() => Standing::Up,
             _ if has_failed => Standing::Broken,
             _ => Standing::Ailing,
@@ -285,6 +287,14 @@ impl<'a> Observer<'a> {
             clock.stage(place.sign(self.own.spec.track(), assigned), [soak, timeout], now);
         self.wake_at(due);
         stage
+    }
+
+    /// Such a site goes down by itself when its window opens.
+    fn awaits_an_earlier_release(&self, place: Place) -> bool {
+        let is_left = |own: &Assignment| own.outcome.is_none() && own.rollout != self.own.name;
+        self.own.spec.track() == Track::Release
+            && place.facts.assigned.as_deref().is_some_and(is_left)
+            && !place.site.body["status"]["upgrade"].is_null()
     }
 
     /// Whether another Rollout is changing or soaking the site.

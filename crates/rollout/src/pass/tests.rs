@@ -395,3 +395,25 @@ fn a_release_that_waits_for_a_window_keeps_its_time_and_its_budget() {
     fleet.site(0).body["status"]["upgrade"]["startedAt"] = json!(fleet.now);
     assert_eq!((fleet.pass_of(0, 1).counts.failed, fleet.pass_of(0, 60).counts.failed), (0, 1));
 }
+
+#[test]
+fn a_site_that_waits_with_an_earlier_release_holds_its_partner_and_takes_the_newer() {
+    let strategy = json!({"budgets": [{"label": "pair"}], "canaries": {"count": 0}});
+    let mut fleet = Fleet::new(2, strategy.clone());
+    fleet.snapshot.cargo = Cargo::Releases(Vec::new());
+    fleet.snapshot.rollouts[0].spec.app_set = None;
+    fleet.pass(0);
+    fleet.site(0).body = json!({
+        "spec": {"maintenanceWindow": {"start": "12:00", "duration": "1h", "timeZone": "UTC"}},
+        "status": {"state": "Ready", "assignment": 1, "upgrade": {}},
+    });
+    fleet.start("web", "fix", strategy);
+    fleet.snapshot.rollouts[1].spec.app_set = None;
+    let goals = |fleet: &Fleet| {
+        Vec::from_iter(fleet.snapshot.sites.iter().map(|own| Track::Release.assignment(own)?.goal))
+    };
+    fleet.pass(1);
+    assert_eq!(goals(&fleet), [Some("new".into()), None]);
+    fleet.pass(12 * 3600);
+    assert_eq!(goals(&fleet), [Some("fix".into()), None]);
+}
