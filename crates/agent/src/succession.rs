@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use farside_node::Supervisor;
 use tokio::time::Instant;
 
@@ -70,7 +70,8 @@ impl Succession {
             .read::<Starts>()?
             .filter(|starts| starts.program == proven)
             .unwrap_or(Starts { program: proven.clone(), count: 0 });
-        let is_own = proven.canonicalize()? == own;
+        let lost = || format!("cannot find the proven agent, {}", proven.display());
+        let is_own = proven.canonicalize().with_context(lost)? == own;
         if !is_own && starts.count < SUPERVISOR_STARTS && self.trial.is_none() {
             starts.count += 1;
             state.write(&starts)?;

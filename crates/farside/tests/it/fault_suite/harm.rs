@@ -17,12 +17,17 @@ use super::schedule::Fault;
 use crate::fleet::site;
 use crate::lab::{eventually, succeeded, until};
 
-/// What is there stays readable, through links, and nothing more fits.
-const FILL: &str = "cd /var/lib/farside/blobs/v1 && mkdir -p ../../kept && mount --bind sha256 ../../kept \
-    && mount -t tmpfs -o size=64k full sha256 && ln -s /var/lib/farside/kept/* sha256 \
-    && dd if=/dev/zero of=sha256/filler bs=1k count=64";
+/// What is there stays readable, and nothing more fits. The links lead to hard links, as a node's
+/// mounts are shared: the tmpfs would cover a bind mount too.
+pub(super) const FILL: &str = r#"set -e; cd /var/lib/farside/blobs/v1/sha256; set -- *[0-9a-f]
+    kept=/var/lib/farside/kept full=/var/lib/farside/full
+    mkdir -p $kept $full; ln "$@" $kept 2>/dev/null || true
+    mount -t tmpfs -o size=64k full $full; ln -s $(printf "$kept/%s " "$@") $full
+    dd if=/dev/zero of=$full/filler bs=1k count=64
+    mount --bind $full "$PWD"; umount $full; test -s "$PWD/$1""#;
 /// A reboot has freed it already.
-const FREE: &str = "cd /var/lib/farside && if [ -e blobs/v1/sha256/filler ]; then umount -l blobs/v1/sha256 kept; fi";
+pub(super) const FREE: &str =
+    "cd /var/lib/farside/blobs/v1 && if [ -e sha256/filler ]; then umount -l sha256; fi";
 
 /// Overwrites the start of each small file below a folder.
 fn corrupt(folder: &Path) -> usize {
@@ -118,7 +123,7 @@ impl Run {
     }
 
     /// In the node's own mount namespace, so the machine's stays as it is.
-    async fn run_on_node(&self, at: usize, script: &str) {
+    pub(super) async fn run_on_node(&self, at: usize, script: &str) {
         let programs =
             Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Busybox]).await.unwrap();
         let agent = || self.case.process_at(&self.sites[at], "node-1", "agent");

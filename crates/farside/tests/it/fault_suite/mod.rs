@@ -13,9 +13,9 @@ use farside_api::{Object, ObjectRef, READY, kinds};
 use farside_cluster::Observer;
 use serde_json::json;
 
-use self::schedule::{Schedule, Work};
+use self::schedule::{Fault, Schedule, Work};
 use crate::fleet::site;
-use crate::lab::{Case, eventually, succeeded};
+use crate::lab::{Case, eventually, succeeded, until};
 use crate::upgrades::own_sandbox_with;
 
 /// For one seed to settle, once its faults are over.
@@ -253,6 +253,24 @@ async fn twenty_seeds() {
         let sites = vec!["site-1".into(), "site-2".into()];
         Run { case, sites, nodes: 2, hubs: 2 }.play(seed).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "long; .ci/faults runs it"]
+async fn on_a_full_disk_an_agent_restarts_and_a_release_waits_for_room() {
+    let (_, own) = own_sandbox_with("full-disk", "--sites=1", &[]).await;
+    let case = Case::on(own.layout, "full-disk", None).await;
+    let run = Run { case, sites: vec!["site-1".into()], nodes: 1, hubs: 1 };
+    run.run_on_node(0, harm::FILL).await;
+    run.inflict(Fault::KillAgent(0)).await;
+    let rollout = run.begin(Work::Release, 0).await;
+    until(&run.case.hub, &site("site-1"), |found| {
+        found.is_some_and(|own| own.body["status"].to_string().contains("No space left"))
+    })
+    .await;
+    run.run_on_node(0, harm::FREE).await;
+    run.completes(&rollout).await;
+    run.check_arrival(Work::Release).await;
 }
 
 #[tokio::test]
