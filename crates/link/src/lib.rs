@@ -14,6 +14,7 @@ mod intake;
 mod limit;
 mod probes;
 pub mod protocol;
+mod seldom;
 mod switchboard;
 #[cfg(test)]
 mod tests;

@@ -2,7 +2,7 @@
 //!
 //! Unknown fields are passed over, as a node and its hub are of different versions.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::http::{StatusCode, header};
@@ -15,6 +15,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use crate::seldom::Seldom;
 
 /// The value of the Upgrade header that opens a tunnel.
 pub const TUNNEL: &str = "farside-tunnel/1";
@@ -217,8 +219,12 @@ impl Refusal {
 
 impl From<farside_cluster::ClusterError> for Refusal {
     fn from(error: farside_cluster::ClusterError) -> Self {
+        static LOGGED: Seldom = Seldom::new();
         // The caller may be a stranger, so the cause stays in the log.
-        tracing::warn!(%error, "cannot answer a node");
+        match LOGGED.count(Instant::now()) {
+            Some(times) => tracing::warn!(%error, times, "cannot answer a node"),
+            None => tracing::debug!(%error, "cannot answer a node"),
+        }
         Self::new(Reason::Unavailable, "the hub cannot use its own cluster just now")
     }
 }
