@@ -11,11 +11,12 @@ use std::time::Duration;
 use farside_api::rollout::{Outcome, Phase, RolloutStatus, Track};
 use farside_api::{Object, ObjectRef, READY, kinds};
 use farside_cluster::Observer;
+use farside_link::{HubInfo, node_reports};
 use serde_json::json;
 
 use self::schedule::{Fault, Schedule, Work};
 use crate::fleet::site;
-use crate::lab::{Case, eventually, succeeded, until};
+use crate::lab::{Case, eventually, succeeded};
 use crate::upgrades::own_sandbox_with;
 
 /// For one seed to settle, once its faults are over.
@@ -41,6 +42,9 @@ impl Run {
     /// Starts the work, and gives its Rollout's name.
     async fn begin(&self, work: Work, seed: u64) -> String {
         let (case, name) = (&self.case, self.case.name);
+        for site in &self.sites {
+            case.label(site, json!({"pair": "faults"})).await;
+        }
         let install = async |word| {
             let rollout = json!({"soak": "0s", "budgets": [{"label": "pair"}]});
             let selector = json!({"matchLabels": {"pair": "faults"}});
@@ -201,9 +205,6 @@ impl Run {
     async fn play(&self, seed: u64) {
         let schedule = Schedule::of(seed, self.sites.len() as u64, self.hubs.into());
         eprintln!("{}: {schedule:?}", self.case.name);
-        for name in &self.sites {
-            self.case.label(name, json!({"pair": "faults"})).await;
-        }
         let first = self.upload(0).await.expect("an upload fails before any fault");
         let (mut acknowledged, mut rebooted) = (vec![first], BTreeSet::new());
         let work = async {
@@ -258,14 +259,18 @@ async fn twenty_seeds() {
 #[tokio::test]
 #[ignore = "long; .ci/faults runs it"]
 async fn on_a_full_disk_an_agent_restarts_and_a_release_waits_for_room() {
-    let (_, own) = own_sandbox_with("full-disk", "--sites=1", &[]).await;
-    let case = Case::on(own.layout, "full-disk", None).await;
+    let (case, _own) = own_sandbox_with("full-disk", "--sites=1", &[]).await;
     let run = Run { case, sites: vec!["site-1".into()], nodes: 1, hubs: 1 };
     run.run_on_node(0, harm::FILL).await;
     run.inflict(Fault::KillAgent(0)).await;
     let rollout = run.begin(Work::Release, 0).await;
-    until(&run.case.hub, &site("site-1"), |found| {
-        found.is_some_and(|own| own.body["status"].to_string().contains("No space left"))
+    // The Site is Blocked only after three minutes, but whoever follows the upgrade is told at once.
+    let hub = &run.case.hub;
+    let proxy = HubInfo::read(hub).await.unwrap().proxy(hub).unwrap();
+    eventually("the node names the cause", async || {
+        let reports = node_reports(&proxy, &site("site-1")).await.unwrap_or_default();
+        let mut doings = reports.into_values().flatten().filter_map(|report| report.doing);
+        doings.any(|doing| doing.contains("No space left"))
     })
     .await;
     run.run_on_node(0, harm::FREE).await;
