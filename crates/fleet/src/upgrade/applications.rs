@@ -38,18 +38,16 @@ impl Updates {
                 Some((package.name(), package.status::<AppPackageStatus>().ok()?.contents?))
             })
             .collect();
-        for app in observer.list(fleet.hub(), &kinds::APP, site.namespace(), "").await? {
+        let apps = observer.list(fleet.hub(), &kinds::APP, site.namespace(), "").await?;
+        // Decoding the whole fleet's statuses, for each site, would grow with its square.
+        for app in apps.iter().filter(|app| app.text("/spec/site") == Some(site.name())) {
             let status: AppStatus = app.status().unwrap_or_default();
             let own = packages.iter().find(|(name, _)| Some(*name) == status.package.as_deref());
             let is_managed = own.is_some_and(|(_, own)| own.rules.platform_managed)
                 && status.state.is_installed();
             let wanted =
                 named.iter().find(|wanted| Some(&wanted.name) == status.application.as_ref());
-            let Some(wanted) =
-                wanted.filter(|_| is_managed && app.text("/spec/site") == Some(site.name()))
-            else {
-                continue;
-            };
+            let Some(wanted) = wanted.filter(|_| is_managed) else { continue };
             // So going back to an older Release leaves Apps as they are.
             if status.version.as_ref().is_some_and(|own| {
                 farside_api::app::versions::compare(own, &wanted.version).is_gt()
