@@ -33,10 +33,12 @@ pub struct Args {
     place: Place,
 }
 
+const SITE_VARIABLE: &str = "FARSIDE_SITE";
+
 #[derive(clap::Args)]
 struct Place {
     /// The site [default: the hub's own cluster, or the one site that has the application]
-    #[arg(long, global = true, env = "FARSIDE_SITE")]
+    #[arg(long, global = true, env = SITE_VARIABLE)]
     site: Option<String>,
 }
 
@@ -141,6 +143,20 @@ enum Command {
     Migrate(migrate::Args),
 }
 
+impl Command {
+    /// Why `--site` changes nothing, for the commands that have no site.
+    fn siteless(&self) -> Option<&'static str> {
+        match self {
+            Self::Plan(_) => Some("a plan asks no cluster; give the site's facts with --facts"),
+            Self::Init(_) | Self::Build(_) | Self::Convert(_) => Some("this only writes files"),
+            Self::Import { .. } | Self::Upload { package_only: true, .. } => {
+                Some("this stores a package for every site, and makes no App")
+            }
+            _ => None,
+        }
+    }
+}
+
 #[derive(clap::Args)]
 struct Target {
     /// The application's name, or its App's
@@ -208,6 +224,12 @@ fn warn(warnings: &[String]) {
 }
 
 pub async fn run(Args { command, place }: Args, connection: &Connection) -> Result<()> {
+    // The variable is set for a whole shell, and not for this command.
+    if let Some(why) = command.siteless()
+        && place.site != std::env::var(SITE_VARIABLE).ok()
+    {
+        warn(&[format!("--site has no effect, as {why}")]);
+    }
     let open = async || Apps::open(connection, place.site.clone()).await;
     let (change, Target { name, waiting }) = match command {
         Command::Init(args) => return args.run(),

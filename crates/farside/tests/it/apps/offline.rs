@@ -25,6 +25,10 @@ fn a_new_package_builds_and_plans() {
         json!({"name": "upf", "version": "1.0-1", "format": "flux", "releases": [release], "warnings": []})
     );
 
+    let complaint = |flags| farside(&format!("app plan {at}/upf{flags}"), "").stderr;
+    let names_site = |flags| String::from_utf8_lossy(&complaint(flags)).contains("--site has no");
+    assert_eq!(["", " --site oslo"].map(names_site), [false, true]);
+
     std::fs::remove_dir_all(folder.path().join("upf/charts")).unwrap();
     std::fs::create_dir(folder.path().join("upf/plugins")).unwrap();
     std::fs::write(folder.path().join("upf/plugins/k8sapp_upf.whl"), "").unwrap();
