@@ -396,9 +396,11 @@ async fn helm_keeps_its_records_in_postgresql() {
         own.certificate.display(),
         own.key.display()
     );
+    // It is ended by SIGKILL, which would leave its segments in /dev/shm.
+    let memory = "--dynamic_shared_memory_type=mmap";
     let _server = serve(
         unprivileged(&format!(
-            "postgres -D data -h 127.0.0.1 -p {port} --unix_socket_directories= {tls}"
+            "postgres -D data -h 127.0.0.1 -p {port} --unix_socket_directories= {memory} {tls}"
         )),
         folder,
         port,
