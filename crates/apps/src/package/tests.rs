@@ -211,6 +211,8 @@ fn metadata_is_honoured_or_warned_of() {
     );
     assert_eq!(rules.dependencies.iter().map(Vec::len).collect::<Vec<_>>(), [1, 2]);
     assert!(rules.platform_managed);
+    assert!(!rules.keeps_attributes);
+    assert!(armada("maintain_attributes: true").unwrap().contents.rules.keeps_attributes);
     assert_eq!(warnings[0], "metadata.yaml: class is not acted on");
 }
 
