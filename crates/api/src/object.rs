@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::LazyLock;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::core::{ApiResource, DynamicResourceScope};
@@ -201,7 +202,9 @@ impl Object {
     }
 
     pub fn status<T: DeserializeOwned>(&self) -> Result<T, DecodeError> {
-        decode("status", &self.body["status"], &mut Vec::new())
+        // Keeping track of the path costs more than all the rest, and only an error needs it.
+        let status = or_empty(&self.body["status"]);
+        T::deserialize(status).or_else(|_| with_path("status", status))
     }
 
     /// What can be saved of an object that is nested too deeply to read whole.
@@ -251,17 +254,25 @@ fn decode<T: DeserializeOwned>(
     value: &Value,
     unknown: &mut Vec<String>,
 ) -> Result<T, DecodeError> {
-    let empty = json!({});
-    let value = if value.is_null() { &empty } else { value };
     // serde_ignored marks each step through an Option with a question mark.
     let mut note =
         |path: serde_ignored::Path| unknown.push(format!("{root}.{path}").replace(".?", ""));
-    serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut note)).map_err(
-        |error| DecodeError {
-            path: format!("{root}.{}", error.path()).trim_end_matches('.').to_owned(),
-            cause: error.inner().to_string(),
-        },
-    )
+    with_path(root, serde_ignored::Deserializer::new(or_empty(value), &mut note))
+}
+
+fn or_empty(value: &Value) -> &Value {
+    static EMPTY: LazyLock<Value> = LazyLock::new(|| json!({}));
+    if value.is_null() { &EMPTY } else { value }
+}
+
+fn with_path<'de, T: Deserialize<'de>>(
+    root: &str,
+    from: impl Deserializer<'de>,
+) -> Result<T, DecodeError> {
+    serde_path_to_error::deserialize(from).map_err(|error| DecodeError {
+        path: format!("{root}.{}", error.path()).trim_end_matches('.').to_owned(),
+        cause: error.inner().to_string(),
+    })
 }
 
 impl<'de> Deserialize<'de> for Object {

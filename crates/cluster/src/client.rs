@@ -89,6 +89,12 @@ impl Cluster {
         self.turns.get_or_init(Turns::default);
     }
 
+    /// An API server answers a list's first page from its cache, and often the others from etcd, at
+    /// twice the cost. So the controllers' own cluster is asked for a fleet's objects at once.
+    pub(crate) fn page_size(&self) -> u32 {
+        if self.turns.get().is_some() { 25_000 } else { 500 }
+    }
+
     /// Like `send`, in its turn. A Lease waits for nothing, as all the rest depends on it.
     pub(crate) async fn ask<T>(
         &self,
@@ -166,6 +172,17 @@ impl Cluster {
         kind: &Kind,
         namespace: &str,
     ) -> Result<Api<Object>, ClusterError> {
+        self.api_of(kind, namespace).await
+    }
+
+    pub(crate) async fn api_of<T>(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+    ) -> Result<Api<T>, ClusterError>
+    where
+        T: kube::Resource<DynamicType = ApiResource, Scope = kube::core::DynamicResourceScope>,
+    {
         let found = self.resource(kind).await?;
         let resource = ApiResource {
             group: kind.group().into(),

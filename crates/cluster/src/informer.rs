@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use crate::client::with_kind;
 use crate::observer::{Waker, Wakers, sweep};
+use crate::watched::Watched;
 use crate::{Backoff, Cluster, ClusterError};
 
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -228,20 +229,18 @@ async fn list_and_watch(
     scope: &Scope,
     shared: &Shared,
 ) -> Result<(), ClusterError> {
-    let api = cluster.api(&scope.kind, &scope.namespace).await?;
-    let mut events = watcher::watcher(api, watcher::Config::default().labels(scope.labels)).boxed();
-    let keep = |mut object: Object| {
-        object.metadata.managed_fields = None;
-        Arc::new(with_kind(object, &scope.kind))
-    };
+    let api = cluster.api_of::<Watched>(&scope.kind, &scope.namespace).await?;
+    let config = watcher::Config::default().labels(scope.labels).page_size(cluster.page_size());
+    let mut events = watcher::watcher(api, config).boxed();
+    let keep = |Watched(object)| Arc::new(with_kind(object, &scope.kind));
     let mut listing = BTreeMap::new();
     while let Some(event) = events.next().await {
         match event {
             Ok(Event::Init) => listing.clear(),
-            Ok(Event::InitApply(object)) => drop(listing.insert(key_of(&object), keep(object))),
+            Ok(Event::InitApply(object)) => drop(listing.insert(key_of(&object.0), keep(object))),
             Ok(Event::InitDone) => shared.listed(Ok(std::mem::take(&mut listing))),
             Ok(Event::Apply(object)) => shared.cache.lock().put(keep(object)),
-            Ok(Event::Delete(object)) => shared.cache.lock().remove(key_of(&object)),
+            Ok(Event::Delete(object)) => shared.cache.lock().remove(key_of(&object.0)),
             Err(watcher::Error::InitialListFailed(error)) => {
                 return Err(ClusterError::of(cluster.name(), error));
             }

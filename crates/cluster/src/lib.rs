@@ -25,6 +25,7 @@ pub mod replicas;
 mod report;
 mod subject;
 mod turns;
+mod watched;
 
 pub use access::{AccessError, Clusters, Trust, data_of};
 pub use client::Cluster;
