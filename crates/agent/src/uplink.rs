@@ -111,15 +111,13 @@ impl Direct<'_> {
 
     async fn send(&self, request: Request<Body>) -> Result<Response<Body>> {
         let Ticket { endpoint, proxy, ca_hash, .. } = self.ticket;
-        let proof = self
-            .agent
-            .key
-            .proof(std::fs::read_to_string(self.agent.state.certificate()).ok().as_deref())?;
         let exchange = async {
             let stream = match &self.agent.stand_in {
                 Some(own) => dial_from(own.source, endpoint).await?,
                 None => dial(endpoint, proxy.as_ref()).await?,
             };
+            let certificate = std::fs::read_to_string(self.agent.state.certificate()).ok();
+            let proof = self.agent.key.proof(certificate.as_deref())?;
             let stream = tls::connect(stream, Pin::Hub(ca_hash.clone()), Some(proof)).await?;
             timeout(ANSWER_TIMEOUT, http::send(stream, request)).await.context("no answer")?
         };

@@ -1,6 +1,7 @@
 //! What each Site yields: the key for its tokens, a WorkloadCluster, and a kubeconfig whose
 //! credential rotates.
 
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -24,11 +25,28 @@ pub(crate) enum Access {
     Taken(ObjectRef),
 }
 
+/// The objects that a pass found to be as they should, so that the next need not build them to see.
+pub(crate) struct Checked(Mode, Vec<Weak<Object>>);
+
+impl Checked {
+    fn of(mode: Mode, found: &[Option<Arc<Object>>]) -> Self {
+        Self(
+            mode,
+            found.iter().map(|own| own.as_ref().map_or(Weak::new(), Arc::downgrade)).collect(),
+        )
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        self.0 == other.0 && self.1.iter().zip(&other.1).all(|(one, other)| one.ptr_eq(other))
+    }
+}
+
 pub(crate) async fn keep(
     fleet: &Fleet,
     observer: &Observer,
     site: &Object,
     mode: Mode,
+    checked: &mut Option<Checked>,
 ) -> Result<Access, ClusterError> {
     let (name, now) = (site.reference(), Timestamp::now());
     let names = [
@@ -54,6 +72,16 @@ pub(crate) async fn keep(
         // What an earlier Site of this name left behind gives this one nothing.
         found.push(object.filter(|object| object.is_owned_by(site)));
     }
+    let rotated = found[1]
+        .as_ref()
+        .and_then(|secret| secret.annotation(ROTATED_AT)?.parse::<Timestamp>().ok())
+        .filter(|at| now.duration_since(*at).abs() < ROTATION);
+    let kept = |rotated| Access::Kept((ROTATION - now.duration_since(rotated)).unsigned_abs());
+    let (present, mut is_right) = (Checked::of(mode, &found), true);
+    if let Some(rotated) = rotated.filter(|_| checked.as_ref().is_some_and(|own| own.is(&present)))
+    {
+        return Ok(kept(rotated));
+    }
     let text = |index: usize, key| {
         Some(String::from_utf8_lossy(&data_of(found[index].as_ref()?, key)?).into_owned())
     };
@@ -63,14 +91,10 @@ pub(crate) async fn keep(
 
     let enrolment =
         json!({"data": data(&[("key", &text(0, "key").unwrap_or_else(|| random_hex(32)))])});
-    let rotated = found[1]
-        .as_ref()
-        .and_then(|secret| secret.annotation(ROTATED_AT)?.parse::<Timestamp>().ok());
-    let (token, previous, rotated) =
-        match (text(1, "token"), rotated.filter(|at| now.duration_since(*at).abs() < ROTATION)) {
-            (Some(token), Some(rotated)) => (token, text(1, "previousToken"), rotated),
-            (old, _) => (format!("{}{}", farside_link::SITE_CREDENTIAL, random_hex(24)), old, now),
-        };
+    let (token, previous, rotated) = match (text(1, "token"), rotated) {
+        (Some(token), Some(rotated)) => (token, text(1, "previousToken"), rotated),
+        (old, _) => (format!("{}{}", farside_link::SITE_CREDENTIAL, random_hex(24)), old, now),
+    };
     let value = fleet.info.kubeconfig(&name, &json!({"token": token})).to_string();
     let kubeconfig = json!({
         "type": "cluster.x-k8s.io/secret",
@@ -91,13 +115,16 @@ pub(crate) async fn keep(
             let invalid =
                 |error: farside_api::DecodeError| ClusterError::Invalid(error.to_string());
             fleet.hub().create(&Object::from_value(manifest).map_err(invalid)?).await?;
+            is_right = false;
         } else if found.as_ref().is_none_or(|found| !found.includes(&manifest)) {
             // So that a watch that lags cannot make us rotate twice.
             manifest["metadata"]["resourceVersion"] =
                 json!(found.as_ref().and_then(|found| found.metadata.resource_version.clone()));
             farside_cluster::drop_nulls(&mut manifest);
             fleet.hub().apply("farside", &manifest).await?;
+            is_right = false;
         }
     }
-    Ok(Access::Kept((ROTATION - now.duration_since(rotated)).unsigned_abs()))
+    *checked = is_right.then_some(present);
+    Ok(kept(rotated))
 }

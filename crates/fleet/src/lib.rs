@@ -56,7 +56,7 @@ impl Fleet {
         drop((tokio::join!(clusters, self.watch(&passing)), passing));
         let (for_sites, for_nodes) = (self.clone(), self.clone());
         tokio::join!(
-            run_controller(self.hub().clone(), kinds::SITE, move || site::Keeper(
+            run_controller(self.hub().clone(), kinds::SITE, move || site::Keeper::new(
                 for_sites.clone()
             )),
             run_controller(self.hub().clone(), kinds::REGISTRATION, move || {

@@ -12,7 +12,16 @@ use tokio::time::Instant;
 use crate::access::{self, Access};
 use crate::{Fleet, roster, upgrade, verdict};
 
-pub(crate) struct Keeper(pub Arc<Fleet>);
+pub(crate) struct Keeper {
+    fleet: Arc<Fleet>,
+    access: Option<access::Checked>,
+}
+
+impl Keeper {
+    pub fn new(fleet: Arc<Fleet>) -> Self {
+        Self { fleet, access: None }
+    }
+}
 
 /// The Registrations of a site that decode.
 pub(crate) async fn registrations(
@@ -30,7 +39,7 @@ impl Reconciler for Keeper {
         subject: &mut Subject,
         observer: &Observer,
     ) -> Result<Next, ClusterError> {
-        let (fleet, site, now) = (&*self.0, subject.object().clone(), Timestamp::now());
+        let (fleet, site, now) = (&*self.fleet, subject.object().clone(), Timestamp::now());
         if site.is_deleting() {
             return Ok(Next::OnChange);
         }
@@ -38,7 +47,7 @@ impl Reconciler for Keeper {
         // Roles must never be given out anew because the roster could not be read.
         let (spec, mut status): (SiteSpec, SiteStatus) =
             (SiteSpec::in_effect(&site).map_err(invalid)?, site.status().map_err(invalid)?);
-        let access = access::keep(fleet, observer, &site, spec.mode).await?;
+        let access = access::keep(fleet, observer, &site, spec.mode, &mut self.access).await?;
         let registered = registrations(fleet, observer, &site).await?;
         status.nodes = roster::assign(&spec, status.nodes, registered.iter().collect());
 
@@ -147,7 +156,7 @@ impl Reconciler for Keeper {
     }
 
     fn gone(&mut self, site: &Object) {
-        self.0.switchboard.forget(site);
+        self.fleet.switchboard.forget(site);
     }
 }
 

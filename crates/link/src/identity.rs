@@ -16,6 +16,7 @@ use serde_json::json;
 use tokio_rustls::rustls::RootCertStore;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::sign::CertifiedKey;
 
 use crate::tls::provider;
@@ -33,9 +34,23 @@ fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
     Ok(params)
 }
 
+/// On P-256, which is as strong as the tunnel's cipher. With rcgen's default, P-384, signatures are
+/// a third of all the work of a fleet's return. Stored keys on either curve are taken.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 fn certified(chain: Vec<CertificateDer<'static>>, key: &KeyPair) -> Result<Arc<CertifiedKey>> {
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
     Ok(Arc::new(CertifiedKey::from_der(chain, key, &provider())?))
+}
+
+fn verifier_for(authorities: &str) -> Result<Arc<dyn ClientCertVerifier>> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(
+        CertificateDer::pem_slice_iter(authorities.as_bytes()).flatten(),
+    );
+    Ok(WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build()?)
 }
 
 /// The key that is a node's identity.
@@ -43,7 +58,7 @@ pub struct NodeKey(KeyPair);
 
 impl NodeKey {
     pub fn generate() -> Result<Self> {
-        Ok(Self(KeyPair::generate()?))
+        Ok(Self(new_key()?))
     }
 
     pub fn from_pem(pem: &str) -> Result<Self> {
@@ -78,13 +93,14 @@ impl NodeKey {
 pub struct HubAuthority {
     issuer: Issuer<'static, KeyPair>,
     certificate: String,
+    verifier: Arc<dyn ClientCertVerifier>,
     serving_key: KeyPair,
 }
 
 impl HubAuthority {
     /// A new key and its certificate, in PEM.
     pub fn generate() -> Result<(String, String)> {
-        let (key, mut params) = (KeyPair::generate()?, params("farside-hub-ca", Vec::new())?);
+        let (key, mut params) = (new_key()?, params("farside-hub-ca", Vec::new())?);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
         Ok((key.serialize_pem(), params.self_signed(&key)?.pem()))
@@ -92,7 +108,12 @@ impl HubAuthority {
 
     pub fn from_pem(key: &str, certificate: &str) -> Result<Self> {
         let issuer = Issuer::from_ca_cert_pem(certificate, NodeKey::from_pem(key)?.0)?;
-        Ok(Self { issuer, certificate: certificate.into(), serving_key: KeyPair::generate()? })
+        Ok(Self {
+            issuer,
+            certificate: certificate.into(),
+            verifier: verifier_for(certificate)?,
+            serving_key: new_key()?,
+        })
     }
 
     /// The authority in a Secret of our own namespace, made on first use.
@@ -148,8 +169,13 @@ impl HubAuthority {
         )
     }
 
+    /// Checks that this authority vouches for the client now.
+    pub fn verify(&self, peer: &Peer) -> Result<()> {
+        peer.verify_with(&*self.verifier)
+    }
+
     pub(crate) fn is_replica(&self, peer: &Peer) -> bool {
-        peer.common_name == REPLICA && peer.verify(&self.certificate).is_ok()
+        peer.common_name == REPLICA && self.verify(peer).is_ok()
     }
 
     /// The CA goes along, as a node has only its hash.
@@ -199,12 +225,10 @@ impl Peer {
 
     /// Checks that one of the authorities in a PEM text vouches for this client now.
     pub fn verify(&self, authorities: &str) -> Result<()> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(
-            CertificateDer::pem_slice_iter(authorities.as_bytes()).flatten(),
-        );
-        let verifier =
-            WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build()?;
+        self.verify_with(&*verifier_for(authorities)?)
+    }
+
+    fn verify_with(&self, verifier: &dyn ClientCertVerifier) -> Result<()> {
         let (own, intermediates) = self.chain.split_first().context("no certificate")?;
         verifier.verify_client_cert(own, intermediates, UnixTime::now())?;
         Ok(())

@@ -98,6 +98,40 @@ async fn an_impostor_is_refused_before_it_hears_anything() {
 }
 
 #[tokio::test]
+async fn stored_keys_on_either_curve_know_each_other() {
+    let curves = [&rcgen::PKCS_ECDSA_P256_SHA256, &rcgen::PKCS_ECDSA_P384_SHA384];
+    for (of_hub, of_node) in curves.into_iter().flat_map(|hub| curves.map(|node| (hub, node))) {
+        let [hub, node] = [of_hub, of_node].map(|own| rcgen::KeyPair::generate_for(own).unwrap());
+        let mut params = rcgen::CertificateParams::default();
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Constrained(0));
+        let ca = params.self_signed(&hub).unwrap().pem();
+        let authority = Arc::new(HubAuthority::from_pem(&hub.serialize_pem(), &ca).unwrap());
+        let node = NodeKey::from_pem(&node.serialize_pem()).unwrap();
+        let issued =
+            authority.issue(&node.public_key(), Timestamp::now(), Duration::from_secs(600));
+
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let server = Server::hub(authority.clone()).unwrap();
+        let judge = move |caller: axum::Extension<Arc<tls::Caller>>| async move {
+            authority.verify(caller.peer.as_ref().unwrap()).is_ok().to_string()
+        };
+        tokio::spawn(server.serve(
+            listener,
+            Router::new().route("/", get(judge)),
+            Duration::from_secs(5),
+        ));
+        for (certificate, expected) in [(Some(&*issued.unwrap()), "true"), (None, "false")] {
+            let (pin, proof) =
+                (Pin::Hub(HubAuthority::hash_of(&ca).unwrap()), node.proof(certificate));
+            let stream = tls::connect(dial(&address, None).await.unwrap(), pin, proof.ok()).await;
+            let answer = http::send(stream.unwrap(), Request::new(Body::empty())).await.unwrap();
+            assert_eq!(to_bytes(answer.into_body(), 10).await.unwrap(), expected);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_proxy_carries_the_connection_if_it_likes_the_password() {
     let (listener, (address, hash)) =
         (TcpListener::bind("127.0.0.1:0").await.unwrap(), hub().await);

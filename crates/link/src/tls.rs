@@ -4,7 +4,7 @@
 //! [`Peer`]. So a refusal can give its reason, and an expired node can still prove who it is.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -40,12 +40,15 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_HANDSHAKES: usize = 1024;
 
 pub fn provider() -> Arc<CryptoProvider> {
-    let mut provider = crypto::aws_lc_rs::default_provider();
-    // As Kubernetes itself prefers. It takes a quarter less processor time than AES-256.
-    provider
-        .cipher_suites
-        .sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-    Arc::new(provider)
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        let mut provider = crypto::aws_lc_rs::default_provider();
+        // As Kubernetes itself prefers. It takes a quarter less processor time than AES-256.
+        provider
+            .cipher_suites
+            .sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+        Arc::new(provider)
+    });
+    PROVIDER.clone()
 }
 
 /// What is known of a connection, as an extension of each request on it.
@@ -292,7 +295,7 @@ impl Server {
                 continue;
             };
             // An address that connects and says nothing must not take every turn.
-            by_address.retain(|_, count| Arc::strong_count(count) > 1);
+            farside_cluster::sweep(&mut by_address, |count| Arc::strong_count(count) > 1);
             let counted = by_address.entry(from.ip()).or_default().clone();
             if Arc::strong_count(&counted) > MAX_HANDSHAKES / 4 {
                 continue;

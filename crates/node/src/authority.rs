@@ -83,7 +83,7 @@ impl Authority {
 
     /// A certificate and its new key, in PEM.
     fn sign(&self, identity: Identity, names: Vec<String>) -> Result<(String, String)> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok((self.certify(&key, identity, names, Timestamp::now())?, key.serialize_pem()))
     }
 
@@ -116,10 +116,15 @@ pub(crate) fn loopback_kubeconfig(
     farside_cluster::single_context(name, &cluster, user)
 }
 
+/// On P-256, as the API server checks a client's certificate again for each request.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
+}
+
 /// The key in `file`, made on first use.
 pub(crate) fn stored_key(file: PathBuf) -> Result<KeyPair> {
     if !file.exists() {
-        write_private(file.clone(), KeyPair::generate()?.serialize_pem())?;
+        write_private(file.clone(), new_key()?.serialize_pem())?;
     }
     KeyPair::from_pem(&std::fs::read_to_string(&file)?)
         .with_context(|| format!("{} is not a private key; restore it", file.display()))

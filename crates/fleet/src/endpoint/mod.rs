@@ -67,6 +67,7 @@ struct Visitor {
     fleet: Arc<Fleet>,
     site: ObjectRef,
     peer: Peer,
+    key: KeyId,
     /// Why its certificate is not one that this hub gave and that still holds.
     flaw: Option<String>,
     limits: Arc<Limits>,
@@ -91,8 +92,8 @@ impl FromRequestParts<Arc<Fleet>> for Visitor {
         let caller = request.extensions.get::<Arc<Caller>>().ok_or_else(|| bad("no connection"))?;
         let limits =
             request.extensions.get::<Arc<Limits>>().ok_or_else(|| bad("no limits"))?.clone();
-        let (now, authority) = (tokio::time::Instant::now(), fleet.authority.certificate());
-        let flaw = caller.peer.as_ref().and_then(|peer| peer.verify(authority).err());
+        let now = tokio::time::Instant::now();
+        let flaw = caller.peer.as_ref().and_then(|peer| fleet.authority.verify(peer).err());
         let is_admitted = match caller.peer.as_ref().filter(|_| flaw.is_none()) {
             Some(node) => limits.nodes.admits(node.key_id(), now),
             None => {
@@ -116,13 +117,13 @@ impl FromRequestParts<Arc<Fleet>> for Visitor {
             .ok_or_else(|| bad("prove the node's key with a client certificate"))?;
         let site = site.ok_or_else(|| bad("the tenant or the site is not a valid name"))?;
         let flaw = flaw.map(|own| own.to_string());
-        Ok(Self { fleet: fleet.clone(), site, peer, flaw, limits })
+        Ok(Self { fleet: fleet.clone(), site, key: peer.key_id(), peer, flaw, limits })
     }
 }
 
 impl Visitor {
     fn key(&self) -> KeyId {
-        self.peer.key_id()
+        self.key.clone()
     }
 
     async fn site(&self, observer: &Observer) -> Result<Arc<Object>, Refusal> {

@@ -110,6 +110,7 @@ impl Session {
         let why = tokio::select! {
             error = carry => error.to_string(),
             why = self.until_unwelcome() => why,
+            () = self.until_replaced() => "the node has opened another".into(),
         };
         tracing::info!(%site, node = key.short(), why, "tunnel closed");
         self.on_own_line(|line| {
@@ -126,23 +127,22 @@ impl Session {
         self.lines.update(&self.visitor.key(), |line| self.is_own(line) && change(line));
     }
 
-    /// Ends when the node is revoked, its site is deleted, or it has opened a newer tunnel.
+    /// Ends when the node is revoked, or its site is deleted.
     async fn until_unwelcome(&self) -> String {
         let observer = Observer::default();
         loop {
             // Boxed, like all that a session only does now and then, so that one which waits is small.
             match Box::pin(self.visitor.standing(&observer)).await {
                 Err(refusal) if refusal.reason != Reason::Unavailable => return refusal.message,
-                _ if !self
-                    .lines
-                    .read(&observer)
-                    .get(&self.visitor.key())
-                    .is_some_and(|line| self.is_own(line)) =>
-                {
-                    return "the node has opened another".into();
-                }
                 _ => observer.changed().await,
             }
+        }
+    }
+
+    async fn until_replaced(&self) {
+        let (observer, key) = (Observer::default(), &self.visitor.key);
+        while self.lines.read(&observer).get(key).is_some_and(|line| self.is_own(line)) {
+            observer.changed().await;
         }
     }
 
@@ -202,7 +202,7 @@ impl Session {
         known: &Option<String>,
     ) -> Result<Option<Box<News>>, Refusal> {
         let Some((orders, release)) = self.orders(observer).await? else { return Ok(None) };
-        let text = serde_json::to_vec(&(&orders, &release.body["spec"]));
+        let text = serde_json::to_vec(&(&orders, self.visitor.fleet.releases.hash(&release)));
         let orders_hash = Some(sha256_hex(&text.map_err(anyhow::Error::from)?));
         Ok((orders_hash != *known).then(|| {
             let orders = Some(Orders { release: signed(&release), ..orders });

@@ -93,7 +93,7 @@ impl Lines {
         Self { site: site.into(), nodes: Mutex::default(), changed: Signal::default(), common }
     }
 
-    /// `observer` is woken when any line changes.
+    /// `observer` is woken when a report changes, or a tunnel ends or takes another's place.
     pub fn read(&self, observer: &Observer) -> BTreeMap<KeyId, Line> {
         observer.follow(&self.changed);
         self.nodes.lock().iter().map(|(node, line)| (node.clone(), Line::clone(line))).collect()
@@ -109,15 +109,18 @@ impl Lines {
 
     /// Gives the line's `opened`, which is later than that of its last tunnel whatever the clocks say.
     pub fn open(&self, node: &KeyId, tunnel: Tunnel) -> Timestamp {
-        let mut opened = Timestamp::now();
-        self.update(node, |line| {
-            let next =
-                line.opened.and_then(|own| own.checked_add(SignedDuration::from_nanos(1)).ok());
-            opened = opened.max(next.unwrap_or(opened));
-            self.note_arrival(line);
-            (line.opened, line.tunnel, line.holder) = (Some(opened), Some(tunnel), None);
-            true
-        });
+        let (mut nodes, now) = (self.nodes.lock(), Timestamp::now());
+        let line = nodes.entry(node.clone()).or_default();
+        let next = line.opened.and_then(|own| own.checked_add(SignedDuration::from_nanos(1)).ok());
+        let (opened, was_live) = (now.max(next.unwrap_or(now)), line.is_live());
+        self.note_arrival(line);
+        (line.opened, line.tunnel, line.holder) = (Some(opened), Some(tunnel), None);
+        drop(nodes);
+        // A first tunnel changes nothing for readers until its report, which wakes them.
+        if was_live {
+            self.changed.raise();
+        }
+        self.common.feeds.note(|| self.place(node));
         opened
     }
 
