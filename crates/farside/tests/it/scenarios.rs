@@ -233,6 +233,8 @@ async fn vendors_operator(case: &Case, kind: &Kind) {
     loop {
         for upf in observer.list(&case.site, kind, case.name, "").await.unwrap_or_default() {
             let own = json!({"metadata": {"namespace": case.name, "ownerReferences": upf.as_owner()}, "spec": {"progressDeadlineSeconds": upf.at("/spec/deadline").unwrap_or(&json!(600))}});
+            // Before the apply, so that any change after its answer wakes this loop.
+            observer.get(&case.site, &case.at_site(kinds::DEPLOYMENT, "web")).await.unwrap();
             let running = case
                 .site
                 .apply(
@@ -241,7 +243,6 @@ async fn vendors_operator(case: &Case, kind: &Kind) {
                 )
                 .await
                 .unwrap();
-            observer.get(&case.site, &running.reference()).await.unwrap();
             let phase = format!(
                 "{}",
                 farside_cluster::health::kstatus(&running, jiff::Timestamp::now()).status
