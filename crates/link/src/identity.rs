@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use farside_api::site::KeyId;
 use farside_api::{Object, ObjectRef, kinds, sha256_hex};
+use farside_cluster::new_key;
 use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_of};
 use jiff::Timestamp;
 use rcgen::{
@@ -32,12 +33,6 @@ fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
     Ok(params)
-}
-
-/// On P-256, which is as strong as the tunnel's cipher. With rcgen's default, P-384, signatures are
-/// a third of all the work of a fleet's return. Stored keys on either curve are taken.
-fn new_key() -> Result<KeyPair> {
-    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
 fn certified(chain: Vec<CertificateDer<'static>>, key: &KeyPair) -> Result<Arc<CertifiedKey>> {

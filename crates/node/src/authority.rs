@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_cluster::new_key;
 use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -114,11 +115,6 @@ pub(crate) fn loopback_kubeconfig(
 ) -> Value {
     cluster["server"] = format!("https://127.0.0.1:{port}").into();
     farside_cluster::single_context(name, &cluster, user)
-}
-
-/// On P-256, as the API server checks a client's certificate again for each request.
-fn new_key() -> Result<KeyPair> {
-    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
 /// The key in `file`, made on first use.

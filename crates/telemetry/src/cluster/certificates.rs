@@ -7,7 +7,7 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::gnmic::{ClusterSpec, ClusterTls};
 use farside_api::{Kind, Object, ObjectRef, fingerprint, kinds};
-use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_of};
+use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_of, new_key};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
 };
@@ -108,7 +108,7 @@ impl Identity {
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Self {
             certificate: params.signed_by(&key, issuer)?.pem(),
             key: key.serialize_pem(),
@@ -133,8 +133,7 @@ impl Identity {
                 authority: read("ca.crt")?,
             });
         }
-        let (key, mut authority) =
-            (KeyPair::generate()?, params("farside-telemetry-ca", Vec::new())?);
+        let (key, mut authority) = (new_key()?, params("farside-telemetry-ca", Vec::new())?);
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         let pem = authority.self_signed(&key)?.pem();
         let own = Self::issue(
