@@ -5,6 +5,7 @@
 use std::io::{IoSlice, Result};
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use hyper_util::client::legacy::connect::{Connected, Connection, HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -16,8 +17,10 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 const READ_BYTES: usize = 64 << 10;
 
+/// A connection ends once its peer has acknowledged nothing for `dead_after`.
+///
 /// `None` where the ordinary client must do: behind a proxy, or with a plugin for credentials.
-pub(crate) fn client(config: &Config) -> Option<Client> {
+pub(crate) fn client(config: &Config, dead_after: Option<Duration>) -> Option<Client> {
     if config.proxy_url.is_some() || config.auth_info.exec.is_some() {
         return None;
     }
@@ -25,6 +28,9 @@ pub(crate) fn client(config: &Config) -> Option<Client> {
     dialler.enforce_http(false);
     dialler.set_nodelay(true);
     dialler.set_connect_timeout(config.connect_timeout);
+    dialler.set_keepalive(dead_after.map(|time| time / 3));
+    dialler.set_keepalive_interval(dead_after.map(|time| time / 6));
+    dialler.set_tcp_user_timeout(dead_after);
     let dialler = dialler.map_response(|stream| {
         TokioIo::new(Buffered(BufReader::with_capacity(READ_BYTES, stream.into_inner())))
     });

@@ -18,6 +18,7 @@ use crate::turns::{Turns, Verb};
 use crate::{ClusterError, root_cause};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const DEAD_LINK: Duration = Duration::from_secs(45);
 
 pub struct Cluster {
     name: String,
@@ -70,16 +71,22 @@ impl Cluster {
     /// The same, at more memory for each connection and less work for each byte.
     pub fn bulk_client(&self) -> &Client {
         self.bulk_client
-            .get_or_init(|| crate::bulk::client(&self.config))
+            .get_or_init(|| crate::bulk::client(&self.config, None))
             .as_ref()
             .unwrap_or(&self.client)
+    }
+
+    /// The same, for one run of a program that times no request itself. Its connections end when
+    /// it is dropped, or when their link goes silent.
+    pub fn passing_client(&self) -> Client {
+        crate::bulk::client(&self.config, Some(DEAD_LINK)).unwrap_or_else(|| self.client.clone())
     }
 
     pub fn config(&self) -> &Config {
         &self.config
     }
 
-    /// A kubeconfig with this identity, for a program such as helm.
+    /// A kubeconfig with this identity, for a program such as kubectl.
     pub fn kubeconfig(&self) -> Value {
         crate::kubeconfig::from_config(&self.config)
     }

@@ -1,4 +1,4 @@
-//! Kubeconfigs: a tenant's, which must be self-contained, and ours, for helm.
+//! Kubeconfigs: a tenant's, which must be self-contained, and ours, for other programs.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::Config;
@@ -27,7 +27,7 @@ pub async fn from_tenant(bytes: &[u8]) -> Result<Config, String> {
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
         .await
         .map_err(|_| "its server address or certificate data does not decode")?;
-    // helm runs with no environment, and both must take the same way to a site.
+    // A site is dialled directly, whatever proxy this process's environment names.
     config.proxy_url = None;
     Ok(config)
 }

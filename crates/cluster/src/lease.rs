@@ -5,6 +5,7 @@ use std::time::Duration;
 use farside_api::{Kind, Object, ObjectRef, kinds};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -20,12 +21,30 @@ const RENEW_EVERY: Duration = Duration::from_secs(7);
 pub(crate) const LEASE: Kind = Kind::known("coordination.k8s.io/v1", "Lease");
 
 /// Set once this process leads: the time from which another may, for all that it knows.
-static TERM_ENDS: Mutex<Option<Instant>> = Mutex::new(None);
+static TERM_ENDS: Mutex<Option<Deadline>> = Mutex::new(None);
+
+/// One moment on two clocks, as that of timers stands still while the machine is suspended.
+#[derive(Clone, Copy)]
+struct Deadline {
+    timer: Instant,
+    since_boot: Duration,
+}
+
+impl Deadline {
+    fn after(time: Duration) -> Self {
+        let since_boot = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+        Self { timer: Instant::now() + time, since_boot: since_boot + time }
+    }
+
+    fn now() -> Self {
+        Self::after(Duration::ZERO)
+    }
+}
 
 /// Asked before each write. A process that was frozen wakes with all its tasks at once, and they
 /// must not get ahead of the one that would end it.
 pub fn check_term() -> Result<(), ClusterError> {
-    match TERM_ENDS.lock().is_some_and(|end| end <= Instant::now()) {
+    match TERM_ENDS.lock().is_some_and(|end| end.since_boot <= Deadline::now().since_boot) {
         true => Err(ClusterError::Invalid("this process's Lease has lapsed".into())),
         false => Ok(()),
     }
@@ -124,7 +143,7 @@ pub struct Leadership<'a> {
     identity: &'a str,
     lease: Object,
     /// When it must stop acting, unless it has renewed.
-    deadline: Instant,
+    deadline: Deadline,
     is_fenced: bool,
 }
 
@@ -182,7 +201,7 @@ impl<'a> Leadership<'a> {
         if is_taken && seen.1.elapsed() <= DURATION {
             return Ok(None);
         }
-        let deadline = Instant::now() + RENEW_DEADLINE;
+        let deadline = Deadline::after(RENEW_DEADLINE);
         let mut leadership = Self { cluster, identity, lease, deadline, is_fenced: false };
         leadership.write(identity.into()).await.map(|()| Some(leadership))
     }
@@ -193,7 +212,7 @@ impl<'a> Leadership<'a> {
         self.last_until(self.deadline);
     }
 
-    fn last_until(&mut self, deadline: Instant) {
+    fn last_until(&mut self, deadline: Deadline) {
         self.deadline = deadline;
         if self.is_fenced {
             *TERM_ENDS.lock() = Some(deadline);
@@ -217,14 +236,14 @@ impl<'a> Leadership<'a> {
     pub async fn hold(&mut self) -> ClusterError {
         let lost = loop {
             sleep(RENEW_EVERY).await;
-            let started = Instant::now();
-            match timeout_at(self.deadline, self.renew()).await {
-                Ok(Ok(())) => self.last_until(started + RENEW_DEADLINE),
+            let next = Deadline::after(RENEW_DEADLINE);
+            match timeout_at(self.deadline.timer, self.renew()).await {
+                Ok(Ok(())) => self.last_until(next),
                 Ok(Err(taken)) => break taken,
                 Err(_) => break ClusterError::Invalid("it could not be renewed in time".into()),
             }
         };
-        self.last_until(Instant::now());
+        self.last_until(Deadline::now());
         lost
     }
 
@@ -243,7 +262,7 @@ impl<'a> Leadership<'a> {
 
     /// Lets a successor start, and readers know, at once.
     pub async fn release(mut self) -> Result<(), ClusterError> {
-        self.last_until(Instant::now());
+        self.last_until(Deadline::now());
         self.write(Value::Null).await
     }
 }

@@ -12,7 +12,7 @@ use farside_cluster::Lanes;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const MAX_OUTPUT_BYTES: u64 = 128 << 20;
@@ -52,6 +52,13 @@ pub(crate) enum Tool {
     HelmWithHooks,
 }
 
+/// Leave to run a tool once. Others wait while it is held.
+pub(crate) struct Turn<'a> {
+    tools: &'a Tools,
+    tool: Tool,
+    _held: (Option<OwnedSemaphorePermit>, Option<SemaphorePermit<'a>>),
+}
+
 impl Tools {
     /// `scratch` is emptied: it must be a folder that nothing else uses.
     pub fn new(helm: &Path, kustomize: &Path, scratch: PathBuf) -> std::io::Result<Self> {
@@ -74,14 +81,13 @@ impl Tools {
         Self { tenant: tenant.into(), ..self.clone() }
     }
 
-    /// It lasts until the result is dropped.
-    async fn turn(&self, tool: Tool) -> impl Sized + use<'_> {
+    pub(crate) async fn turn(&self, tool: Tool) -> Turn<'_> {
         let rota = match tool {
             Tool::Kustomize | Tool::Helm => &self.working,
             Tool::HelmWithHooks => &self.waiting_on_hooks,
         };
         let in_lane = rota.tenants.of(self.tenant.clone()).acquire_owned().await;
-        (in_lane, rota.places.acquire().await)
+        Turn { tools: self, tool, _held: (in_lane.ok(), rota.places.acquire().await.ok()) }
     }
 
     /// A private folder that goes when dropped.
@@ -89,21 +95,21 @@ impl Tools {
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         tempfile::Builder::new().permissions(private).tempdir_in(&self.scratch).map_err(disk_error)
     }
+}
 
-    /// Runs a tool in `folder`. Gives its output, or its complaint with the folder's name removed.
+impl Turn<'_> {
+    /// Runs its tool in `folder`. Gives its output, or its complaint with the folder's name removed.
     pub(crate) async fn run(
-        &self,
-        tool: Tool,
+        self,
         folder: &Path,
         arguments: &[String],
         settings: &[(&str, String)],
         timeout: Duration,
     ) -> Result<Vec<u8>, String> {
-        let (name, program) = match tool {
-            Tool::Kustomize => ("kustomize", &self.kustomize),
-            Tool::Helm | Tool::HelmWithHooks => ("helm", &self.helm),
+        let (name, program) = match self.tool {
+            Tool::Kustomize => ("kustomize", &self.tools.kustomize),
+            Tool::Helm | Tool::HelmWithHooks => ("helm", &self.tools.helm),
         };
-        let _turn = self.turn(tool).await;
         farside_cluster::lease::check_term().map_err(|error| error.to_string())?;
         let mut command = tokio::process::Command::from(tied_command(program));
         command.args(arguments).current_dir(folder).env("HOME", folder).env("TMPDIR", folder);

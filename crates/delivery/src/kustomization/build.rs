@@ -88,8 +88,11 @@ async fn build_tree(
             format!("--load-restrictor={restrictor:?}"),
             format!("./{ROOT}/{path}"),
         ];
-        let output =
-            tools.run(Tool::Kustomize, folder.path(), &arguments, &[], spec.timeout()).await;
+        let output = tools
+            .turn(Tool::Kustomize)
+            .await
+            .run(folder.path(), &arguments, &[], spec.timeout())
+            .await;
         let output = output.map_err(|complaint| complaint.replace(&format!("{ROOT}/"), ""))?;
         let fillings = fillings.clone();
         off_thread(move || manifests_in(&String::from_utf8_lossy(&output), &fillings)).await

@@ -9,14 +9,14 @@ use farside_api::flux::{
 use farside_api::{GoDuration, ObjectRef};
 use farside_cluster::helm_storage::Release;
 use farside_cluster::{Cluster, ClusterError};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::chart::Package;
 use super::outage::is_outage;
 use super::post_render;
+use super::relay::{ClusterRelay, DatabaseRelay};
 use super::settings::{Settings, timeout};
-use super::sql::{AUTHORITY_FILE, Database};
-use super::storage_relay::StorageRelay;
+use super::sql::Database;
 use crate::halt::Halt;
 use crate::tool::{Tool, Tools, disk_error};
 use farside_manifest::Secrets;
@@ -255,20 +255,16 @@ impl Helm<'_> {
     }
 
     async fn run(&self, mut run: Run<'_>) -> Result<Vec<u8>, String> {
-        let (folder, mut kubeconfig) = (self.tools.folder()?, self.cluster.kubeconfig());
-        let (mut relay, mut hidden, mut settings) = (None, Secrets::default(), Vec::new());
+        // The turn comes first, so that a long queue holds no ports and no copies of charts.
+        let (turn, folder) = (self.tools.turn(run.tool).await, self.tools.folder()?);
+        let relay = ClusterRelay::start(self.cluster, self.address.clone()).await?;
+        let (mut to_database, mut hidden, mut settings) = (None, Secrets::default(), Vec::new());
         if let Some(database) = self.database {
-            settings.extend(database.helm_settings());
+            let relay = to_database.insert(DatabaseRelay::start(database.server.clone()).await?);
+            settings.extend(database.helm_settings(relay.address));
             hidden.note(&database.password.as_str().into());
-            run.files.extend(database.authority.clone().map(|text| (AUTHORITY_FILE, text.into())));
-        } else if self.address.storage_namespace != self.address.namespace {
-            let started = StorageRelay::start(self.cluster.clone(), self.address.clone()).await;
-            let url =
-                &relay.insert(started.map_err(|e| format!("cannot listen on loopback: {e}"))?).url;
-            kubeconfig["clusters"][0]["cluster"] = json!({"server": url});
-            kubeconfig["users"][0]["user"] = json!({});
         }
-        run.files.push(("kubeconfig", kubeconfig.to_string().into()));
+        run.files.push(("kubeconfig", relay.kubeconfig().to_string().into()));
         for (name, content) in &run.files {
             std::fs::write(folder.path().join(name), content).map_err(disk_error)?;
         }
@@ -284,16 +280,8 @@ impl Helm<'_> {
             format!("--timeout={}", GoDuration(run.timeout)),
         ]);
         arguments.extend(run.flags);
-        let outcome = self
-            .tools
-            .run(
-                run.tool,
-                folder.path(),
-                &arguments,
-                &settings,
-                run.timeout * TIMEOUTS_PER_RUN + MARGIN,
-            )
-            .await;
+        let limit = run.timeout * TIMEOUTS_PER_RUN + MARGIN;
+        let outcome = turn.run(folder.path(), &arguments, &settings, limit).await;
         let of_renderer = post_render::complaint(folder.path());
         // helm leaves a cache of many files, and the next chart need not wait for those to go.
         tokio::task::spawn_blocking(move || drop(folder));
@@ -302,9 +290,8 @@ impl Helm<'_> {
             let complaint = complaint
                 .trim_start_matches("INSTALLATION FAILED: ")
                 .trim_start_matches("UPGRADE FAILED: ");
-            hidden.redact(
-                &relay.map_or_else(|| complaint.into(), |relay| complaint.replace(&relay.url, "")),
-            )
+            let complaint = relay.readdressed(complaint);
+            hidden.redact(&to_database.and_then(|own| own.explain(&complaint)).unwrap_or(complaint))
         })
     }
 }

@@ -8,10 +8,10 @@ mod outage;
 mod plan;
 mod post_render;
 mod preview;
+mod relay;
 mod round;
 mod settings;
 mod sql;
-mod storage_relay;
 mod terms;
 mod values;
 

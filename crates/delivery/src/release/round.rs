@@ -442,6 +442,9 @@ impl Round<'_, '_> {
         [succeeded, failed]: [Reason; 2],
         what: &str,
     ) -> Result<(), Halt> {
+        if let Err(why) = &outcome {
+            self.rule_out_outage(why)?;
+        }
         let (truth, reason, message) = match &outcome {
             Ok(()) => (Truth::True, succeeded, format!("the failed revision was undone by {what}")),
             Err(why) => (

@@ -1,11 +1,14 @@
 //! Helm's records in PostgreSQL, for a release that asks for it.
 
+use std::net::SocketAddr;
+
 use farside_api::Object;
 use farside_api::flux::{
     HelmReleaseSpec, HelmReleaseStatus, Reason, ReleaseAddress, ReleaseState, SQL_STORAGE,
 };
 use farside_api::{ObjectRef, kinds};
 use farside_cluster::helm_storage::Release;
+use farside_cluster::lease::check_term;
 use farside_cluster::{data_of, root_cause};
 use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
@@ -17,20 +20,34 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 use super::Pass;
 use crate::halt::Halt;
 
-const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
-pub(super) const AUTHORITY_FILE: &str = "sql-ca.crt";
+pub(super) const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// It is built from a Secret's separate keys: a whole connection string could name the hub's files.
 pub(super) struct Database {
     secret: ObjectRef,
     pub secret_version: Option<String>,
-    host: String,
-    port: u16,
+    pub server: Server,
     name: String,
     user: String,
     pub password: String,
+}
+
+#[derive(Clone)]
+pub(super) struct Server {
+    pub host: String,
+    pub port: u16,
     /// Absent if the Secret turns TLS off.
-    pub authority: Option<String>,
+    pub tls: Option<ClientConfig>,
+}
+
+fn trusting(authority: &str) -> Result<ClientConfig, tokio_rustls::rustls::Error> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authority.as_bytes()).flatten());
+    let tls = ClientConfig::builder_with_provider(crypto::aws_lc_rs::default_provider().into());
+    Ok(tls
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth())
 }
 
 /// Records are not moved between storages, and an install over a running release could end in
@@ -98,35 +115,32 @@ impl Database {
         let port = text("port")
             .map_or(Ok(5432), |port| port.parse())
             .map_err(|_| fault("has a port that is not a number"))?;
-        let authority = match (text("ca.crt"), text("sslmode").as_deref()) {
+        let tls = match (text("ca.crt"), text("sslmode").as_deref()) {
             (None, Some("disable")) => None,
-            (Some(authority), None | Some("verify-full")) => Some(authority),
+            (Some(authority), None | Some("verify-full")) => {
+                Some(trusting(&authority).map_err(|error| fault(&error.to_string()))?)
+            }
             _ => return Err(fault("needs either ca.crt, or sslmode set to disable")),
         };
         let secret_version = found.metadata.resource_version.clone();
         Ok(Some(Self {
             secret: secret.clone(),
             secret_version,
-            host,
-            port,
+            server: Server { host, port, tls },
             name,
             user,
             password,
-            authority,
         }))
     }
 
-    pub fn helm_settings(&self) -> [(&'static str, String); 2] {
+    pub fn helm_settings(&self, relay: SocketAddr) -> [(&'static str, String); 2] {
         let quoted = |text: &str| format!("'{}'", text.replace('\\', r"\\").replace('\'', r"\'"));
-        let tls = match self.authority {
-            Some(_) => format!("verify-full sslrootcert={AUTHORITY_FILE}"),
-            None => "disable".into(),
-        };
         let [name, user, password] =
             [&self.name, &self.user, &self.password].map(|text| quoted(text));
         let line = format!(
-            "host={} port={} dbname={name} user={user} password={password} sslmode={tls}",
-            self.host, self.port
+            "host={} port={} dbname={name} user={user} password={password} sslmode=disable",
+            relay.ip(),
+            relay.port()
         );
         [("HELM_DRIVER", "sql".into()), ("HELM_DRIVER_SQL_CONNECTION_STRING", line)]
     }
@@ -143,25 +157,12 @@ impl Database {
         statement: &str,
         parameters: &[&(dyn ToSql + Sync)],
     ) -> Result<Vec<tokio_postgres::Row>, Halt> {
-        let mut roots = RootCertStore::empty();
-        let certificates = CertificateDer::pem_slice_iter(
-            self.authority.as_deref().unwrap_or_default().as_bytes(),
-        );
-        roots.add_parsable_certificates(certificates.flatten());
-        let tls = ClientConfig::builder_with_provider(crypto::aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions();
-        let tls = tls
-            .map_err(|error| self.failed(error))?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
+        let Server { host, port, tls } = &self.server;
         let mut config = tokio_postgres::Config::new();
-        config
-            .host(&self.host)
-            .port(self.port)
-            .dbname(&self.name)
-            .user(&self.user)
-            .password(&self.password);
-        config.ssl_mode(if self.authority.is_some() { SslMode::Require } else { SslMode::Disable });
+        config.host(host).port(*port).dbname(&self.name).user(&self.user).password(&self.password);
+        config.ssl_mode(if tls.is_some() { SslMode::Require } else { SslMode::Disable });
+        let tls =
+            tls.clone().map_or_else(|| trusting(""), Ok).map_err(|error| self.failed(error))?;
         let ask = async {
             let (client, connection) = config.connect(MakeRustlsConnect::new(tls)).await?;
             let (rows, _) =
@@ -193,6 +194,7 @@ impl Database {
             release.encode_as_failed(why).map_err(|error| self.failed(error))?,
             release.snapshot(),
         );
+        check_term().map_err(|error| self.failed(error))?;
         let statement = "UPDATE releases_v1 SET body = $1, status = 'failed' WHERE namespace = $2 AND name = $3 AND version = $4::bigint";
         self.query(statement, &[&body, &at.namespace, &at.name, &at.version]).await.map(drop)
     }

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::sync::Arc;
 
+use farside_api::ObjectRef;
 use farside_cluster::Cluster;
 use farside_sandbox::ApiServer;
+use serde_json::json;
 
 use crate::lab::{FARSIDE, fresh_folder};
 
@@ -21,6 +23,15 @@ impl Bare {
         let folder = fresh_folder(name);
         let server = ApiServer::start(&folder).await.unwrap();
         Self { cluster: server.cluster.clone(), folder, _server: server }
+    }
+
+    /// As the Job controller would, were it here.
+    pub async fn finish_job(&self, job: &ObjectRef) {
+        let now = format!("{:.0}", jiff::Timestamp::now());
+        let conditions =
+            ["SuccessCriteriaMet", "Complete"].map(|own| json!({"type": own, "status": "True"}));
+        let status = json!({"startTime": now, "completionTime": now, "succeeded": 1, "conditions": conditions});
+        self.cluster.merge_status(job, &json!({"status": status})).await.unwrap();
     }
 
     pub fn command(&self, line: &str) -> Command {

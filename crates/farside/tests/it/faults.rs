@@ -13,6 +13,14 @@ pub fn signal_hub(case: &Case, signal: Signal) {
     kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
 }
 
+pub fn hub_runs_a_program(layout: &farside_sandbox::Layout) -> bool {
+    let hub = std::fs::read_to_string(layout.logs("hub").join("farside.pid")).unwrap();
+    let processes = std::fs::read_dir("/proc").unwrap().flatten();
+    let mut states =
+        processes.filter_map(|entry| std::fs::read_to_string(entry.path().join("status")).ok());
+    states.any(|state| state.contains(&format!("\nPPid:\t{hub}\n")))
+}
+
 pub fn lease() -> ObjectRef {
     ObjectRef::new(Kind::new("coordination.k8s.io/v1", "Lease"), "farside-system", "farside-hub")
 }
@@ -189,10 +197,6 @@ async fn a_wait_for_health_holds_no_helm() {
     case.publish("1.0.0", &[("templates/web.yaml", deployment("web", gated()))]).await;
     let name = case.apply(release(case.name, json!({}))).await;
     case.says(&name, "Progressing", "waiting for Deployment/no-helm/web").await;
-    let hub = std::fs::read_to_string(case.layout.logs("hub").join("farside.pid")).unwrap();
-    let processes = std::fs::read_dir("/proc").unwrap().flatten();
-    let mut states =
-        processes.filter_map(|entry| std::fs::read_to_string(entry.path().join("status")).ok());
-    assert_eq!(states.find(|state| state.contains(&format!("\nPPid:\t{hub}\n"))), None);
+    assert!(!hub_runs_a_program(case.layout));
     case.delete(&name).await;
 }

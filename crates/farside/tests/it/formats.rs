@@ -40,6 +40,16 @@ async fn refusal_of_a_hub(bare: &Bare) -> String {
     std::fs::read_to_string(log).unwrap()
 }
 
+/// What is said of the CRD that `make_a_crd_later` leaves.
+pub const LATER_CRD: [&str; 2] = ["sites.farside.dev has the field .spec.rack", "a later Farside"];
+
+pub async fn make_a_crd_later(bare: &Bare) -> Object {
+    let crd = ObjectRef::new(kinds::CRD, "", "sites.farside.dev");
+    let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/rack";
+    let field = json!([{"op": "add", "path": path, "value": {"type": "string"}}]);
+    bare.cluster.patch("test", &crd, field).await.unwrap()
+}
+
 #[tokio::test]
 async fn resources_keep_every_field_and_a_later_crd_is_left_alone() {
     let bare = Bare::start("stored-resources").await;
@@ -70,17 +80,13 @@ async fn resources_keep_every_field_and_a_later_crd_is_left_alone() {
         }
     }
 
-    let crd = ObjectRef::new(kinds::CRD, "", "sites.farside.dev");
-    let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/rack";
-    let later = bare
-        .cluster
-        .patch("test", &crd, json!([{"op": "add", "path": path, "value": {"type": "string"}}]))
-        .await
-        .unwrap();
-    let words = ["sites.farside.dev has the field .spec.rack", "a later Farside"];
-    holds(&failed(bare.farside("install")), &words);
-    holds(&refusal_of_a_hub(&bare).await, &words);
-    assert_eq!(bare.cluster.get(&crd).await.unwrap().unwrap().body["spec"], later.body["spec"]);
+    let later = make_a_crd_later(&bare).await;
+    holds(&failed(bare.farside("install")), &LATER_CRD);
+    holds(&refusal_of_a_hub(&bare).await, &LATER_CRD);
+    assert_eq!(
+        bare.cluster.get(&later.reference()).await.unwrap().unwrap().body["spec"],
+        later.body["spec"]
+    );
 }
 
 #[tokio::test]

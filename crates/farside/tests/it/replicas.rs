@@ -2,19 +2,16 @@
 
 use axum::body::Body;
 use axum::http::Request;
+use farside_api::kinds;
 use farside_api::rollout::{Outcome, Phase, Track};
-use farside_api::{ObjectRef, kinds};
-use farside_cluster::lease::{Leadership, Seat};
 use farside_link::tls::{self, Pin};
 use farside_link::{HubAuthority, HubInfo, NodeKey, dial};
 use farside_sandbox::set_power;
-use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::bare::Bare;
 use crate::faults::lease;
 use crate::fleet::site;
-use crate::lab::{Case, eventually, logged, succeeded, until};
+use crate::lab::{Case, eventually, succeeded};
 use crate::upgrades::own_sandbox_with;
 
 const SITES: [&str; 2] = ["site-1", "site-2"];
@@ -116,55 +113,4 @@ async fn killing_either_of_two_in_a_rollout_loses_nothing() {
         set_power(case.layout, name, false).await.unwrap();
         case.says(&site(name), "Unknown", "no node has a tunnel").await;
     }
-}
-
-#[tokio::test]
-#[ignore = "long; .ci/faults runs it"]
-async fn a_leader_that_was_frozen_past_its_lease_writes_nothing_more() {
-    let bare = Bare::start("frozen").await;
-    let (mut hub, log) = bare.start_hub("--engine off");
-    let add = async |name: &str| {
-        bare.cluster
-            .apply("test", &site(name).manifest(json!({"spec": {}})))
-            .await
-            .unwrap()
-            .reference()
-    };
-    logged(&log, "the engine is off").await;
-    until(&bare.cluster, &add("before").await, |own| {
-        own.is_some_and(|own| own.at("/status/state").is_some())
-    })
-    .await;
-    let pid = Pid::from_raw(hub.id().unwrap().cast_signed()).unwrap();
-    kill_process(pid, Signal::STOP).unwrap();
-    let _successor = Leadership::acquire(&bare.cluster, Seat::Hub, "test").await.unwrap();
-    for number in 0..50 {
-        add(&format!("after-{number}")).await;
-    }
-    let written = async || {
-        let mut all = Vec::new();
-        for kind in [kinds::SITE, kinds::SECRET, kinds::WORKLOAD_CLUSTER, kinds::EVENT] {
-            let listed = bare.cluster.list(&kind, "default", "").await.unwrap();
-            all.extend(listed.iter().map(|own| (own.reference(), own.version())));
-        }
-        all.into_iter().collect::<std::collections::BTreeMap<ObjectRef, _>>()
-    };
-    let before = written().await;
-    kill_process(pid, Signal::CONT).unwrap();
-    assert!(!hub.wait().await.unwrap().success());
-    logged(&log, "lost the Lease").await;
-    assert_eq!(written().await, before);
-}
-
-#[tokio::test]
-#[ignore = "long; .ci/faults runs it"]
-async fn a_deleted_lease_is_not_taken_while_its_holder_may_still_act() {
-    let bare = Bare::start("deleted-lease").await;
-    let mut first = Leadership::acquire(&bare.cluster, Seat::Hub, "first").await.unwrap();
-    let (_second, log) = bare.start_hub("--engine off");
-    logged(&log, "waiting for the Lease").await;
-    bare.cluster.delete(&lease()).await.unwrap();
-    assert!(first.hold().await.to_string().contains("deleted"));
-    assert!(!std::fs::read_to_string(&log).unwrap().contains("holding the Lease"));
-    logged(&log, "holding the Lease").await;
 }

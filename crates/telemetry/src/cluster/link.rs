@@ -370,6 +370,7 @@ impl Session<'_> {
     }
 
     async fn post(&self, config: &Value) -> Result<(StatusCode, Vec<String>), String> {
+        farside_cluster::lease::check_term().map_err(|error| error.to_string())?;
         let request = self
             .client
             .post(format!("{}{}", self.base, rest::APPLY))

@@ -4,6 +4,7 @@ mod closed_networks;
 mod collector;
 mod collectors_on_pods;
 mod deployment;
+mod postgresql;
 mod products;
 mod s3;
 
@@ -18,9 +19,6 @@ use serde_json::{Value, json};
 
 use crate::lab::{Case, eventually, free_port, succeeded, until};
 use crate::manifests::*;
-
-/// An id that no file of ours belongs to, for servers that refuse to run as root.
-const NOBODY: u32 = 65534;
 
 fn program(name: &str) -> PathBuf {
     Path::new(&std::env::var_os("FARSIDE_SERVERS").unwrap()).join("bin").join(name)
@@ -360,112 +358,4 @@ async fn what_sops_encrypts_arrives_as_it_was() {
     let values =
         farside_manifest::parse_document(text("made", "values.yaml").await.as_bytes()).unwrap();
     assert_eq!(values["list"], json!([1.5, true, {"a": "text"}]));
-}
-
-#[tokio::test]
-#[ignore = "needs FARSIDE_SERVERS"]
-async fn helm_keeps_its_records_in_postgresql() {
-    use std::os::unix::process::CommandExt;
-    let (case, port, home) = (Case::new("sql").await, free_port(), tempfile::tempdir().unwrap());
-    let (folder, password) = (home.path(), r"it's a \ horse");
-    let own = Authority::open(folder, "ca")
-        .unwrap()
-        .issue("server", Identity::user("server"), vec!["127.0.0.1".into()])
-        .unwrap();
-    std::fs::write(folder.join("password"), password).unwrap();
-    let is_root = rustix::process::geteuid().is_root();
-    if is_root {
-        succeeded(
-            Command::new("chown").args(["-R", &NOBODY.to_string()]).arg(folder).output().unwrap(),
-        );
-    }
-    let unprivileged = |line: &str| {
-        let mut command = command(folder, line);
-        if is_root {
-            command.uid(NOBODY).gid(NOBODY);
-        }
-        command
-    };
-    succeeded(
-        unprivileged("initdb -D data -U helm -A scram-sha-256 --pwfile password --no-sync")
-            .output()
-            .unwrap(),
-    );
-    let tls = format!(
-        "--ssl=on --ssl_cert_file={} --ssl_key_file={}",
-        own.certificate.display(),
-        own.key.display()
-    );
-    // It is ended by SIGKILL, which would leave its segments in /dev/shm.
-    let memory = "--dynamic_shared_memory_type=mmap";
-    let _server = serve(
-        unprivileged(&format!(
-            "postgres -D data -h 127.0.0.1 -p {port} --unix_socket_directories= {memory} {tls}"
-        )),
-        folder,
-        port,
-    )
-    .await;
-    let records = || {
-        let mut psql =
-            command(folder, &format!("psql -At -h 127.0.0.1 -p {port} -U helm postgres -c"));
-        succeeded(
-            psql.arg("SELECT status FROM releases_v1 ORDER BY version")
-                .env("PGPASSWORD", password)
-                .output()
-                .unwrap(),
-        )
-    };
-
-    case.open_gate().await;
-    case.publish("1.0.0", &[("templates/a.yaml", deployment("web", gated()))]).await;
-    let login = |password| json!({"host": "127.0.0.1", "port": port.to_string(), "database": "postgres", "username": "helm", "password": password, "ca.crt": read(folder.join("pki/ca.crt"))});
-    case.apply(secret("sql", login("wrong-horse"))).await;
-    let spec = json!({"upgrade": {"timeout": "2s", "remediation": {"remediateLastFailure": true}}});
-    let name = case
-        .apply(merged(
-            release(case.name, spec),
-            json!({"metadata": {"annotations": {"farside.dev/helm-sql-storage": "sql"}}}),
-        ))
-        .await;
-    assert!(
-        !json!(case.says(&name, "StateError", "password authentication failed").await)
-            .to_string()
-            .contains("horse")
-    );
-    case.apply(secret("sql", login(password))).await;
-    let function = case.apply(function(case.name)).await;
-    case.says(&function, "Ready", "").await;
-    case.site
-        .merge(
-            &case.at_site(kinds::DEPLOYMENT, "web"),
-            &json!({"spec": {"template": {"spec": {"nodeSelector": {"a": "b"}}}}}),
-        )
-        .await
-        .unwrap();
-    case.says(&function, "NotReady", "cannot be scheduled").await;
-    case.site
-        .merge(
-            &case.at_site(kinds::DEPLOYMENT, "web"),
-            &json!({"spec": {"template": {"spec": {"nodeSelector": null}}}}),
-        )
-        .await
-        .unwrap();
-
-    let storage = |secret: Option<&str>| json!({"metadata": {"annotations": {"farside.dev/helm-sql-storage": secret}}});
-    let twin = case
-        .apply(named("sql-twin", merged(release(case.name, json!({})), storage(Some("sql")))))
-        .await;
-    case.says(&twin, "StateError", "in the same database").await;
-    case.delete(&twin).await;
-    case.hub.merge(&name, &storage(None)).await.unwrap();
-    case.says(&name, "InvalidSpec", "a release that is installed").await;
-    case.hub.merge(&name, &storage(Some("sql"))).await.unwrap();
-
-    case.publish("2.0.0", &[("templates/a.yaml", deployment("web", unpullable()))]).await;
-    case.says(&name, "RollbackSucceeded", "").await;
-    assert_eq!(records(), "superseded\nfailed\ndeployed\n");
-    assert_eq!(case.site.list(&kinds::SECRET, "", "owner=helm,name=sql").await.unwrap().len(), 0);
-    case.delete(&name).await;
-    assert!(records().is_empty() && !case.site_has(kinds::DEPLOYMENT, "web").await);
 }

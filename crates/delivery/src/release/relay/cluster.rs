@@ -1,8 +1,7 @@
-//! Lets helm keep its records in another namespace than the release's.
+//! helm's way to its cluster. The address holds a random word that only this helm is told.
 //!
-//! Flux's API allows that, and the helm command does not. So helm talks to this relay on
-//! loopback, which passes every request on and moves those for its records. The address holds a
-//! random word that only this helm is told.
+//! It also moves the requests for helm's records: Flux's API lets those lie in another namespace
+//! than the release's, and the helm command does not.
 
 use std::sync::Arc;
 
@@ -11,42 +10,55 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{Request, StatusCode, header, request::Parts};
 use axum::response::{IntoResponse, Response};
 use farside_api::flux::ReleaseAddress;
-use farside_cluster::{Cluster, root_cause};
-use tokio::net::TcpListener;
+use farside_cluster::lease::check_term;
+use farside_cluster::{Cluster, SITE_UNREACHABLE_LEAD, root_cause, single_context};
+use kube::Client;
+use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 const RECORD_PREFIX: &str = "sh.helm.release.v1.";
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 /// Serves until dropped.
-pub(super) struct StorageRelay {
-    pub url: String,
+pub struct ClusterRelay<'a> {
+    url: String,
+    cluster: &'a Cluster,
     _server: JoinSet<std::io::Result<()>>,
 }
 
 struct Route {
-    cluster: Arc<Cluster>,
+    client: Client,
     address: ReleaseAddress,
     prefix: String,
 }
 
-impl StorageRelay {
-    pub async fn start(cluster: Arc<Cluster>, address: ReleaseAddress) -> std::io::Result<Self> {
+impl<'a> ClusterRelay<'a> {
+    pub async fn start(cluster: &'a Cluster, address: ReleaseAddress) -> Result<Self, String> {
         let mut word = [0; 16];
-        aws_lc_rs::rand::fill(&mut word).map_err(|_| std::io::Error::other("no randomness"))?;
-        let (listener, prefix) =
-            (TcpListener::bind("127.0.0.1:0").await?, format!("/{}", hex::encode(word)));
-        let url = format!("http://{}{prefix}", listener.local_addr()?);
+        aws_lc_rs::rand::fill(&mut word).map_err(|_| "the system gives no randomness")?;
+        let ((listener, local), prefix) =
+            (super::listen().await?, format!("/{}", hex::encode(word)));
+        let url = format!("http://{local}{prefix}");
+        let route = Arc::new(Route { client: cluster.passing_client(), address, prefix });
         let routes =
             axum::Router::new().fallback(pass_on).layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
         let listener =
             axum::serve::ListenerExt::tap_io(listener, |stream| drop(stream.set_nodelay(true)));
         let mut server = JoinSet::new();
-        server.spawn(
-            axum::serve(listener, routes.with_state(Arc::new(Route { cluster, address, prefix })))
-                .into_future(),
-        );
-        Ok(Self { url, _server: server })
+        server.spawn(axum::serve(listener, routes.with_state(route)).into_future());
+        Ok(Self { url, cluster, _server: server })
+    }
+
+    pub fn kubeconfig(&self) -> Value {
+        let is_plain = self.cluster.config().disable_compression;
+        let cluster = json!({"server": self.url, "disable-compression": is_plain});
+        single_context("target", &cluster, &json!({}))
+    }
+
+    /// helm's words, with the cluster's address for this one.
+    pub fn readdressed(&self, complaint: &str) -> String {
+        let server = self.cluster.config().cluster_url.to_string();
+        complaint.replace(&self.url, server.trim_end_matches('/'))
     }
 }
 
@@ -57,14 +69,19 @@ async fn pass_on(State(route): State<Arc<Route>>, mut head: Parts, body: Bytes) 
     else {
         return StatusCode::NOT_FOUND.into_response();
     };
-    if let Err(error) = farside_cluster::lease::check_term() {
-        return (StatusCode::BAD_GATEWAY, error.to_string()).into_response();
-    }
     head.uri = uri;
     head.headers.remove(header::HOST);
-    match route.cluster.client().send(Request::from_parts(head, body.into())).await {
+    let send = async {
+        check_term().map_err(|error| error.to_string())?;
+        let request = Request::from_parts(head, body.into());
+        route.client.send(request).await.map_err(|error| root_cause(&error))
+    };
+    match send.await {
         Ok(response) => response.map(Body::new),
-        Err(error) => (StatusCode::BAD_GATEWAY, root_cause(&error)).into_response(),
+        // helm quotes this, and its lead marks the failure as an outage.
+        Err(why) => {
+            (StatusCode::BAD_GATEWAY, format!("{SITE_UNREACHABLE_LEAD}{why}")).into_response()
+        }
     }
 }
 

@@ -1,0 +1,153 @@
+//! Helm's records in a real PostgreSQL.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use farside_api::kinds;
+use farside_node::{Authority, Identity};
+use serde_json::{Value, json};
+
+use super::{command, read, secret, serve};
+use crate::lab::{Case, free_port, succeeded};
+use crate::leadership::freeze_in_an_install;
+use crate::manifests::*;
+
+/// An id that no file of ours belongs to, for servers that refuse to run as root.
+const NOBODY: u32 = 65534;
+const PASSWORD: &str = r"it's a \ horse";
+
+/// It runs until dropped.
+struct Database {
+    port: u16,
+    _server: tokio::process::Child,
+    home: tempfile::TempDir,
+}
+
+impl Database {
+    async fn start() -> Self {
+        let (port, home) = (free_port(), tempfile::tempdir().unwrap());
+        let folder = home.path();
+        let own = Authority::open(folder, "ca")
+            .unwrap()
+            .issue("server", Identity::user("server"), vec!["127.0.0.1".into()])
+            .unwrap();
+        std::fs::write(folder.join("password"), PASSWORD).unwrap();
+        let is_root = rustix::process::geteuid().is_root();
+        if is_root {
+            succeeded(
+                Command::new("chown")
+                    .args(["-R", &NOBODY.to_string()])
+                    .arg(folder)
+                    .output()
+                    .unwrap(),
+            );
+        }
+        let unprivileged = |line: &str| {
+            let mut command = command(folder, line);
+            if is_root {
+                command.uid(NOBODY).gid(NOBODY);
+            }
+            command
+        };
+        succeeded(
+            unprivileged("initdb -D data -U helm -A scram-sha-256 --pwfile password --no-sync")
+                .output()
+                .unwrap(),
+        );
+        let tls = format!(
+            "--ssl=on --ssl_cert_file={} --ssl_key_file={}",
+            own.certificate.display(),
+            own.key.display()
+        );
+        // It is ended by SIGKILL, which would leave its segments in /dev/shm.
+        let memory = "--dynamic_shared_memory_type=mmap";
+        let _server = serve(
+            unprivileged(&format!(
+                "postgres -D data -h 127.0.0.1 -p {port} --unix_socket_directories= {memory} {tls}"
+            )),
+            folder,
+            port,
+        )
+        .await;
+        Self { port, _server, home }
+    }
+
+    fn login(&self, password: &str) -> Value {
+        let authority = read(self.home.path().join("pki/ca.crt"));
+        secret(
+            "sql",
+            json!({"host": "127.0.0.1", "port": self.port.to_string(), "database": "postgres", "username": "helm", "password": password, "ca.crt": authority}),
+        )
+    }
+
+    fn records(&self) -> String {
+        let line = format!("psql -At -h 127.0.0.1 -p {} -U helm postgres -c", self.port);
+        let mut psql = command(self.home.path(), &line);
+        psql.arg("SELECT status FROM releases_v1 ORDER BY version").env("PGPASSWORD", PASSWORD);
+        succeeded(psql.output().unwrap())
+    }
+}
+
+fn storage(secret: Option<&str>) -> Value {
+    json!({"metadata": {"annotations": {"farside.dev/helm-sql-storage": secret}}})
+}
+
+#[tokio::test]
+#[ignore = "needs FARSIDE_SERVERS"]
+async fn helm_keeps_its_records_in_postgresql() {
+    let (case, database) = (Case::new("sql").await, Database::start().await);
+    case.open_gate().await;
+    case.publish("1.0.0", &[("templates/a.yaml", deployment("web", gated()))]).await;
+    case.apply(database.login("wrong-horse")).await;
+    let spec = json!({"upgrade": {"timeout": "2s", "remediation": {"remediateLastFailure": true}}});
+    let name = case.apply(merged(release(case.name, spec), storage(Some("sql")))).await;
+    assert!(
+        !json!(case.says(&name, "StateError", "password authentication failed").await)
+            .to_string()
+            .contains("horse")
+    );
+    case.apply(database.login(PASSWORD)).await;
+    let function = case.apply(function(case.name)).await;
+    case.says(&function, "Ready", "").await;
+    case.site
+        .merge(
+            &case.at_site(kinds::DEPLOYMENT, "web"),
+            &json!({"spec": {"template": {"spec": {"nodeSelector": {"a": "b"}}}}}),
+        )
+        .await
+        .unwrap();
+    case.says(&function, "NotReady", "cannot be scheduled").await;
+    case.site
+        .merge(
+            &case.at_site(kinds::DEPLOYMENT, "web"),
+            &json!({"spec": {"template": {"spec": {"nodeSelector": null}}}}),
+        )
+        .await
+        .unwrap();
+
+    let twin = case
+        .apply(named("sql-twin", merged(release(case.name, json!({})), storage(Some("sql")))))
+        .await;
+    case.says(&twin, "StateError", "in the same database").await;
+    case.delete(&twin).await;
+    case.hub.merge(&name, &storage(None)).await.unwrap();
+    case.says(&name, "InvalidSpec", "a release that is installed").await;
+    case.hub.merge(&name, &storage(Some("sql"))).await.unwrap();
+
+    case.publish("2.0.0", &[("templates/a.yaml", deployment("web", unpullable()))]).await;
+    case.says(&name, "RollbackSucceeded", "").await;
+    assert_eq!(database.records(), "superseded\nfailed\ndeployed\n");
+    assert_eq!(case.site.list(&kinds::SECRET, "", "owner=helm,name=sql").await.unwrap().len(), 0);
+    case.delete(&name).await;
+    assert!(database.records().is_empty() && !case.site_has(kinds::DEPLOYMENT, "web").await);
+}
+
+#[tokio::test]
+#[ignore = "needs FARSIDE_SERVERS"]
+async fn the_helm_of_a_frozen_leader_records_nothing_more() {
+    let (case, database) = (Case::new("frozen-sql").await, Database::start().await);
+    let plain = json!({"stringData": {"ca.crt": null, "sslmode": "disable"}});
+    let login = merged(database.login(PASSWORD), plain);
+    freeze_in_an_install(&case, &[login], storage(Some("sql")), false).await;
+    assert_eq!(database.records(), "pending-install\n");
+}
