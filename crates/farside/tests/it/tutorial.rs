@@ -111,8 +111,8 @@ async fn a_hub_runs_as_a_pod_under_its_own_rights_and_leaves_cleanly() {
     assert!(case.site.get(&own(kinds::SERVICE, "farside-sites")).await.unwrap().is_none());
 
     holds(&shell(last), &["The hub is gone"]);
-    let left =
-        shell("kubectl get appsets,apps,apppackages,helmreleases,nfdeployments,sites -A -o json");
+    // Not HelmReleases: the site's operator now runs the engine, and puts Flux's finalizer back.
+    let left = shell("kubectl get appsets,apps,apppackages,nfdeployments,sites -A -o json");
     assert!(left.contains("greeting.lab") && !left.contains("\"finalizers\""), "{left}");
     shell(
         "kubectl delete appset greeting --timeout 1m; kubectl -n greeting get configmap greeting",
