@@ -7,9 +7,15 @@ use std::sync::Arc;
 use farside_api::ObjectRef;
 use farside_cluster::Cluster;
 use farside_sandbox::ApiServer;
-use serde_json::json;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tokio::process::Child;
 
-use crate::lab::{FARSIDE, fresh_folder};
+use crate::lab::{FARSIDE, eventually, fresh_folder};
+
+pub fn signal(process: &Child, signal: Signal) {
+    kill_process(Pid::from_raw(process.id().unwrap().cast_signed()).unwrap(), signal).unwrap();
+}
 
 /// It stops when dropped.
 pub struct Bare {
@@ -23,6 +29,14 @@ impl Bare {
         let folder = fresh_folder(name);
         let server = ApiServer::start(&folder).await.unwrap();
         Self { cluster: server.cluster.clone(), folder, _server: server }
+    }
+
+    pub async fn put(&self, manifest: &Value) -> ObjectRef {
+        eventually("its kind is served", async || {
+            self.cluster.apply("test", manifest).await.is_ok()
+        })
+        .await;
+        ObjectRef::of_manifest(manifest)
     }
 
     /// As the Job controller would, were it here.
@@ -48,12 +62,12 @@ impl Bare {
     }
 
     /// It runs until dropped. Gives its log too.
-    pub fn start_hub(&self, flags: &str) -> (tokio::process::Child, PathBuf) {
+    pub fn start_hub(&self, flags: &str) -> (Child, PathBuf) {
         self.keep("hub", &format!("--sites-listen 127.0.0.1:0 --proxy-listen 127.0.0.1:0 {flags}"))
     }
 
     /// The same, of `hub` or `operator`.
-    pub fn keep(&self, role: &str, flags: &str) -> (tokio::process::Child, PathBuf) {
+    pub fn keep(&self, role: &str, flags: &str) -> (Child, PathBuf) {
         let line = format!("{role} --state-dir {role} {flags}");
         let (mut own, log) = (
             tokio::process::Command::from(self.command(&line)),

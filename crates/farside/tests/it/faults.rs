@@ -169,13 +169,7 @@ async fn readers_say_unknown_once_the_lease_has_lapsed() {
 #[tokio::test]
 async fn the_engine_gives_way_to_flux() {
     let case = Case::alone("gives-way").await;
-    let flux = merged(
-        serde_json::from_str(&deployment("helm-controller", json!({}))).unwrap(),
-        json!({
-            "metadata": {"labels": {"app.kubernetes.io/part-of": "flux"}}, "spec": {"replicas": 0},
-        }),
-    );
-    let flux = case.apply(flux).await;
+    let flux = case.apply(flux_controller()).await;
     let log = || std::fs::read_to_string(case.layout.logs("hub").join("farside.log")).unwrap();
     eventually("the engine goes off", async || log().contains("the engine is off")).await;
     case.commit(&[("a.yaml", config_map("a", "1"))]).await;

@@ -117,6 +117,19 @@ pub async fn logged(file: &Path, words: &str) -> String {
     read()
 }
 
+/// Runs the calling test again, alone, for one that changes what its whole process may do.
+pub fn in_own_process(test: impl Future<Output = ()>) {
+    const IS_ALONE: &str = "FARSIDE_TEST_IS_ALONE";
+    if std::env::var_os(IS_ALONE).is_some() {
+        return tokio::runtime::Runtime::new().unwrap().block_on(test);
+    }
+    let mut again = Command::new(std::env::current_exe().unwrap());
+    again.env(IS_ALONE, "1").args(["--exact", std::thread::current().name().unwrap()]);
+    let output = again.output().unwrap();
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(said.contains("ok. 1 passed"), "{said}");
+}
+
 /// Asks until it holds, for what cannot be watched.
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let ask = async {

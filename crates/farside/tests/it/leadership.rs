@@ -5,21 +5,17 @@ use std::process::Command;
 
 use farside_api::{ObjectRef, kinds};
 use farside_cluster::lease::{Leadership, Seat};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::process::Child;
 
-use crate::bare::Bare;
+use crate::bare::{Bare, signal};
 use crate::faults::lease;
 use crate::fleet::site;
 use crate::formats::{LATER_CRD, make_a_crd_later};
 use crate::lab::{Case, FARSIDE, PATIENCE, eventually, free_port, logged, until};
 use crate::manifests::*;
 use crate::telemetry::rig::client;
-
-fn signal(hub: &Child, signal: Signal) {
-    kill_process(Pid::from_raw(hub.id().unwrap().cast_signed()).unwrap(), signal).unwrap();
-}
 
 async fn wake(hub: &mut Child, log: &Path) {
     signal(hub, Signal::CONT);

@@ -74,6 +74,14 @@ pub fn deployment(name: &str, container: Value) -> String {
     object(&kinds::DEPLOYMENT, name, json!({"spec": spec})).to_string()
 }
 
+/// What tells Farside that Flux is deployed. It has no pod.
+pub fn flux_controller() -> Value {
+    merged(
+        deployment("helm-controller", json!({})).parse().unwrap(),
+        json!({"metadata": {"labels": {"app.kubernetes.io/part-of": "flux"}}, "spec": {"replicas": 0}}),
+    )
+}
+
 /// A container that cannot start until the ConfigMap `gate` exists.
 pub fn gated() -> Value {
     json!({"envFrom": [{"configMapRef": {"name": "gate"}}]})

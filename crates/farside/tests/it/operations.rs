@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use farside_api::{ObjectRef, gnmic, kinds};
+use farside_api::{Object, ObjectRef, flux, gnmic, kinds};
 use farside_artifacts::{Program, Programs, Supply};
 use farside_manifest::parse_documents;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::apps::holds;
-use crate::bare::Bare;
+use crate::bare::{Bare, signal};
 use crate::lab::{FARSIDE, eventually, failed, free_port, has, succeeded, until};
-use crate::manifests::object;
+use crate::manifests::{flux_controller, merged, object, release};
 use crate::telemetry::resources;
 use crate::telemetry::rig::page_with;
 
@@ -40,14 +41,6 @@ impl Bare {
             format!("system:serviceaccount:farside-system:farside-{role}").into();
         std::fs::write(self.folder.join("own.kubeconfig"), own.to_string()).unwrap();
         self.keep(role, &format!("--kubeconfig own.kubeconfig {flags}"))
-    }
-
-    async fn put(&self, manifest: &Value) -> ObjectRef {
-        eventually("its kind is served", async || {
-            self.cluster.apply("test", manifest).await.is_ok()
-        })
-        .await;
-        ObjectRef::of_manifest(manifest)
     }
 }
 
@@ -152,11 +145,7 @@ async fn the_operator_works_with_its_own_rights_and_leaves_no_finalizer() {
         .await
         .unwrap();
     holds(&failed(bare.farside("uninstall operator")), &["still holds its Lease"]);
-    rustix::process::kill_process(
-        rustix::process::Pid::from_raw(operator.id().unwrap() as i32).unwrap(),
-        rustix::process::Signal::TERM,
-    )
-    .unwrap();
+    signal(&operator, Signal::TERM);
     operator.wait().await.unwrap();
     let theirs = object(
         &gnmic::CLUSTER,
@@ -180,6 +169,26 @@ async fn the_operator_works_with_its_own_rights_and_leaves_no_finalizer() {
         (held(&collectors).await, held(&instance).await),
         (vec!["example.org/theirs".into()], Vec::new())
     );
+}
+
+#[tokio::test]
+async fn removing_the_hub_takes_the_engines_finalizer_off_but_leaves_it_to_a_real_flux() {
+    let bare = Bare::start("removed-hub").await;
+    let (mut hub, _log) = bare.start_hub("");
+    let place = json!({"metadata": {"namespace": "default"}});
+    let release = bare.put(&merged(release("app", json!({})), place.clone())).await;
+    let is_held = |own: &Object| own.metadata.finalizers == Some(vec![flux::FINALIZER.into()]);
+    until(&bare.cluster, &release, |found| found.is_some_and(is_held)).await;
+    signal(&hub, Signal::TERM);
+    hub.wait().await.unwrap();
+
+    let flux = bare.put(&merged(flux_controller(), place)).await;
+    holds(&succeeded(bare.farside("uninstall hub")), &["off 0 objects"]);
+    assert!(is_held(&bare.cluster.get(&release).await.unwrap().unwrap()));
+    bare.cluster.delete(&flux).await.unwrap();
+    until(&bare.cluster, &flux, |found| found.is_none()).await;
+    holds(&succeeded(bare.farside("uninstall hub")), &["off 1 objects"]);
+    assert_eq!(bare.cluster.get(&release).await.unwrap().unwrap().metadata.finalizers, None);
 }
 
 #[test]

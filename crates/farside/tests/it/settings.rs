@@ -1,6 +1,6 @@
 //! Flags and variables that change what the hub and the downloads do.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::bare::Bare;
 
@@ -17,9 +17,7 @@ async fn a_flag_overrides_the_guess_about_flux() {
         assert!(log.contains(&format!("the engine is {choice}")), "{log}");
     };
     engine_is("off").await;
-    let flux: Value = serde_json::from_str(&deployment("helm-controller", json!({}))).unwrap();
-    let metadata = json!({"namespace": "default", "labels": {"app.kubernetes.io/part-of": "flux"}});
-    bare.cluster.apply("test", &merged(flux, json!({"metadata": metadata}))).await.unwrap();
+    bare.put(&merged(flux_controller(), json!({"metadata": {"namespace": "default"}}))).await;
     engine_is("on").await;
 }
 
