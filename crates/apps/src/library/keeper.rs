@@ -8,6 +8,7 @@ use anyhow::Result;
 use farside_api::app::{AppPackageSpec, AppPackageStatus, AppSpec, AppStatus, IMPORTED};
 use farside_api::{Digest, Object, STALLED, kinds};
 use farside_artifacts::Shelf;
+use farside_cluster::lease::check_term;
 use farside_cluster::{Backoff, ClusterError, Next, Observer, Reconciler, Subject, run_controller};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -132,6 +133,15 @@ async fn parts(images: &Shelf, packages: &[Object]) -> std::io::Result<BTreeSet<
     Ok(all)
 }
 
+/// Removes what is not wanted, for as long as the Lease holds: to a leader that was frozen, what
+/// was uploaded meanwhile would look unclaimed.
+async fn sweep(
+    shelf: &Shelf,
+    is_wanted: impl Fn(&Digest, Duration) -> bool,
+) -> std::io::Result<()> {
+    shelf.retain(|digest, age| check_term().is_err() || is_wanted(digest, age)).await
+}
+
 /// Whether an App runs the package, is to, or could have to go back to it.
 fn uses(app: &Object, package: &str) -> bool {
     let status: AppStatus = app.status().unwrap_or_default();
@@ -195,22 +205,18 @@ impl Keeper {
         others.retain(|other| other.uid() != package.uid());
         let (depot, namespace) = (&self.library.depot, package.namespace());
         let (archives, images) = (depot.archives(namespace), depot.images(namespace));
-        // To a leader that was frozen here, what was uploaded meanwhile would look unclaimed.
-        let has_lapsed = || farside_cluster::lease::check_term().is_err();
         let clear = async {
             let is_wanted = |digest: &Digest, age| {
-                has_lapsed()
-                    || others.iter().any(|other| names(other, digest))
+                others.iter().any(|other| names(other, digest))
                     || (age < GRACE && !names(package, digest))
             };
-            archives.retain(is_wanted).await?;
+            sweep(&archives, is_wanted).await?;
             let own = parts(&images, std::slice::from_ref(package)).await?;
             let kept = parts(&images, &others).await?;
-            images
-                .retain(|digest, age| {
-                    has_lapsed() || kept.contains(digest) || (age < GRACE && !own.contains(digest))
-                })
-                .await
+            sweep(&images, |digest, age| {
+                kept.contains(digest) || (age < GRACE && !own.contains(digest))
+            })
+            .await
         };
         clear.await.map_err(|error| ClusterError::Invalid(error.to_string()))
     }

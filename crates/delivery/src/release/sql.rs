@@ -8,16 +8,16 @@ use farside_api::flux::{
 };
 use farside_api::{ObjectRef, kinds};
 use farside_cluster::helm_storage::Release;
-use farside_cluster::lease::check_term;
 use farside_cluster::{data_of, root_cause};
+use tokio_postgres::NoTls;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
-use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
 use super::Pass;
+use super::relay::connect_to_database;
 use crate::halt::Halt;
 
 pub(super) const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
@@ -157,19 +157,21 @@ impl Database {
         statement: &str,
         parameters: &[&(dyn ToSql + Sync)],
     ) -> Result<Vec<tokio_postgres::Row>, Halt> {
-        let Server { host, port, tls } = &self.server;
         let mut config = tokio_postgres::Config::new();
-        config.host(host).port(*port).dbname(&self.name).user(&self.user).password(&self.password);
-        config.ssl_mode(if tls.is_some() { SslMode::Require } else { SslMode::Disable });
-        let tls =
-            tls.clone().map_or_else(|| trusting(""), Ok).map_err(|error| self.failed(error))?;
-        let ask = async {
-            let (client, connection) = config.connect(MakeRustlsConnect::new(tls)).await?;
+        config.dbname(&self.name).user(&self.user).password(&self.password);
+        config.ssl_mode(SslMode::Disable);
+        let ask = async |stream| {
+            let (client, connection) = config.connect_raw(stream, NoTls).await?;
             let (rows, _) =
                 tokio::join!(async move { client.query(statement, parameters).await }, connection);
             rows
         };
-        match tokio::time::timeout(TIMEOUT, ask).await.map_err(|_| self.failed("no answer"))? {
+        let relayed = async {
+            let (stream, relay) = connect_to_database(self.server.clone()).await?;
+            std::io::Result::Ok(tokio::join!(ask(stream), relay).0)
+        };
+        let reached = tokio::time::timeout(TIMEOUT, relayed).await;
+        match reached.map_err(|_| self.failed("no answer"))?.map_err(|error| self.failed(error))? {
             // helm makes its tables when it first runs.
             Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => Ok(Vec::new()),
             rows => rows.map_err(|error| self.failed(root_cause(&error))),
@@ -194,7 +196,6 @@ impl Database {
             release.encode_as_failed(why).map_err(|error| self.failed(error))?,
             release.snapshot(),
         );
-        check_term().map_err(|error| self.failed(error))?;
         let statement = "UPDATE releases_v1 SET body = $1, status = 'failed' WHERE namespace = $2 AND name = $3 AND version = $4::bigint";
         self.query(statement, &[&body, &at.namespace, &at.name, &at.version]).await.map(drop)
     }

@@ -118,14 +118,19 @@ pub async fn logged(file: &Path, words: &str) -> String {
 }
 
 /// Runs the calling test again, alone, for one that changes what its whole process may do.
-pub fn in_own_process(test: impl Future<Output = ()>) {
+pub fn in_own_process(variables: &[(&str, &str)], test: impl Future<Output = ()>) {
     const IS_ALONE: &str = "FARSIDE_TEST_IS_ALONE";
     if std::env::var_os(IS_ALONE).is_some() {
         return tokio::runtime::Runtime::new().unwrap().block_on(test);
     }
     let mut again = Command::new(std::env::current_exe().unwrap());
     again.env(IS_ALONE, "1").args(["--exact", std::thread::current().name().unwrap()]);
-    let output = again.output().unwrap();
+    // Neither the machine's proxy nor its own bucket may take a test's requests.
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
+        again.env_remove(name);
+    }
+    again.env("NO_PROXY", "127.0.0.1");
+    let output = again.envs(variables.iter().copied()).output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(said.contains("ok. 1 passed"), "{said}");
 }

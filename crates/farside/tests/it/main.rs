@@ -21,6 +21,7 @@ mod helm_options;
 mod high_availability;
 mod kustomizations;
 mod lab;
+mod lapsed_lease;
 mod leadership;
 mod manifests;
 mod nodes;

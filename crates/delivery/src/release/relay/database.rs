@@ -1,11 +1,11 @@
-//! helm's way to PostgreSQL. TLS starts here, as helm would check the relay's name.
+//! helm's way to PostgreSQL, and the engine's own. TLS starts here, as helm would check the relay's name.
 
 use std::io::{Error, Result};
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
 use farside_cluster::lease::check_term;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -18,6 +18,7 @@ use crate::release::sql::{Server, TIMEOUT};
 
 /// PostgreSQL's SSLRequest, to which a willing server answers `S`.
 const ASK_FOR_TLS: [u8; 8] = [0, 0, 0, 8, 0x04, 0xd2, 0x16, 0x2f];
+const PIECE_BYTES: usize = 16 << 10;
 
 /// Serves until dropped.
 pub struct DatabaseRelay {
@@ -38,6 +39,7 @@ impl DatabaseRelay {
                 let (mut helm, _) = axum::serve::Listener::accept(&mut listener).await;
                 let (database, noted) = (database.clone(), noted.clone());
                 connections.spawn(async move {
+                    let _ = helm.set_nodelay(true);
                     match timeout(TIMEOUT, dial(database)).await.map_err(Error::from).flatten() {
                         Ok(database) => drop(pass_on(&mut helm, database).await),
                         Err(error) => drop(noted.set(error.to_string())),
@@ -57,6 +59,12 @@ impl DatabaseRelay {
     }
 }
 
+/// A connection for this process itself, which works while the future given with it is polled.
+pub async fn connect(server: Server) -> Result<(DuplexStream, impl Future<Output = Result<()>>)> {
+    let (near, far) = tokio::io::duplex(PIECE_BYTES);
+    Ok((near, pass_on(far, dial(server).await?)))
+}
+
 async fn dial(
     Server { host, port, tls }: Server,
 ) -> Result<Either<TcpStream, TlsStream<TcpStream>>> {
@@ -71,13 +79,15 @@ async fn dial(
     TlsConnector::from(Arc::new(tls)).connect(name, database).await.map(Either::Right)
 }
 
-async fn pass_on(helm: &mut TcpStream, database: impl AsyncRead + AsyncWrite) -> Result<()> {
-    helm.set_nodelay(true)?;
-    let ((mut from_helm, mut to_helm), (mut from_database, mut to_database)) =
-        (helm.split(), tokio::io::split(database));
+async fn pass_on(
+    client: impl AsyncRead + AsyncWrite,
+    database: impl AsyncRead + AsyncWrite,
+) -> Result<()> {
+    let ((mut from_client, mut to_client), (mut from_database, mut to_database)) =
+        (tokio::io::split(client), tokio::io::split(database));
     let statements = async {
-        let mut piece = vec![0; 16 << 10];
-        while let length @ 1.. = from_helm.read(&mut piece).await? {
+        let mut piece = vec![0; PIECE_BYTES];
+        while let length @ 1.. = from_client.read(&mut piece).await? {
             check_term().map_err(Error::other)?;
             to_database.write_all(&piece[..length]).await?;
             to_database.flush().await?;
@@ -86,7 +96,7 @@ async fn pass_on(helm: &mut TcpStream, database: impl AsyncRead + AsyncWrite) ->
     };
     tokio::select! {
         ended = statements => ended,
-        ended = tokio::io::copy(&mut from_database, &mut to_helm) => ended.map(drop),
+        ended = tokio::io::copy(&mut from_database, &mut to_client) => ended.map(drop),
     }
 }
 

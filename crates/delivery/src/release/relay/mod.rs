@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use tokio::net::TcpListener;
 
 pub(super) use cluster::ClusterRelay;
-pub(super) use database::DatabaseRelay;
+pub(super) use database::{DatabaseRelay, connect as connect_to_database};
 
 async fn listen() -> Result<(TcpListener, SocketAddr), String> {
     let bound = TcpListener::bind("127.0.0.1:0").await;

@@ -1,7 +1,6 @@
 //! The gNMIc operator, and the collector.
 
 mod collector;
-mod lapsed_lease;
 mod offline;
 mod outputs;
 mod pods;
