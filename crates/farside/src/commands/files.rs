@@ -6,6 +6,16 @@ use anyhow::{Context, Result};
 use farside_api::Object;
 use farside_manifest::{Document, read_inputs};
 
+/// The error for files that hold no `wanted`.
+pub fn none_of(paths: &[PathBuf], wanted: std::fmt::Arguments) -> String {
+    let name = |path: &PathBuf| match path.to_str() {
+        Some("-") => "standard input".into(),
+        _ => path.display().to_string(),
+    };
+    let names = Vec::from_iter(paths.iter().map(name)).join(", ");
+    format!("there is no {wanted} in {names}; add it with -f")
+}
+
 /// Each object, with the document that it was read from.
 pub fn read_objects(paths: &[PathBuf]) -> Result<Vec<(Object, Document)>> {
     let decode = |document: Document| {

@@ -6,7 +6,8 @@ use std::process::{Command, Output, Stdio};
 use farside_api::kinds;
 use serde_json::{Value, json};
 
-use crate::lab::{FARSIDE, succeeded};
+use crate::apps::holds;
+use crate::lab::{FARSIDE, failed, succeeded};
 use crate::manifests::*;
 
 pub fn farside(line: &str, input: &str) -> Output {
@@ -77,6 +78,21 @@ fn bad_input_exits_1_and_bad_usage_2() {
         let error = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.code() == Some(code) && error.contains(says), "{line}: {error}");
         assert!(output.stdout.is_empty() && !error.contains("horse"));
+    }
+}
+
+#[test]
+fn files_that_lack_what_a_command_needs_are_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("other.yaml").display().to_string();
+    std::fs::write(&file, config_map("a", "1")).unwrap();
+    for (command, kind) in [
+        ("appset render", "AppSet"),
+        ("product plan", "Product"),
+        ("product import", "CNEInstance"),
+    ] {
+        let said = failed(farside(&format!("{command} -f {file} -f -"), &config_map("b", "1")));
+        holds(&said, &[&format!("no {kind}"), &format!("in {file}, standard input; add it")]);
     }
 }
 

@@ -12,7 +12,7 @@ use farside_api::{Object, ObjectRef, kinds, some_of};
 use farside_manifest::merge_values;
 use serde_json::{Value, json};
 
-use super::files::read_objects;
+use super::files::{none_of, read_objects};
 use crate::connection::{Connection, Hub};
 use crate::output::{Output, print, printable};
 
@@ -75,7 +75,10 @@ impl Inputs {
                 sets.push(Given { object, spec, renderer });
             }
         }
-        ensure!(!sets.is_empty(), "the input holds no AppSet of {}", kinds::APP_SET.api_version);
+        ensure!(
+            !sets.is_empty(),
+            none_of(&self.files, format_args!("AppSet of {}", kinds::APP_SET.api_version))
+        );
         Ok((sets, sites))
     }
 }

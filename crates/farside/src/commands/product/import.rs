@@ -8,7 +8,7 @@ use farside_manifest::to_yaml;
 use farside_products::import::{self, Imported};
 use serde_json::json;
 
-use crate::commands::files::read_objects;
+use crate::commands::files::{none_of, read_objects};
 use crate::output::{Format, Output, print, printable};
 
 #[derive(clap::Args)]
@@ -50,7 +50,7 @@ impl Args {
         }
         ensure!(
             self.files.is_empty() || !all.is_empty(),
-            "the input holds no CNEInstance or BNKGatewayClass of k8s.f5.com"
+            none_of(&self.files, format_args!("CNEInstance or BNKGatewayClass of k8s.f5.com"))
         );
         if let Some(file) = &self.manifest {
             let mut versions: std::collections::BTreeSet<_> = all

@@ -17,7 +17,7 @@ use farside_products::discovery::{ClusterFacts, HOST_ROOT, HostFacts};
 use farside_products::{Fetch, Order, Recipe, answer};
 use serde_json::json;
 
-use super::files::read_objects;
+use super::files::{none_of, read_objects};
 use crate::connection::Connection;
 use crate::output::{Output, print};
 
@@ -112,8 +112,7 @@ impl Inputs {
         }
         ensure!(
             !read.products.is_empty(),
-            "the input holds no Product of {}; add it with -f",
-            kinds::PRODUCT.api_version
+            none_of(&self.files, format_args!("Product of {}", kinds::PRODUCT.api_version))
         );
         for (object, document) in
             all.iter().filter(|(object, _)| object.type_of() == kinds::PRODUCT_INSTANCE)
