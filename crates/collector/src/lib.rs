@@ -30,6 +30,7 @@ use serde_json::Value;
 use tokio::net::TcpListener;
 
 use crate::engine::Engine;
+pub use crate::gnmi::Path as GnmiPath;
 use crate::settings::{Keys, decode, listen};
 use crate::tls::TlsFiles;
 

@@ -3,6 +3,9 @@
 
 use semver::{Prerelease, Version};
 
+/// Each of its tests is put to every version on offer, and a registry may have very many.
+const MAX_BYTES: usize = 1024;
+
 /// Alternatives, each a list of tests that must all hold.
 #[derive(Debug)]
 pub struct VersionRange(Vec<Vec<Test>>);
@@ -58,6 +61,9 @@ fn partial(text: &str) -> Option<(Version, usize)> {
 
 impl VersionRange {
     pub fn parse(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_BYTES {
+            return Err("a version range may have 1,024 characters; shorten it".into());
+        }
         let alternatives: Option<_> = text.split("||").map(tests).collect();
         alternatives.map(Self).ok_or_else(|| {
             format!("{text:?} is not a version range; write it like 1.2.3, 1.x or >=1.0.0 <2.0.0")
@@ -174,6 +180,13 @@ mod tests {
         for bad in ["", "latest", ">=", "1.2.3.4", "1 ||"] {
             assert!(VersionRange::parse(bad).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_range_has_a_greatest_length() {
+        let range = |length| VersionRange::parse(&format!("{:<length$}", "1.x"));
+        assert!(range(MAX_BYTES).is_ok());
+        assert!(range(MAX_BYTES + 1).unwrap_err().contains("1,024 characters"));
     }
 
     proptest! {

@@ -1,12 +1,22 @@
 //! What an input costs at ten times its usual size.
 
+use std::hint::black_box;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use axum::Router;
+use axum::body::Bytes;
 use farside_apps::package::{Files, Hints, Package};
-use farside_manifest::{SetMode, parse_documents, set_values};
+use farside_collector::GnmiPath;
+use farside_link::token::Token;
+use farside_link::{Side, Tunnel};
+use farside_manifest::{SetMode, VersionRange, parse_documents, set_values};
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
 
 use super::{Measurement, median};
 
@@ -36,6 +46,34 @@ fn lines(count: usize, line: impl Fn(usize) -> String) -> String {
     (0..count).map(line).collect()
 }
 
+/// For an input that is read too quickly for the clock.
+fn often<T>(read: impl Fn() -> Result<T, String>) -> Result<()> {
+    (0..1000).try_for_each(|_| black_box(read()).map(drop)).map_err(anyhow::Error::msg)
+}
+
+/// One request as a node sends it down its tunnel, with a frame for each byte of its body.
+fn frames(count: usize) -> Result<Vec<u8>> {
+    let frame = |opens: bool, data: &[u8]| {
+        [&[0, 0, 0, opens.into(), 0, 0, 0, 1][..], &(data.len() as u32).to_be_bytes(), data]
+            .concat()
+    };
+    let head = format!("POST / HTTP/1.1\r\ncontent-length: {count}\r\n\r\n");
+    Ok([frame(true, head.as_bytes()), frame(false, b"a").repeat(count)].concat())
+}
+
+/// Until the hub's end of a tunnel has read the request.
+async fn carry(frames: &[u8]) -> Result<()> {
+    let ((near, mut far), read) = (tokio::io::duplex(frames.len()), Arc::new(Notify::new()));
+    let told = read.clone();
+    let routes = Router::new().fallback(async move |_: Bytes| told.notify_one());
+    let (_tunnel, carried) = Tunnel::new(near, Side::Hub, routes);
+    far.write_all(frames).await?;
+    tokio::select! {
+        why = carried => Err(why),
+        () = read.notified() => Ok(()),
+    }
+}
+
 pub(super) fn run() -> Result<Vec<Measurement>> {
     let folder = tempfile::tempdir()?;
     let inventory = |sites: usize| {
@@ -54,6 +92,9 @@ pub(super) fn run() -> Result<Vec<Measurement>> {
         }))
     };
     let assignments = |count| Ok(lines(count, |at| format!("part{at}.items[0].name=value,")));
+    let range = |count| Ok(lines(count, |at| format!(">={at}.1 <{at}.9 || ")) + "0");
+    let path = |count| Ok(lines(count, |at| format!("/interface[name=eth{at}]")));
+    let user_data = |count| Ok(lines(count, |at| format!("- path: /etc/file-{at}\n")));
     Ok(vec![
         growth("inputs-package", 30, package, |archive| {
             Package::whole(&Files::unpack(archive)?, &Hints::default()).map(drop)
@@ -66,6 +107,14 @@ pub(super) fn run() -> Result<Vec<Measurement>> {
         })?,
         growth("inputs-set", 100, assignments, |text| {
             Ok(set_values(&mut json!({}), text, SetMode::Typed)?)
+        })?,
+        growth("inputs-range", 4, range, |text| often(|| VersionRange::parse(text)))?,
+        growth("inputs-path", 5, path, |text| often(|| text.parse::<GnmiPath>()))?,
+        growth("inputs-token", 100, user_data, |text| {
+            often(|| Token::find_in(text).err().ok_or_else(|| "it found a token".to_owned()))
+        })?,
+        growth("inputs-frames", 1000, frames, |bytes| {
+            tokio::task::block_in_place(|| Handle::current().block_on(carry(bytes)))
         })?,
     ])
 }

@@ -3,7 +3,11 @@
 use std::io::Write;
 use std::process::Command;
 
+use serde_json::json;
+
+use crate::apps::armada;
 use crate::lab::FARSIDE;
+use crate::manifests::tree;
 
 /// The largest input that is taken is 256 MiB, and a growing buffer may be twice its content.
 const CAP_KIB: u64 = 700 << 10;
@@ -17,6 +21,12 @@ fn bomb(bytes: u64) -> Vec<u8> {
     header.set_cksum();
     packed.write_all(&[header.as_bytes(), &vec![0; 1 << 20][..]].concat()).unwrap();
     packed.finish().unwrap()
+}
+
+/// Each of its charts embeds all of them.
+fn nested_armada() -> Vec<(&'static str, String)> {
+    let names = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l"];
+    armada("nested", "nested", "1", "", &names.map(|name| (name, json!({"dependencies": names}))))
 }
 
 #[test]
@@ -33,11 +43,19 @@ fn each_is_refused_under_a_cap_on_memory() {
         ("deep.yaml", format!("a: {}", "[".repeat(100_000)).into_bytes()),
         ("deep.json", "{\"a\":".repeat(100_000).into_bytes()),
         ("bomb.tgz", bomb(1 << 32)),
+        ("wide.csv", format!("name{}\na", ",var.a".repeat(1 << 20)).into_bytes()),
+        ("nested.tgz", tree(&nested_armada()).pack().unwrap()),
     ];
     for (name, content) in files {
         std::fs::write(folder.path().join(name), content).unwrap();
     }
     std::fs::File::create(folder.path().join("huge")).unwrap().set_len(8 << 30).unwrap();
+    let set = "install hub --image i --dry-run --set";
+    let render = concat!(
+        "appset render -f '",
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../examples/greeting.yaml' --inventory"
+    );
     for (line, words) in [
         ("health -f aliases.yaml", "alias"),
         ("health -f deep.yaml", "deep.yaml"),
@@ -47,6 +65,12 @@ fn each_is_refused_under_a_cap_on_memory() {
         ("app plan bomb.tgz", "256 MiB"),
         ("app plan huge", "256 MiB"),
         ("site enrol --state-dir node <huge", "token"),
+        (&format!("{render} huge"), "64 MiB"),
+        (&format!("{render} wide.csv"), "16,384 columns"),
+        ("app plan nested.tgz", "over 8 deep"),
+        (&format!("{set} {}=1", ["a"; 10_000].join(".")), "30 deep"),
+        (&format!("{set} a[4000000000]=1"), "65536"),
+        (&format!("{set} a{}=1", "[65536]".repeat(25)), "262,144"),
     ] {
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!("ulimit -d {CAP_KIB} && exec \"$0\" {line}"), FARSIDE]);

@@ -269,7 +269,7 @@ impl Reader<'_> {
         }
         ensure!(
             depth < MAX_EMBEDDING,
-            "data.dependencies forms a cycle through {}; remove one link",
+            "data.dependencies forms a cycle through {}, or is over 8 deep; remove one link",
             document.name
         );
         let (wanted, found) = self.located(document)?;
