@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aws_lc_rs::digest;
 use farside_api::Digest;
+use farside_cluster::lease::check_term;
 use futures::{Stream, StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::buffered::BufWriter;
@@ -21,6 +22,7 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 use url::Url;
 
+use crate::fenced_client::FencedConnector;
 use crate::{Blobs, is_later_name};
 
 /// Whoever asks tries again, and says why meanwhile.
@@ -81,6 +83,7 @@ fn s3(url: &Url) -> Result<impl ObjectStore> {
     let store = builder
         .with_bucket_name(url.host_str().context("it names no bucket")?)
         .with_config(Setting::Client(ClientConfigKey::Timeout), TIMEOUT)
+        .with_http_connector(FencedConnector)
         .with_retry(RetryConfig { max_retries: RETRIES, ..RetryConfig::default() });
     Ok(PrefixStore::new(store.build()?, Key::from_url_path(url.path())?))
 }
@@ -159,8 +162,10 @@ impl Bucket {
             tokio::io::BufReader::with_capacity(CHUNK_BYTES, tokio::fs::File::open(file).await?);
         let mut writer =
             BufWriter::new(self.0.clone(), key(shelf, digest)).with_max_concurrency(PARTS_AT_ONCE);
-        let outcome = match tokio::io::copy_buf(&mut source, &mut writer).await {
-            Ok(_) => writer.shutdown().await,
+        let sent = tokio::io::copy_buf(&mut source, &mut writer).await;
+        // Nobody sees the blob until its writer is shut down.
+        let outcome = match sent.and_then(|_| check_term().map_err(io::Error::other)) {
+            Ok(()) => writer.shutdown().await,
             Err(error) => {
                 let _ = writer.abort().await;
                 Err(error)

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use farside_api::{Digest, sha256_hex};
+use farside_cluster::lease::check_term;
 use parking_lot::Mutex;
 
 use crate::bucket::Bucket;
@@ -179,7 +180,9 @@ impl Shelf {
 
     /// Removes each blob that `keeps` does not, given its digest and age.
     pub async fn retain(&self, keeps: impl Fn(&Digest, Duration) -> bool) -> io::Result<()> {
-        self.local.retain(&keeps);
+        // To a leader that was frozen, what was uploaded meanwhile would look unclaimed.
+        let keeps = |digest: &Digest, age| check_term().is_err() || keeps(digest, age);
+        self.local.retain(keeps);
         let Some(shared) = &self.shared else { return Ok(()) };
         shared.copies.lock().retain(|file, copy| Arc::strong_count(copy) > 1 || file.exists());
         shared.bucket.retain(&self.name, keeps).await

@@ -3,6 +3,7 @@
 mod blobs;
 mod bucket;
 mod depot;
+mod fenced_client;
 mod format;
 mod held_images;
 mod image;

@@ -113,7 +113,7 @@ impl Cluster {
             Some(turns) => Some(turns.take(verb, kind, namespace).await),
             None => None,
         };
-        if verb != Verb::Read && *kind != LEASE {
+        if verb != Verb::Read {
             check_term()?;
         }
         self.send(request).await
@@ -207,7 +207,7 @@ impl Cluster {
         }
     }
 
-    async fn api_for(&self, object: &ObjectRef) -> Result<Api<Object>, ClusterError> {
+    pub(crate) async fn api_for(&self, object: &ObjectRef) -> Result<Api<Object>, ClusterError> {
         self.api(&object.kind, &object.namespace).await
     }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use farside_api::{Kind, Object, ObjectRef, kinds};
 use jiff::{SignedDuration, Timestamp};
+use kube::api::{Patch, PatchParams};
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
@@ -39,12 +40,16 @@ impl Deadline {
     fn now() -> Self {
         Self::after(Duration::ZERO)
     }
+
+    fn has_passed(self) -> bool {
+        self.since_boot <= Self::now().since_boot
+    }
 }
 
 /// Asked before each write. A process that was frozen wakes with all its tasks at once, and they
 /// must not get ahead of the one that would end it.
 pub fn check_term() -> Result<(), ClusterError> {
-    match TERM_ENDS.lock().is_some_and(|end| end.since_boot <= Deadline::now().since_boot) {
+    match TERM_ENDS.lock().is_some_and(Deadline::has_passed) {
         true => Err(ClusterError::Invalid("this process's Lease has lapsed".into())),
         false => Ok(()),
     }
@@ -228,7 +233,11 @@ impl<'a> Leadership<'a> {
                 "renewTime": format!("{:.6}", Timestamp::now()),
             },
         });
-        self.lease = self.cluster.merge(&self.lease.reference(), &patch).await?;
+        // The one write that needs no term.
+        let (name, params) = (self.lease.reference(), PatchParams::default());
+        let api = self.cluster.api_for(&name).await?;
+        self.lease =
+            self.cluster.send(api.patch(&name.name, &params, &Patch::Merge(patch))).await?;
         Ok(())
     }
 
@@ -263,13 +272,30 @@ impl<'a> Leadership<'a> {
     /// Lets a successor start, and readers know, at once.
     pub async fn release(mut self) -> Result<(), ClusterError> {
         self.last_until(Deadline::now());
-        self.write(Value::Null).await
+        loop {
+            match self.write(Value::Null).await {
+                // A renewal that was dropped on its way may have gone through.
+                Err(error) if error.is_conflict() => {}
+                outcome => return outcome,
+            }
+            match self.cluster.get(&self.lease.reference()).await? {
+                Some(lease) if holder(&lease) == Some(self.identity) => self.lease = lease,
+                _ => return Ok(()),
+            }
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn time_spent_suspended_counts_towards_a_deadline() {
+        let far = Deadline::after(Duration::from_secs(3600));
+        let slept_through = Deadline { since_boot: Deadline::now().since_boot, ..far };
+        assert!(!far.has_passed() && slept_through.has_passed());
+    }
 
     #[test]
     fn a_hub_runs_only_while_its_lease_is_held_and_fresh() {

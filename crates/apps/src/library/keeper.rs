@@ -8,7 +8,6 @@ use anyhow::Result;
 use farside_api::app::{AppPackageSpec, AppPackageStatus, AppSpec, AppStatus, IMPORTED};
 use farside_api::{Digest, Object, STALLED, kinds};
 use farside_artifacts::Shelf;
-use farside_cluster::lease::check_term;
 use farside_cluster::{Backoff, ClusterError, Next, Observer, Reconciler, Subject, run_controller};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -133,15 +132,6 @@ async fn parts(images: &Shelf, packages: &[Object]) -> std::io::Result<BTreeSet<
     Ok(all)
 }
 
-/// Removes what is not wanted, for as long as the Lease holds: to a leader that was frozen, what
-/// was uploaded meanwhile would look unclaimed.
-async fn sweep(
-    shelf: &Shelf,
-    is_wanted: impl Fn(&Digest, Duration) -> bool,
-) -> std::io::Result<()> {
-    shelf.retain(|digest, age| check_term().is_err() || is_wanted(digest, age)).await
-}
-
 /// Whether an App runs the package, is to, or could have to go back to it.
 fn uses(app: &Object, package: &str) -> bool {
     let status: AppStatus = app.status().unwrap_or_default();
@@ -210,13 +200,14 @@ impl Keeper {
                 others.iter().any(|other| names(other, digest))
                     || (age < GRACE && !names(package, digest))
             };
-            sweep(&archives, is_wanted).await?;
+            archives.retain(is_wanted).await?;
             let own = parts(&images, std::slice::from_ref(package)).await?;
             let kept = parts(&images, &others).await?;
-            sweep(&images, |digest, age| {
-                kept.contains(digest) || (age < GRACE && !own.contains(digest))
-            })
-            .await
+            images
+                .retain(|digest, age| {
+                    kept.contains(digest) || (age < GRACE && !own.contains(digest))
+                })
+                .await
         };
         clear.await.map_err(|error| ClusterError::Invalid(error.to_string()))
     }

@@ -168,7 +168,10 @@ impl Database {
         };
         let relayed = async {
             let (stream, relay) = connect_to_database(self.server.clone()).await?;
-            std::io::Result::Ok(tokio::join!(ask(stream), relay).0)
+            match tokio::join!(ask(stream), relay) {
+                (Err(error), Err(cause)) if error.as_db_error().is_none() => Err(cause),
+                (rows, _) => Ok(rows),
+            }
         };
         let reached = tokio::time::timeout(TIMEOUT, relayed).await;
         match reached.map_err(|_| self.failed("no answer"))?.map_err(|error| self.failed(error))? {

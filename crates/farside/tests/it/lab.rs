@@ -121,7 +121,8 @@ pub async fn logged(file: &Path, words: &str) -> String {
 pub fn in_own_process(variables: &[(&str, &str)], test: impl Future<Output = ()>) {
     const IS_ALONE: &str = "FARSIDE_TEST_IS_ALONE";
     if std::env::var_os(IS_ALONE).is_some() {
-        return tokio::runtime::Runtime::new().unwrap().block_on(test);
+        let patiently = async { tokio::time::timeout(2 * PATIENCE, test).await };
+        return tokio::runtime::Runtime::new().unwrap().block_on(patiently).unwrap();
     }
     let mut again = Command::new(std::env::current_exe().unwrap());
     again.env(IS_ALONE, "1").args(["--exact", std::thread::current().name().unwrap()]);
@@ -129,7 +130,8 @@ pub fn in_own_process(variables: &[(&str, &str)], test: impl Future<Output = ()>
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
         again.env_remove(name);
     }
-    again.env("NO_PROXY", "127.0.0.1");
+    let direct = ["NO_PROXY", "no_proxy"].map(|name| std::env::var(name).unwrap_or_default());
+    again.env("NO_PROXY", format!("127.0.0.1,{}", direct.join(",")));
     let output = again.envs(variables.iter().copied()).output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(said.contains("ok. 1 passed"), "{said}");

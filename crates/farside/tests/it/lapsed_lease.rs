@@ -1,23 +1,21 @@
-//! What a controller whose Lease has lapsed may still do, outside Kubernetes. A hub or an operator
-//! ends when it finds its Lease gone, so the controllers run here instead, as in the moment before.
+//! What a process whose Lease has lapsed may still do. A hub or an operator ends when it finds its
+//! Lease gone, so their parts run here instead, as in the moment before that.
 
-use std::sync::Arc;
-
-use axum::http::{Method, StatusCode, Uri};
-use farside_api::app::{ChartSource, GitSource, Image};
+use axum::http::{StatusCode, Uri};
 use farside_api::gnmic::{self, rest};
-use farside_api::{Digest, Kind, ObjectRef, farside_crds, flux_crds, kinds};
-use farside_apps::{Fetch, Fetched, Library, Login};
-use farside_artifacts::{Blobs, Depot};
+use farside_api::{Digest, Kind, ObjectRef, kinds};
+use farside_artifacts::{Depot, Shelf};
 use farside_cluster::lease::{Leadership, Seat};
 use farside_cluster::{Clusters, Trust, ensure_crds};
 use farside_telemetry::Operator;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::apps::holds;
 use crate::bare::Bare;
-use crate::lab::{PATIENCE, free_port, in_own_process, until};
+use crate::faults::lease;
+use crate::lab::{free_port, in_own_process, until};
 use crate::manifests::merged;
 use crate::telemetry::resources;
 
@@ -25,7 +23,6 @@ use crate::telemetry::resources;
 struct StandIn(mpsc::UnboundedReceiver<Request>);
 
 struct Request {
-    method: Method,
     uri: Uri,
     answer: oneshot::Sender<(StatusCode, String)>,
 }
@@ -33,9 +30,9 @@ struct Request {
 impl StandIn {
     fn serve(listener: TcpListener) -> Self {
         let (seen, requests) = mpsc::unbounded_channel();
-        let pass_on = async move |method, uri| {
+        let pass_on = async move |uri| {
             let (answer, answered) = oneshot::channel();
-            let _ = seen.send(Request { method, uri, answer });
+            let _ = seen.send(Request { uri, answer });
             answered.await.unwrap_or((StatusCode::NOT_FOUND, String::new()))
         };
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(pass_on)).into_future());
@@ -45,7 +42,7 @@ impl StandIn {
     /// The next request that is not for `usual`. Those get `text`.
     async fn next_but(&mut self, usual: &str, text: &str) -> Request {
         loop {
-            let request = tokio::time::timeout(PATIENCE, self.0.recv()).await.unwrap().unwrap();
+            let request = self.0.recv().await.unwrap();
             if !request.uri.to_string().contains(usual) {
                 return request;
             }
@@ -62,13 +59,8 @@ async fn lead_during<T>(bare: &Bare, term: impl Future<Output = T>) -> T {
         outcome = term => outcome,
         lost = leader.hold() => panic!("{lost}"),
     };
-    // A renewal that was cut off may fail this write, but the term ends before it.
-    let _ = leader.release().await;
+    leader.release().await.unwrap();
     outcome
-}
-
-fn clusters(bare: &Bare) -> Arc<Clusters> {
-    Clusters::new(bare.cluster.clone(), Trust::Everyone)
 }
 
 /// As the controller manager and a kubelet would, were they here.
@@ -98,7 +90,8 @@ fn a_push_that_a_collector_refused_is_not_tried_again() {
         let (port, mut collector) =
             (listener.local_addr().unwrap().port(), StandIn::serve(listener));
         ensure_crds(&bare.cluster, gnmic::crds()).await.unwrap();
-        tokio::spawn(Operator::new(clusters(&bare), "cluster.local".into(), None).run(None));
+        let clusters = Clusters::new(bare.cluster.clone(), Trust::Everyone);
+        tokio::spawn(Operator::new(clusters, "cluster.local".into(), None).run(None));
         let first_push = async {
             bare.put(&resources("default", "Cluster c: {image: i}")[0]).await;
             start_pod(&bare, port).await;
@@ -117,8 +110,34 @@ fn a_push_that_a_collector_refused_is_not_tried_again() {
     });
 }
 
+const KEPT: &[u8] = b"kept";
+const LAPSED: &str = "Lease has lapsed";
+
+/// A shelf with one blob.
+async fn shelf(bare: &Bare, store: &str) -> Shelf {
+    let shelf = Depot::open(&bare.folder, Some(store)).await.unwrap().archives("default");
+    shelf.local.put(&Digest::of(KEPT), KEPT).unwrap();
+    shelf
+}
+
 #[test]
-fn a_sweep_of_the_store_removes_nothing_more() {
+fn the_store_neither_loses_nor_gains_a_blob() {
+    in_own_process(&[], async {
+        let (bare, shared) = (Bare::start("lapsed-store").await, tempfile::tempdir().unwrap());
+        let shelf = shelf(&bare, &format!("file://{}", shared.path().display())).await;
+        let (kept, late) = (Digest::of(KEPT), Digest::of(b"late"));
+        lead_during(&bare, shelf.keep(&kept)).await.unwrap();
+        shelf.retain(|_, _| false).await.unwrap();
+        assert!(shelf.local.has(&kept));
+        shelf.local.put(&late, b"late").unwrap();
+        holds(&shelf.keep(&late).await.unwrap_err().to_string(), &[LAPSED]);
+        let stored = shared.path().join("packages/default/v1/sha256").read_dir().unwrap();
+        assert_eq!(Vec::from_iter(stored.map(|own| own.unwrap().file_name())), [kept.hex()]);
+    });
+}
+
+#[test]
+fn a_removal_that_s3_refused_is_not_tried_again() {
     let endpoint = format!("http://127.0.0.1:{}", free_port());
     let variables = [
         ("AWS_ENDPOINT", endpoint.as_str()),
@@ -129,60 +148,31 @@ fn a_sweep_of_the_store_removes_nothing_more() {
     in_own_process(&variables, async {
         let endpoint = std::env::var("AWS_ENDPOINT").unwrap();
         let listener = TcpListener::bind(endpoint.trim_start_matches("http://")).await.unwrap();
-        let (mut bucket, bare) = (StandIn::serve(listener), Bare::start("lapsed-sweep").await);
-        ensure_crds(&bare.cluster, [farside_crds(), flux_crds()].concat()).await.unwrap();
-        let (hex, name) = ("ab".repeat(32), ObjectRef::new(kinds::APP_PACKAGE, "default", "old"));
-        let package = merged(
-            name.manifest(json!({"spec": {"digest": format!("sha256:{hex}")}})),
-            json!({"metadata": {"finalizers": ["farside.dev/apps"]}}),
+        let (mut bucket, bare) = (StandIn::serve(listener), Bare::start("lapsed-s3").await);
+        let listing = format!(
+            "<ListBucketResult><Contents><Key>packages/default/v1/sha256/{}</Key><Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>",
+            Digest::of(KEPT).hex()
         );
-        bare.cluster.delete(&bare.put(&package).await).await.unwrap();
-
-        let (clusters, folder) = (clusters(&bare), bare.folder.clone());
-        let hub = async move {
-            let depot = Depot::open(&folder, Some("s3://edge")).await.unwrap();
-            let info = json!({"sitesAddress": "", "proxyAddress": "", "ca.crt": ""});
-            let info = serde_json::from_value(info).unwrap();
-            farside_apps::run(Library::new(clusters, depot, info, Box::new(Offline))).await;
+        let sweep = async { shelf(&bare, "s3://edge").await.retain(|_, _| false).await };
+        let refuse = async {
+            let removal = lead_during(&bare, bucket.next_but("list-type", &listing)).await;
+            holds(&removal.uri.to_string(), &["delete"]);
+            removal.answer.send((StatusCode::SERVICE_UNAVAILABLE, String::new())).unwrap();
+            bucket.next_but("list-type", &listing).await
         };
-        let first_list = async {
-            tokio::spawn(hub);
-            bucket.next_but("delimiter=", "<ListBucketResult/>").await
-        };
-        let list = lead_during(&bare, first_list).await;
-        assert!(list.uri.query().unwrap().contains("default%2Fv1"), "{}", list.uri);
-        let archive = format!(
-            "<Key>packages/default/v1/sha256/{hex}</Key><Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified>"
-        );
-        let listed = format!("<ListBucketResult><Contents>{archive}</Contents></ListBucketResult>");
-        list.answer.send((StatusCode::OK, listed)).unwrap();
-        // In place of a removal, it goes on to list the images.
-        let next = bucket.next_but("delimiter=", "").await;
-        assert!(
-            next.method == Method::GET && next.uri.query().unwrap().contains("images"),
-            "{} {}",
-            next.method,
-            next.uri
-        );
+        tokio::select! {
+            outcome = sweep => holds(&outcome.unwrap_err().to_string(), &[LAPSED]),
+            again = refuse => panic!("it asked for {}", again.uri),
+        }
     });
 }
 
-struct Offline;
-
-impl Fetch for Offline {
-    fn file<'a>(&'a self, _: &'a str, _: Login) -> Fetched<'a, Vec<u8>> {
-        unreachable!()
-    }
-
-    fn chart<'a>(&'a self, _: &'a ChartSource, _: Login) -> Fetched<'a, Vec<u8>> {
-        unreachable!()
-    }
-
-    fn folder<'a>(&'a self, _: &'a GitSource, _: Login) -> Fetched<'a, Vec<Value>> {
-        unreachable!()
-    }
-
-    fn image<'a>(&'a self, _: &'a Image, _: Login, _: &'a Blobs) -> Fetched<'a, Digest> {
-        unreachable!()
-    }
+#[test]
+fn a_lease_among_delivered_objects_is_not_written() {
+    in_own_process(&[], async {
+        let bare = Bare::start("lapsed-delivery").await;
+        let theirs = ObjectRef { name: "theirs".into(), ..lease() }.manifest(json!({}));
+        let made = lead_during(&bare, bare.cluster.apply("test", &theirs)).await.unwrap();
+        holds(&bare.cluster.delete(&made.reference()).await.unwrap_err().to_string(), &[LAPSED]);
+    });
 }

@@ -122,6 +122,19 @@ async fn a_deleted_lease_is_not_taken_while_its_holder_may_still_act() {
 }
 
 #[tokio::test]
+async fn a_lease_that_changed_unseen_is_released_only_by_its_holder() {
+    let bare = Bare::start("release").await;
+    for (holder, left) in [("first", None), ("second", Some("second"))] {
+        let first = Leadership::acquire(&bare.cluster, Seat::Hub, "first").await.unwrap();
+        let spec = json!({"holderIdentity": holder, "renewTime": "2020-01-01T00:00:00.000000Z"});
+        bare.cluster.merge(&lease(), &json!({"spec": spec})).await.unwrap();
+        first.release().await.unwrap();
+        let found = bare.cluster.get(&lease()).await.unwrap().unwrap();
+        assert_eq!(found.text("/spec/holderIdentity"), left);
+    }
+}
+
+#[tokio::test]
 async fn a_restart_takes_the_lease_at_once_only_under_the_same_kernel() {
     let bare = Bare::start("boot-id").await;
     for _ in 0..2 {
