@@ -64,8 +64,9 @@ async fn a_hub_has_each_metric_that_the_alerts_and_the_dashboard_name() {
     let spec = json!({"spec": {"initialRelease": "never-pushed"}});
     bare.put(&ObjectRef::new(kinds::SITE, "default", "blocked").manifest(spec)).await;
     eventually("the one in trouble alone has an Event", async || {
-        let all = bare.cluster.list(&kinds::EVENT, "default", "").await.unwrap();
-        all.iter().map(|own| own.text("/reason")).eq([Some("Blocked")])
+        // An API server sometimes records one of its own here, as it starts.
+        let all = bare.cluster.list_where(&kinds::EVENT, "default", "source=farside").await;
+        all.unwrap().iter().map(|own| own.text("/reason")).eq([Some("Blocked")])
     })
     .await;
     // No pod runs here, which is what the doctor finds.
