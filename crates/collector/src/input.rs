@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use async_nats::connection::State;
 use futures::{FutureExt, StreamExt};
-use prost::Message as _;
 use tokio::sync::watch;
 
 use crate::board::Slot;
@@ -82,7 +81,7 @@ impl Input {
             },
             _ => Origin::default(),
         };
-        Some(origin.events(SubscribeResponse::decode(payload).ok()?.update.unwrap_or_default()).0)
+        Some(origin.events(SubscribeResponse::read(payload)?.update.unwrap_or_default()).0)
     }
 
     async fn listen(&self) -> Result<std::convert::Infallible, String> {

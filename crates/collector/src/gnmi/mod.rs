@@ -1,6 +1,7 @@
 //! The messages of gNMI that are used here, by the specification's field numbers.
 
 mod path;
+mod weight;
 
 use std::collections::BTreeMap;
 

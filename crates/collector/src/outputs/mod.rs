@@ -18,7 +18,6 @@ use farside_api::gnmic::Span;
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
-use prost::Message as _;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::mpsc;
@@ -120,9 +119,10 @@ impl Shaper {
     }
 
     fn response(&self, origin: &Origin, bytes: &[u8]) -> SubscribeResponse {
-        let mut response = SubscribeResponse::decode(bytes)
-            .inspect_err(|_| _ = self.gauge.lost.fetch_add(1, Relaxed))
-            .unwrap_or_default();
+        let mut response = SubscribeResponse::read(bytes).unwrap_or_else(|| {
+            self.gauge.lost.fetch_add(1, Relaxed);
+            SubscribeResponse::default()
+        });
         if let Some(update) = response.update.as_mut().filter(|_| self.changes_responses()) {
             let prefix = update.prefix.get_or_insert_default();
             if self.add_target == AddTarget::Overwrite

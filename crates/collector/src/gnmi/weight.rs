@@ -1,0 +1,147 @@
+//! What a response would take in memory, read off its bytes before anything is allocated.
+//!
+//! Two bytes on the wire can be hundreds once decoded, so the limit on a message's size is no
+//! limit on memory.
+
+use prost::Message;
+use prost::encoding::{DecodeContext, WireType, decode_key, skip_field};
+
+use super::SubscribeResponse;
+
+const MAX_DECODED_BYTES: usize = 256 << 20;
+/// prost decodes no deeper.
+const MAX_DEPTH: usize = 100;
+/// An item of a list or a map, with its share of the spare room.
+const ITEM_BYTES: usize = 128;
+/// The least that a map with anything in it takes.
+const MAP_BYTES: usize = 640;
+/// With the event, or the JSON, that an output makes of it.
+const CHANGE_BYTES: usize = 1024;
+/// No byte weighs more than a map, so the usual messages need no weighing.
+const SURELY_LIGHT_BYTES: usize = MAX_DECODED_BYTES / MAP_BYTES;
+
+#[derive(Clone, Copy)]
+enum Part {
+    Response,
+    Notification,
+    Update,
+    Path,
+    Element,
+    Value,
+    List,
+    Json,
+    /// What takes no more than its bytes.
+    Flat,
+}
+
+impl Part {
+    /// What a field holds, and what it takes besides.
+    fn field(self, number: u32) -> (Self, usize) {
+        match (self, number) {
+            (Self::Response, 1) => (Self::Notification, 0),
+            (Self::Notification, 2) | (Self::Update, 1) => (Self::Path, 0),
+            (Self::Notification, 4) => (Self::Update, CHANGE_BYTES),
+            (Self::Notification, 5) => (Self::Path, CHANGE_BYTES),
+            (Self::Update, 3) => (Self::Value, 0),
+            (Self::Path, 3) => (Self::Element, ITEM_BYTES),
+            (Self::Element, 2) => (Self::Flat, MAP_BYTES),
+            (Self::Value, 8) => (Self::List, 0),
+            (Self::Value, 10 | 11) => (Self::Json, 0),
+            (Self::List, 1) => (Self::Value, ITEM_BYTES),
+            _ => (Self::Flat, 0),
+        }
+    }
+
+    /// The room that is left after it. `None` if there is none, or this is not protobuf.
+    fn fit(self, mut bytes: &[u8], mut room: usize, depth: usize) -> Option<usize> {
+        match self {
+            Self::Flat => return Some(room),
+            Self::Json => return bytes.iter().map(json_weight).try_fold(room, usize::checked_sub),
+            _ => {}
+        }
+        while !bytes.is_empty() {
+            let (number, wire_type) = decode_key(&mut bytes).ok()?;
+            if wire_type != WireType::LengthDelimited {
+                skip_field(wire_type, number, &mut bytes, DecodeContext::default()).ok()?;
+                continue;
+            }
+            let length = prost::decode_length_delimiter(&mut bytes).ok()?;
+            let (content, (part, weight)) = (bytes.split_off(..length)?, self.field(number));
+            room = part.fit(content, room.checked_sub(weight)?, depth.checked_sub(1)?)?;
+        }
+        Some(room)
+    }
+}
+
+/// Marks inside strings count too, which errs on the safe side.
+fn json_weight(byte: &u8) -> usize {
+    match byte {
+        b'{' => MAP_BYTES,
+        b'[' | b',' => ITEM_BYTES,
+        _ => 0,
+    }
+}
+
+impl SubscribeResponse {
+    /// `None` if it does not decode, or would take too much memory.
+    pub fn read(bytes: &[u8]) -> Option<Self> {
+        if bytes.len() > SURELY_LIGHT_BYTES {
+            Part::Response.fit(bytes, MAX_DECODED_BYTES, MAX_DEPTH)?;
+        }
+        Self::decode(bytes).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gnmi::{LeafList, Notification, Typed, TypedValue, Update};
+
+    fn response(path: &str, value: Typed, count: usize) -> SubscribeResponse {
+        let update =
+            Update { path: path.parse().ok(), val: Some(TypedValue { value: Some(value) }) };
+        let all = Notification { timestamp: 7, update: vec![update; count], ..Default::default() };
+        SubscribeResponse { update: Some(all), sync_response: false }
+    }
+
+    fn list() -> Typed {
+        Typed::List(LeafList { element: vec![TypedValue::default(); 3] })
+    }
+
+    fn weight(bytes: &[u8]) -> Option<usize> {
+        Some(usize::MAX - Part::Response.fit(bytes, usize::MAX, MAX_DEPTH)?)
+    }
+
+    #[test]
+    fn each_part_that_swells_is_weighed() {
+        for (path, value, more) in [
+            ("", Typed::Text("{[,".into()), 0),
+            ("/a/b", Typed::Double(1.0), 2 * ITEM_BYTES),
+            ("/a[k=1]", Typed::Uint(1), ITEM_BYTES + MAP_BYTES),
+            ("", list(), 3 * ITEM_BYTES),
+            ("", Typed::JsonIetf(r#"{"a":[1,2]}"#.into()), MAP_BYTES + 2 * ITEM_BYTES),
+        ] {
+            let bytes = response(path, value, 2).encode_to_vec();
+            assert_eq!(weight(&bytes), Some(2 * (CHANGE_BYTES + more)), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_routers_whole_state_is_read() {
+        let path = "/interfaces/interface[name=e1]/subinterface[index=0]/state/counters/in-octets";
+        let large = response(path, Typed::Uint(1), 80_000);
+        assert!(SubscribeResponse::read(&large.encode_to_vec()) == Some(large));
+    }
+
+    #[test]
+    fn fuzz_responses() {
+        let samples = [list(), Typed::Json("[{}]".into()), Typed::Float(1.0)]
+            .map(|value| response("/a[k=1]/b", value, 2).encode_to_vec());
+        farside_testkit::fuzz(5000, &samples, |input| {
+            let weight = weight(input);
+            assert!(weight.is_some() || SubscribeResponse::decode(input).is_err());
+            assert!(weight.unwrap_or(0) <= input.len() * MAP_BYTES);
+            format!("{weight:?}")
+        });
+    }
+}
