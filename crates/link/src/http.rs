@@ -7,6 +7,7 @@ use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::http::{Extensions, Method, Request, Response, StatusCode, header};
 use farside_cluster::{Cluster, SITE_UNREACHABLE, SITE_UNREACHABLE_LEAD, root_cause};
+use http_body_util::LengthLimitError;
 use hyper::service::{Service, service_fn};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -133,10 +134,14 @@ pub async fn relay<F: Future<Output = Result<Response<Body>>>>(
 /// Sends a request to a cluster's API server, with that client's own credentials.
 pub async fn to_cluster(cluster: &Cluster, request: Request<Body>) -> Result<Response<Body>> {
     let (mut head, body) = request.into_parts();
-    let body = to_bytes(body, MAX_API_REQUEST_BYTES)
-        .await
-        .ok()
-        .context("the request is cut short, or over 8 MiB")?;
+    let body = match to_bytes(body, MAX_API_REQUEST_BYTES).await.map_err(axum::Error::into_inner) {
+        // An error from here would be taken for an outage of the site.
+        Err(error) if error.is::<LengthLimitError>() => {
+            let why = "a request to a site may hold at most 8 MiB; send less";
+            return Ok(status(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", why));
+        }
+        body => body.ok().context("the request is cut short")?,
+    };
     for name in
         [header::HOST, header::AUTHORIZATION, header::TRANSFER_ENCODING, header::CONTENT_LENGTH]
     {

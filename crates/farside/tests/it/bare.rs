@@ -13,8 +13,12 @@ use tokio::process::Child;
 
 use crate::lab::{FARSIDE, eventually, fresh_folder};
 
+pub fn pid_of(process: &Child) -> Pid {
+    Pid::from_raw(process.id().unwrap().cast_signed()).unwrap()
+}
+
 pub fn signal(process: &Child, signal: Signal) {
-    kill_process(Pid::from_raw(process.id().unwrap().cast_signed()).unwrap(), signal).unwrap();
+    kill_process(pid_of(process), signal).unwrap();
 }
 
 /// It stops when dropped.
@@ -37,6 +41,13 @@ impl Bare {
         })
         .await;
         ObjectRef::of_manifest(manifest)
+    }
+
+    /// A field that is null is left out.
+    pub async fn put_in_default(&self, mut manifest: Value) -> ObjectRef {
+        manifest["metadata"]["namespace"] = "default".into();
+        farside_cluster::drop_nulls(&mut manifest);
+        self.put(&manifest).await
     }
 
     /// As the Job controller would, were it here.

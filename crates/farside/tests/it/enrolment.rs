@@ -8,7 +8,7 @@ use axum::http::{Request, header};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use farside_api::site::{Facts, Role, SiteStatus};
 use farside_api::{ObjectRef, kinds};
-use farside_link::http::{answer, post, send};
+use farside_link::http::{Stream, answer, post, send};
 use farside_link::protocol::{Application, Credential, Reason, Refusal, path};
 use farside_link::tls::{Pin, connect};
 use farside_link::token::Token;
@@ -22,14 +22,14 @@ use crate::faults::{renewals, signal_hub};
 use crate::lab::{Case, failed, logged, succeeded, until};
 
 /// A machine that speaks the protocol and installs nothing.
-struct Applicant {
+pub struct Applicant {
     key: NodeKey,
     application: Application,
 }
 
 impl Applicant {
     /// They all claim one host name and one firmware UUID.
-    async fn new(case: &Case) -> Self {
+    pub async fn new(case: &Case) -> Self {
         static MACHINES: AtomicU8 = AtomicU8::new(1);
         let release =
             case.hub.get(&ObjectRef::new(kinds::RELEASE, "", "sandbox")).await.unwrap().unwrap();
@@ -41,26 +41,37 @@ impl Applicant {
         }
     }
 
-    async fn ask(&self, token: &str, mut request: Request<Body>) -> Result<Credential, Refusal> {
+    pub async fn connect(&self, token: &str, certificate: Option<&str>) -> impl Stream + use<> {
         let ticket = Token::find_in(token).unwrap().claims.ticket;
+        let stream = dial(&ticket.endpoint, None).await.unwrap();
+        let proof = self.key.proof(certificate).unwrap();
+        connect(stream, Pin::Hub(ticket.ca_hash), Some(proof)).await.unwrap()
+    }
+
+    pub async fn ask(
+        &self,
+        token: &str,
+        mut request: Request<Body>,
+    ) -> Result<Credential, Refusal> {
         request
             .headers_mut()
             .insert(header::AUTHORIZATION, format!("Bearer {}", token.trim()).parse().unwrap());
-        let stream = dial(&ticket.endpoint, None).await.unwrap();
-        let stream = connect(stream, Pin::Hub(ticket.ca_hash), Some(self.key.proof(None).unwrap()))
-            .await
-            .unwrap();
-        answer(send(stream, request).await.unwrap())
+        answer(send(self.connect(token, None).await, request).await.unwrap())
             .await
             .map_err(|error| error.downcast().unwrap())
     }
 
-    async fn register(&self, site: &ObjectRef, token: &str) -> Result<Credential, Refusal> {
+    pub async fn register(&self, site: &ObjectRef, token: &str) -> Result<Credential, Refusal> {
         self.ask(token, post(&path(site, "registrations"), &self.application).unwrap()).await
     }
 }
 
-fn token(case: &Case, site: &str, more: &str) -> String {
+pub fn tunnel_request(site: &ObjectRef) -> Request<Body> {
+    let request = Request::get(path(site, "tunnel")).header(header::CONNECTION, "upgrade");
+    request.header(header::UPGRADE, "farside-tunnel/1").body(Body::empty()).unwrap()
+}
+
+pub fn token(case: &Case, site: &str, more: &str) -> String {
     case.farside(
         format!("site token {site} --hub-address {} {more}", case.layout.sites_endpoint().unwrap())
             .trim(),
@@ -97,12 +108,7 @@ async fn each_bad_request_is_refused_with_its_reason() {
     }
     let oversized = post(&path(&site, "registrations"), &"x".repeat(70_000)).unwrap();
     assert_eq!(node.ask(&good, oversized).await.unwrap_err().reason, Reason::TooLarge);
-    let tunnel = || {
-        Request::get(path(&site, "tunnel"))
-            .header(header::UPGRADE, "farside-tunnel/1")
-            .body(Body::empty())
-            .unwrap()
-    };
+    let tunnel = || tunnel_request(&site);
     assert_eq!(node.ask(&good, tunnel()).await.unwrap_err().reason, Reason::NotRegistered);
 
     let right = node.application.facts.agent_digest.take();

@@ -8,9 +8,13 @@ use crate::lab::{Case, eventually, succeeded, until};
 use crate::manifests::*;
 use crate::releases::revisions;
 
-pub fn signal_hub(case: &Case, signal: Signal) {
+pub fn hub_process(case: &Case) -> Pid {
     let pid = std::fs::read_to_string(case.layout.logs("hub").join("farside.pid")).unwrap();
-    kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
+    Pid::from_raw(pid.parse().unwrap()).unwrap()
+}
+
+pub fn signal_hub(case: &Case, signal: Signal) {
+    kill_process(hub_process(case), signal).unwrap();
 }
 
 pub fn hub_runs_a_program(layout: &farside_sandbox::Layout) -> bool {

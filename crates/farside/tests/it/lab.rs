@@ -117,6 +117,15 @@ pub async fn logged(file: &Path, words: &str) -> String {
     read()
 }
 
+/// Neither the machine's proxy nor its own bucket may take a test's requests.
+pub fn keep_on_loopback(command: &mut Command) {
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
+        command.env_remove(name);
+    }
+    let direct = ["NO_PROXY", "no_proxy"].map(|name| std::env::var(name).unwrap_or_default());
+    command.env("NO_PROXY", format!("127.0.0.1,{}", direct.join(",")));
+}
+
 /// Runs the calling test again, alone, for one that changes what its whole process may do.
 pub fn in_own_process(variables: &[(&str, &str)], test: impl Future<Output = ()>) {
     const IS_ALONE: &str = "FARSIDE_TEST_IS_ALONE";
@@ -125,13 +134,8 @@ pub fn in_own_process(variables: &[(&str, &str)], test: impl Future<Output = ()>
         return tokio::runtime::Runtime::new().unwrap().block_on(patiently).unwrap();
     }
     let mut again = Command::new(std::env::current_exe().unwrap());
-    again.env(IS_ALONE, "1").args(["--exact", std::thread::current().name().unwrap()]);
-    // Neither the machine's proxy nor its own bucket may take a test's requests.
-    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
-        again.env_remove(name);
-    }
-    let direct = ["NO_PROXY", "no_proxy"].map(|name| std::env::var(name).unwrap_or_default());
-    again.env("NO_PROXY", format!("127.0.0.1,{}", direct.join(",")));
+    again.env(IS_ALONE, "1").args(["--include-ignored", "--exact"]);
+    keep_on_loopback(again.arg(std::thread::current().name().unwrap()));
     let output = again.envs(variables.iter().copied()).output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(said.contains("ok. 1 passed"), "{said}");

@@ -52,7 +52,7 @@ impl StandIn {
 }
 
 /// Leads until `term` ends, and gives its outcome. From then on this process has no Lease.
-async fn lead_during<T>(bare: &Bare, term: impl Future<Output = T>) -> T {
+pub async fn lead_during<T>(bare: &Bare, term: impl Future<Output = T>) -> T {
     let mut leader = Leadership::acquire(&bare.cluster, Seat::Hub, "test").await.unwrap();
     leader.fence();
     let outcome = tokio::select! {

@@ -45,9 +45,7 @@ pub async fn freeze_in_an_install(
     let parts =
         [object(&kinds::HELM_REPOSITORY, case.name, source), merged(release(case.name, spec), own)];
     for manifest in more.iter().cloned().chain(parts) {
-        let mut manifest = merged(manifest, json!({"metadata": {"namespace": "default"}}));
-        farside_cluster::drop_nulls(&mut manifest);
-        bare.cluster.apply("test", &manifest).await.unwrap();
+        bare.put_in_default(manifest).await;
     }
     let hook = ObjectRef::new(kinds::JOB, "default", "first");
     until(&bare.cluster, &hook, |found| found.is_some()).await;

@@ -1,16 +1,14 @@
-//! Input past a limit is refused by name, by a process that has little memory to spend on it.
+//! What a command may be given.
 
 use std::io::Write;
 use std::process::Command;
 
 use serde_json::json;
 
+use super::CAP_KIB;
 use crate::apps::armada;
 use crate::lab::FARSIDE;
 use crate::manifests::tree;
-
-/// The largest input that is taken is 256 MiB, and a growing buffer may be twice its content.
-const CAP_KIB: u64 = 700 << 10;
 
 /// An archive of one file of zeroes, which claims `bytes` and has the first MiB.
 fn bomb(bytes: u64) -> Vec<u8> {

@@ -1,14 +1,22 @@
 //! Helm's records in a real PostgreSQL.
 
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use farside_api::kinds;
+use axum::routing::get;
+use axum::{Json, Router};
+use farside_api::{ObjectRef, flux_crds, kinds};
+use farside_artifacts::{Program, Programs, Store, Supply};
+use farside_cluster::{Clusters, Trust, ensure_crds};
+use farside_delivery::Tools;
 use farside_node::{Authority, Identity};
 use serde_json::{Value, json};
+use tokio::net::TcpListener;
 
 use super::{command, read, secret, serve};
-use crate::lab::{Case, free_port, succeeded};
+use crate::bare::Bare;
+use crate::lab::{Case, eventually, free_port, has, in_own_process, succeeded};
+use crate::lapsed_lease::lead_during;
 use crate::leadership::freeze_in_an_install;
 use crate::manifests::*;
 
@@ -80,11 +88,34 @@ impl Database {
         )
     }
 
-    fn records(&self) -> String {
-        let line = format!("psql -At -h 127.0.0.1 -p {} -U helm postgres -c", self.port);
+    fn psql(&self) -> Command {
+        let line = format!("psql -At -h 127.0.0.1 -p {} -U helm postgres", self.port);
         let mut psql = command(self.home.path(), &line);
-        psql.arg("SELECT status FROM releases_v1 ORDER BY version").env("PGPASSWORD", PASSWORD);
-        succeeded(psql.output().unwrap())
+        psql.env("PGPASSWORD", PASSWORD);
+        psql
+    }
+
+    fn ask(&self, statement: &str) -> String {
+        succeeded(self.psql().args(["-c", statement]).output().unwrap())
+    }
+
+    fn records(&self) -> String {
+        self.ask("SELECT status FROM releases_v1 ORDER BY version")
+    }
+
+    /// Waits for so many sessions to be as `condition` says.
+    async fn has_sessions(&self, count: usize, condition: &str) {
+        let statement = format!("SELECT pid FROM pg_stat_activity WHERE {condition}");
+        eventually(&statement, async || self.ask(&statement).lines().count() == count).await;
+    }
+
+    /// Until the result is dropped, records can be read, and an update cannot even be prepared.
+    async fn lock(&self) -> tokio::process::Child {
+        let mut psql = tokio::process::Command::from(self.psql());
+        psql.args(["-c", "BEGIN; LOCK releases_v1 IN EXCLUSIVE MODE", "-f", "-"]);
+        let psql = psql.stdin(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+        self.has_sessions(1, "state = 'idle in transaction' AND query LIKE 'BEGIN; LOCK%'").await;
+        psql
     }
 }
 
@@ -150,4 +181,59 @@ async fn the_helm_of_a_frozen_leader_records_nothing_more() {
     let login = merged(database.login(PASSWORD), plain);
     freeze_in_an_install(&case, &[login], storage(Some("sql")), false).await;
     assert_eq!(database.records(), "pending-install\n");
+}
+
+/// Runs the engine in this process, and gives it a release of the Deployment `web`.
+async fn deliver_here(bare: &Bare, database: &Database) -> ObjectRef {
+    let packed =
+        chart("1.0.0", &[("templates/a.yaml", deployment("web", json!({})))]).pack().unwrap();
+    let index = json!({"apiVersion": "v1", "entries": {"app": [{"name": "app", "version": "1.0.0", "urls": ["app.tgz"]}]}});
+    let charts =
+        Router::new().route("/index.yaml", get(Json(index))).route("/app.tgz", get(packed));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let source = json!({"spec": {"url": format!("http://{}", listener.local_addr().unwrap()), "interval": "1h"}});
+    tokio::spawn(axum::serve(listener, charts).into_future());
+
+    let both = [Program::Helm, Program::Kustomize];
+    let programs = Programs::get(&Supply::of_this_machine().unwrap(), &both).await.unwrap();
+    let [helm, kustomize] = both.map(|own| programs.path(own).unwrap());
+    let tools = Tools::new(helm, kustomize, bare.folder.join("scratch")).unwrap();
+    let store = Store::open(&bare.folder.join("artifacts")).unwrap();
+    ensure_crds(&bare.cluster, flux_crds()).await.unwrap();
+    tokio::spawn(farside_delivery::run(
+        Clusters::new(bare.cluster.clone(), Trust::Everyone),
+        store,
+        tools,
+    ));
+
+    bare.put_in_default(database.login(PASSWORD)).await;
+    bare.put_in_default(object(&kinds::HELM_REPOSITORY, "default", source)).await;
+    bare.put_in_default(merged(
+        release("default", json!({"kubeConfig": null})),
+        storage(Some("sql")),
+    ))
+    .await
+}
+
+#[test]
+#[ignore = "needs FARSIDE_SERVERS"]
+fn a_lapsed_leader_marks_no_record_as_failed() {
+    in_own_process(&[], async {
+        let (bare, database) = (Bare::start("lapsed-sql").await, Database::start().await);
+        let update = "query LIKE 'UPDATE releases_v1 SET body%'";
+        let until_it_updates = async {
+            let name = deliver_here(&bare, &database).await;
+            has(&bare.cluster, &name, "Ready=Unknown/Progressing", "web").await;
+            let lock = database.lock().await;
+            let stuck = json!({"type": "Progressing", "status": "False", "reason": "ProgressDeadlineExceeded"});
+            let status = json!({"status": {"observedGeneration": 1, "conditions": [stuck]}});
+            let web = ObjectRef::new(kinds::DEPLOYMENT, "default", "web");
+            bare.cluster.merge_status(&web, &status).await.unwrap();
+            database.has_sessions(1, &format!("{update} AND wait_event_type = 'Lock'")).await;
+            lock
+        };
+        drop(lead_during(&bare, until_it_updates).await);
+        database.has_sessions(0, update).await;
+        assert_eq!(database.records(), "deployed\n");
+    });
 }

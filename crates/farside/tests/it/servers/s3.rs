@@ -7,7 +7,7 @@ use farside_api::kinds;
 use super::{command, serve};
 use crate::apps::{armada, holds};
 use crate::bare::Bare;
-use crate::lab::{eventually, failed, free_port, logged, succeeded};
+use crate::lab::{eventually, failed, free_port, keep_on_loopback, logged, succeeded};
 use crate::manifests::tree;
 
 const USER: &str = "the-user";
@@ -43,9 +43,7 @@ async fn what_one_replica_was_given_outlives_it() {
             "hub --state-dir hub-{at} --store s3://{bucket}/fleet {listeners} --sites-address 127.0.0.1:1 --proxy-listen {} --proxy-address {}",
             proxies[at], proxies[0]
         ));
-        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
-            hub.env_remove(name);
-        }
+        keep_on_loopback(&mut hub);
         hub.env("AWS_ENDPOINT", format!("http://127.0.0.1:{port}")).env("AWS_ALLOW_HTTP", "true");
         hub.envs(
             password

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use farside_collector::router::Router;
+use rustix::process::Pid;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
+use crate::bare::pid_of;
 use crate::lab::{FARSIDE, eventually, free_port};
 use crate::manifests::merged;
 
@@ -82,7 +84,7 @@ pub fn sampled(leaf: &str, more: Value) -> Value {
 pub struct Collector {
     pub port: u16,
     folder: tempfile::TempDir,
-    _process: tokio::process::Child,
+    process: tokio::process::Child,
 }
 
 impl Collector {
@@ -95,7 +97,11 @@ impl Collector {
         let log = std::fs::File::create(folder.path().join("log")).unwrap();
         let process = command.stderr(log).kill_on_drop(true).spawn().unwrap();
         page_with(port, "/api/v1/healthz", "healthy").await;
-        Self { port, folder, _process: process }
+        Self { port, folder, process }
+    }
+
+    pub fn process(&self) -> Pid {
+        pid_of(&self.process)
     }
 
     /// Where it runs.
