@@ -1,10 +1,12 @@
 //! Messages as bytes, in gnmic's formats `json`, `event` and `proto`.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use prost::Message as _;
 use serde::Serialize;
+use serde_json::json;
 use serde_json::ser::{PrettyFormatter, Serializer};
-use serde_json::{Value, json};
 
 use super::{Message, Shaper};
 use crate::event::{Datum, Origin};
@@ -24,24 +26,51 @@ pub(super) struct Format {
     pub indent: Option<String>,
 }
 
-fn notification(origin: &Origin, own: Notification) -> Value {
+/// A notification in the format `json`. As a [`serde_json::Value`], it would take several times the memory.
+#[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
+struct Printed<'a> {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    deletes: Vec<String>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    prefix: String,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    source: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    subscription_name: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    target: String,
+    time: Option<jiff::Timestamp>,
+    timestamp: i64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    updates: Vec<PrintedUpdate>,
+}
+
+#[derive(Serialize)]
+struct PrintedUpdate {
+    #[serde(rename = "Path")]
+    path: String,
+    values: BTreeMap<String, Option<Datum>>,
+}
+
+fn notification(origin: &Origin, own: Notification) -> Printed<'_> {
     let update = |Update { path, val }| {
         let path = path.unwrap_or_default();
         let name = path.elem.iter().map(|own| own.name.as_str()).collect::<Vec<_>>().join("/");
-        json!({"Path": path.to_string(), "values": {name: val.and_then(|own| Datum::of(own.value?))}})
+        let values = [(name, val.and_then(|own| Datum::of(own.value?)))].into();
+        PrintedUpdate { path: path.to_string(), values }
     };
     let prefix = own.prefix.unwrap_or_default();
-    let mut all = json!({
-        "source": origin.source, "subscription-name": origin.subscription,
-        "timestamp": own.timestamp, "time": jiff::Timestamp::from_nanosecond(own.timestamp.into()).ok(),
-        "prefix": prefix.to_string(), "target": prefix.target,
-        "updates": own.update.into_iter().map(update).collect::<Value>(),
-        "deletes": own.delete.iter().map(ToString::to_string).collect::<Value>(),
-    });
-    if let Some(fields) = all.as_object_mut() {
-        fields.retain(|_, own| *own != "" && *own != json!([]));
+    Printed {
+        deletes: own.delete.iter().map(ToString::to_string).collect(),
+        prefix: prefix.to_string(),
+        source: &origin.source,
+        subscription_name: &origin.subscription,
+        target: prefix.target,
+        time: jiff::Timestamp::from_nanosecond(own.timestamp.into()).ok(),
+        timestamp: own.timestamp,
+        updates: own.update.into_iter().map(update).collect(),
     }
-    all
 }
 
 impl Format {
