@@ -63,12 +63,12 @@ async fn a_hub_has_each_metric_that_the_alerts_and_the_dashboard_name() {
     has(&bare.cluster, &site, "Ready=False/Waiting", "").await;
     let spec = json!({"spec": {"initialRelease": "never-pushed"}});
     bare.put(&ObjectRef::new(kinds::SITE, "default", "blocked").manifest(spec)).await;
-    eventually("the one in trouble alone has an Event", async || {
-        // An API server sometimes records one of its own here, as it starts.
-        let all = bare.cluster.list_where(&kinds::EVENT, "default", "source=farside").await;
-        all.unwrap().iter().map(|own| own.text("/reason")).eq([Some("Blocked")])
-    })
-    .await;
+    // An API server sometimes records an Event of its own here, as it starts.
+    let ours = async || bare.cluster.list_where(&kinds::EVENT, "default", "source=farside").await;
+    eventually("an Event is recorded", async || !ours().await.unwrap().is_empty()).await;
+    let events = ours().await.unwrap();
+    let said = events.iter().map(|own| [own.text("/involvedObject/name"), own.text("/reason")]);
+    assert_eq!(Vec::from_iter(said), [[Some("blocked"), Some("Blocked")]]);
     // No pod runs here, which is what the doctor finds.
     let doctor = bare.farside("doctor cluster");
     holds(

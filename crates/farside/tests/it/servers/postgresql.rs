@@ -112,7 +112,7 @@ impl Database {
     /// Until the result is dropped, records can be read, and an update cannot even be prepared.
     async fn lock(&self) -> tokio::process::Child {
         let mut psql = tokio::process::Command::from(self.psql());
-        psql.args(["-c", "BEGIN; LOCK releases_v1 IN EXCLUSIVE MODE", "-f", "-"]);
+        psql.args(["-q", "-c", "BEGIN; LOCK releases_v1 IN EXCLUSIVE MODE", "-f", "-"]);
         let psql = psql.stdin(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
         self.has_sessions(1, "state = 'idle in transaction' AND query LIKE 'BEGIN; LOCK%'").await;
         psql

@@ -55,8 +55,8 @@ async fn a_slow_output_is_counted_and_stalls_no_other() {
             "subscriptions": {"s": sampled("", json!({"paths": ["/interfaces/interface/state/counters/in-octets"]}))},
         }))
         .await;
-    let events = collector.announces("outputs", "messages are being dropped").await;
-    assert!(events.1.contains(&format!("cannot write to {address}")), "{}", events.1);
+    let mut events = collector.announces("outputs", "messages are being dropped").await;
+    events.until(&format!("cannot write to {address}")).await;
     let so_far = collector.events("fine", |_| true).await.len();
     collector.events("fine", |all| all.len() > so_far + 20).await;
     let metrics = page(collector.port, "/metrics").await;
