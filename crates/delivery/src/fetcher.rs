@@ -66,6 +66,7 @@ impl Fetcher {
     pub async fn folder(
         &self,
         tools: &Tools,
+        tenant: &str,
         GitSource { url, reference, path }: &GitSource,
         secret: Option<Arc<Object>>,
     ) -> Result<Vec<Value>, String> {
@@ -79,7 +80,7 @@ impl Fetcher {
             off_thread(move || Tree::unpack(&archive).map_err(|error| error.to_string())).await?;
         let spec = json!({"path": path, "interval": "5m", "prune": true, "sourceRef": {"kind": "", "name": ""}});
         let spec = KustomizationSpec::deserialize(spec).map_err(|error| error.to_string())?;
-        build_plain(tools, tree, &spec).await.map_err(Halt::into_message)
+        build_plain(&tools.for_tenant(tenant), tree, &spec).await.map_err(Halt::into_message)
     }
 
     /// Puts an image in a store, and gives its digest.

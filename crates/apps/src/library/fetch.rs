@@ -25,8 +25,13 @@ pub type Login = Option<Arc<Object>>;
 pub trait Fetch: Send + Sync {
     fn file<'a>(&'a self, url: &'a str, login: Login) -> Fetched<'a, Vec<u8>>;
     fn chart<'a>(&'a self, source: &'a ChartSource, login: Login) -> Fetched<'a, Vec<u8>>;
-    /// What kustomize builds there.
-    fn folder<'a>(&'a self, source: &'a GitSource, login: Login) -> Fetched<'a, Vec<Value>>;
+    /// What kustomize builds there, in the turn of the namespace `tenant`.
+    fn folder<'a>(
+        &'a self,
+        tenant: &'a str,
+        source: &'a GitSource,
+        login: Login,
+    ) -> Fetched<'a, Vec<Value>>;
     fn image<'a>(&'a self, image: &'a Image, login: Login, to: &'a Blobs) -> Fetched<'a, Digest>;
 }
 
@@ -79,8 +84,8 @@ impl Library {
                 self.fetcher.chart(chart, login).await.map_err(failed("chart"))?
             }
             AppPackageSpec { git: Some(git), .. } => {
-                let objects = self.fetcher.folder(git, login).await.map_err(failed("git"))?;
-                Files::wrapping(git, objects)?.pack()?
+                let objects = self.fetcher.folder(package.namespace(), git, login).await;
+                Files::wrapping(git, objects.map_err(failed("git"))?)?.pack()?
             }
             AppPackageSpec { url: Some(url), .. } if login.is_some() => {
                 self.fetcher.file(url, login).await.map_err(failed("url"))?

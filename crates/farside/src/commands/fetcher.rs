@@ -35,14 +35,18 @@ impl Fetch for Lent {
         Box::pin(self.fetcher.chart(source, login))
     }
 
-    fn folder<'a>(&'a self, source: &'a GitSource, login: Login) -> Fetched<'a, Vec<Value>> {
+    fn folder<'a>(
+        &'a self,
+        tenant: &'a str,
+        source: &'a GitSource,
+        login: Login,
+    ) -> Fetched<'a, Vec<Value>> {
         Box::pin(async {
             let got = self
                 .tools
                 .get_or_try_init(|| tools(self.programs.as_deref(), self.scratch.clone()));
-            self.fetcher
-                .folder(got.await.map_err(|error| format!("{error:#}"))?, source, login)
-                .await
+            let tools = got.await.map_err(|error| format!("{error:#}"))?;
+            self.fetcher.folder(tools, tenant, source, login).await
         })
     }
 
