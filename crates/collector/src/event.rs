@@ -17,6 +17,8 @@ const MAX_PATH_BYTES: usize = 4096;
 const MAX_EVENTS_BYTES: usize = 256 << 20;
 /// About what a value or a tag takes, besides its text.
 const ENTRY_BYTES: usize = 128;
+/// Outputs escape and copy a name or a tag, and repeat the tags for each value.
+const COPIES_OF_TEXT: usize = 4;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -135,29 +137,35 @@ fn is_presence(value: &Value) -> bool {
     value.is_null() || matches!(value.as_array().map(Vec::as_slice), Some([Value::Null]))
 }
 
-fn flatten(name: String, value: Value, values: &mut BTreeMap<String, Datum>, room: &Room) {
+fn flatten(name: String, value: Value, event: &mut Event, room: &Room) {
     match value {
-        _ if !room.take(name.len() + ENTRY_BYTES) => {}
-        _ if is_presence(&value) => drop(values.insert(name, Datum::Bool(true))),
+        _ if !room.take(1, name.len() + text_bytes(&event.tags)) => {}
+        _ if is_presence(&value) => drop(event.values.insert(name, Datum::Bool(true))),
         Value::Object(fields) => fields
             .into_iter()
             .take_while(|_| !room.is_spent())
-            .for_each(|(key, own)| flatten([&name, "/", &key].concat(), own, values, room)),
+            .for_each(|(key, own)| flatten([&name, "/", &key].concat(), own, event, room)),
         Value::Array(items) => items
             .into_iter()
             .take_while(|_| !room.is_spent())
             .enumerate()
-            .for_each(|(at, own)| flatten(format!("{name}.{at}"), own, values, room)),
-        leaf => drop(values.insert(name, leaf.into())),
+            .for_each(|(at, own)| flatten(format!("{name}.{at}"), own, event, room)),
+        leaf => drop(event.values.insert(name, leaf.into())),
     }
+}
+
+fn text_bytes(tags: &Labels) -> usize {
+    tags.iter().map(|(key, value)| key.len() + value.len()).sum()
 }
 
 /// The bytes that a notification's events may yet take.
 struct Room(std::cell::Cell<usize>);
 
 impl Room {
-    fn take(&self, bytes: usize) -> bool {
-        self.0.update(|left| left.saturating_sub(bytes));
+    fn take(&self, entries: usize, text_bytes: usize) -> bool {
+        self.0.update(|left| {
+            left.saturating_sub(entries * ENTRY_BYTES + text_bytes * COPIES_OF_TEXT)
+        });
         !self.is_spent()
     }
 
@@ -225,7 +233,7 @@ impl Origin {
         stem.push('/');
         let mut last: Option<(Labels, Arc<Labels>)> = None;
         let mut start = |path: Option<Path>| {
-            if !is_short(&path) || !room.take(stem.len() + 4 * ENTRY_BYTES) {
+            if !is_short(&path) || room.is_spent() {
                 return None;
             }
             let mut name = String::with_capacity(stem.len() + 48);
@@ -244,13 +252,12 @@ impl Origin {
                         is_named |= clashes;
                     }
                     let tags = self.add_tags(all);
-                    room.take(
-                        tags.iter().map(|(key, own)| key.len() + own.len() + ENTRY_BYTES).sum(),
-                    );
+                    room.take(tags.len(), 0);
                     last = (!is_named).then(|| (own, tags.clone()));
                     tags
                 }
             };
+            room.take(4, name.len() + text_bytes(&tags)).then_some(())?;
             Some((
                 name,
                 Event {
@@ -269,7 +276,7 @@ impl Origin {
                 None => {}
                 Some(None) => continue,
                 Some(Some(Datum::Other(value))) if value.is_object() || is_presence(&value) => {
-                    flatten(name, *value, &mut event.values, &room)
+                    flatten(name, *value, &mut event, &room)
                 }
                 Some(Some(datum)) => drop(event.values.insert(name, datum)),
             }
@@ -313,13 +320,18 @@ mod tests {
         assert_eq!(events("/b", &long(5000), Typed::Uint(1)), json!([]));
         let wide = json!({long(1 << 20): vec![0; 100_000]}).to_string();
         assert_eq!(events("", "/b", Typed::Json(wide.into())), json!([]));
-        let many = Notification {
-            prefix: long(4000).parse().ok(),
-            delete: vec![Path::default(); 100_000],
-            ..Notification::default()
-        };
-        let (kept, lost) = Origin::default().events(many);
-        assert!(lost > 0 && kept.len() as u64 + lost == 100_000);
+        let tagged = format!("/a[k={}]", long(4000));
+        let values = json!({"a": vec![0; 100_000]}).to_string();
+        assert_eq!(events(&tagged, "/b", Typed::Json(values.into())), json!([]));
+        for prefix in [long(4000), tagged] {
+            let many = Notification {
+                prefix: prefix.parse().ok(),
+                delete: vec![Path::default(); 100_000],
+                ..Notification::default()
+            };
+            let (kept, lost) = Origin::default().events(many);
+            assert!(lost > 0 && kept.len() as u64 + lost == 100_000);
+        }
     }
 
     #[test]

@@ -141,7 +141,7 @@ mod tests {
             let weight = weight(input);
             assert!(weight.is_some() || SubscribeResponse::decode(input).is_err());
             assert!(weight.unwrap_or(0) <= input.len() * MAP_BYTES);
-            format!("{weight:?}")
+            weight.map_or("no".into(), |own| "w".repeat((own / ITEM_BYTES).min(64)))
         });
     }
 }

@@ -1,6 +1,7 @@
 //! Messages as bytes, in gnmic's formats `json`, `event` and `proto`.
 
 use std::collections::BTreeMap;
+use std::io;
 
 use bytes::Bytes;
 use prost::Message as _;
@@ -12,6 +13,9 @@ use super::{Message, Shaper};
 use crate::event::{Datum, Origin};
 use crate::gnmi::{Notification, Update};
 use crate::settings::{Keys, lacks};
+
+/// For one message. Indents and escapes can make it a hundred times what was sent.
+const MAX_PRINTED_BYTES: usize = 128 << 20;
 
 #[derive(PartialEq)]
 enum Form {
@@ -84,44 +88,70 @@ impl Format {
         Ok(Self { form, splits: keys.take("split-events")?, indent: None })
     }
 
-    fn print(&self, value: &impl Serialize) -> Bytes {
-        let mut bytes = Vec::new();
-        // Neither a vector nor these types can fail.
-        let _ = match &self.indent {
+    /// `None` once `room` is spent.
+    fn print(&self, value: &impl Serialize, room: &mut usize) -> Option<Bytes> {
+        let mut page = Page { bytes: Vec::new(), room };
+        let printed = match &self.indent {
             Some(indent) => value.serialize(&mut Serializer::with_formatter(
-                &mut bytes,
+                &mut page,
                 PrettyFormatter::with_indent(indent.as_bytes()),
             )),
-            None => serde_json::to_writer(&mut bytes, value),
+            None => serde_json::to_writer(&mut page, value),
         };
-        bytes.into()
+        printed.ok().map(|()| page.bytes.into())
     }
 
     /// With how many values they hold. As in gnmic, processors see only events.
     pub fn frames(&self, message: &Message, shaper: &Shaper) -> (Vec<Bytes>, usize) {
-        let (origin, bytes) = match message {
-            Message::Gnmi(origin, bytes) if self.form != Form::Event => (origin, bytes),
+        let room = &mut { MAX_PRINTED_BYTES };
+        let (frames, count) = match message {
+            Message::Gnmi(origin, bytes) if self.form != Form::Event => {
+                let Some(response) = shaper.response(origin, bytes) else { return (Vec::new(), 0) };
+                let count =
+                    response.update.as_ref().map_or(0, |own| own.update.len() + own.delete.len());
+                let frame = match self.form {
+                    Form::Proto if shaper.changes_responses() => {
+                        Some(response.encode_to_vec().into())
+                    }
+                    Form::Proto => Some(bytes.clone()),
+                    _ if response.sync_response => {
+                        self.print(&json!({"sync-response": true}), room)
+                    }
+                    _ => {
+                        response.update.and_then(|own| self.print(&notification(origin, own), room))
+                    }
+                };
+                (frame.map(|own| vec![own]), count)
+            }
             _ => {
                 let events = shaper.events(message);
                 let frames = if self.splits || events.is_empty() {
-                    events.iter().map(|own| self.print(own)).collect()
+                    events.iter().map(|own| self.print(own, room)).collect()
                 } else {
-                    vec![self.print(&events)]
+                    self.print(&events, room).map(|own| vec![own])
                 };
-                return (
-                    frames,
-                    events.iter().map(|own| own.values.len() + own.deletes.len()).sum(),
-                );
+                (frames, events.iter().map(|own| own.values.len() + own.deletes.len()).sum())
             }
         };
-        let response = shaper.response(origin, bytes);
-        let count = response.update.as_ref().map_or(0, |own| own.update.len() + own.delete.len());
-        let frame = match self.form {
-            Form::Proto if shaper.changes_responses() => Some(response.encode_to_vec().into()),
-            Form::Proto => Some(bytes.clone()),
-            _ if response.sync_response => Some(self.print(&json!({"sync-response": true}))),
-            _ => response.update.map(|own| self.print(&notification(origin, own))),
-        };
-        (Vec::from_iter(frame), count)
+        frames.map(|all| (all, count)).unwrap_or_else(|| {
+            shaper.lose(count as u64);
+            (Vec::new(), 0)
+        })
+    }
+}
+
+struct Page<'a> {
+    bytes: Vec<u8>,
+    room: &'a mut usize,
+}
+
+impl io::Write for Page<'_> {
+    fn write(&mut self, piece: &[u8]) -> io::Result<usize> {
+        *self.room = self.room.checked_sub(piece.len()).ok_or(io::ErrorKind::StorageFull)?;
+        self.bytes.write(piece)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -90,10 +90,6 @@ fn field(value: &Datum) -> Option<String> {
 
 impl Influx {
     fn line(&mut self, event: &Event, mark: Option<&str>, fields: Vec<(&String, String)>) -> usize {
-        let fields: Vec<_> = fields
-            .into_iter()
-            .map(|(name, value)| format!("{}={value}", escaped(name, ", =")))
-            .collect();
         if fields.is_empty() {
             return 0;
         }
@@ -106,8 +102,11 @@ impl Influx {
         {
             self.lines.extend([",", &escaped(name, ", ="), "=", &escaped(value, ", =")]);
         }
+        for (at, (name, value)) in fields.iter().enumerate() {
+            self.lines.extend([if at == 0 { " " } else { "," }, &escaped(name, ", ="), "=", value]);
+        }
         let time = if event.timestamp == 0 { now() } else { event.timestamp };
-        self.lines += &format!(" {} {}\n", fields.join(","), time / self.unit);
+        self.lines += &format!(" {}\n", time / self.unit);
         fields.len()
     }
 }

@@ -118,11 +118,11 @@ impl Shaper {
         self.overrides_time || self.add_target != AddTarget::Never
     }
 
-    fn response(&self, origin: &Origin, bytes: &[u8]) -> SubscribeResponse {
-        let mut response = SubscribeResponse::read(bytes).unwrap_or_else(|| {
-            self.gauge.lost.fetch_add(1, Relaxed);
-            SubscribeResponse::default()
-        });
+    fn response(&self, origin: &Origin, bytes: &[u8]) -> Option<SubscribeResponse> {
+        let Some(mut response) = SubscribeResponse::read(bytes) else {
+            self.lose(1);
+            return None;
+        };
         if let Some(update) = response.update.as_mut().filter(|_| self.changes_responses()) {
             let prefix = update.prefix.get_or_insert_default();
             if self.add_target == AddTarget::Overwrite
@@ -139,15 +139,19 @@ impl Shaper {
                 update.timestamp = now();
             }
         }
-        response
+        Some(response)
+    }
+
+    fn lose(&self, values: u64) {
+        self.gauge.lost.fetch_add(values, Relaxed);
     }
 
     fn events(&self, message: &Message) -> Vec<Event> {
         let mut events = match message {
             Message::Gnmi(origin, bytes) => {
-                let (events, unread) =
-                    origin.events(self.response(origin, bytes).update.unwrap_or_default());
-                self.gauge.lost.fetch_add(unread, Relaxed);
+                let notification = self.response(origin, bytes).and_then(|own| own.update);
+                let (events, unread) = origin.events(notification.unwrap_or_default());
+                self.lose(unread);
                 events
             }
             Message::Events(events) if self.overrides_time => {

@@ -11,8 +11,9 @@ use crate::settings::Keys;
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct WriteRequest {
-    #[prost(message, repeated, tag = "1")]
-    series: Vec<Series>,
+    /// Each is a [`Series`], which is far smaller once encoded.
+    #[prost(bytes = "vec", repeated, tag = "1")]
+    series: Vec<Vec<u8>>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -51,7 +52,7 @@ pub(super) struct RemoteWrite {
     poster: Poster,
     naming: Naming,
     most: usize,
-    held: Vec<Series>,
+    held: Vec<Vec<u8>>,
 }
 
 pub(super) fn open(keys: &mut Keys) -> Result<(RemoteWrite, Pace), String> {
@@ -104,10 +105,8 @@ impl Sink for RemoteWrite {
                     .map(|(name, own)| (name.clone(), (*own).into()))
                     .collect();
                 labels.insert("__name__".into(), self.naming.metric(&event.name, name));
-                self.held.push(Series {
-                    labels,
-                    sample: Some(Sample { value, milliseconds: event.timestamp / 1_000_000 }),
-                });
+                let sample = Some(Sample { value, milliseconds: event.timestamp / 1_000_000 });
+                self.held.push(prost::Message::encode_to_vec(&Series { labels, sample }));
             }
         }
         self.held.len() - before

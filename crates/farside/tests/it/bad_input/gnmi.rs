@@ -7,20 +7,33 @@ use axum::body::{Body, Bytes};
 use axum::http::Response;
 use futures::{StreamExt, stream};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use super::Cap;
+use crate::lab::logged;
 use crate::telemetry::rig::{Collector, event_file, page_with, sampled, target};
 
 /// With the fields around it, this still fits in a message.
 const MOST_BYTES: usize = (16 << 20) - 100;
 
-/// A protobuf field that has a length.
-fn field(number: u8, content: &[u8]) -> Vec<u8> {
+/// The start of a protobuf field that has a length.
+fn head(number: u8, length: usize) -> Vec<u8> {
     let mut bytes = vec![number << 3 | 2];
-    prost::encode_length_delimiter(content.len(), &mut bytes).unwrap();
-    [&bytes, content].concat()
+    prost::encode_length_delimiter(length, &mut bytes).unwrap();
+    bytes
+}
+
+fn field(number: u8, content: &[u8]) -> Vec<u8> {
+    [&head(number, content.len()), content].concat()
+}
+
+fn nested_lists(depth: usize) -> Vec<u8> {
+    let mut backwards = Vec::new();
+    for number in [1, 8].repeat(depth) {
+        backwards.extend(head(number, backwards.len()).into_iter().rev());
+    }
+    backwards.into_iter().rev().collect()
 }
 
 fn update(path: &[u8], value: &[u8]) -> Vec<u8> {
@@ -62,12 +75,12 @@ async fn sender_of(frames: Vec<u8>) -> u16 {
     port
 }
 
-/// A new collector, under the cap, is sent `frames` by its target `r`, and writes them to `out`.
-async fn collect(frames: Vec<u8>) -> (Collector, Cap) {
+/// A new collector, under the cap, is sent `frames` by its target `r`.
+async fn collect(frames: Vec<u8>, output: Value) -> (Collector, Cap) {
     let collector = Collector::start().await;
     let cap = Cap::on(collector.process());
     let router = target(sender_of(frames).await, json!({"gzip": true, "retry-timer": "1h"}));
-    let config = json!({"targets": {"r": router}, "subscriptions": {"s": sampled("mtu", json!({}))}, "outputs": {"o": event_file("out")}});
+    let config = json!({"targets": {"r": router}, "subscriptions": {"s": sampled("mtu", json!({}))}, "outputs": {"o": output}});
     collector.apply(&config).await;
     (collector, cap)
 }
@@ -78,7 +91,7 @@ async fn a_message_over_the_limit_ends_its_stream() {
     packer.write_all(&vec![0; 17 << 20]).unwrap();
     let packed = packer.finish().unwrap();
     for frames in [frame(false, u32::MAX as usize, &[]), frame(true, packed.len(), &packed)] {
-        collect(frames).await.0.reaches("r", "failed", "16777216 bytes").await;
+        collect(frames, event_file("out")).await.0.reaches("r", "failed", "16777216 bytes").await;
     }
 }
 
@@ -86,7 +99,6 @@ async fn a_message_over_the_limit_ends_its_stream() {
 async fn a_path_or_a_message_that_would_swell_is_lost_and_the_next_is_not() {
     let (short, one) = (named("short"), [3 << 3, 1]);
     let objects = [b"[", &filled_with(br#"{"":0},"#)[..], b"0]"].concat();
-    let nested = (0..20_000).fold(Vec::new(), |value, _| field(8, &field(1, &value)));
     for (shape, notification) in [
         ("a long name", update(&named(&"a".repeat(4096)), &one)),
         ("elements", update(&filled_with(&field(3, &[])), &one)),
@@ -94,14 +106,32 @@ async fn a_path_or_a_message_that_would_swell_is_lost_and_the_next_is_not() {
         ("updates", filled_with(&field(4, &[]))),
         ("deletes", filled_with(&field(5, &[]))),
         ("a wide list", update(&short, &field(8, &filled_with(&field(1, &[]))))),
-        ("a deep list", update(&short, &nested)),
+        ("a deep list", update(&short, &nested_lists(200_000))),
         ("JSON", update(&short, &field(10, &objects))),
     ] {
         println!("{shape}");
         let frames = [response(&notification), response(&update(&named("next"), &one))];
-        let (collector, _cap) = collect(frames.concat()).await;
+        let (collector, _cap) = collect(frames.concat(), event_file("out")).await;
         let events = collector.events("out", |all| !all.is_empty()).await;
         assert_eq!(events[0]["values"], json!({"/next": 1}));
         page_with(collector.port, "/metrics", "lost_values_total{output=\"o\"} 1\n").await;
+    }
+}
+
+#[tokio::test]
+async fn a_message_that_would_swell_in_print_is_lost_and_the_next_is_not() {
+    let deep = ["[".repeat(120), "0,".repeat(1 << 20), "0".into(), "]".repeat(120)].concat();
+    let indented = json!({"type": "file", "filename": "out", "format": "json", "multiline": true, "indent": " ".repeat(8)});
+    let tag = field(2, &[field(1, b"k"), field(2, &[1; 4000])].concat());
+    let repeated = [field(2, &field(3, &tag)), field(5, &[]).repeat(200_000)].concat();
+    for (notification, output, lost) in [
+        (update(&named("a"), &field(10, deep.as_bytes())), indented, 1),
+        (repeated, event_file("out"), 200_000),
+    ] {
+        let frames = [response(&notification), response(&update(&named("next"), &[3 << 3, 1]))];
+        let (collector, _cap) = collect(frames.concat(), output).await;
+        assert!(logged(&collector.file("out"), "next").await.len() < 1000);
+        let counted = format!("lost_values_total{{output=\"o\"}} {lost}\n");
+        page_with(collector.port, "/metrics", &counted).await;
     }
 }

@@ -41,14 +41,16 @@ async fn a_node_sends_too_much(case: &Case) {
     let stream = node.connect(&token, Some(&certificate)).await;
     let opened = accepted(send(stream, tunnel_request(&site)).await.unwrap()).await.unwrap();
     let mut tunnel = TokioIo::new(hyper::upgrade::on(opened).await.unwrap());
+    let mut piece = vec![0; 1 << 20];
+    // The hub's first ping shows that the tunnel is up.
+    tunnel.read_exact(&mut piece[..12]).await.unwrap();
     // Data that opens stream 1, of 4 GiB. As it keeps coming, the tunnel does not end for silence.
     tunnel.write_all(&[0, 0, 0, 1, 0, 0, 0, 1, 0xff, 0xff, 0xff, 0xff]).await.unwrap();
-    let (mut piece, mut sent_mib) = (vec![0; 1 << 20], 0);
+    let mut sent_mib = 0;
     while tunnel.write_all(&piece).await.is_ok() {
         sent_mib += 1;
         assert!(sent_mib < 100, "the hub takes the frame");
     }
-    while tunnel.read(&mut piece).await.is_ok_and(|length| length > 0) {}
 }
 
 async fn a_tenant_sends_too_much(case: &Case) {
@@ -61,7 +63,8 @@ async fn a_tenant_sends_too_much(case: &Case) {
     std::fs::write(case.file("large"), vec![b' '; (8 << 20) + 1]).unwrap();
     let said = failed(case.run("site-1", &format!("{create} {}-large", case.name)));
     assert!(said.contains("RequestEntityTooLarge") && said.contains("8 MiB"), "{said}");
-    assert!(!case.run_beside("site-1", &format!("{create} /dev/zero")).await.status.success());
+    // This too may be cut off before it reads why.
+    failed(case.run_beside("site-1", &format!("{create} /dev/zero")).await);
 }
 
 #[tokio::test]
