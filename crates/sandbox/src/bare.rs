@@ -1,8 +1,10 @@
 //! An API server that Farside has never seen, with no nodes and no controllers.
 
 use std::net::Ipv4Addr;
+use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result};
 use farside_artifacts::{Program, Programs, Supply};
@@ -13,9 +15,16 @@ use farside_node::{
     write_private,
 };
 
-/// A port of loopback that nothing listened on a moment ago.
+/// A port of loopback that nothing listened on a moment ago. It lies below the sandboxes' and those
+/// that the kernel hands out, and comes round only after all the others, so it stays free.
 pub fn free_port() -> std::io::Result<u16> {
-    Ok(std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+    const PORTS: Range<u16> = 12_000..20_000;
+    // Processes that run at once should start far apart.
+    static NEXT: LazyLock<AtomicUsize> =
+        LazyLock::new(|| (std::process::id() as usize * 617).into());
+    let next = |_| PORTS.start + (NEXT.fetch_add(1, Ordering::Relaxed) % PORTS.len()) as u16;
+    let is_free = |port: &u16| std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok();
+    PORTS.map(next).find(is_free).ok_or(std::io::ErrorKind::AddrInUse.into())
 }
 
 /// It stops when dropped.

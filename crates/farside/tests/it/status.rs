@@ -63,10 +63,11 @@ async fn status_gives_the_topology_and_follows_live_health() {
     assert!(copied.iter().any(|c| c["kind"] == "HelmRelease"
         && c["name"] == "live"
         && c["reason"] == "InstallSucceeded"));
-    let shown: Value =
-        serde_json::from_str(&succeeded(case.run("hub", "farside nf status live -o json")))
-            .unwrap();
-    assert_eq!(shown[0]["status"], status);
+    eventually("the command shows the stored status", async || {
+        let shown: Value = case.farside("nf status live -o json").parse().unwrap();
+        shown[0]["status"] == case.says(&name, "Ready", "").await.body["status"]
+    })
+    .await;
 
     case.site.delete(&case.at_site(kinds::CONFIG_MAP, "gate")).await.unwrap();
     succeeded(case.run("site-1", "kubectl -n live delete pods --all"));

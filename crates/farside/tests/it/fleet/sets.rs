@@ -119,7 +119,9 @@ async fn an_inventory_can_be_run_again_and_status_groups_its_sites() {
     );
     let oslo = case.says(&ObjectRef::new(kinds::SITE, "inventory", "oslo"), "Waiting", "").await;
     assert_eq!((oslo.label("region"), oslo.at("/spec/variables")), (Some("north"), None));
-    case.says(&ObjectRef::new(kinds::SITE, "inventory", "bern"), "Waiting", "").await;
+    for name in ["bern", "rome"] {
+        case.says(&ObjectRef::new(kinds::SITE, "inventory", name), "Waiting", "").await;
+    }
 
     let status = |flags: &str| {
         case.farside(&format!("-n inventory status -o json {flags}")).parse::<Value>().unwrap()

@@ -45,6 +45,7 @@ async fn every_mode_and_encoding_gives_events() {
             ["proto", "json", "ietf", "defined", "poll", "beat"]
                 .iter()
                 .all(|name| named(all, name).len() > 2)
+                && ["once", "quiet"].iter().all(|name| !named(all, name).is_empty())
                 && all.iter().any(is_delete)
         })
         .await;

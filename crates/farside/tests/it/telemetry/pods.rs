@@ -91,7 +91,12 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
     case.declare_all("Service broker: {ports: [{port: 9092}]}").await;
     case.pipeline_is("more", "Ready=False/CollectorFailed", "lacks the type \"kafka\"").await;
     case.pipeline_is("main", "Ready=True/PipelineReady", "").await;
-    assert_eq!(case.ask_pod("gnmic-c-0:9804/proxy/metrics").lines().filter(|line| line.starts_with("system_gnmi_state_connections") && line.ends_with(" 2")).count(), 2);
+    eventually("each router has had two connections", async || {
+        let is_two =
+            |line: &&str| line.starts_with("system_gnmi_state_connections") && line.ends_with(" 2");
+        case.ask_pod("gnmic-c-0:9804/proxy/metrics").lines().filter(is_two).count() == 2
+    })
+    .await;
 
     // Someone else empties the pod, and it is told again.
     std::fs::write(case.file("body"), "{}").unwrap();
