@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use axum::Router;
 use axum::body::Body;
 use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, Request, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
 use farside_api::site::{Member, Role};
 use farside_link::dial;
-use farside_link::http::{self, answer, message};
+use farside_link::http::{self, Json, answer, message};
 use farside_link::protocol::{Reason, Refusal};
 use farside_link::tls::{self, Caller, Pin, Server};
 use farside_node::etcd::{Etcd, Membership};

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::http::{Extensions, Method, Request, Response, StatusCode, header};
+use axum::response::IntoResponse;
 use farside_cluster::{Cluster, SITE_UNREACHABLE, SITE_UNREACHABLE_LEAD, root_cause};
 use http_body_util::LengthLimitError;
 use hyper::service::{Service, service_fn};
@@ -43,6 +44,19 @@ impl Routes {
 impl From<Router> for Routes {
     fn from(router: Router) -> Self {
         Self(router, Extensions::new())
+    }
+}
+
+/// An answer. axum's own needs serde_json's feature `raw_value`, with which one key in a tenant's
+/// object makes a whole list unreadable.
+pub struct Json<T>(pub T);
+
+impl<T: Serialize> IntoResponse for Json<T> {
+    fn into_response(self) -> Response<Body> {
+        match serde_json::to_vec(&self.0) {
+            Ok(body) => ([(header::CONTENT_TYPE, "application/json")], body).into_response(),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+        }
     }
 }
 
@@ -157,7 +171,7 @@ pub fn status(code: StatusCode, reason: &str, message: impl std::fmt::Display) -
         "apiVersion": "v1", "kind": "Status", "status": "Failure",
         "code": code.as_u16(), "reason": reason, "message": message.to_string(),
     });
-    axum::response::IntoResponse::into_response((code, axum::Json(status)))
+    (code, Json(status)).into_response()
 }
 
 pub fn site_unreachable(why: impl std::fmt::Display) -> Response<Body> {

@@ -4,7 +4,6 @@
 
 use std::time::{Duration, Instant};
 
-use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use farside_api::ObjectRef;
@@ -16,6 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::http::Json;
 use crate::seldom::Seldom;
 
 /// The value of the Upgrade header that opens a tunnel.

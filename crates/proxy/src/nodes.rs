@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::{Extension, Path, Request, State};
 use axum::http::HeaderMap;
 use axum::response::Response;
@@ -11,6 +10,7 @@ use farside_api::site::SiteStatus;
 use farside_api::{ObjectRef, is_label, kinds};
 use farside_cluster::Observer;
 use farside_link::Way;
+use farside_link::http::Json;
 use farside_link::protocol::{MAINTENANCE, Report};
 use farside_link::tls::Caller;
 use serde_json::json;

@@ -4,7 +4,6 @@
 use std::io;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::{Extension, Path, State};
 use axum::http::{HeaderMap, StatusCode};
@@ -13,7 +12,7 @@ use farside_api::{Digest, is_label};
 use farside_artifacts::absent_or;
 use farside_cluster::Observer;
 use farside_link::blobs::Held;
-use farside_link::http::status;
+use farside_link::http::{Json, status};
 use farside_link::tls::Caller;
 use serde::Deserialize;
 use serde_json::json;

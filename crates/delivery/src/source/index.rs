@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use farside_api::flux::{HelmRepositorySpec, HelmRepositoryType, Reason, SourceStatus};
 use farside_api::{Kind, kinds, sha256_hex};
-use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::registry::api_url;
 use super::web::parse_url;
@@ -110,6 +110,28 @@ pub(super) fn compact(index: &[u8]) -> Result<Vec<u8>, String> {
 
 /// The versions of one chart in an artifact.
 pub(crate) fn listings(artifact: &[u8], chart: &str) -> serde_json::Result<Vec<Listing>> {
-    let charts: BTreeMap<String, &RawValue> = serde_json::from_slice(artifact)?;
-    charts.get(chart).map_or(Ok(Vec::new()), |versions| serde_json::from_str(versions.get()))
+    serde_json::Deserializer::from_slice(artifact).deserialize_map(OneChart(chart))
+}
+
+/// Passes over the other charts, which may be thousands.
+struct OneChart<'a>(&'a str);
+
+impl<'de> Visitor<'de> for OneChart<'_> {
+    type Value = Vec<Listing>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("charts by name")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut charts: A) -> Result<Vec<Listing>, A::Error> {
+        let mut versions = Vec::new();
+        while let Some(name) = charts.next_key::<String>()? {
+            if name == self.0 {
+                versions = charts.next_value()?;
+            } else {
+                charts.next_value::<IgnoredAny>()?;
+            }
+        }
+        Ok(versions)
+    }
 }

@@ -177,6 +177,8 @@ async fn bad_input_is_named_and_stops_no_other_release() {
     let undecodable =
         case.apply(named("too-deep", release(case.name, json!({"values": deep})))).await;
     case.says(&undecodable, "InvalidSpec", "nested more than").await;
+    let odd = json!({"values": {"$serde_json::private::RawValue": 1}, "suspend": true});
+    case.apply(named("odd-key", release(case.name, odd))).await;
 
     case.apply(object(
         &kinds::SECRET,

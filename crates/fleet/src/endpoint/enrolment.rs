@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::Response;
@@ -11,7 +10,7 @@ use farside_api::Object;
 use farside_api::release::ReleaseSpec;
 use farside_api::site::{RegistrationSpec, SITE_LABEL, SiteSecret, SiteSpec};
 use farside_cluster::{Observer, data_of};
-use farside_link::http::message;
+use farside_link::http::{Json, message};
 use farside_link::protocol::{Application, Credential, Reason, Refusal, Report};
 use farside_link::token::Token;
 use jiff::Timestamp;

@@ -4,19 +4,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
+use axum::Router;
 use axum::body::Body;
 use axum::extract::{FromRequestParts, Path, Request};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
 use farside_api::release::ReleaseSpec;
 use farside_api::site::{Role, SiteSpec, SiteStatus};
 use farside_api::{Digest, Object, sha256_hex};
 use farside_cluster::Observer;
 use farside_cluster::metrics::{Counted, METRICS};
-use farside_link::http::{Routes, Stream, message};
+use farside_link::http::{Json, Routes, Stream, message};
 use farside_link::protocol::{
     News, Orders, Reason, Refusal, Report, SignedRelease, Sync, TUNNEL, path,
 };

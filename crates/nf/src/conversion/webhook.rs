@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::Json;
+use axum::body::Bytes;
 use axum::extract::DefaultBodyLimit;
+use axum::http::StatusCode;
 use axum::routing::post;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::{MANAGED_BY, ObjectRef, nephio_crds};
@@ -13,6 +14,7 @@ use farside_cluster::{
     Backoff, Cluster, ClusterError, Observer, ensure_crds, is_current_crd, update_crd,
 };
 use farside_link::HubAuthority;
+use farside_link::http::Json;
 use farside_link::tls::Server;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -73,8 +75,13 @@ impl Webhook {
 
     /// Serves until dropped. Any replica may.
     pub async fn serve(&self, listener: TcpListener) {
-        let routes =
-            axum::Router::new().route("/convert", post(async |Json(asked)| Json(review(asked))));
+        let convert = async |body: Bytes| match serde_json::from_slice(&body) {
+            Ok(asked) => Ok(Json(review(asked))),
+            Err(error) => {
+                Err((StatusCode::BAD_REQUEST, format!("the review is not JSON: {error}")))
+            }
+        };
+        let routes = axum::Router::new().route("/convert", post(convert));
         let routes = routes.layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES));
         self.server.clone().serve(listener, routes, IDLE).await;
     }

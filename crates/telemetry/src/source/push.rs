@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use aws_lc_rs::{constant_time, hmac};
+use axum::Router;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::routing::post;
-use axum::{Json, Router};
 use farside_api::gnmic::{self, Algorithm, Labels, PushAuth, TargetSourceSpec};
 use farside_api::{Object, kinds};
 use farside_cluster::{Cluster, Observer};
+use farside_link::http::Json;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;

@@ -3,8 +3,8 @@
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use axum::Router;
 use axum::routing::get;
-use axum::{Json, Router};
 use farside_api::{ObjectRef, flux_crds, kinds};
 use farside_artifacts::{Program, Programs, Store, Supply};
 use farside_cluster::{Clusters, Trust, ensure_crds};
@@ -189,7 +189,7 @@ async fn deliver_here(bare: &Bare, database: &Database) -> ObjectRef {
         chart("1.0.0", &[("templates/a.yaml", deployment("web", json!({})))]).pack().unwrap();
     let index = json!({"apiVersion": "v1", "entries": {"app": [{"name": "app", "version": "1.0.0", "urls": ["app.tgz"]}]}});
     let charts =
-        Router::new().route("/index.yaml", get(Json(index))).route("/app.tgz", get(packed));
+        Router::new().route("/index.yaml", get(index.to_string())).route("/app.tgz", get(packed));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let source = json!({"spec": {"url": format!("http://{}", listener.local_addr().unwrap()), "interval": "1h"}});
     tokio::spawn(axum::serve(listener, charts).into_future());

@@ -1,16 +1,16 @@
 //! An object of any kind. Watches carry these, and each controller decodes its own afterwards, so
 //! one object that does not decode stops no other.
 
+mod wire;
+
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::LazyLock;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::{ApiResource, DynamicResourceScope};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::{Condition, Conditions, Kind};
@@ -206,47 +206,6 @@ impl Object {
         let status = or_empty(&self.body["status"]);
         T::deserialize(status).or_else(|_| with_path("status", status))
     }
-
-    /// What can be saved of an object that is nested too deeply to read whole.
-    fn salvage(json: &str, cause: String) -> serde_json::Result<Self> {
-        #[derive(Deserialize)]
-        struct Outline<'a> {
-            #[serde(default, rename = "apiVersion")]
-            api_version: String,
-            #[serde(default)]
-            kind: String,
-            metadata: Identity,
-            #[serde(borrow)]
-            status: Option<&'a RawValue>,
-        }
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Identity {
-            name: Option<String>,
-            namespace: Option<String>,
-            uid: Option<String>,
-            resource_version: Option<String>,
-            generation: Option<i64>,
-            deletion_timestamp: Option<Time>,
-            finalizers: Option<Vec<String>>,
-            labels: Option<BTreeMap<String, String>>,
-        }
-        let Outline { api_version, kind, metadata: id, status } = serde_json::from_str(json)?;
-        let status: Option<Value> = status.and_then(|raw| serde_json::from_str(raw.get()).ok());
-        let metadata = ObjectMeta {
-            name: id.name,
-            namespace: id.namespace,
-            uid: id.uid,
-            resource_version: id.resource_version,
-            generation: id.generation,
-            deletion_timestamp: id.deletion_timestamp,
-            finalizers: id.finalizers,
-            labels: id.labels,
-            ..ObjectMeta::default()
-        };
-        let body = json!({"status": status});
-        Ok(Self { api_version, kind, metadata, body, unreadable: Some(cause) })
-    }
 }
 
 fn decode<T: DeserializeOwned>(
@@ -273,17 +232,6 @@ fn with_path<'de, T: Deserialize<'de>>(
         path: format!("{root}.{}", error.path()).trim_end_matches('.').to_owned(),
         cause: error.inner().to_string(),
     })
-}
-
-impl<'de> Deserialize<'de> for Object {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // Skipping over raw JSON has no depth limit, so the rest of a list is still read.
-        let raw = Box::<RawValue>::deserialize(deserializer)?;
-        let whole = serde_json::from_str(raw.get())
-            .map_err(|_| "nested more than 128 levels deep; flatten it".to_owned())
-            .and_then(|value| Self::from_value(value).map_err(|e| e.to_string()));
-        whole.or_else(|cause| Self::salvage(raw.get(), cause).map_err(serde::de::Error::custom))
-    }
 }
 
 impl kube::Resource for Object {
@@ -314,17 +262,6 @@ impl kube::Resource for Object {
 mod tests {
     use super::*;
     use crate::flux::HelmReleaseSpec;
-
-    #[test]
-    fn a_list_with_a_bottomless_object_still_reads() {
-        let deep = format!("{}1{}", r#"{"a":"#.repeat(500), "}".repeat(500));
-        let list = format!(
-            r#"[{{"metadata":{{"name":"deep"}},"spec":{deep}}},{{"metadata":{{"name":"plain"}}}}]"#
-        );
-        let objects: Vec<Object> = serde_json::from_str(&list).unwrap();
-        assert_eq!([objects[0].name(), objects[1].name()], ["deep", "plain"]);
-        assert!(objects[0].spec::<Value>().unwrap_err().to_string().contains("128 levels"));
-    }
 
     #[test]
     fn decoding_names_bad_and_unknown_fields() {
