@@ -211,9 +211,9 @@ async fn one_set_of_watches_serves_every_function_of_a_site() {
     );
     case.publish("1.0.0", &[("templates/a.yaml", idle.to_string())]).await;
     // The site may have just started, and its own controller has a watch too.
-    let own = case.put(&merged(idle, json!({"metadata": {"namespace": case.name}}))).await;
-    until(&case.site, &own, |found| {
-        found.is_some_and(|set| set.at("/status/observedGeneration").is_some())
+    case.put(&merged(idle, json!({"metadata": {"namespace": case.name}}))).await;
+    eventually("that controller runs", async || {
+        case.fetch(kinds::STATEFUL_SET, "web").await.at("/status/observedGeneration").is_some()
     })
     .await;
     let (before, mut names) = (watches(), Vec::new());
