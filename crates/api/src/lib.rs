@@ -25,7 +25,7 @@ pub use condition::{Condition, Conditions, READY, RECONCILING, STALLED, Truth};
 pub use crds::{MANAGED_BY, farside_crds, flux_crds, nephio_crds, product_crds};
 pub use duration::GoDuration;
 pub use kinds::Kind;
-pub use object::{DecodeError, Object, ObjectRef};
+pub use object::{DecodeError, Object, ObjectRef, Verbatim};
 pub use release::Digest;
 pub use selector::LabelSelector;
 

@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
+pub use self::wire::Verbatim;
 use crate::{Condition, Conditions, Kind};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]

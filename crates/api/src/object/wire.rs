@@ -81,6 +81,21 @@ impl<'de> Visitor<'de> for Shallow<'_> {
     }
 }
 
+/// An object as plain JSON, from a list that must be read whatever the object holds.
+pub struct Verbatim {
+    pub value: Value,
+    /// Whether nulls stand for what lay too deep.
+    pub is_cut: bool,
+}
+
+impl<'de> Deserialize<'de> for Verbatim {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut is_cut = false;
+        let whole = Shallow { depth_left: MAX_DEPTH + 1, ..Shallow::field(&mut is_cut) };
+        Ok(Self { value: whole.deserialize(deserializer)?, is_cut })
+    }
+}
+
 /// Enough to name an object, and to let it go.
 fn identity(metadata: &Value) -> serde_json::Result<ObjectMeta> {
     #[derive(Deserialize)]
@@ -191,9 +206,10 @@ mod tests {
             (nested(100_000), "", Some("120 levels")),
             (nested(1), r#","creationTimestamp":"never""#, Some("metadata.creationTimestamp")),
         ] {
-            let object = listed(&format!(
-                r#"{{"metadata":{{"name":"a"{more}}},"spec":{spec},"status":{{"b":1}}}}"#
-            ));
+            let text =
+                format!(r#"{{"metadata":{{"name":"a"{more}}},"spec":{spec},"status":{{"b":1}}}}"#);
+            let (object, verbatim) = (listed(&text), serde_json::from_str::<Verbatim>(&text));
+            assert_eq!(verbatim.unwrap().is_cut, cause == Some("120 levels"));
             assert_eq!((object.name(), object.integer("/status/b")), ("a", Some(1)));
             match (object.spec::<Value>(), cause) {
                 (Err(error), Some(cause)) => assert!(error.to_string().contains(cause), "{error}"),

@@ -1,12 +1,13 @@
 //! NFDeployment's two versions, offline and through real API servers.
 
 use farside_api::{Object, ObjectRef, kinds, nephio_crds};
+use farside_artifacts::Program;
 use farside_cluster::{Cluster, drop_nulls};
 use farside_manifest::read_inputs;
 use serde_json::{Value, json};
 
 use crate::bare::Bare;
-use crate::lab::{Case, eventually, failed, logged, succeeded, until};
+use crate::lab::{Case, eventually, failed, logged, pinned, succeeded, until};
 use crate::manifests::*;
 use crate::offline::{data, farside};
 
@@ -207,6 +208,47 @@ async fn an_edit_through_either_version_keeps_the_others_fields() {
         );
         cluster.delete(&older).await.unwrap();
         until(cluster, &newer, |found| found.is_none()).await;
+    }
+}
+
+#[tokio::test]
+async fn an_object_too_deep_to_convert_spoils_no_list_and_loses_nothing() {
+    let bare = Bare::start("deep-selector").await;
+    let (_hub, log) = bare.start_hub("--engine off");
+    logged(&log, "the engine is off").await;
+    let kubeconfig = bare.folder.join("kubeconfig");
+    let kubectl = pinned(Program::Kubectl).await;
+    // As text, which serde_json could not read at these depths.
+    let ask = |line: &str| {
+        let mut command = std::process::Command::new(&kubectl);
+        command.env("KUBECONFIG", &kubeconfig).env("HOME", &bare.folder).current_dir(&bare.folder);
+        command.args(line.split(' ')).output().unwrap()
+    };
+    let at =
+        |version| format!("/apis/workload.nephio.org/{version}/namespaces/default/nfdeployments");
+    let (older, newer) = (at("v1alpha1"), at("v1alpha2"));
+    bare.put(&placed(&generated()[7..])[0]).await;
+    for (depth, is_whole) in [(100, true), (119, false), (200, false), (5000, false)] {
+        let name = format!("deep-{depth}");
+        let deep = format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
+        let spec = json!({"provider": "p", "selector": "DEEP"});
+        let text = object(&kinds::NF_DEPLOYMENT, &name, json!({"spec": spec})).to_string();
+        std::fs::write(bare.folder.join(&name), text.replace(r#""DEEP""#, &deep)).unwrap();
+        succeeded(ask(&format!("create --raw {newer} -f {name}")));
+
+        let listed =
+            bare.cluster.list(&kinds::NF_DEPLOYMENT_V1ALPHA1, "default", "").await.unwrap();
+        assert_eq!(listed.last().unwrap().body["spec"], plain(generated()[7]["spec"].clone()));
+        let patch = r#"--type merge -p {"spec":{"provider":"q"}}"#;
+        let edit = ask(&format!("patch nfdeployments.v1alpha1.workload.nephio.org {name} {patch}"));
+        if is_whole {
+            succeeded(edit);
+        } else {
+            assert!(failed(edit).contains("change it as v1alpha2"));
+            let part = succeeded(ask(&format!("get --raw {older}/{name}")));
+            assert!(part.contains("conversion.farside.dev/partial"), "{part}");
+        }
+        assert!(succeeded(ask(&format!("get --raw {newer}/{name}"))).contains(&deep));
     }
 }
 

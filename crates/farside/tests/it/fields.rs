@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use farside_api::{Kind, flux_crds};
+use farside_artifacts::Program;
 use farside_manifest::parse_rendered;
 use serde_json::{Value, json};
 
-use crate::lab::{Case, flux, succeeded};
+use crate::lab::{Case, pinned, succeeded};
 use crate::manifests::{merged, object};
 
 /// By kind and path, whether the page calls a field supported. `a.{b,c}` stands for two fields.
@@ -71,7 +72,7 @@ fn fields_of(crds: &[Value]) -> BTreeMap<(String, String), Value> {
 async fn the_page_lists_every_field_and_the_engine_refuses_what_it_says() {
     let (documented, ours, case) =
         (documented(), fields_of(&flux_crds()), Case::new("fields").await);
-    let exported = std::process::Command::new(flux().await)
+    let exported = std::process::Command::new(pinned(Program::Flux).await)
         .args(["install", "--export"])
         .env_clear()
         .output()

@@ -88,9 +88,9 @@ fn start(name: &'static str) -> Layout {
     std::thread::spawn(start).join().unwrap()
 }
 
-pub async fn flux() -> PathBuf {
-    let programs = Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Flux]).await;
-    programs.unwrap().path(Program::Flux).unwrap().into()
+pub async fn pinned(wanted: Program) -> PathBuf {
+    let programs = Programs::get(&Supply::of_this_machine().unwrap(), &[wanted]).await;
+    programs.unwrap().path(wanted).unwrap().into()
 }
 
 pub fn free_port() -> u16 {
@@ -394,7 +394,7 @@ impl Case {
 
     /// Runs the real `flux` against the hub.
     pub async fn flux(&self, arguments: &str) -> Output {
-        self.command(&flux().await, "hub", &format!("{arguments} -n default"))
+        self.command(&pinned(Program::Flux).await, "hub", &format!("{arguments} -n default"))
     }
 
     fn command(&self, program: &Path, cluster: &str, arguments: &str) -> Output {

@@ -7,7 +7,7 @@ mod tests;
 mod webhook;
 
 use farside_api::nephio::{NfDeploymentSpec, NfDeploymentStatus, v1alpha1};
-use farside_api::{Kind, Object, ObjectRef, kinds};
+use farside_api::{Kind, Object, ObjectRef, Verbatim, kinds};
 use farside_cluster::drop_nulls;
 use serde_json::{Map, Value, json};
 
@@ -16,8 +16,8 @@ pub use webhook::{Reach, Webhook};
 
 /// Of the annotation's JSON.
 const FORMAT: u64 = 1;
-/// The API server's limit for all of an object's annotations.
 const PARTIAL: &str = "conversion.farside.dev/partial";
+/// The API server's limit for all of an object's annotations.
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -154,8 +154,12 @@ pub fn convert(mut object: Value, to: Version) -> Result<Value, String> {
 
 /// As `convert`, for an API server, where one object that failed would fail every list. So one that
 /// v1alpha1 cannot hold is shown there in part, and that part is never stored.
-fn serve(object: &Value, to: Version) -> Result<Value, String> {
-    match convert(object.clone(), to) {
+fn serve(Verbatim { value: object, is_cut }: &Verbatim, to: Version) -> Result<Value, String> {
+    let converted = match is_cut {
+        true => Err("it is nested too deep; flatten it as v1alpha2".into()),
+        false => convert(object.clone(), to),
+    };
+    match converted {
         Err(_) if to == Version::V1alpha1 => {
             let mut part = object.clone();
             take(&mut part, Version::V1alpha2);
@@ -163,7 +167,7 @@ fn serve(object: &Value, to: Version) -> Result<Value, String> {
             convert(part, to)
         }
         _ if to == Version::V1alpha2 && !object["metadata"]["annotations"][PARTIAL].is_null() => {
-            Err("v1alpha1 shows only a part of it, as its annotations are full; change it as v1alpha2".into())
+            Err("v1alpha1 shows only a part of it, as it is too large or too deep; change it as v1alpha2".into())
         }
         converted => converted,
     }

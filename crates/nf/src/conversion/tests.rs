@@ -84,15 +84,16 @@ fn a_damaged_annotation_is_named_and_kept_but_never_believed() {
 }
 
 #[test]
-fn a_full_object_is_listed_in_part_and_that_part_is_never_stored() {
-    let annotations = json!({"a": "x".repeat(MAX_ANNOTATION_BYTES - 1)});
-    let full = object(
-        V1alpha2,
-        json!({"metadata": {"annotations": annotations}, "spec": {"provider": "p", "selector": {}}}),
-    );
-    let part = serve(&full, V1alpha1).unwrap();
-    assert_eq!(part["spec"], json!({"provider": "p"}));
-    assert!(serve(&part, V1alpha2).unwrap_err().contains("change it as v1alpha2"));
+fn a_full_or_deep_object_is_listed_in_part_and_that_part_is_never_stored() {
+    for (bytes, is_cut) in [(MAX_ANNOTATION_BYTES - 1, false), (0, true)] {
+        let metadata = json!({"annotations": {"a": "x".repeat(bytes)}});
+        let spec = json!({"provider": "p", "selector": {}});
+        let value = object(V1alpha2, json!({"metadata": metadata, "spec": spec}));
+        let value = serve(&Verbatim { value, is_cut }, V1alpha1).unwrap();
+        assert_eq!(value["spec"], json!({"provider": "p"}));
+        let stored = serve(&Verbatim { value, is_cut: false }, V1alpha2);
+        assert!(stored.unwrap_err().contains("change it as v1alpha2"));
+    }
 }
 
 #[test]

@@ -9,13 +9,14 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::routing::post;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use farside_api::{MANAGED_BY, ObjectRef, nephio_crds};
+use farside_api::{MANAGED_BY, ObjectRef, Verbatim, nephio_crds};
 use farside_cluster::{
     Backoff, Cluster, ClusterError, Observer, ensure_crds, is_current_crd, update_crd,
 };
 use farside_link::HubAuthority;
 use farside_link::http::Json;
 use farside_link::tls::Server;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
@@ -78,7 +79,7 @@ impl Webhook {
         let convert = async |body: Bytes| match serde_json::from_slice(&body) {
             Ok(asked) => Ok(Json(review(asked))),
             Err(error) => {
-                Err((StatusCode::BAD_REQUEST, format!("the review is not JSON: {error}")))
+                Err((StatusCode::BAD_REQUEST, format!("it is no ConversionReview: {error}")))
             }
         };
         let routes = axum::Router::new().route("/convert", post(convert));
@@ -116,25 +117,31 @@ impl Webhook {
     }
 }
 
-fn review(asked: Value) -> Value {
-    let request = &asked["request"];
-    let converted = Version::of(request["desiredAPIVersion"].as_str().unwrap_or_default())
-        .and_then(|to| {
-            let one = |object: &Value| {
-                serve(object, to)
-                    .map_err(|why| format!("{}: {why}", ObjectRef::of_manifest(object)))
-            };
-            request["objects"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .map(one)
-                .collect::<Result<Vec<_>, _>>()
-        });
+#[derive(Deserialize)]
+struct Review {
+    request: Request,
+}
+
+#[derive(Deserialize)]
+struct Request {
+    uid: String,
+    #[serde(rename = "desiredAPIVersion")]
+    version: String,
+    objects: Vec<Verbatim>,
+}
+
+fn review(Review { request }: Review) -> Value {
+    let converted = Version::of(&request.version).and_then(|to| {
+        let one = |object: Verbatim| {
+            serve(&object, to)
+                .map_err(|why| format!("{}: {why}", ObjectRef::of_manifest(&object.value)))
+        };
+        request.objects.into_iter().map(one).collect::<Result<Vec<_>, _>>()
+    });
     let mut response = match converted {
         Ok(objects) => json!({"result": {"status": "Success"}, "convertedObjects": objects}),
         Err(message) => json!({"result": {"status": "Failure", "message": message}}),
     };
-    response["uid"] = request["uid"].clone();
+    response["uid"] = request.uid.into();
     json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response})
 }

@@ -3,12 +3,12 @@
 use std::process::Command;
 
 use farside_api::{Kind, ObjectRef, kinds};
-use farside_artifacts::{Program, Programs, Supply};
+use farside_artifacts::Program;
 use farside_cluster::SYSTEM_NAMESPACE;
 use serde_json::{Value, json};
 
 use crate::apps::holds;
-use crate::lab::{Case, eventually, succeeded, until};
+use crate::lab::{Case, eventually, pinned, succeeded, until};
 use crate::manifests::*;
 use crate::upgrades::own_site;
 
@@ -178,9 +178,7 @@ async fn the_data_plane_alone_lands_on_a_dpu() {
     let script = "busybox mount -t tmpfs tree /sys/bus && cd /sys/bus
         busybox mkdir -p platform/devices/MLNXBF04:00 auxiliary/devices/mlx5_core.sf.2
         echo 1 >auxiliary/devices/mlx5_core.sf.2/sfnum; echo bf-bundle-2.9.2-31_25.02_ubuntu-22.04_prod >/etc/mlnx-release";
-    let programs =
-        Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Busybox]).await.unwrap();
-    let mut enter = Command::new(programs.path(Program::Busybox).unwrap());
+    let mut enter = Command::new(pinned(Program::Busybox).await);
     let kubelet = case.process(dpu, "kubelet").unwrap().as_raw_pid().to_string();
     enter
         .args(["nsenter", "-m", "-r", "-t", &kubelet, "/opt/bin/sh", "-ec", script])

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use farside_api::{ObjectRef, kinds};
-use farside_artifacts::{Program, Programs, Supply, busybox_image};
+use farside_artifacts::{Program, busybox_image};
 use farside_manifest::Tree;
 use farside_node::{Authority, Identity};
 use serde_json::{Value, json};
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{command, folder, program, read, secret, serve};
 use crate::apps::holds;
 use crate::fleet::site;
-use crate::lab::{Case, eventually, failed, free_port, succeeded, until};
+use crate::lab::{Case, eventually, failed, free_port, pinned, succeeded, until};
 use crate::manifests::*;
 use crate::upgrades::{closed_window, own_sandbox};
 
@@ -21,10 +21,7 @@ const PASSWORDS: &str = "user:$2b$04$abcdefghijklmnopqrstuua7n0ERCzyivLCt2Am9V7v
 
 /// Pushes an image that differs from every other, and gives its OCI archive.
 async fn push(port: u16, tag: &str) -> Vec<u8> {
-    let programs =
-        Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Busybox]).await.unwrap();
-    let busybox =
-        [std::fs::read(programs.path(Program::Busybox).unwrap()).unwrap(), tag.into()].concat();
+    let busybox = [std::fs::read(pinned(Program::Busybox).await).unwrap(), tag.into()].concat();
     let archive = busybox_image(&format!("vendor.test/upf:{tag}"), &busybox).unwrap();
     let (mut files, client) =
         (Tree::default(), reqwest::Client::builder().no_proxy().build().unwrap());
