@@ -19,7 +19,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::faults::{renewals, signal_hub};
-use crate::lab::{Case, failed, logged, succeeded, until};
+use crate::lab::{Case, PATIENCE, failed, logged, succeeded, until};
 
 /// A machine that speaks the protocol and installs nothing.
 pub struct Applicant {
@@ -172,14 +172,15 @@ async fn roles_survive_races_repeats_a_flood_and_a_restart() {
     let theirs = ObjectRef::new(kinds::SITE, "kube-public", case.name);
     case.hub.apply("test", &theirs.manifest(json!({"spec": {}}))).await.unwrap();
     case.says(&theirs, "Waiting", "").await;
-    let mut refusal = None;
-    while refusal.is_none() {
-        refusal = join_all((0..50).map(|_| nodes[0].register(&site, &token)))
-            .await
-            .into_iter()
-            .find_map(Result::err);
-    }
-    let refusal = refusal.unwrap();
+    let flood = async {
+        loop {
+            let outcomes = join_all((0..50).map(|_| nodes[0].register(&site, &token))).await;
+            if let Some(refusal) = outcomes.into_iter().find_map(Result::err) {
+                break refusal;
+            }
+        }
+    };
+    let refusal = tokio::time::timeout(PATIENCE, flood).await.unwrap();
     assert_eq!(refusal.reason, Reason::TooManyRequests);
     assert!(refusal.retry_after.is_some_and(|pause| !pause.is_zero()), "{refusal:?}");
     // Another tenant at the same address is still heard out.
