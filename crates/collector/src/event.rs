@@ -10,7 +10,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
-use crate::gnmi::{Notification, Path, Typed};
+use crate::gnmi::{Notification, Path, Typed, json_fits, parsed_weight};
 
 const MAX_PATH_BYTES: usize = 4096;
 /// For one notification's events. Each repeats its prefix, so a small message could make gigabytes.
@@ -34,6 +34,31 @@ pub(crate) struct Event {
     pub values: BTreeMap<String, Datum>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub deletes: Vec<String>,
+}
+
+impl Event {
+    /// A list of them, or one. `None` if this is neither, or would take too much memory.
+    pub fn read_all(json: &[u8]) -> Option<Vec<Self>> {
+        // Half, as an output works on a copy.
+        json_fits(json, MAX_EVENTS_BYTES / 2).then_some(())?;
+        let all: Vec<Self> = serde_json::from_slice(json)
+            .or_else(|_| serde_json::from_slice(json).map(|one| vec![one]))
+            .ok()?;
+        (all.iter().map(Self::weight).sum::<usize>() <= MAX_EVENTS_BYTES).then_some(all)
+    }
+
+    /// About the bytes that it takes, with what an output makes of it.
+    pub fn weight(&self) -> usize {
+        let repeated = self.name.len() + text_bytes(&self.tags);
+        let names = self.values.keys().chain(&self.deletes);
+        names.map(|name| weight(1, name.len() + repeated)).sum::<usize>()
+            + weight(4 + self.tags.len(), repeated)
+            + self.values.values().map(Datum::weight).sum::<usize>()
+    }
+}
+
+fn weight(entries: usize, text_bytes: usize) -> usize {
+    entries * ENTRY_BYTES + text_bytes * COPIES_OF_TEXT
 }
 
 fn is_zero(number: &i64) -> bool {
@@ -106,6 +131,15 @@ impl Datum {
         })
     }
 
+    fn weight(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Other(value) => parsed_weight(value),
+            Self::Int(_) | Self::Uint(_) | Self::Float(_) | Self::Bool(_) => 0,
+        }
+    }
+
     pub fn text(&self) -> Option<&str> {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
@@ -163,9 +197,7 @@ struct Room(std::cell::Cell<usize>);
 
 impl Room {
     fn take(&self, entries: usize, text_bytes: usize) -> bool {
-        self.0.update(|left| {
-            left.saturating_sub(entries * ENTRY_BYTES + text_bytes * COPIES_OF_TEXT)
-        });
+        self.0.update(|left| left.saturating_sub(weight(entries, text_bytes)));
         !self.is_spent()
     }
 
@@ -331,6 +363,26 @@ mod tests {
             };
             let (kept, lost) = Origin::default().events(many);
             assert!(lost > 0 && kept.len() as u64 + lost == 100_000);
+        }
+    }
+
+    #[test]
+    fn events_in_json_are_read_unless_they_would_swell() {
+        let tags = json!({"source": "r1", "subscription-name": "sub", "interface_name": "e1"});
+        let usual = json!({"name": "sub", "timestamp": 7, "tags": tags, "values": {"/a/b": 1}});
+        let values = Value::from_iter((0..1000).map(|at| (at.to_string(), 1)));
+        let long = "a".repeat(100_000);
+        for (message, count) in [
+            (usual.clone(), Some(1)),
+            (json!(vec![usual; 40_000]), Some(40_000)),
+            (json!(vec![json!({}); 200_000]), None),
+            (json!({"tags": {"a": long}, "values": values}), None),
+            (json!({"tags": {"a": long}, "deletes": vec![""; 1000]}), None),
+            (json!({"name": long, "values": values}), None),
+            (json!("text"), None),
+        ] {
+            let read = Event::read_all(message.to_string().as_bytes());
+            assert_eq!(read.map(|all| all.len()), count);
         }
     }
 

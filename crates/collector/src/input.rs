@@ -1,16 +1,18 @@
 //! The input `nats`.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_nats::connection::State;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::watch;
+use tokio::task::unconstrained;
 
 use crate::board::Slot;
 use crate::engine::Recipe;
 use crate::event::{Event, Origin};
-use crate::gnmi::SubscribeResponse;
+use crate::gnmi::{MAX_MESSAGE_BYTES, SubscribeResponse};
 use crate::nats::Nats;
 use crate::outputs::{Message, Queues};
 use crate::processors::Processors;
@@ -66,11 +68,13 @@ pub(crate) async fn start(
 }
 
 impl Input {
-    fn read(&self, subject: &str, payload: &[u8]) -> Option<Vec<Event>> {
+    /// With how many values were left out.
+    fn read(&self, subject: &str, payload: &[u8]) -> Option<(Vec<Event>, u64)> {
+        if payload.len() > MAX_MESSAGE_BYTES {
+            return None;
+        }
         if !self.is_proto {
-            return serde_json::from_slice(payload)
-                .or_else(|_| serde_json::from_slice(payload).map(|one| vec![one]))
-                .ok();
+            return Some((Event::read_all(payload)?, 0));
         }
         // As an output with a subject-prefix names it.
         let origin = match subject.splitn(3, '.').collect::<Vec<_>>()[..] {
@@ -81,7 +85,18 @@ impl Input {
             },
             _ => Origin::default(),
         };
-        Some(origin.events(SubscribeResponse::read(payload)?.update.unwrap_or_default()).0)
+        Some(origin.events(SubscribeResponse::read(payload)?.update.unwrap_or_default()))
+    }
+
+    fn pass_on(&self, mut events: Vec<Event>, lost: u64) {
+        self.processors.apply(&mut events);
+        let (weight, events) = (events.iter().map(Event::weight).sum(), Arc::new(events));
+        for queue in self.queues.borrow().iter() {
+            queue.gauge.lost.fetch_add(lost, Relaxed);
+            if !events.is_empty() {
+                queue.offer(Message::Events(events.clone()), weight);
+            }
+        }
     }
 
     async fn listen(&self) -> Result<std::convert::Infallible, String> {
@@ -96,17 +111,17 @@ impl Input {
         let (mut look, mut is_unread) = (tokio::time::interval(Duration::from_secs(1)), false);
         loop {
             tokio::select! {
-                message = messages.next() => {
+                // The client reads on this thread, with no limit of bytes. If all that it has read
+                // is dealt with before it reads again, a backlog stays at the server.
+                message = unconstrained(messages.next()) => {
                     let message = message.ok_or("NATS ended the subscription")?;
-                    let events = self.read(&message.subject, &message.payload);
-                    is_unread = events.is_none();
-                    let mut events = events.unwrap_or_default();
-                    self.processors.apply(&mut events);
-                    let events = Arc::new(events);
-                    self.queues.borrow().iter().for_each(|queue| queue.offer(Message::Events(events.clone()), 8 * message.payload.len()));
+                    let read = self.read(&message.subject, &message.payload);
+                    is_unread = read.is_none();
+                    let (events, lost) = read.unwrap_or((Vec::new(), 1));
+                    self.pass_on(events, lost);
                 }
                 _ = look.tick() => self.slot.report(match client.connection_state() {
-                    State::Connected => is_unread.then(|| "its last message was not in its format".into()),
+                    State::Connected => is_unread.then(|| "its last message was too large, or not in its format".into()),
                     _ => Some("the connection to NATS was lost".into()),
                 }),
             }

@@ -8,6 +8,9 @@ use farside_api::gnmic::Span;
 use crate::settings::Keys;
 use crate::tls::{Limits, TlsFiles};
 
+/// More than the client reads in one turn. It would drop the rest unseen.
+const MOST_UNREAD_MESSAGES: usize = 1 << 20;
+
 pub(crate) struct Nats {
     servers: Vec<ServerAddr>,
     username: String,
@@ -43,6 +46,7 @@ impl Nats {
         let mut options =
             ConnectOptions::new().name("farside").ping_interval(Duration::from_secs(10));
         options = options
+            .subscription_capacity(MOST_UNREAD_MESSAGES)
             .reconnect_delay_callback(move |tries| if tries > 1 { pause } else { Duration::ZERO });
         if !self.username.is_empty() {
             options = options.user_and_password(self.username.clone(), self.password.clone());

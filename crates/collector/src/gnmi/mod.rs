@@ -10,6 +10,10 @@ use prost::{Message, Oneof};
 use tonic::Status;
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 
+pub(crate) use self::weight::{json_fits, parsed_weight};
+
+/// From a target, or from an input.
+pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
 pub const SUBSCRIBE: &str = "/gnmi.gNMI/Subscribe";
 pub const CAPABILITIES: &str = "/gnmi.gNMI/Capabilities";
 

@@ -5,6 +5,7 @@
 
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, skip_field};
+use serde_json::Value;
 
 use super::SubscribeResponse;
 
@@ -79,6 +80,23 @@ fn json_weight(byte: &u8) -> usize {
         b'{' => MAP_BYTES,
         b'[' | b',' => ITEM_BYTES,
         _ => 0,
+    }
+}
+
+/// Whether this JSON takes no more than `room` once it is parsed.
+pub(crate) fn json_fits(bytes: &[u8], room: usize) -> bool {
+    bytes.len() <= room / MAP_BYTES || Part::Json.fit(bytes, room, 0).is_some()
+}
+
+/// The same weight, of JSON that has been parsed.
+pub(crate) fn parsed_weight(value: &Value) -> usize {
+    let item = |own| ITEM_BYTES + parsed_weight(own);
+    match value {
+        Value::Object(all) => {
+            MAP_BYTES + all.iter().map(|(key, own)| key.len() + item(own)).sum::<usize>()
+        }
+        Value::Array(all) => all.iter().map(item).sum(),
+        scalar => scalar.as_str().map_or(0, str::len),
     }
 }
 

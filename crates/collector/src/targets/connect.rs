@@ -26,11 +26,10 @@ use tonic::metadata::MetadataMap;
 use url::Url;
 
 use super::Request;
-use crate::gnmi::{Empty, Raw, SUBSCRIBE, SubscribeRequest};
+use crate::gnmi::{Empty, MAX_MESSAGE_BYTES, Raw, SUBSCRIBE, SubscribeRequest};
 use crate::settings::lacks;
 use crate::tls::{Limits, TlsFiles};
 
-const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const WINDOW_BYTES: u32 = 1 << 20;
 const READ_BYTES: usize = 32 << 10;
 

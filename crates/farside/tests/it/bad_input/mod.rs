@@ -1,6 +1,7 @@
 //! Input past a limit is refused by name, by a process that has little memory to spend on it.
 
 mod files;
+mod floods;
 mod gnmi;
 mod hub;
 
@@ -10,10 +11,10 @@ use rustix::process::{Pid, Resource, Rlimit, prlimit};
 const CAP_KIB: u64 = 700 << 10;
 
 /// `ulimit -d` for a process that runs already, until this is dropped.
-struct Cap(Pid, Rlimit);
+pub struct Cap(Pid, Rlimit);
 
 impl Cap {
-    fn on(process: Pid) -> Self {
+    pub fn on(process: Pid) -> Self {
         let own = rustix::process::getrlimit(Resource::Data);
         let capped = Rlimit { current: Some(CAP_KIB << 10), ..own };
         Self(process, prlimit(Some(process), Resource::Data, capped).unwrap())

@@ -4,6 +4,7 @@ mod closed_networks;
 mod collector;
 mod collectors_on_pods;
 mod deployment;
+mod nats_input;
 mod postgresql;
 mod products;
 mod s3;
