@@ -13,6 +13,7 @@ use crate::board::Slot;
 use crate::engine::Recipe;
 use crate::event::{Event, Origin};
 use crate::gnmi::{MAX_MESSAGE_BYTES, SubscribeResponse};
+use crate::losses::Losses;
 use crate::nats::Nats;
 use crate::outputs::{Message, Queues};
 use crate::processors::Processors;
@@ -109,21 +110,33 @@ impl Input {
         let mut messages = messages.map_err(|error| format!("cannot subscribe: {error}"))?;
         let _ = client.flush().await;
         let (mut look, mut is_unread) = (tokio::time::interval(Duration::from_secs(1)), false);
+        let (counts, mut taken, mut gaps) = (client.statistics(), 0, Losses::default());
         loop {
             tokio::select! {
+                biased;
                 // The client reads on this thread, with no limit of bytes. If all that it has read
                 // is dealt with before it reads again, a backlog stays at the server.
                 message = unconstrained(messages.next()) => {
                     let message = message.ok_or("NATS ended the subscription")?;
                     let read = self.read(&message.subject, &message.payload);
-                    is_unread = read.is_none();
+                    (is_unread, taken) = (read.is_none(), taken + 1);
                     let (events, lost) = read.unwrap_or((Vec::new(), 1));
                     self.pass_on(events, lost);
                 }
-                _ = look.tick() => self.slot.report(match client.connection_state() {
-                    State::Connected => is_unread.then(|| "its last message was too large, or not in its format".into()),
-                    _ => Some("the connection to NATS was lost".into()),
-                }),
+                _ = look.tick() => {
+                    let dropped = counts.in_messages.load(Relaxed).saturating_sub(taken);
+                    let reconnections = counts.connects.load(Relaxed).saturating_sub(1);
+                    let fault = match client.connection_state() {
+                        State::Connected if gaps.are_recent(dropped + reconnections) => {
+                            Some("it fell behind or was cut off, and may have missed messages")
+                        }
+                        State::Connected => {
+                            is_unread.then_some("its last message was too large, or not in its format")
+                        }
+                        _ => Some("the connection to NATS was lost"),
+                    };
+                    self.slot.report(fault.map(Into::into));
+                }
             }
         }
     }

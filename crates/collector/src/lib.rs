@@ -10,6 +10,7 @@ mod engine;
 mod event;
 mod gnmi;
 mod input;
+mod losses;
 mod nats;
 mod outputs;
 mod processors;

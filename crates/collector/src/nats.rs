@@ -8,7 +8,7 @@ use farside_api::gnmic::Span;
 use crate::settings::Keys;
 use crate::tls::{Limits, TlsFiles};
 
-/// More than the client reads in one turn. It would drop the rest unseen.
+/// Enough for what the client usually reads in one turn. It drops the rest.
 const MOST_UNREAD_MESSAGES: usize = 1 << 20;
 
 pub(crate) struct Nats {

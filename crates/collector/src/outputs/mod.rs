@@ -29,16 +29,17 @@ use crate::board::Slot;
 use crate::engine::Recipe;
 use crate::event::{Event, Origin};
 use crate::gnmi::SubscribeResponse;
+use crate::losses::Losses;
 use crate::processors::Processors;
 use crate::settings::{Keys, lacks};
 use crate::worker::Worker;
 
 const MOST_QUEUED: u64 = 100_000;
 const MOST_QUEUED_BYTES: u64 = 64 << 20;
+/// A batch is counted in values, and one value may be megabytes.
+const MOST_HELD_BYTES: u64 = 16 << 20;
 /// Messages gather for this long, as waking for each would cost more than writing it.
 const GATHER: Duration = Duration::from_millis(5);
-/// How long a loss is reported for.
-const MEMORY: Duration = Duration::from_secs(30);
 const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -235,7 +236,7 @@ fn drain(
     Inbox(mut queue, gauge): Inbox,
 ) -> LocalBoxFuture<'static, ()> {
     let work = async move {
-        let (mut batch, mut held, mut due) = (Vec::new(), 0, None);
+        let (mut batch, mut held, mut held_bytes, mut due) = (Vec::new(), 0, 0, None);
         loop {
             let receive = queue.recv_many(&mut batch, 4096);
             let count = match due {
@@ -245,8 +246,9 @@ fn drain(
             for (message, bytes) in batch.drain(..) {
                 held += sink.take(&message, &shaper);
                 gauge.bytes.fetch_sub(bytes, Relaxed);
+                held_bytes = bytes + if due.is_some() { held_bytes } else { 0 };
                 due.get_or_insert_with(|| Instant::now() + pace.linger);
-                if held >= pace.batch {
+                if held >= pace.batch || held_bytes >= MOST_HELD_BYTES {
                     pace.deliver(&mut sink, std::mem::take(&mut held), &gauge).await;
                     due = None;
                 }
@@ -268,22 +270,14 @@ fn drain(
 
 /// Reports an output's state, even if its thread is stuck.
 async fn watch(gauge: Arc<Gauge>, slot: Slot) {
-    let (mut seen, mut last) = ([0; 2], [None::<Instant>; 2]);
+    let mut kinds = [
+        (&gauge.dropped, Losses::default(), "it is too slow, and messages are being dropped"),
+        (&gauge.lost, Losses::default(), "values are being lost"),
+    ];
     loop {
         let mut troubles = Vec::from_iter(gauge.fault.lock().clone());
-        for (at, (count, words)) in [
-            (&gauge.dropped, "it is too slow, and messages are being dropped"),
-            (&gauge.lost, "values are being lost"),
-        ]
-        .into_iter()
-        .enumerate()
-        {
-            let count = count.load(Relaxed);
-            if std::mem::replace(&mut seen[at], count) != count {
-                last[at] = Some(Instant::now());
-            }
-            troubles
-                .extend(last[at].filter(|since| since.elapsed() < MEMORY).map(|_| words.into()));
+        for (count, losses, words) in &mut kinds {
+            troubles.extend(losses.are_recent(count.load(Relaxed)).then(|| words.to_string()));
         }
         slot.report((!troubles.is_empty()).then(|| troubles.join("; ")));
 

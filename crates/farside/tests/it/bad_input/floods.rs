@@ -14,10 +14,10 @@ use crate::lab::{Case, eventually, logged, pinned, until};
 use crate::manifests::*;
 
 /// Puts a kustomize in `bin` that builds a folder `flood` only for a line written to the result.
-/// Any other build it notes in the file `passed`.
+/// It notes each such build in the file `through`, and any other in `passed`.
 async fn gate_kustomize(folder: &Path) -> File {
     let script = format!(
-        "#!/bin/sh\ncase \"$*\" in */flood) read line <'{at}/gate';; *) : >'{at}/passed';; esac\nexec '{}' \"$@\"\n",
+        "#!/bin/sh\ncase \"$*\" in */flood) read line <'{at}/gate'; echo >>'{at}/through';; *) : >'{at}/passed';; esac\nexec '{}' \"$@\"\n",
         pinned(Program::Kustomize).await.display(),
         at = folder.display(),
     );
@@ -55,17 +55,20 @@ async fn a_flood_of_packages_from_git_does_not_hold_up_another_tenants() {
         last
     };
     let places = 2 * std::thread::available_parallelism().unwrap().get();
-    let queued = 60;
+    let queued = places + 40;
     order("flood", places + queued).await;
     let other = order("other", 1).await;
 
-    // One is enough, but it may end before the other has asked.
-    let mut let_through = 0;
+    // One at a time, so that no more go through than have had a place.
+    let through = || std::fs::read(bare.folder.join("through")).unwrap_or_default().len();
+    let mut allowed = 0;
     eventually("the other tenant has a turn", async || {
-        let_through += gate.write(b"\n").unwrap();
+        if through() == allowed {
+            allowed += gate.write(b"\n").unwrap();
+        }
         bare.folder.join("passed").exists()
     })
     .await;
-    assert!(let_through < queued, "all {let_through} of the flood's went first");
+    assert!(through() < queued, "{} of the flood's went first", through());
     until(&bare.cluster, &other, |found| found.unwrap().at("/status/contents").is_some()).await;
 }

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::io::Write;
 
 use axum::body::{Body, Bytes};
+use axum::extract::DefaultBodyLimit;
 use axum::http::Response;
 use futures::{StreamExt, stream};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -134,4 +135,16 @@ async fn a_message_that_would_swell_in_print_is_lost_and_the_next_is_not() {
         let counted = format!("lost_values_total{{output=\"o\"}} {lost}\n");
         page_with(collector.port, "/metrics", &counted).await;
     }
+}
+
+#[tokio::test]
+async fn a_few_large_values_do_not_wait_for_a_full_batch() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let database = axum::Router::new().fallback(async |_: Bytes| {});
+    tokio::spawn(axum::serve(listener, database.layer(DefaultBodyLimit::disable())).into_future());
+    let large = response(&update(&named("a"), &field(1, &vec![b'a'; 6 << 20])));
+    let output = json!({"type": "influxdb", "url": url, "flush-timer": "1h"});
+    let (collector, _cap) = collect(large.repeat(4), output).await;
+    page_with(collector.port, "/metrics", "output_values_total{output=\"o\"} 3\n").await;
 }

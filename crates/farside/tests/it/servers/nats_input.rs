@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 use super::{command, serve};
 use crate::bad_input::Cap;
 use crate::lab::{eventually, free_port};
-use crate::telemetry::rig::{Collector, page, page_with};
+use crate::telemetry::rig::{Collector, event_file, page, page_with};
 
 const MOST_BYTES: usize = 16 << 20;
 
@@ -22,8 +22,12 @@ struct Bus {
 
 impl Bus {
     async fn to(output: Value) -> Self {
+        Self::with_limits("max_pending: 2GB, write_deadline: 300", output).await
+    }
+
+    async fn with_limits(limits: &str, output: Value) -> Self {
         let (collector, port) = (Collector::start().await, free_port());
-        let settings = "max_payload: 64MB\nmax_pending: 512MB\nwrite_deadline: \"5m\"\n";
+        let settings = format!("max_payload: 20MB, {limits}\n");
         std::fs::write(collector.file("nats.conf"), settings).unwrap();
         let line = format!("nats-server -a 127.0.0.1 -p {port} -c nats.conf");
         let _server = serve(command(collector.folder(), &line), collector.folder(), port).await;
@@ -93,6 +97,9 @@ async fn a_message_that_would_swell_is_lost_and_the_next_is_not() {
         page_with(port, "/metrics", &format!("next{at}")).await;
         assert_eq!(bus.count("lost_values").await, at + 1, "{shape}");
     }
+    let largest = list_of(r#"{"":0}"#, 1_200_000);
+    bus.publish(&format!(r#"{{"values":{{"a":{largest},"within":1}}}}"#), 1).await;
+    page_with(port, "/metrics", "within").await;
 }
 
 #[tokio::test]
@@ -102,7 +109,7 @@ async fn messages_queue_by_what_they_take_and_not_by_what_was_sent() {
     let address = reader.local_addr().unwrap().to_string();
     let mut bus = Bus::to(json!({"type": "tcp", "address": address, "format": "event"})).await;
     // No one reads this, so the output is stuck from here on.
-    bus.publish(&json!({"values": {"a": "a".repeat(7 << 20)}}).to_string(), 1).await;
+    bus.publish(&json!({"values": {"a": "a".repeat(15 << 20)}}).to_string(), 2).await;
     bus.publish(&format!(r#"{{"values":{{"a":{}}}}}"#, list_of(r#"{"":0}"#, 500_000)), 20).await;
     eventually("the queue is full", async || bus.count("dropped_messages").await >= 15).await;
 }
@@ -110,11 +117,27 @@ async fn messages_queue_by_what_they_take_and_not_by_what_was_sent() {
 #[tokio::test]
 #[ignore = "needs FARSIDE_SERVERS"]
 async fn no_message_of_a_burst_goes_uncounted() {
-    let mut bus = Bus::to(json!({"type": "file", "filename": "out", "format": "event"})).await;
+    let mut bus = Bus::to(event_file("out")).await;
     let burst = 300_000;
     bus.pile_up(r#"{"values":{"a":1}}"#, burst).await;
     eventually("all are written or dropped", async || {
         bus.count("values").await + bus.count("dropped_messages").await > burst
     })
     .await;
+}
+
+#[tokio::test]
+#[ignore = "needs FARSIDE_SERVERS"]
+async fn a_backlog_larger_than_the_cap_waits_at_the_server() {
+    let (mut bus, count) = (Bus::to(event_file("out")).await, 250_000);
+    bus.pile_up(&"x".repeat(4000), count).await;
+    eventually("each is counted", async || bus.count("lost_values").await == count).await;
+}
+
+#[tokio::test]
+#[ignore = "needs FARSIDE_SERVERS"]
+async fn an_input_that_was_cut_off_says_so() {
+    let mut bus = Bus::with_limits("max_pending: 20MB, write_deadline: 1", event_file("out")).await;
+    bus.pile_up(&"x".repeat(4000), 20_000).await;
+    bus.collector.announces("inputs", "may have missed messages").await;
 }
