@@ -1,4 +1,4 @@
-//! The hub's controller. It has no timer: whatever an assessment reads wakes it.
+//! The hub's controller. It never polls: whatever an assessment reads wakes it.
 
 use std::sync::Arc;
 
@@ -9,8 +9,10 @@ use farside_cluster::{
 use farside_diagnose::Footprint;
 use jiff::Timestamp;
 use serde_json::json;
+use tokio::time::Instant;
 
 use crate::assess;
+use crate::pace::Pace;
 use crate::termination::{AWAITED, FINALIZER, awaited};
 
 /// Keeps the status of every NFDeployment true, until dropped.
@@ -19,6 +21,7 @@ pub async fn run(clusters: Arc<Clusters>) {
     run_controller(hub, kinds::NF_DEPLOYMENT, move || Reporter {
         clusters: clusters.clone(),
         seen: Vec::new(),
+        pace: Pace::default(),
     })
     .await;
 }
@@ -27,6 +30,7 @@ struct Reporter {
     clusters: Arc<Clusters>,
     /// The workloads last seen. Their Flux objects may be deleted a moment before the function is.
     seen: Vec<Footprint>,
+    pace: Pace,
 }
 
 impl Reconciler for Reporter {
@@ -61,6 +65,10 @@ impl Reconciler for Reporter {
         } else if assessment.is_gone {
             subject.set_finalizer(FINALIZER, false).await?;
             return Ok(Next::OnChange);
+        }
+        let stored = function.status().unwrap_or_default();
+        if let Some(due) = self.pace.holds(&stored, &assessment.status, Instant::now()) {
+            return Ok(Next::At(due));
         }
         subject.write_status(&assessment.status).await?;
         Ok(Next::OnChange)

@@ -5,6 +5,7 @@ mod assess;
 mod controller;
 pub mod conversion;
 mod locals;
+mod pace;
 mod provider;
 mod report;
 mod termination;

@@ -38,7 +38,7 @@ pub async fn renewals(case: &Case, times: usize) {
 }
 
 /// What the hub has written, other than its Lease, by the API server's own account.
-fn writes(case: &Case) -> Vec<String> {
+pub fn writes(case: &Case) -> Vec<String> {
     let log = std::fs::read_to_string(case.layout.logs("hub").join("writes.jsonl")).unwrap();
     let events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     events

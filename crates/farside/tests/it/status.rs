@@ -1,6 +1,7 @@
 use farside_api::kinds;
 use serde_json::{Value, json};
 
+use crate::faults::writes;
 use crate::lab::{Case, eventually, failed, succeeded};
 use crate::manifests::*;
 
@@ -33,6 +34,29 @@ async fn the_cause_comes_from_the_site_while_a_release_waits() {
         let why = succeeded(case.run("hub", "farside why nfdeployment/causes"));
         assert!(why.contains(cause) && why.contains("Pod/causes/"), "{why}");
     }
+}
+
+#[tokio::test]
+async fn quick_stages_share_a_write_and_the_last_is_stored() {
+    let case = Case::new("stages").await;
+    case.publish("1.0.0", &[("templates/a.yaml", config_map("a", "b"))]).await;
+    let after = |stage: u32| json!({"dependsOn": [{"name": format!("stage-{stage}")}]});
+    let (part, name) =
+        (case.apply(release(case.name, after(0))).await, case.apply(function(case.name)).await);
+    case.says(&name, "Deploying", "stage-0,").await;
+    let stored =
+        || writes(&case).iter().filter(|uri| uri.contains("nfdeployments/stages/")).count();
+
+    let (started, before) = (std::time::Instant::now(), stored());
+    for stage in 1..=40 {
+        case.change(&part, after(stage)).await;
+        case.says(&part, "DependencyNotReady", &format!("stage-{stage},")).await;
+    }
+    case.says(&name, "Deploying", "stage-40,").await;
+    // A slow machine only raises this. The audit log may show the first write late.
+    let (written, most) =
+        (stored().saturating_sub(before), started.elapsed().as_millis() / 250 + 2);
+    assert!(written as u128 <= most, "{written} writes, where {most} would do");
 }
 
 #[tokio::test]
