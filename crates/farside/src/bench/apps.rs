@@ -28,7 +28,7 @@ pub(super) fn package(name: &str, charts: usize, pods: u8, values: &Value) -> Re
     for part in &names {
         let (labels, container) =
             (json!({"app": part}), json!({"name": "main", "image": BUSYBOX_IMAGE}));
-        let pod = json!({"metadata": {"labels": labels}, "spec": {"terminationGracePeriodSeconds": 0, "containers": [container]}});
+        let pod = json!({"metadata": {"labels": labels}, "spec": {"terminationGracePeriodSeconds": 1, "containers": [container]}});
         let spec = json!({"replicas": pods, "selector": {"matchLabels": labels}, "template": pod});
         let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": part}, "spec": spec});
         files.insert(&format!("charts/{part}/templates/a.yaml"), deployment.to_string())?;
@@ -103,6 +103,12 @@ async fn race(layout: &Layout, figure: &'static str, pods: u8) -> Result<Measure
     let helm = async |namespace: &str, package: &str, part: usize| {
         run("site-1", format!("helm upgrade --install --wait --create-namespace -n {namespace} p-part-{part} {package}/charts/part-{part}")).await
     };
+    // Or the kubelet would stop one side's pods in the other's time. With a grace period, a pod
+    // is listed until it has stopped.
+    let emptied = async |namespace: &str| {
+        run("site-1", format!("kubectl -n {namespace} wait --for=delete --timeout=5m pods --all"))
+            .await
+    };
     let (mut scripted, mut applied) = (Vec::new(), Vec::new());
     for round in 0..ROUNDS {
         let [name, other, starter] =
@@ -117,14 +123,15 @@ async fn race(layout: &Layout, figure: &'static str, pods: u8) -> Result<Measure
             helm(&other, &name, part).await?;
         }
         scripted.push(started.elapsed());
-        run("site-1", format!("kubectl -n {other} delete deployments --all --cascade=foreground"))
-            .await?;
+        run("site-1", format!("kubectl -n {other} delete deployments --all")).await?;
+        emptied(&other).await?;
 
         helm(&starter, &name, 1).await?;
         let started = Instant::now();
         run("hub", format!("farside app apply {name} --wait")).await?;
         applied.push(started.elapsed());
         run("hub", format!("farside app remove {name} --wait")).await?;
+        emptied(&name).await?;
     }
     let (scripted, applied) = (median(scripted), median(applied));
     eprintln!("{figure}: {scripted:.2?} by script, and {applied:.2?} as an application");
