@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::app::MAX_SECRET_BYTES;
 use farside_api::app::{AppSpec, Form};
+use farside_api::flux::MASKED_PATHS;
 use farside_api::flux::{FORCE_AT, MOSTLY_PUBLIC, ReleaseState};
 use farside_api::{Object, ObjectRef, kinds, sha256_hex};
 use farside_cluster::helm_storage::Release as Record;
 use farside_diagnose::{Attempt, attempt};
-use farside_manifest::{merge_values, same_values, to_yaml};
+use farside_manifest::{Integers, to_flow_yaml};
+use farside_manifest::{merge_values, same_values};
 use serde_json::{Value, json};
 
 use crate::package::{Chart, Package};
@@ -24,6 +27,9 @@ pub(crate) const PLACE: &str = "farside.dev/place";
 pub(crate) const CONTENT: &str = "farside.dev/chart-digest";
 pub(crate) const WANTED: &str = "farside.dev/digest";
 
+/// The key, in the Secret of a release's overrides, of those that it is given as integers.
+const INTEGERS: &str = "integers";
+
 /// One enabled release.
 pub struct Wanted {
     /// Its place in the package's releases.
@@ -35,6 +41,7 @@ pub struct Wanted {
     pub chart: Arc<Chart>,
     /// All that Helm is given.
     pub values: Value,
+    pub integers: Integers,
     pub(crate) secrets: [Value; 2],
     /// The HelmReleases that go first.
     pub(crate) after: BTreeSet<String>,
@@ -113,16 +120,36 @@ pub fn helm_releases(
             .clone()
             .with_context(|| format!("the package lacks the chart of {}", release.name))?;
         // New values get a new Secret, so that the HelmRelease changes all at once.
-        let secret = |layer: &str, values: &Value| {
-            let text = to_yaml(values)?;
-            let name = format!("{own}-{layer}-overrides-{}", &sha256_hex(text.as_bytes())[..10]);
-            anyhow::Ok(ObjectRef::new(kinds::SECRET, &app.namespace, &name).manifest(json!({
-                "metadata": {"labels": {OWNER: app.name}, "annotations": {MOSTLY_PUBLIC: (layer == "static").to_string()}},
-                "data": {"values.yaml": BASE64_STANDARD.encode(text)},
-            })))
+        let secret = |layer: &str, data: Vec<(&str, String)>| {
+            let all: String = data.iter().map(|(_, text)| text.as_str()).collect();
+            ensure!(
+                all.len() <= MAX_SECRET_BYTES,
+                "the {layer} overrides of {} are over 1 MiB; put bulk data in the chart, or quote long numbers",
+                release.name
+            );
+            let name = format!("{own}-{layer}-overrides-{}", &sha256_hex(all.as_bytes())[..10]);
+            let data: Value =
+                data.into_iter().map(|(key, text)| (key, BASE64_STANDARD.encode(text))).collect();
+            Ok(ObjectRef::new(kinds::SECRET, &app.namespace, &name).manifest(json!({
+        "metadata": {"labels": {OWNER: app.name}, "annotations": {MOSTLY_PUBLIC: (layer == "static").to_string()}},
+        "data": data,
+    })))
         };
-        let secrets =
-            [secret("static", &release.static_values)?, secret("system", &setting.combined())?];
+        let integers = setting.integers();
+        let (integers_path, integers_text) = integers.target_path().unzip();
+        let mut system = vec![("values.yaml", to_flow_yaml(&setting.combined()))];
+        system
+            .extend(setting.masked.as_ref().map(|paths| (MASKED_PATHS, json!(paths).to_string())));
+        system.extend(integers_text.map(|text| (INTEGERS, text)));
+        let secrets = [
+            secret("static", vec![("values.yaml", to_flow_yaml(&release.static_values))])?,
+            secret("system", system)?,
+        ];
+        let from = |secret: &Value| json!({"kind": "Secret", "name": secret["metadata"]["name"]});
+        let mut values_from: Vec<_> = secrets.iter().map(from).collect();
+        values_from.extend(integers_path.map(|path| {
+    json!({"kind": "Secret", "name": secrets[1]["metadata"]["name"], "valuesKey": INTEGERS, "targetPath": path})
+}));
         let mut fields = release.options.clone();
         fields["chart"]["spec"]["sourceRef"] =
             json!({"kind": repository.kind.name, "name": repository.name});
@@ -132,7 +159,7 @@ pub fn helm_releases(
             "releaseName": release.release_name,
             "targetNamespace": release.namespace,
             "dependsOn": after.iter().map(|name| json!({"name": name})).collect::<Value>(),
-            "valuesFrom": secrets.iter().map(|secret| json!({"kind": "Secret", "name": secret["metadata"]["name"]})).collect::<Value>(),
+            "valuesFrom": values_from,
         });
         merge_values(&mut fields, own_fields);
         if package.contents.format == Form::Kustomize
@@ -155,6 +182,7 @@ pub fn helm_releases(
             manifest,
             chart,
             values: setting.values(release),
+            integers,
             secrets,
             after,
         });

@@ -5,10 +5,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::app::{AppSpec, Override, Rules};
 use farside_api::{Object, ObjectRef};
 use farside_cluster::{Cluster, data_of};
+use farside_manifest::Integers;
 use farside_manifest::{leaves, merge_values, parse_document};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 
 use crate::package::{Package, Release};
 use crate::{OWNER, names};
@@ -35,6 +37,9 @@ pub struct StoredChart {
     pub namespace: String,
     pub enabled: Option<bool>,
     pub values: Value,
+    /// The paths of the integers that `--set` gave.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub integers: BTreeSet<String>,
 }
 
 impl Stored {
@@ -53,8 +58,10 @@ impl Stored {
     ) -> Result<StoredChart> {
         let before = self.of(release).cloned();
         self.charts.retain(|chart| Some(chart) != before.as_ref());
-        let (enabled, values) =
-            before.map_or((None, json!({})), |before| (before.enabled, before.values));
+        let (enabled, values, integers) = before
+            .map_or((None, json!({}), BTreeSet::new()), |before| {
+                (before.enabled, before.values, before.integers)
+            });
         let Release { name, release_name, namespace, .. } = release;
         let mut chart = StoredChart {
             name: name.clone(),
@@ -62,8 +69,15 @@ impl Stored {
             namespace: namespace.clone(),
             enabled,
             values,
+            integers,
         };
         change(&mut chart)?;
+        let present = Integers::of(&chart.values);
+        chart.integers = present
+            .paths()
+            .filter(|path| chart.integers.contains(*path))
+            .map(String::from)
+            .collect();
         self.charts.push(chart.clone());
         self.edit = farside_link::random_hex(8);
         Ok(chart)
@@ -146,6 +160,12 @@ pub struct Setting {
     pub enabled: bool,
     pub system: Value,
     pub user: Value,
+    /// The paths of the integers that `--set` gave.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) integers: BTreeSet<String>,
+    /// The paths of the values that messages hide. Where that was not recorded, they hide all.
+    #[serde(default)]
+    pub(crate) masked: Option<BTreeSet<String>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -182,7 +202,15 @@ pub fn settings(
                 .try_for_each(|rule| rule.evaluate(variables, &mut enabled, &mut system))?;
         }
         let (release_name, namespace) = (release.release_name.clone(), release.namespace.clone());
-        settings.push(Setting { release_name, namespace, enabled, system, user: json!({}) });
+        settings.push(Setting {
+            release_name,
+            namespace,
+            enabled,
+            system,
+            user: json!({}),
+            integers: BTreeSet::new(),
+            masked: Some(BTreeSet::new()),
+        });
     }
     for Override { chart, namespace, enabled, values } in declared {
         let at = package
@@ -193,6 +221,10 @@ pub fn settings(
     for (release, setting) in package.releases.iter().zip(&mut settings) {
         if let Some(chart) = stored.of(release) {
             setting.lay(chart.enabled, chart.values.clone());
+            setting.integers.clone_from(&chart.integers);
+            // Unlike an App's spec, these are kept in a Secret.
+            let secret = leaves(&chart.values).into_iter().filter(|(_, leaf)| leaf.is_secret);
+            setting.mask(secret.map(|(path, _)| path));
         }
     }
     Ok(settings)
@@ -202,6 +234,15 @@ impl Setting {
     fn lay(&mut self, enabled: Option<bool>, values: Value) {
         self.enabled = enabled.unwrap_or(self.enabled);
         merge_values(&mut self.user, values);
+    }
+
+    pub(crate) fn mask(&mut self, paths: impl Iterator<Item = String>) {
+        self.masked.get_or_insert_default().extend(paths);
+    }
+
+    /// Those of the system's and the user's values that must not reach the chart as floats.
+    pub fn integers(&self) -> Integers {
+        Integers::large_or(&self.combined(), |path| self.integers.contains(path))
     }
 
     /// The system's values with the user's over them.

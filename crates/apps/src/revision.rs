@@ -3,6 +3,7 @@
 
 use anyhow::{Context, Result, ensure};
 use farside_api::app::{AppSpec, AppStatus, Override, PodSecurity};
+use farside_api::app::{MAX_SECRET_BYTES, MAX_VALUES_BYTES};
 use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::{Cluster, Live, Objects};
 use serde::{Deserialize, Serialize};
@@ -86,9 +87,15 @@ impl Revision {
             facts =
                 Some(facts::gather(hub, site.cluster(), namespace, spec.site.as_deref()).await?);
         }
+        let mut settings = settings(package, facts.as_ref(), &declared, &stored)?;
+        for entry in &declared[spec.overrides.len()..] {
+            let values = entry.values.clone().into();
+            let at = package.release(&entry.chart, entry.namespace.as_deref())?;
+            settings[at].mask(farside_manifest::leaves(&values).into_keys());
+        }
         Ok(Self {
             package: name.into(),
-            settings: settings(package, facts.as_ref(), &declared, &stored)?,
+            settings,
             confidential: declared
                 .drain(spec.overrides.len()..)
                 .map(|entry| entry.values.into())
@@ -110,6 +117,11 @@ impl Revision {
     }
 
     pub(crate) async fn write(&self, hub: &Cluster, app: &Object, number: u32) -> Result<()> {
+        ensure!(
+            serde_json::json!(self).to_string().len() <= MAX_SECRET_BYTES,
+            "its overrides are too large to store: they may be {} KiB in all; put bulk data in the chart",
+            MAX_VALUES_BYTES >> 10
+        );
         let manifest = sealed(&names::revision(&app.reference(), number), app, self);
         hub.apply(MANAGER, &manifest).await.context("cannot store the overrides")?;
         Ok(())

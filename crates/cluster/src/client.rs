@@ -294,7 +294,9 @@ impl Cluster {
         params: PatchParams,
         manifest: &Value,
     ) -> Result<Object, ClusterError> {
-        let (object, patch) = (ObjectRef::of_manifest(manifest), Patch::Apply(manifest));
+        let object = ObjectRef::of_manifest(manifest);
+        let folded = crate::fold_string_data(manifest);
+        let patch = Patch::Apply(folded.as_ref().unwrap_or(manifest));
         let api = self.api_for(&object).await?;
         self.ask(Verb::Change, lane(&object), api.patch(&object.name, &params, &patch)).await
     }

@@ -22,6 +22,12 @@ pub struct Release {
     secret: Option<(ObjectRef, Option<String>)>,
 }
 
+/// The Secret that holds one revision.
+pub fn record_name(namespace: &str, revision: &Snapshot) -> ObjectRef {
+    let name = format!("sh.helm.release.v1.{}.v{}", revision.name, revision.version);
+    ObjectRef::new(farside_api::kinds::SECRET, namespace, &name)
+}
+
 /// The revision that a Secret records for the release `name`, if it does.
 pub fn revision_of(secret: &Object, name: &str) -> Option<i64> {
     let ours = secret.label("owner") == Some("helm") && secret.label("name") == Some(name);
@@ -192,14 +198,21 @@ impl Release {
     }
 
     /// Takes the objects at these places out of its manifests, so that an uninstall leaves them.
+    pub fn leave_out(&mut self, places: &[usize]) -> Result<(), ClusterError> {
+        let kept = self.manifests()?.into_iter().enumerate().filter(|(at, _)| !places.contains(at));
+        let document =
+            |(_, manifest)| format!("---\n{}", farside_manifest::to_flow_yaml(&manifest));
+        self.record["manifest"] = kept.map(document).collect::<String>().into();
+        Ok(())
+    }
+
+    /// The same, stored in the Secret that it came from.
     pub async fn disown(
         &mut self,
         cluster: &crate::Cluster,
         places: &[usize],
     ) -> Result<(), ClusterError> {
-        let kept = self.manifests()?.into_iter().enumerate().filter(|(at, _)| !places.contains(at));
-        self.record["manifest"] =
-            kept.map(|(_, manifest)| format!("---\n{manifest}\n")).collect::<String>().into();
+        self.leave_out(places)?;
         self.store(cluster, self.encode()).await
     }
 

@@ -24,6 +24,7 @@ const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct Scope {
     pub kind: Kind,
     pub namespace: String,
+    /// A label selector; for Events, which have no labels, a field selector.
     pub labels: &'static str,
 }
 
@@ -230,7 +231,11 @@ async fn list_and_watch(
     shared: &Shared,
 ) -> Result<(), ClusterError> {
     let api = cluster.api_of::<Watched>(&scope.kind, &scope.namespace).await?;
-    let config = watcher::Config::default().labels(scope.labels).page_size(cluster.page_size());
+    let config = watcher::Config::default().page_size(cluster.page_size());
+    let config = match scope.kind == farside_api::kinds::EVENT {
+        true => config.fields(scope.labels),
+        false => config.labels(scope.labels),
+    };
     let mut events = watcher::watcher(api, config).boxed();
     let keep = |Watched(object)| Arc::new(with_kind(object, &scope.kind));
     let mut listing = BTreeMap::new();

@@ -24,6 +24,7 @@ mod observer;
 mod reachability;
 pub mod replicas;
 mod report;
+mod string_data;
 mod subject;
 mod turns;
 mod watched;
@@ -40,6 +41,7 @@ pub use logins::registry_login;
 pub use objects::{Files, Live, Objects};
 pub use observer::{Observer, Signal, sweep};
 pub use report::Report;
+pub use string_data::fold_string_data;
 pub use subject::{Notice, Subject, drop_nulls};
 pub use turns::Lanes;
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use farside_api::{Condition, Object, READY, Truth};
+use farside_api::{ObjectRef, kinds};
 use kube::api::{Patch, PatchParams};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -10,6 +11,8 @@ use serde_json::{Value, json};
 use crate::client::{lane, with_kind};
 use crate::turns::Verb;
 use crate::{Cluster, ClusterError, Observer};
+
+const LEFT_BEHIND: &str = "LeftBehind";
 
 /// Who is told when a status has a new reason.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -127,29 +130,39 @@ impl Subject {
         if is_passing && phase.is_empty() {
             return;
         }
-        let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
-        let event = Object::from_value(json!({
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"generateName": format!("{}-", object.name()), "namespace": object.namespace()},
-            "involvedObject": {
-                "apiVersion": object.api_version, "kind": object.kind, "uid": object.uid(),
-                "namespace": object.namespace(), "name": object.name(),
-            },
-            "type": if ready.status == Truth::True || is_passing { "Normal" } else { "Warning" },
-            "reason": if is_passing { phase } else { &ready.reason },
-            "message": ready.message,
-            "source": {"component": "farside"},
-            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
-        }));
+        let is_normal = ready.status == Truth::True || is_passing;
+        let reason = if is_passing { phase } else { &ready.reason };
+        let event = event(object.reference(), object.uid(), is_normal, reason, &ready.message);
         let cluster = self.cluster.clone();
-        tokio::spawn(async move {
-            if let Ok(event) = event
-                && let Err(error) = cluster.create(&event).await
-            {
-                tracing::debug!(%error, "cannot record an Event");
-            }
-        });
+        tokio::spawn(async move { record(&cluster, event).await });
+    }
+
+    /// Whether it is being deleted along with its namespace. All that it needs in order to clean up,
+    /// such as Secrets and RoleBindings, is then going too, in no order.
+    pub async fn is_namespace_deleted(&self, observer: &Observer) -> Result<bool, ClusterError> {
+        if !self.object.is_deleting() {
+            return Ok(false);
+        }
+        let name = ObjectRef::new(kinds::NAMESPACE, "", self.object.namespace());
+        Ok(observer
+            .get(&self.cluster, &name)
+            .await?
+            .is_some_and(|namespace| namespace.is_deleting()))
+    }
+
+    /// Says in the log and in an Event what it leaves behind on a cluster.
+    pub async fn report_left_behind(&self, observer: &Observer, message: &str) {
+        let name = self.object.reference();
+        tracing::warn!(object = %name, reason = LEFT_BEHIND, ?message);
+        let event = if self.is_namespace_deleted(observer).await == Ok(true) {
+            // That namespace takes no new Event.
+            let namespace =
+                ObjectRef::new(kinds::NAMESPACE, crate::SYSTEM_NAMESPACE, &name.namespace);
+            event(namespace, "", false, LEFT_BEHIND, &format!("{name}: {message}"))
+        } else {
+            event(name, self.object.uid(), false, LEFT_BEHIND, message)
+        };
+        record(&self.cluster, event).await;
     }
 
     pub fn has_finalizer(&self, finalizer: &str) -> bool {
@@ -168,6 +181,32 @@ impl Subject {
         let written = self.cluster.merge(&self.object.reference(), &patch).await?;
         self.keep(written);
         Ok(())
+    }
+}
+
+fn event(about: ObjectRef, uid: &str, is_normal: bool, reason: &str, message: &str) -> Value {
+    let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
+    json!({
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": format!("{}-", about.name), "namespace": about.namespace},
+        "involvedObject": {
+            "apiVersion": about.kind.api_version, "kind": about.kind.name, "uid": uid,
+            "namespace": about.namespace, "name": about.name,
+        },
+        "type": if is_normal { "Normal" } else { "Warning" },
+        "reason": reason,
+        "message": message,
+        "source": {"component": "farside"},
+        "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+    })
+}
+
+async fn record(cluster: &Cluster, event: Value) {
+    if let Ok(event) = Object::from_value(event)
+        && let Err(error) = cluster.create(&event).await
+    {
+        tracing::debug!(%error, "cannot record an Event");
     }
 }
 

@@ -1,16 +1,21 @@
 //! `dependsOn`. Reading a dependency is what wakes a dependent when it turns Ready.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use farside_api::flux::{Dependency, Reason, given};
 use farside_api::{Object, ObjectRef, READY};
 use farside_expression::Expression;
 use serde::Deserialize;
 use serde_json::json;
+use tokio::time::Instant;
 
 use crate::driver::Status;
 use crate::halt::Halt;
 use crate::pass::Pass;
+
+/// How long a deletion waits for others to be asked for, as by one `kubectl delete`.
+pub(crate) const DELETION_GRACE: Duration = Duration::from_secs(3);
 
 type Graph = BTreeMap<ObjectRef, Vec<ObjectRef>>;
 
@@ -18,13 +23,15 @@ fn listed(object: &Object) -> impl Iterator<Item = Dependency> {
     object.items("/spec/dependsOn").iter().filter_map(|item| Dependency::deserialize(item).ok())
 }
 
-fn dependencies_of(object: &Object) -> Vec<ObjectRef> {
+pub(crate) fn dependencies_of(object: &Object) -> Vec<ObjectRef> {
     listed(object).map(|dependency| dependency.of(&object.reference())).collect()
 }
 
-/// Halts unless every dependency is Ready. `lags` may find fault with one that is.
+/// Halts unless every dependency is Ready. `lags` may find fault with one that is. `is_change`
+/// tells a round that has something new to apply from a routine one.
 pub(crate) async fn check<S: Status>(
     pass: &Pass<'_, S>,
+    is_change: bool,
     lags: impl Fn(&Object) -> Option<String>,
 ) -> Result<(), Halt> {
     let (own, direct) = (pass.object.reference(), dependencies_of(&pass.object));
@@ -46,6 +53,7 @@ pub(crate) async fn check<S: Status>(
         let message = format!("dependsOn forms a cycle: {}; remove one link", names.join(" -> "));
         return Err(Halt::Stalled(Reason::DependencyCycle, message));
     }
+    pass.wait_for_managers().await?;
     for dependency in listed(&pass.object) {
         let name = dependency.of(&own);
         let test = given(&dependency.ready_expr).map(Expression::compile).transpose();
@@ -69,6 +77,69 @@ pub(crate) async fn check<S: Status>(
                 Reason::DependencyNotReady,
                 format!("waiting for {name}, which {fault}"),
             ));
+        }
+    }
+    wait_for_changes(pass, is_change).await
+}
+
+/// A dependency's Ready may be from before its inputs changed. And one that has not changed stays
+/// Ready while its own dependency is being upgraded.
+async fn wait_for_changes<S: Status>(pass: &Pass<'_, S>, is_change: bool) -> Result<(), Halt> {
+    let plain = |object: &Object| -> Vec<_> {
+        let links = listed(object).filter(|link| given(&link.ready_expr).is_none());
+        links.map(|link| link.of(&object.reference())).collect()
+    };
+    let mut unread = plain(&pass.object);
+    let mut reads = pass.reads.lock().clone();
+    while let Some(name) = unread.pop() {
+        let Some(found) = reads.remove(&name).flatten() else { continue };
+        let conditions = found.conditions();
+        let ready = conditions.get(READY).filter(|ready| ready.describes(found.generation()));
+        let is_changing = ready.is_none_or(|ready| ready.status == farside_api::Truth::Unknown);
+        if is_changing && is_change && !found.is_suspended() {
+            let message = format!("waiting for {name}, which is being changed");
+            return Err(Halt::Blocked(Reason::DependencyNotReady, message));
+        }
+        if !is_changing {
+            pass.wait_until_reconciled(&found).await?;
+        }
+        unread.extend(plain(&found));
+    }
+    Ok(())
+}
+
+/// Halts a deletion, which began at `since`, until the dependents that are deleted with it are gone.
+pub(crate) async fn wait_for_dependents<S: Status>(
+    pass: &Pass<'_, S>,
+    since: Instant,
+) -> Result<(), Halt> {
+    let name = pass.object.reference();
+    let trust = pass.engine.clusters.trust();
+    let mut all = pass.observer.list(pass.engine.clusters.hub(), &name.kind, "", "").await?;
+    all.retain(|other| {
+        other.body["spec"]["dependsOn"].is_array() && trust.may_refer(&other.reference(), &name)
+    });
+    let dependents = all.iter().filter(|other| dependencies_of(other).contains(&name));
+    let (deleted, live): (Vec<_>, Vec<_>) = dependents.partition(|other| other.is_deleting());
+    if let Some(dependent) = deleted.first() {
+        let all_deleted = all.iter().filter(|other| other.is_deleting());
+        let graph: Graph =
+            all_deleted.map(|other| (other.reference(), dependencies_of(other))).collect();
+        if cycle_through(&name, &graph).is_none() {
+            let message = format!(
+                "waiting for {}, which depends on it, to be deleted",
+                dependent.reference()
+            );
+            return Err(Halt::Blocked(Reason::DependencyNotReady, message));
+        }
+    }
+    if !live.is_empty() && Instant::now() < since + DELETION_GRACE {
+        return Err(Halt::Deferred(Some(since + DELETION_GRACE)));
+    }
+    // A Kustomization that prunes both may not have come to the dependent yet.
+    for dependent in live {
+        if let Some(manager) = pass.manager_of(dependent).await? {
+            pass.wait_until_reconciled(&manager).await?;
         }
     }
     Ok(())

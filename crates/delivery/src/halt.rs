@@ -11,6 +11,9 @@ pub(crate) enum Halt {
     Blocked(Reason, String),
     /// Is tried again on a timer.
     Failed(Reason, String),
+    /// Waits a moment for the rest of a change, with no word in the status: until this time, or until
+    /// something that it read changes.
+    Deferred(Option<tokio::time::Instant>),
     /// Needs a person.
     Stalled(Reason, String),
     /// The hub itself could not be read or written.
@@ -47,7 +50,7 @@ impl Halt {
     pub fn reworded(self, tell: impl FnOnce(String) -> Self) -> Self {
         match self {
             Self::Blocked(_, why) | Self::Failed(_, why) | Self::Stalled(_, why) => tell(why),
-            hub @ Self::Hub(_) => hub,
+            other @ (Self::Hub(_) | Self::Deferred(_)) => other,
         }
     }
 
@@ -55,6 +58,7 @@ impl Halt {
         match self {
             Self::Blocked(_, why) | Self::Failed(_, why) | Self::Stalled(_, why) => why,
             Self::Hub(error) => error.to_string(),
+            Self::Deferred(_) => "another change is under way".into(),
         }
     }
 

@@ -9,9 +9,11 @@ mod fetcher;
 mod fields;
 mod halt;
 mod kustomization;
+mod ordering;
 mod pass;
 mod release;
 mod source;
+mod target;
 mod tool;
 mod wait;
 
@@ -29,14 +31,21 @@ struct Engine {
     clusters: Arc<Clusters>,
     store: Store,
     losses: source::Losses,
+    last_passes: ordering::LastPasses,
     tools: Tools,
     web: source::Web,
 }
 
 /// Reconciles all of Flux's kinds, until dropped.
 pub async fn run(clusters: Arc<Clusters>, store: Store, tools: Tools) {
-    let (losses, web) = Default::default();
-    let engine = Arc::new(Engine { clusters, store, losses, tools, web });
+    let engine = Arc::new(Engine {
+        clusters,
+        store,
+        tools,
+        losses: Default::default(),
+        last_passes: Default::default(),
+        web: Default::default(),
+    });
     tokio::join!(
         driver::run::<source::GitRepository>(&engine),
         driver::run::<source::HelmRepository>(&engine),

@@ -45,6 +45,7 @@ pub(crate) struct Pass<'a, S> {
     /// The object as the pass found it. A later generation gets a pass of its own.
     pub object: Arc<Object>,
     pub status: S,
+    pub reads: parking_lot::Mutex<crate::ordering::Reads>,
 }
 
 impl<'a, S: Status> Pass<'a, S> {
@@ -133,7 +134,10 @@ impl<'a, S: Status> Pass<'a, S> {
             );
             return Err(Halt::Stalled(Reason::AccessDenied, message));
         }
-        Ok(self.observer.get(self.engine.clusters.hub(), name).await?)
+        let found = self.observer.get(self.engine.clusters.hub(), name).await?;
+        // The first read is the one that the pass acts on.
+        self.reads.lock().entry(name.clone()).or_insert_with(|| found.clone());
+        Ok(found)
     }
 
     /// The name of the source at `field`, which must be of one of `kinds`.
@@ -163,10 +167,12 @@ impl<'a, S: Status> Pass<'a, S> {
 
     /// The cluster to deliver to. `reason` is for a kubeconfig that cannot be used.
     pub async fn target(&self, reason: Reason) -> Result<Live<'a>, Halt> {
+        self.target_by(&Access::of(&self.object), reason).await
+    }
+
+    pub async fn target_by(&self, access: &Access, reason: Reason) -> Result<Live<'a>, Halt> {
         let hub = Live::hub(&self.engine.clusters, self.observer);
-        hub.target(self.object.namespace(), &Access::of(&self.object))
-            .await
-            .map_err(|e| Halt::no_access(reason, &e))
+        hub.target(self.object.namespace(), access).await.map_err(|e| Halt::no_access(reason, &e))
     }
 }
 

@@ -23,6 +23,26 @@ pub(crate) struct Wait {
     pub deadline: Instant,
 }
 
+/// An object whose health is awaited.
+#[derive(Clone)]
+pub(crate) struct Checked {
+    pub name: ObjectRef,
+    /// It is a Job that its TTL removes once it has ended, which may be before anyone looks.
+    may_vanish: bool,
+}
+
+impl Checked {
+    pub fn named(name: ObjectRef) -> Self {
+        Self { name, may_vanish: false }
+    }
+
+    pub fn of_manifest(manifest: &serde_json::Value) -> Self {
+        let name = ObjectRef::of_manifest(manifest);
+        let has_ttl = !manifest["spec"]["ttlSecondsAfterFinished"].is_null();
+        Self { may_vanish: has_ttl && name.kind.is(&kinds::JOB), name }
+    }
+}
+
 struct Pending {
     name: ObjectRef,
     /// A watch that shows an older generation is behind.
@@ -46,14 +66,16 @@ impl Wait {
     /// `reason` is for objects that cannot be read.
     pub async fn begin(
         site: &Live<'_>,
-        names: Vec<ObjectRef>,
+        checked: Vec<Checked>,
         rules: HealthRules,
         timeout: Duration,
         reason: Reason,
     ) -> Result<Self, Halt> {
-        let fetch = |name: ObjectRef| async move { (site.cluster().get(&name).await, name) };
-        let (mut fetched, mut pending) = (stream::iter(names).map(fetch).buffered(8), Vec::new());
-        while let Some((found, name)) = fetched.next().await {
+        let fetch =
+            |checked: Checked| async move { (site.cluster().get(&checked.name).await, checked) };
+        let mut fetched = stream::iter(checked).map(fetch).buffered(8);
+        let mut pending = Vec::new();
+        while let Some((found, Checked { name, may_vanish })) = fetched.next().await {
             let found = found.map_err(unreadable(reason, &name))?;
             let is_healthy = match &found {
                 Some(found) => health(site, found, &rules, Timestamp::now()).await.is_current(),
@@ -64,7 +86,7 @@ impl Wait {
                 let has_ttl =
                     found.is_some_and(|found| found.at("/spec/ttlSecondsAfterFinished").is_some());
                 pending.push(Pending {
-                    may_vanish: has_ttl && name.kind.is(&kinds::JOB),
+                    may_vanish: may_vanish || (has_ttl && name.kind.is(&kinds::JOB)),
                     name,
                     generation,
                 });
@@ -86,7 +108,13 @@ impl Wait {
                     .map(Into::into);
             }
             match found {
-                None if *may_vanish => {}
+                None if *may_vanish => {
+                    if let Some(cause) = farside_diagnose::job_failure(site.cluster(), name).await {
+                        return Ok(Progress::Failed(format!(
+                            "{name} failed, and its TTL removed it: {cause}"
+                        )));
+                    }
+                }
                 None => unhealthy.push((name, None)),
                 Some(found) => match health(site, &found, &self.rules, now).await.status {
                     Status::Current => {}

@@ -3,6 +3,7 @@
 //! Everything here reads through [`farside_cluster::Objects`], so one judgement serves the hub's
 //! controllers, `farside why`, and files.
 
+mod events;
 mod expressions;
 mod finding;
 mod flux;
@@ -13,6 +14,7 @@ mod telemetry;
 mod testimony;
 mod workload;
 
+pub use events::job_failure;
 pub use expressions::HealthRules;
 pub use finding::{Finding, State};
 pub use flux::{

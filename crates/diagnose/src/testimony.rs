@@ -2,7 +2,6 @@
 
 use farside_api::{Object, kinds};
 use farside_cluster::Cluster;
-use jiff::Timestamp;
 
 const EVENTS_SHOWN: usize = 2;
 const LOG_LINES: usize = 5;
@@ -19,13 +18,7 @@ pub(crate) async fn of(cluster: &Cluster, object: &Object) -> Vec<String> {
         .await
     {
         Ok(mut events) => {
-            let time = |event: &Object| {
-                event
-                    .text("/lastTimestamp")
-                    .or(event.text("/eventTime"))
-                    .and_then(|time| time.parse::<Timestamp>().ok())
-            };
-            events.sort_by_key(time);
+            events.sort_by_key(crate::events::time);
             let said = |event: &Object| {
                 format!(
                     "event {}: {}",

@@ -8,6 +8,7 @@ use farside_cluster::{ClusterError, Objects};
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use crate::events;
 use crate::{Finding, HealthRules, State, local, pod};
 
 const MAX_PODS_NAMED: usize = 5;
@@ -128,17 +129,19 @@ async fn with_pods(
 ) -> Finding {
     let mut finding =
         Finding::new(object.reference(), State::Health(health.status), &health.message);
+    if object.type_of().is(&kinds::VOLUME_CLAIM) {
+        finding.causes.extend(events::cause(cluster, object).await);
+    }
     if !is_workload(&object.type_of()) {
         return finding;
     }
     if object.type_of().is(&kinds::POD) {
-        return pod::trouble(object)
-            .map_or(finding, |own| Finding { state: State::Health(health.status), ..own });
+        return pod_cause(cluster, object, now)
+            .await
+            .map_or(finding, |cause| Finding { state: State::Health(health.status), ..cause });
     }
     if let Some(refusal) = object.conditions().get("ReplicaFailure").filter(|c| c.is_true()) {
-        // The refusal names a new pod at each try.
-        let why = refusal.message.split_once("\" is ").map_or(&*refusal.message, |(_, why)| why);
-        let message = format!("{}: its pods cannot be created: {why}", refusal.reason);
+        let message = not_created(&refusal.reason, &refusal.message);
         finding.causes.push(Finding::new(
             object.reference(),
             State::Health(Status::Failed),
@@ -153,23 +156,50 @@ async fn with_pods(
             pods.retain(|pod| selector.matches(pod));
             // The newest run what was last asked for.
             pods.sort_by(|a, b| b.metadata.creation_timestamp.cmp(&a.metadata.creation_timestamp));
-            // A pod that is only slow has its cause in events, if anywhere.
-            let slow = |pod: &Object| {
-                let health = cluster
-                    .witness()
-                    .map(|_| delivered(pod, now))
-                    .filter(|health| !health.is_current())?;
-                Some(Finding::new(pod.reference(), State::Health(health.status), health.message))
-            };
-            let ailing =
-                pods.iter().filter_map(|pod| Some((pod, pod::trouble(pod).or_else(|| slow(pod))?)));
-            for (pod, cause) in ailing.take(MAX_PODS_NAMED).collect::<Vec<_>>() {
-                finding.causes.push(heard(cluster, pod, cause).await);
+            for pod in &pods {
+                if finding.causes.len() < MAX_PODS_NAMED
+                    && let Some(cause) = pod_cause(cluster, pod, now).await
+                {
+                    finding.causes.push(heard(cluster, pod, cause).await);
+                }
+            }
+            // Only a Deployment and a ReplicaSet have a condition for pods that cannot be created.
+            if finding.causes.is_empty()
+                && pods.is_empty()
+                && !object.type_of().is(&kinds::DEPLOYMENT)
+            {
+                let refusal = events::cause(cluster, object).await;
+                finding.causes.extend(refusal.map(|refusal| Finding {
+                    message: not_created("FailedCreate", &refusal.message),
+                    ..refusal
+                }));
             }
         }
         Err(error) => finding.detail = Some(format!("cannot read its pods: {error}")),
     }
     finding
+}
+
+/// The refusal names a new pod at each try, so that is left out.
+fn not_created(reason: &str, refusal: &str) -> String {
+    let why = refusal.split_once("\" is ").map_or(refusal, |(_, why)| why);
+    format!("{reason}: its pods cannot be created: {why}")
+}
+
+/// What holds a pod back: by its status, or else by its Events.
+async fn pod_cause(cluster: &impl Objects, pod: &Object, now: Timestamp) -> Option<Finding> {
+    if let Some(mut trouble) = pod::trouble(pod) {
+        trouble.causes.extend(events::of_claims(cluster, pod).await);
+        return Some(trouble);
+    }
+    let health = delivered(pod, now);
+    if health.is_current() {
+        return None;
+    }
+    let cause = if pod.is_deleting() { None } else { events::cause(cluster, pod).await };
+    // A person who asks is shown a pod that is only slow, too.
+    let slow = || Finding::new(pod.reference(), State::Health(health.status), &health.message);
+    cause.or_else(|| cluster.witness().map(|_| slow()))
 }
 
 /// Whether a workload has ever run its present template in full.

@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod fuzz;
 mod input;
+mod integers;
 mod leaves;
 mod order;
 mod secrets;
@@ -13,6 +14,7 @@ mod version_range;
 mod yaml;
 
 pub use input::{Document, InputError, objects_in, read_inputs};
+pub use integers::{Integers, with_floats};
 pub use leaves::{Leaf, leaves};
 pub use order::dependency_order;
 pub use secrets::Secrets;
@@ -20,4 +22,6 @@ pub use set::{SetError, SetMode, set_value, set_values};
 pub use tree::{Tree, TreeError, clean_path};
 pub use values::{merge_values, same_values};
 pub use version_range::VersionRange;
-pub use yaml::{YamlError, parse_as, parse_document, parse_documents, parse_rendered, to_yaml};
+pub use yaml::{
+    YamlError, parse_as, parse_document, parse_documents, parse_rendered, to_flow_yaml, to_yaml,
+};

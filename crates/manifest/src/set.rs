@@ -5,8 +5,8 @@ use std::str::Chars;
 
 use serde_json::{Map, Value};
 
-const MAX_DEPTH: usize = 30;
-const MAX_INDEX: usize = 65_536;
+pub(crate) const MAX_DEPTH: usize = 30;
+pub(crate) const MAX_INDEX: usize = 65_536;
 /// Places of lists that one text passes over, each of which becomes a null.
 const MAX_SKIPPED: usize = 4 * MAX_INDEX;
 

@@ -83,6 +83,17 @@ impl VersionRange {
         fitting.max_by(|a, b| a.0.cmp(&b.0)).map(|(_, item)| item)
     }
 
+    /// The same, of the tags or charts that a repository offers. As in Flux, a name with fewer than
+    /// three numbers, such as `v2` or a short commit hash, is no version.
+    pub fn highest_semver<T>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        version: impl Fn(&T) -> &str,
+    ) -> Option<T> {
+        let is_whole = |item: &T| partial(version(item)).is_some_and(|(_, given)| given == 3);
+        self.highest(items.into_iter().filter(is_whole), &version)
+    }
+
     fn admits(&self, version: &Version) -> bool {
         self.0.iter().any(|tests| {
             let takes_prereleases = tests.iter().any(|test| !test.floor.pre.is_empty());
@@ -180,6 +191,15 @@ mod tests {
         for bad in ["", "latest", ">=", "1.2.3.4", "1 ||"] {
             assert!(VersionRange::parse(bad).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn a_tag_with_fewer_than_three_numbers_is_no_version() {
+        let tags = ["8123456", "v2", "1.9", "20270102-1.2.3", "1.x.x", "v1.2.3", "1.2.0"];
+        assert_eq!(
+            VersionRange::parse(">=1.0.0-0").unwrap().highest_semver(tags, |tag| tag),
+            Some("v1.2.3")
+        );
     }
 
     #[test]

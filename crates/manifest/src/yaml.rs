@@ -92,6 +92,27 @@ pub fn to_yaml(value: &impl Serialize) -> std::io::Result<String> {
     serde_saphyr::to_string(value).map_err(std::io::Error::other)
 }
 
+/// JSON that Go's YAML readers take as it is meant, for helm, kustomize and Flux. They refuse some
+/// characters that JSON leaves bare, and fold others as line breaks. helm also drops a last line
+/// that has no newline, if it fills its 4,096-byte buffer exactly.
+pub fn to_flow_yaml(value: &Value) -> String {
+    let mut text = String::new();
+    for c in value.to_string().chars() {
+        match c {
+            '\u{7f}'..='\u{9f}'
+            | '\u{2028}'
+            | '\u{2029}'
+            | '\u{feff}'
+            | '\u{fffe}'
+            | '\u{ffff}' => {
+                text += &format!("\\u{:04x}", u32::from(c));
+            }
+            plain => text.push(plain),
+        }
+    }
+    text + "\n"
+}
+
 fn explain(error: &serde_saphyr::Error) -> YamlError {
     let position = Position(error.location().map(|at| (at.line(), at.column())));
     let text = error.to_string();
@@ -161,10 +182,18 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn printed_text_reads_back_as_text(text in "(yes|no|on|~|0644|1e3|0x1F|[ -~\n]{0,20})") {
-            let value = json!({"key": text});
-            prop_assert_eq!(parse_document(to_yaml(&value).unwrap().as_bytes()).unwrap(), value);
+            #[test]
+    fn flow_yaml_reads_back_whole(key in "(?s).{0,8}", text in "(?s)(.|[\u{7f}-\u{a0}\u{2028}\u{feff}]){0,20}") {
+                let value = json!({key: [text, 1, 0.5, null]});
+                let printed = to_flow_yaml(&value);
+                prop_assert!(printed.ends_with('\n'));
+                prop_assert_eq!(parse_document(printed.as_bytes()).unwrap(), value);
+            }
+
+            #[test]
+            fn printed_text_reads_back_as_text(text in "(yes|no|on|~|0644|1e3|0x1F|[ -~\n]{0,20})") {
+                let value = json!({"key": text});
+                prop_assert_eq!(parse_document(to_yaml(&value).unwrap().as_bytes()).unwrap(), value);
+            }
         }
-    }
 }

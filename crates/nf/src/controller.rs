@@ -39,6 +39,11 @@ impl Reconciler for Reporter {
         subject: &mut Subject,
         observer: &Observer,
     ) -> Result<Next, ClusterError> {
+        // Its Flux objects each say what they leave at a site.
+        if subject.is_namespace_deleted(observer).await? {
+            subject.set_finalizer(FINALIZER, false).await?;
+            return Ok(Next::OnChange);
+        }
         let (hub, function) = (Live::hub(&self.clusters, observer), subject.object().clone());
         let Some(assessment) = assess(&hub, &function, Timestamp::now()).await? else {
             subject.set_finalizer(FINALIZER, false).await?;

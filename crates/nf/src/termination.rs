@@ -67,6 +67,8 @@ pub(crate) async fn remains(
             Ok::<_, farside_cluster::AccessError>((workload, pods.collect::<Vec<_>>()))
         };
         match look.await {
+            // With its Site deleted, nothing more will be seen of it.
+            Err(farside_cluster::AccessError::NoSecret(_)) => {}
             Err(error) => return unseen(&error),
             // While its Flux object is there, that is the one to name.
             Ok(_) if !members.is_empty() => {}

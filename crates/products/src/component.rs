@@ -13,6 +13,7 @@ use farside_cluster::{
     ClusterError, Clusters, Live, Next, Objects, Observer, Reconciler, Subject, drop_nulls,
 };
 use farside_diagnose::{Footprint, judge};
+use farside_manifest::Integers;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -26,6 +27,15 @@ pub(crate) struct Keeper {
     clusters: Arc<Clusters>,
     /// Its workloads' uids and generations, as last seen under one generation of the HelmRelease.
     seen: Option<(i64, Value)>,
+}
+
+/// The key of the ConfigMap that gives a release its large integers, which Helm would garble.
+const INTEGERS: &str = "integers";
+
+/// New integers get a new ConfigMap, so that the HelmRelease changes all at once.
+fn integers_holder(component: &Object, path: &str, text: &str) -> ObjectRef {
+    let name = format!("{}-{INTEGERS}-{}", component.name(), fingerprint(&json!([path, text])));
+    ObjectRef::new(kinds::CONFIG_MAP, component.namespace(), &name)
 }
 
 fn helm_release(component: &Object, instance: &str, spec: &ComponentSpec) -> Value {
@@ -44,6 +54,17 @@ fn helm_release(component: &Object, instance: &str, spec: &ComponentSpec) -> Val
     });
     drop_nulls(&mut fields);
     fields["values"] = json!(spec.values);
+    let integers = Integers::large(&fields["values"]);
+    if let Some((path, text)) = integers.target_path() {
+        let holder = integers_holder(component, path, &text).name;
+        fields["valuesFrom"] = json!([{"kind": "ConfigMap", "name": holder, "valuesKey": INTEGERS, "targetPath": path}]);
+        // Flux would lay these floats over the integers again.
+        if let Value::Object(values) = &mut fields["values"] {
+            values.retain(|key, value| {
+                !value.is_number() || Integers::large(&json!({key: value})).target_path().is_none()
+            });
+        }
+    }
     let metadata = json!({
         "labels": {INSTANCE: instance},
         "annotations": {DIGEST: component.annotation(DIGEST), NEEDS: spec.depends_on.join(",")},
@@ -103,7 +124,30 @@ async fn deliver(
             )));
         }
     }
-    *release = Some(put(live.cluster(), observer, manifest).await?);
+    if let Some((path, text)) = Integers::large(&json!(spec.values)).target_path() {
+        let holder = integers_holder(component, path, &text);
+        if live.get(&holder).await?.is_none() {
+            let metadata = json!({"labels": {INSTANCE: instance}, "ownerReferences": component.metadata.owner_references});
+            live.cluster()
+                .apply(
+                    crate::MANAGER,
+                    &holder.manifest(json!({"metadata": metadata, "data": {INTEGERS: text}})),
+                )
+                .await?;
+        }
+    }
+    let written = put(live.cluster(), observer, manifest).await?;
+    let holder_of = |release: &Object| release.text("/spec/valuesFrom/0/name").map(String::from);
+    let is_stale = |old: &String| {
+        old.starts_with(&format!("{}-{INTEGERS}-", component.name()))
+            && Some(old) != holder_of(&written).as_ref()
+    };
+    if let Some(old) = release.as_deref().and_then(holder_of).filter(is_stale) {
+        live.cluster()
+            .delete(&ObjectRef::new(kinds::CONFIG_MAP, component.namespace(), &old))
+            .await?;
+    }
+    *release = Some(written);
     Ok(())
 }
 

@@ -22,6 +22,11 @@ pub const OWNER: &str = "farside.dev/app";
 /// The annotation of an App's NFDeployment that gives the revision which its spec describes.
 pub const APP_REVISION: &str = "farside.dev/app-revision";
 
+/// The most that Kubernetes lets a Secret or a ConfigMap hold.
+pub const MAX_SECRET_BYTES: usize = 1 << 20;
+/// One App's overrides, as JSON. A revision holds them twice, as given and as merged, in one Secret.
+pub const MAX_VALUES_BYTES: usize = 500 << 10;
+
 /// Which package to run, where, and with what overrides.
 #[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[kube(

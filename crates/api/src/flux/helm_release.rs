@@ -226,6 +226,8 @@ pub struct HelmReleaseStatus {
     pub observed_post_renderers_digest: Option<String>,
     /// The release's objects, listed where Helm's records are not at the site.
     pub inventory: Option<Inventory>,
+    /// The cluster that the release is installed on.
+    pub delivered_to: Option<super::DeliveredTo>,
 }
 
 impl HelmReleaseStatus {

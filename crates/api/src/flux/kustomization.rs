@@ -205,6 +205,8 @@ pub struct KustomizationStatus {
     pub last_applied_revision: Option<String>,
     /// The objects that were applied.
     pub inventory: Option<Inventory>,
+    /// The cluster that they were applied to.
+    pub delivered_to: Option<super::DeliveredTo>,
 }
 
 /// The objects that were applied.

@@ -26,6 +26,11 @@ pub const RESET_AT: &str = "reconcile.fluxcd.io/resetAt";
 /// `true` on a Secret of values: messages hide only those of them that look like secrets.
 pub const MOSTLY_PUBLIC: &str = "farside.dev/mostly-public";
 
+/// A key in a Secret of values. It lists in JSON the paths of the only values that messages hide.
+pub const MASKED_PATHS: &str = "farside.dev.masked-paths";
+
+/// True, with what was left, after a change of cluster that could not remove it.
+pub const ORPHANED: &str = "Orphaned";
 pub const HEALTHY: &str = "Healthy";
 pub const RELEASED: &str = "Released";
 pub const REMEDIATED: &str = "Remediated";
@@ -78,6 +83,7 @@ pub enum Reason {
     ClusterUnreachable,
     DependencyCycle,
     InvalidSpec,
+    LeftBehind,
     UnsupportedField,
 }
 
@@ -211,6 +217,27 @@ impl Access {
     pub fn through(secret: String) -> Self {
         let secret_ref = Some(SecretKeyRef { name: secret, key: None });
         Self { kube_config: Some(KubeConfigRef { secret_ref }), service_account_name: None }
+    }
+}
+
+/// The cluster that holds what was delivered.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DeliveredTo {
+    /// What the spec's field of this name said then.
+    pub kube_config: Option<KubeConfigRef>,
+    /// What the spec's field of this name said then.
+    pub service_account_name: Option<String>,
+    /// The address in that kubeconfig.
+    pub server: Option<String>,
+}
+
+impl DeliveredTo {
+    pub fn access(&self) -> Access {
+        Access {
+            kube_config: self.kube_config.clone(),
+            service_account_name: self.service_account_name.clone(),
+        }
     }
 }
 

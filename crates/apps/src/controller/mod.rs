@@ -93,6 +93,10 @@ impl Reconciler for Keeper {
     ) -> Result<Next, ClusterError> {
         if !subject.object().is_deleting() {
             subject.set_finalizer(FINALIZER, true).await?;
+        } else if subject.is_namespace_deleted(observer).await? {
+            // Its HelmReleases go with the namespace too, and each says what it leaves.
+            subject.set_finalizer(FINALIZER, false).await?;
+            return Ok(Next::OnChange);
         } else if !subject.has_finalizer(FINALIZER) {
             return Ok(Next::OnChange);
         }

@@ -76,8 +76,14 @@ impl Pass<'_> {
             releases.iter().filter(|_| !matches!(progress, Progress::Done)).map(entry).collect();
         if matches!(progress, Progress::Done) {
             self.function().remove().await?;
-            if let Some(site) = site {
-                self.withdraw(&site, None).await?;
+            match site {
+                Some(site) => self.withdraw(&site, None).await?,
+                None => {
+                    let site = self.spec.site.as_deref().unwrap_or_default();
+                    let message = format!("its releases were left at {site}, whose Site is gone");
+                    self.subject.report_left_behind(self.observer, &message).await;
+                    self.warn(message);
+                }
             }
         }
         Ok(progress)

@@ -63,6 +63,10 @@ impl Reconciler for Keeper {
     ) -> Result<Next, ClusterError> {
         if !subject.object().is_deleting() {
             subject.set_finalizer(FINALIZER, true).await?;
+        } else if subject.is_namespace_deleted(observer).await? {
+            // Nothing is uninstalled then, so there is nothing to confirm.
+            subject.set_finalizer(FINALIZER, false).await?;
+            return Ok(Next::OnChange);
         } else if !subject.has_finalizer(FINALIZER) {
             return Ok(Next::OnChange);
         }

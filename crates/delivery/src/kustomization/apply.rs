@@ -8,10 +8,13 @@ use futures::future::try_join_all;
 use serde_json::{Value, json};
 
 use crate::halt::Halt;
+use crate::wait::Checked;
 
 /// The same as Flux's, so that either can take over from the other.
 const MANAGER: &str = "kustomize-controller";
 const AT_ONCE: usize = 4;
+/// On a namespace, the `<namespace>/<name>` of the Kustomization that created it. No other prunes it.
+const CREATED_BY: &str = "farside.dev/created-by";
 
 fn is_foundation(kind: &Kind) -> bool {
     kind.is(&kinds::NAMESPACE) || kind.is(&kinds::CRD)
@@ -73,6 +76,10 @@ impl<'a> Applier<'a> {
         Self { cluster, owner: owner.reference(), spec }
     }
 
+    fn creator(&self) -> String {
+        format!("{}/{}", self.owner.namespace, self.owner.name)
+    }
+
     /// Whether a refusal is to be got past by making the object anew. Flux does so for any invalid
     /// object, which would lose a good one to a typing error.
     fn replaces(&self, manifest: &Value, error: &ClusterError) -> bool {
@@ -114,6 +121,18 @@ impl<'a> Applier<'a> {
                 .into_iter()
                 .for_each(|parts| parts.retain(|_, part| *part != json!({})));
             merge_values(manifest, json!({"metadata": common}));
+            if name.kind.is(&kinds::NAMESPACE) {
+                let creator = match self.cluster.get(&name).await.map_err(|e| failure(&name, &e))? {
+                    Some(live) => live.annotation(CREATED_BY).map(String::from),
+                    None => Some(self.creator()),
+                };
+                if let Some(creator) = creator {
+                    merge_values(
+                        manifest,
+                        json!({"metadata": {"annotations": {CREATED_BY: creator}}}),
+                    );
+                }
+            }
             if let (false, Some(metadata)) = (is_namespaced, manifest["metadata"].as_object_mut()) {
                 metadata.remove("namespace");
             }
@@ -141,7 +160,7 @@ impl<'a> Applier<'a> {
     }
 
     /// Gives the objects that were not skipped.
-    pub async fn apply(&self, manifests: &[Value]) -> Result<Vec<ObjectRef>, Halt> {
+    pub async fn apply(&self, manifests: &[Value]) -> Result<Vec<Checked>, Halt> {
         let mut applied = Vec::new();
         for some in
             manifests.chunk_by(|a, b| rank(a) == rank(b)).flat_map(|equals| equals.chunks(AT_ONCE))
@@ -172,7 +191,7 @@ impl<'a> Applier<'a> {
             }))
     }
 
-    async fn apply_one(&self, manifest: &Value) -> Result<Option<ObjectRef>, Halt> {
+    async fn apply_one(&self, manifest: &Value) -> Result<Option<Checked>, Halt> {
         let name = ObjectRef::of_manifest(manifest);
         let apply = async {
             if self.skips(&name, manifest).await? {
@@ -197,12 +216,14 @@ impl<'a> Applier<'a> {
             Ok(true)
         };
         let is_applied = apply.await.map_err(|error| failure(&name, &error))?;
-        Ok(is_applied.then_some(name))
+        Ok(is_applied.then(|| Checked::of_manifest(manifest)))
     }
 
-    /// Deletes those of `objects` that still carry our labels and do not ask to be kept.
-    pub async fn prune(&self, mut objects: Vec<ObjectRef>) -> Result<(), Halt> {
+    /// Deletes those of `objects` that still carry our labels and do not ask to be kept. Gives the
+    /// namespaces that stay because someone else created them.
+    pub async fn prune(&self, mut objects: Vec<ObjectRef>) -> Result<Vec<ObjectRef>, Halt> {
         objects.sort_by_key(|name| is_foundation(&name.kind));
+        let mut foreign = Vec::new();
         for name in objects {
             let failed = |error| {
                 Halt::at_target(Reason::PruneFailed, format_args!("cannot delete {name}"), &error)
@@ -211,12 +232,19 @@ impl<'a> Applier<'a> {
             let is_ours = live.label(KUSTOMIZATION_NAME) == Some(&self.owner.name)
                 && live.label(KUSTOMIZATION_NAMESPACE) == Some(&self.owner.namespace);
             let keeps = [("prune", "disabled"), ("reconcile", "disabled"), ("ssa", "ignore")];
-            if is_ours && !keeps.iter().any(|(key, value)| asks(&json!(live.metadata), key, value))
+            if !is_ours || keeps.iter().any(|(key, value)| asks(&json!(live.metadata), key, value))
             {
+                continue;
+            }
+            if name.kind.is(&kinds::NAMESPACE)
+                && live.annotation(CREATED_BY) != Some(&self.creator())
+            {
+                foreign.push(name);
+            } else {
                 self.cluster.delete(&name).await.map_err(failed)?;
             }
         }
-        Ok(())
+        Ok(foreign)
     }
 }
 

@@ -7,6 +7,7 @@
 
 use std::collections::BTreeSet;
 
+use farside_manifest::to_flow_yaml;
 use farside_manifest::{Tree, clean_path, objects_in, parse_document, parse_rendered};
 use serde_json::{Value, json};
 
@@ -81,6 +82,9 @@ pub(super) fn confine(source: &Tree, folder: &str, additions: &Value) -> Result<
     };
     for (field, added) in additions.as_object().into_iter().flatten() {
         match (&mut kustomization[field], added) {
+            (Value::Array(own), Value::Array(added)) if field == "images" => {
+                added.iter().for_each(|image| merge_image(own, image));
+            }
             (Value::Array(own), Value::Array(added)) => own.extend(added.iter().cloned()),
             (own, added) => *own = added.clone(),
         }
@@ -106,6 +110,22 @@ pub(super) fn confine(source: &Tree, folder: &str, additions: &Value) -> Result<
     })
 }
 
+/// A second entry for one image would not match it once the first has renamed it.
+fn merge_image(images: &mut Vec<Value>, added: &Value) {
+    let same = images.iter_mut().find(|image| image["name"] == added["name"]);
+    let Some(image) = same.and_then(Value::as_object_mut) else {
+        return images.push(added.clone());
+    };
+    let given = |field| added[field].as_str().filter(|text| !text.is_empty());
+    // A digest would win over a new tag.
+    if given("newTag").or(given("digest")).is_some() {
+        image.retain(|field, _| field != "newTag" && field != "digest");
+    }
+    for field in ["newName", "newTag", "digest"] {
+        image.extend(given(field).map(|text| (field.to_owned(), text.into())));
+    }
+}
+
 fn join(folder: &str, name: &str) -> String {
     format!("{folder}/{name}").trim_start_matches('/').into()
 }
@@ -122,13 +142,24 @@ fn kustomization_in(source: &Tree, folder: &str) -> Option<String> {
     NAMES.iter().map(|name| join(folder, name)).find(|path| source.get(path).is_some())
 }
 
-/// Every manifest below a folder that is not hidden; a folder with a kustomization counts as one.
+/// Tools keep their settings in hidden YAML files. One that does not parse may be a manifest.
+fn is_hidden_setting(path: &str, content: &[u8]) -> bool {
+    let is_manifest =
+        |document: &Value| !document["kind"].is_null() || !document["apiVersion"].is_null();
+    path.split('/').any(|part| part.starts_with('.'))
+        && is_yaml(path)
+        && parse_rendered(content).is_ok_and(|documents| !documents.iter().any(is_manifest))
+        && !NAMES.contains(&file_name(path))
+}
+
+/// Every manifest below a folder; a folder with a kustomization counts as one.
 fn generate(source: &Tree, folder: &str) -> BTreeSet<String> {
-    let relative =
-        source.under(folder).map(|(path, _)| path[folder.len()..].trim_start_matches('/'));
-    let visible = relative.filter(|path| !path.split('/').any(|part| part.starts_with('.')));
-    visible
-        .filter_map(|path| {
+    let relative = source
+        .under(folder)
+        .map(|(path, content)| (path[folder.len()..].trim_start_matches('/'), content));
+    relative
+        .filter(|(path, content)| !is_hidden_setting(path, content))
+        .filter_map(|(path, _)| {
             let mut above = path.match_indices('/').map(|(end, _)| &path[..end]);
             let own = above.find(|inner| kustomization_in(source, &join(folder, inner)).is_some());
             own.or(is_yaml(path).then_some(path)).map(|resource| format!("./{resource}"))
@@ -179,7 +210,7 @@ impl Walk<'_> {
         kustomization: &Value,
         depth: usize,
     ) -> Result<(), String> {
-        self.files.insert(path, kustomization.to_string()).map_err(|e| e.to_string())?;
+        self.files.insert(path, to_flow_yaml(kustomization)).map_err(|e| e.to_string())?;
         for (field, value) in kustomization.as_object().into_iter().flatten() {
             let field = field.as_str();
             let mut named = Vec::new();
@@ -281,6 +312,7 @@ mod tests {
             source.insert(path, MAP).unwrap();
         }
         source.insert("app/own/kustomization.yaml", "resources: [c.yaml]").unwrap();
+        source.insert("app/.lint.yaml", "rules: {}").unwrap();
         source.insert("base/broken.yaml", "a: [").unwrap();
         source.insert("rogue/kustomization.yaml", "crds: [/etc/passwd]").unwrap();
         if let Some(kustomization) = kustomization {
@@ -296,9 +328,29 @@ mod tests {
             serde_json::from_slice(files.get("app/kustomization.yaml").unwrap()).unwrap();
         assert_eq!(
             generated,
-            json!({"namespace": "edge", "resources": ["./a.yaml", "./deep/b.yml", "./own"]})
+            json!({"namespace": "edge", "resources": ["./.hidden/d.yaml", "./a.yaml", "./deep/b.yml", "./own"]})
         );
         assert_eq!(files.get("base/e.yaml"), None);
+    }
+
+    #[test]
+    fn an_image_of_the_spec_is_merged_into_the_kustomizations_own() {
+        let own = json!({"name": "a", "newName": "b", "digest": "sha256:1"});
+        for (added, expected) in [
+            (
+                json!({"name": "a", "newTag": "2"}),
+                json!([{"name": "a", "newName": "b", "newTag": "2"}]),
+            ),
+            (
+                json!({"name": "a", "newName": "c"}),
+                json!([{"name": "a", "newName": "c", "digest": "sha256:1"}]),
+            ),
+            (json!({"name": "b", "newTag": "2"}), json!([own, {"name": "b", "newTag": "2"}])),
+        ] {
+            let mut images = vec![own.clone()];
+            merge_image(&mut images, &added);
+            assert_eq!(json!(images), expected);
+        }
     }
 
     #[test]

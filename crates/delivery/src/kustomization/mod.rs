@@ -13,6 +13,7 @@ use farside_api::flux::{
     given,
 };
 use farside_api::{GoDuration, Kind, Object, ObjectRef, READY, RECONCILING, Truth, kinds};
+use farside_cluster::Cluster;
 use farside_cluster::{Live, Objects};
 use serde::Deserialize;
 use serde_json::Value;
@@ -26,6 +27,8 @@ use crate::dependencies;
 use crate::driver::{Delivery, Outcome};
 use crate::halt::Halt;
 use crate::source::Available;
+use crate::target::Delivered;
+use crate::wait::Checked;
 use crate::wait::{Progress, Wait};
 
 type Pass<'a> = crate::pass::Pass<'a, KustomizationStatus>;
@@ -72,7 +75,10 @@ impl Delivery for Kustomization {
         let fillings = Fillings { variables, decryptor };
         if begins {
             self.wait = None;
-            dependencies::check(pass, |dependency| lags(dependency, &name, revision)).await?;
+            dependencies::check(pass, is_new(pass, revision), |dependency| {
+                lags(dependency, &name, revision)
+            })
+            .await?;
         } else if self.wait.is_none() {
             return Ok(Outcome::Idle);
         }
@@ -122,15 +128,16 @@ impl Delivery for Kustomization {
     }
 
     async fn withdraw(pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
-        let policy = spec.deletion_policy;
-        if policy == DeletionPolicy::Orphan
-            || (policy == DeletionPolicy::MirrorPrune && !spec.prune)
-        {
+        if !prunes_on_deletion(spec) {
             return Ok(Outcome::Done);
         }
-        let site = pass.target(Reason::ReconciliationFailed).await?;
+        let Some(access) = pass.access_for_deletion().await? else {
+            pass.leave_behind("that Secret is gone").await;
+            return Ok(Outcome::Done);
+        };
+        let site = pass.target_by(&access, Reason::ReconciliationFailed).await?;
         if pass.begins("withdraw") {
-            Applier::new(site.cluster(), &pass.object, spec).prune(inventory(&pass.status)).await?;
+            prune(pass, spec, site.cluster(), inventory(&pass.status)).await?;
         } else if pass.schedule.due.is_some() {
             return Ok(Outcome::Idle);
         }
@@ -139,10 +146,8 @@ impl Delivery for Kustomization {
         let waited =
             Duration::try_from(jiff::Timestamp::now().duration_since(deleted)).unwrap_or_default();
         // As in Flux, it lets go at the timeout.
-        if let Some(left) = spec
-            .timeout()
-            .checked_sub(waited)
-            .filter(|_| policy == DeletionPolicy::WaitForTermination)
+        if let Some(left) =
+            termination_timeout(pass, spec).await?.and_then(|timeout| timeout.checked_sub(waited))
         {
             for name in inventory(&pass.status) {
                 let live = site
@@ -162,6 +167,70 @@ impl Delivery for Kustomization {
         }
         Ok(Outcome::Done)
     }
+}
+
+fn prunes_on_deletion(spec: &KustomizationSpec) -> bool {
+    match spec.deletion_policy {
+        DeletionPolicy::Orphan => false,
+        DeletionPolicy::MirrorPrune => spec.prune,
+        DeletionPolicy::Delete | DeletionPolicy::WaitForTermination => true,
+    }
+}
+
+/// How long a deletion waits for its objects to go. A dependency that is deleted with it waits for
+/// this one, and so for them.
+async fn termination_timeout(
+    pass: &Pass<'_>,
+    spec: &KustomizationSpec,
+) -> Result<Option<Duration>, Halt> {
+    let mut waits = spec.deletion_policy == DeletionPolicy::WaitForTermination;
+    for name in dependencies::dependencies_of(&pass.object) {
+        waits |= pass
+            .referred(&name)
+            .await
+            .is_ok_and(|found| found.is_some_and(|found| found.is_deleting()));
+    }
+    let grace = (!spec.depends_on.is_empty()).then_some(dependencies::DELETION_GRACE);
+    Ok(waits.then(|| spec.timeout()).or(grace))
+}
+
+async fn prune(
+    pass: &Pass<'_>,
+    spec: &KustomizationSpec,
+    cluster: &Cluster,
+    objects: Vec<ObjectRef>,
+) -> Result<(), Halt> {
+    for name in Applier::new(cluster, &pass.object, spec).prune(objects).await? {
+        let message =
+            format!("left {name} on {}: this Kustomization did not create it", cluster.name());
+        pass.subject.report_left_behind(pass.observer, &message).await;
+    }
+    Ok(())
+}
+
+/// After a change of `kubeConfig`, does to the cluster that it was on what a deletion would.
+async fn leave_old_cluster(
+    pass: &mut Pass<'_>,
+    spec: &KustomizationSpec,
+    cluster: &Cluster,
+) -> Result<(), Halt> {
+    let objects = inventory(&pass.status);
+    let delivered = pass.locate(cluster, &objects).await?;
+    match &delivered {
+        Delivered::Here | Delivered::Nowhere => {}
+        Delivered::On(old) if prunes_on_deletion(spec) => prune(pass, spec, old, objects).await?,
+        Delivered::On(_) => pass.leave_behind("spec.prune or spec.deletionPolicy keeps them").await,
+        Delivered::OutOfReach(why) => pass.leave_behind(why).await,
+    }
+    if !matches!(delivered, Delivered::Here) {
+        pass.status.inventory = None;
+    }
+    pass.status.delivered_to = Some(pass.delivered_to(cluster));
+    Ok(())
+}
+
+fn is_new(pass: &Pass<'_>, revision: &str) -> bool {
+    !pass.is_observed() || pass.status.last_applied_revision.as_deref() != Some(revision)
 }
 
 fn inventory(status: &KustomizationStatus) -> Vec<ObjectRef> {
@@ -185,8 +254,7 @@ async fn start_round(
     site: &Live<'_>,
 ) -> Result<Wait, Halt> {
     let revision = &source.artifact.revision;
-    let is_new =
-        !pass.is_observed() || pass.status.last_applied_revision.as_ref() != Some(revision);
+    let is_new = is_new(pass, revision);
     let is_retry = pass.has_reason(RECONCILING, Reason::ProgressingWithRetry)
         && pass.status.last_attempted_revision.as_ref() == Some(revision);
     pass.status.last_attempted_revision = Some(revision.clone());
@@ -198,6 +266,7 @@ async fn start_round(
     }
 
     let manifests = build::build(pass.engine, &pass.tools(), source, spec, fillings).await?;
+    leave_old_cluster(pass, spec, site.cluster()).await?;
     let applied =
         tokio::time::timeout(spec.timeout(), apply_all(pass, spec, site, manifests, is_new)).await;
     let applied = applied.map_err(|_| {
@@ -207,7 +276,16 @@ async fn start_round(
     })??;
     let namespace = given(&spec.target_namespace).unwrap_or(pass.object.namespace());
     let checked = spec.health_checks.iter().map(|check| check.seen_from(namespace));
-    let awaited = if spec.wait { applied } else { checked.collect() };
+    // A Job that it has just applied may be gone already.
+    let checked = checked.map(|name| {
+        applied
+            .iter()
+            .find(|applied| applied.name.is(&name))
+            .cloned()
+            .unwrap_or(Checked::named(name))
+    });
+    let checked: Vec<_> = checked.collect();
+    let awaited = if spec.wait { applied } else { checked };
     Wait::begin(site, awaited, pass.health_rules()?, spec.timeout(), Reason::HealthCheckFailed)
         .await
 }
@@ -219,7 +297,7 @@ async fn apply_all(
     site: &Live<'_>,
     manifests: Vec<Value>,
     is_new: bool,
-) -> Result<Vec<ObjectRef>, Halt> {
+) -> Result<Vec<Checked>, Halt> {
     let (applier, earlier) =
         (Applier::new(site.cluster(), &pass.object, spec), inventory(&pass.status));
     let (mut wanted, mut applied) = (Vec::new(), Vec::new());
@@ -237,17 +315,8 @@ async fn apply_all(
         applied.extend(applier.apply(&stage).await?);
     }
     if spec.prune {
-        let same = |a: &ObjectRef, b: &ObjectRef| {
-            a.name == b.name && a.namespace == b.namespace && a.kind.is(&b.kind)
-        };
-        applier
-            .prune(
-                earlier
-                    .into_iter()
-                    .filter(|old| !wanted.iter().any(|new| same(old, new)))
-                    .collect(),
-            )
-            .await?;
+        let dropped = earlier.into_iter().filter(|old| !wanted.iter().any(|new| old.is(new)));
+        prune(pass, spec, site.cluster(), dropped.collect()).await?;
     }
     pass.status.inventory = Some(Inventory::of(&wanted));
     Ok(applied)

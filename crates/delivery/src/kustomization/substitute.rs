@@ -132,7 +132,13 @@ impl Variables {
         } else {
             None
         };
-        let value = self.values.get(name).map_or("", String::as_str);
+        let value = self.values.get(name).map(String::as_str);
+        if value.is_none() && !operator.ends_with(['-', '=']) && text.starts_with('}') {
+            return Err(format!(
+                "the variable {name} is not set; set it, give it a default as in ${{{name}:=text}}, or write $${{ to keep it as it is"
+            ));
+        }
+        let value = value.unwrap_or_default();
         let result = apply(operator, value, &first, second.as_deref())
             .filter(|_| take(text, "}"))
             .ok_or_else(bad)?;
@@ -215,7 +221,7 @@ mod tests {
     #[test]
     fn each_form_gives_what_flux_gives() {
         for (text, expected) in [
-            ("${host} $host ${unset}. ${again}", "upf.edge.example $host . ${host}"),
+            ("${host} $host ${unset:=}.  ${again}", "upf.edge.example $host . ${host}"),
             (r"$${host} a\\b", r"${host} a\\b"),
             ("${unset:=a/b} ${host:-x} ${unset=${host:0:3}}", "a/b upf.edge.example upf"),
             (
@@ -232,6 +238,12 @@ mod tests {
             ),
         ] {
             assert_eq!(expand(text).unwrap(), expected);
+        }
+        for unset in ["${unset}", "${#unset}", "${unset^^}", "${unset/a/b}", "${host:-${unset}}"] {
+            assert!(
+                expand(unset).unwrap_err().contains("the variable unset is not set"),
+                "{unset}"
+            );
         }
         for bad in ["${host", "${}", "${a.b}", "${host:?gone}", "${list[@]}"] {
             assert!(expand(bad).unwrap_err().contains("$${"), "{bad}");

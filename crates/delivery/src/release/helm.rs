@@ -9,6 +9,7 @@ use farside_api::flux::{
 use farside_api::{GoDuration, ObjectRef};
 use farside_cluster::helm_storage::Release;
 use farside_cluster::{Cluster, ClusterError};
+use farside_manifest::{Integers, to_flow_yaml};
 use serde_json::Value;
 
 use super::chart::Package;
@@ -40,6 +41,7 @@ pub(super) struct Change<'a> {
     pub action: ReleaseAction,
     pub package: &'a Package,
     pub values: &'a Value,
+    pub integers: &'a Integers,
     /// The revision that it follows.
     pub over: Option<&'a Release>,
 }
@@ -75,10 +77,14 @@ impl<'a> Run<'a> {
         self
     }
 
-    fn with_chart(mut self, archive: &[u8], values: &Value) -> Self {
-        self.files =
-            vec![("chart.tgz", archive.into()), ("values.json", values.to_string().into())];
-        self.with("./chart.tgz").with("--values=values.json")
+    fn with_chart(mut self, archive: &[u8], change: &Change) -> Self {
+        self.files = vec![
+            ("chart.tgz", archive.into()),
+            ("values.json", to_flow_yaml(change.values).into()),
+        ];
+        self = self.with("./chart.tgz").with("--values=values.json");
+        self.flags.extend(change.integers.flags());
+        self
     }
 
     /// As in Flux, conflicts on the server are always forced, and `force` matters only off it.
@@ -136,7 +142,7 @@ impl Helm<'_> {
         else {
             return Ok(());
         };
-        let run = Run::new(Tool::Helm, "template", timeout).with_chart(archive, change.values);
+        let run = Run::new(Tool::Helm, "template", timeout).with_chart(archive, change);
         let output = self
             .run(
                 run.with("--include-crds")
@@ -170,9 +176,14 @@ impl Helm<'_> {
         serde_json::from_slice(&output).map_err(|_| "helm's output is not JSON".into())
     }
 
-    /// Renders the change, and tells whether it has hooks that run once it is healthy.
+    /// Renders the change, spares the namespaces that it takes over, and tells whether it has hooks
+    /// that run once it is healthy.
     pub async fn rehearse(&self, change: &Change<'_>) -> Result<bool, String> {
         let release = self.render(change).await?;
+        if change.package.mentions.namespaces {
+            let rendered = Release::of_record(release.clone());
+            self.keep_foreign_namespaces(&rendered).await.map_err(|error| error.to_string())?;
+        }
         let event =
             if change.action == ReleaseAction::Install { "post-install" } else { "post-upgrade" };
         let hooks = release["hooks"].as_array().into_iter().flatten();
@@ -194,7 +205,7 @@ impl Helm<'_> {
         let is_install = change.action == ReleaseAction::Install;
         let run = Run::new(tool, if is_install { "install" } else { "upgrade" }, settings.timeout);
         Run { post_renderers: post_render::steps(self.spec), ..run }
-            .with_chart(&change.package.archive, change.values)
+            .with_chart(&change.package.archive, change)
             .applying(settings.server_side, change.over, !is_install && upgrade.force)
             .with("--skip-crds")
             .with_if(!settings.runs_hooks, "--no-hooks")

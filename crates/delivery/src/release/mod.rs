@@ -4,10 +4,12 @@ mod chart;
 mod drift;
 mod helm;
 mod history;
+mod namespaces;
 mod outage;
 mod plan;
 mod post_render;
 mod preview;
+mod quiet;
 mod relay;
 mod round;
 mod settings;
@@ -22,7 +24,8 @@ use farside_api::flux::{
     ReleaseState, given,
 };
 use farside_api::{Kind, kinds};
-use farside_cluster::AccessError;
+use farside_cluster::helm_storage::record_name;
+use tokio::time::Instant;
 
 use self::chart::{Choice, Known};
 use self::drift::Detector;
@@ -36,6 +39,7 @@ use self::values::Values;
 use crate::dependencies;
 use crate::driver::{Delivery, Outcome};
 use crate::halt::Halt;
+use crate::target::Delivered;
 
 type Pass<'a> = crate::pass::Pass<'a, HelmReleaseStatus>;
 
@@ -43,6 +47,8 @@ type Pass<'a> = crate::pass::Pass<'a, HelmReleaseStatus>;
 pub(crate) struct HelmRelease {
     chart: Option<Known>,
     awaited: Option<Awaited>,
+    /// The change that is waiting to be complete, and since when.
+    change: Option<(String, Instant)>,
 }
 
 impl Delivery for HelmRelease {
@@ -90,7 +96,17 @@ impl Delivery for HelmRelease {
             if database.is_some() {
                 sql::check_alone(pass, &address).await?;
             }
-            dependencies::check(pass, |_| None).await?;
+            let is_change = attempt(pass, &chart, &values) != last_attempt(&pass.status);
+            if is_change && !pass.status.history.is_empty() {
+                quiet::wait(
+                    pass,
+                    spec,
+                    format!("{:?}", attempt(pass, &chart, &values)),
+                    &mut self.change,
+                )
+                .await?;
+            }
+            dependencies::check(pass, is_change, |_| None).await?;
         } else if self.awaited.is_none() {
             return Ok(Outcome::Idle);
         }
@@ -104,6 +120,7 @@ impl Delivery for HelmRelease {
         };
         let mut is_forced = false;
         if begins {
+            leave_old_cluster(pass, &helm).await?;
             if let Some(old) = pass.status.address().filter(|old| *old != address) {
                 uninstall(pass, &Helm { address: &old, ..helm }).await?;
             }
@@ -121,20 +138,11 @@ impl Delivery for HelmRelease {
 
     async fn withdraw(pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
         let Some(address) = pass.status.address() else { return Ok(Outcome::Done) };
-        let target = pass
-            .engine
-            .clusters
-            .target(
-                pass.observer,
-                pass.object.namespace(),
-                &farside_api::flux::Access::of(&pass.object),
-            )
-            .await;
-        let cluster = match target {
-            // As in Flux: with the way to its cluster gone, the release is abandoned.
-            Err(AccessError::NoSecret(_)) => return Ok(Outcome::Done),
-            target => target.map_err(|error| Halt::no_access(Reason::RESTClientError, &error))?,
+        let Some(access) = pass.access_for_deletion().await? else {
+            pass.leave_behind("that Secret is gone").await;
+            return Ok(Outcome::Done);
         };
+        let cluster = pass.target_by(&access, Reason::RESTClientError).await?.cluster().clone();
         let database = Database::of(pass).await?;
         if !pass.begins("withdraw") {
             return Ok(Outcome::Idle);
@@ -157,7 +165,8 @@ impl Delivery for HelmRelease {
 async fn uninstall(pass: &mut Pass<'_>, helm: &Helm<'_>) -> Result<(), Halt> {
     let name = &helm.address.name;
     let is_kept = |state| state == ReleaseState::Uninstalled && helm.spec.uninstall.keep_history;
-    if helm.latest().await?.is_some_and(|latest| !is_kept(latest.state())) {
+    if let Some(mut latest) = helm.latest().await?.filter(|latest| !is_kept(latest.state())) {
+        helm.disown_kept_namespaces(&mut latest).await?;
         let failed =
             |why| Halt::Failed(Reason::UninstallFailed, format!("cannot uninstall {name}: {why}"));
         helm.uninstall()
@@ -165,6 +174,37 @@ async fn uninstall(pass: &mut Pass<'_>, helm: &Helm<'_>) -> Result<(), Halt> {
             .map_err(|why| helm.rule_out_outage(&why).err().unwrap_or_else(|| failed(why)))?;
     }
     pass.status.history.clear();
+    Ok(())
+}
+
+/// After a change of `kubeConfig`, uninstalls the release from the cluster that it was on.
+async fn leave_old_cluster(pass: &mut Pass<'_>, helm: &Helm<'_>) -> Result<(), Halt> {
+    if let Some(address) = pass.status.address() {
+        let revision = pass
+            .status
+            .history
+            .iter()
+            .find(|entry| !entry.status.is_pending())
+            .or(pass.status.history.first());
+        let objects = match helm.database {
+            Some(_) => pass.status.inventory.clone().unwrap_or_default().objects(),
+            None => Vec::from_iter(
+                revision.map(|revision| record_name(&address.storage_namespace, revision)),
+            ),
+        };
+        match pass.locate(helm.cluster, &objects).await? {
+            Delivered::Here => {}
+            Delivered::Nowhere => pass.status.history.clear(),
+            Delivered::On(old) => {
+                uninstall(pass, &Helm { cluster: &old, address: &address, ..*helm }).await?
+            }
+            Delivered::OutOfReach(why) => {
+                pass.leave_behind(&why).await;
+                pass.status.history.clear();
+            }
+        }
+    }
+    pass.status.delivered_to = Some(pass.delivered_to(helm.cluster));
     Ok(())
 }
 
@@ -185,9 +225,28 @@ fn check_names(address: &ReleaseAddress) -> Result<(), Halt> {
     Ok(())
 }
 
+/// A generation, a chart's version, and a digest of values.
+type Attempt = (Option<i64>, Option<String>, Option<String>);
+
+fn attempt(pass: &Pass<'_>, chart: &Choice, values: &Values) -> Attempt {
+    (Some(pass.object.generation()), Some(chart.version.clone()), Some(values.digest()))
+}
+
+fn last_attempt(status: &HelmReleaseStatus) -> Attempt {
+    (
+        status.last_attempted_generation,
+        status.last_attempted_revision.clone(),
+        status.last_attempted_config_digest.clone(),
+    )
+}
+
 /// Records what is being tried, and starts the count of failures anew if that is new or a reset
 /// is asked for. Tells whether an upgrade is forced.
 fn note_attempt(pass: &mut Pass<'_>, chart: &Choice, values: &Values) -> bool {
+    let attempt = attempt(pass, chart, values);
+    let earlier = last_attempt(&pass.status);
+    let is_hidden_change =
+        values.integers.any_inexact() && earlier.2.is_some() && earlier.2 != attempt.2;
     let (object, status) = (&pass.object, &mut pass.status);
     // Either counts only when it equals requestedAt, and only once.
     let is_asked = |annotation, handled: &mut Option<String>| {
@@ -199,12 +258,6 @@ fn note_attempt(pass: &mut Pass<'_>, chart: &Choice, values: &Values) -> bool {
         is_new
     };
     let is_reset = is_asked(RESET_AT, &mut status.last_handled_reset_at);
-    let attempt = (Some(object.generation()), Some(chart.version.clone()), Some(values.digest()));
-    let earlier = (
-        status.last_attempted_generation,
-        status.last_attempted_revision.take(),
-        status.last_attempted_config_digest.take(),
-    );
     if is_reset || attempt != earlier {
         (status.failures, status.install_failures, status.upgrade_failures) = (0, 0, 0);
     }
@@ -213,5 +266,5 @@ fn note_attempt(pass: &mut Pass<'_>, chart: &Choice, values: &Values) -> bool {
         status.last_attempted_revision,
         status.last_attempted_config_digest,
     ) = attempt;
-    is_asked(FORCE_AT, &mut status.last_handled_force_at)
+    is_asked(FORCE_AT, &mut status.last_handled_force_at) || is_hidden_change
 }

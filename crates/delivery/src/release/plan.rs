@@ -44,11 +44,16 @@ pub(super) fn plan(spec: &HelmReleaseSpec, facts: &Facts) -> Step {
     let [installs_again, upgrades_again] = [spec.install.strategy, spec.upgrade.strategy]
         .map(|strategy| retry_pause(strategy).is_some());
     let spent = |failures, retries| retries >= 0 && failures > retries;
-    let is_spent = !facts.is_forced
-        && ((spent(facts.install_failures, install.retries) && !installs_again)
-            || (spent(facts.upgrade_failures, upgrade.retries) && !upgrades_again));
-    let attempt =
-        |action| if is_spent { Step::GiveUp(Reason::RetriesExceeded) } else { Step::Act(action) };
+    let installs_are_spent =
+        !facts.is_forced && spent(facts.install_failures, install.retries) && !installs_again;
+    let upgrades_are_spent =
+        !facts.is_forced && spent(facts.upgrade_failures, upgrade.retries) && !upgrades_again;
+    // A failed upgrade that was uninstalled must not leave the site with nothing.
+    let is_spent =
+        |action| installs_are_spent || (upgrades_are_spent && action == ReleaseAction::Upgrade);
+    let attempt = |action| {
+        if is_spent(action) { Step::GiveUp(Reason::RetriesExceeded) } else { Step::Act(action) }
+    };
     let Some(latest) = facts.latest else { return attempt(ReleaseAction::Install) };
     match latest.state {
         ReleaseState::Uninstalled => attempt(ReleaseAction::Install),
@@ -62,8 +67,10 @@ pub(super) fn plan(spec: &HelmReleaseSpec, facts: &Facts) -> Step {
         ReleaseState::Deployed if latest.is_confirmed => Step::Rest,
         ReleaseState::Deployed => Step::AwaitHealth,
         ReleaseState::Failed | ReleaseState::Superseded | ReleaseState::Unknown => {
-            let only_retries =
-                if facts.upgrade_failures > 0 { upgrades_again } else { installs_again };
+            let is_install =
+                facts.upgrade_failures == 0 || (facts.install_failures > 0 && !facts.was_upgrading);
+            let failed = if is_install { ReleaseAction::Install } else { ReleaseAction::Upgrade };
+            let only_retries = if is_install { installs_again } else { upgrades_again };
             if facts.is_forced
                 || only_retries
                 || facts.install_failures + facts.upgrade_failures == 0
@@ -77,15 +84,17 @@ pub(super) fn plan(spec: &HelmReleaseSpec, facts: &Facts) -> Step {
                     ReleaseAction::Upgrade
                 });
             }
-            let (remedy, undoes_last) = match facts.upgrade_failures {
-                0 => (Remedy::Uninstall, install.remediate_last_failure.unwrap_or(false)),
-                _ => (
+            let (remedy, undoes_last) = match failed {
+                ReleaseAction::Install => {
+                    (Remedy::Uninstall, install.remediate_last_failure.unwrap_or(false))
+                }
+                ReleaseAction::Upgrade => (
                     upgrade.strategy,
                     upgrade.remediate_last_failure.unwrap_or(upgrade.retries > 0),
                 ),
             };
             match (remedy, facts.good_revision) {
-                _ if is_spent && !undoes_last => Step::GiveUp(Reason::RetriesExceeded),
+                _ if is_spent(failed) && !undoes_last => Step::GiveUp(Reason::RetriesExceeded),
                 (Remedy::Uninstall, _) => Step::Uninstall,
                 (Remedy::Rollback, Some(revision)) => Step::Rollback(revision),
                 (Remedy::Rollback, None) => Step::GiveUp(Reason::MissingRollbackTarget),
@@ -140,6 +149,19 @@ mod tests {
         ] {
             assert_eq!(plan(&spec(retries), &facts), expected, "{retries} retries, {facts:?}");
         }
+    }
+
+    #[test]
+    fn an_upgrade_that_is_remedied_by_an_uninstall_is_installed_again() {
+        let remediation = json!({"strategy": "uninstall", "remediateLastFailure": true});
+        let spec =
+            serde_json::from_value(json!({"upgrade": {"remediation": remediation}})).unwrap();
+        let failed =
+            Facts { upgrade_failures: 1, was_upgrading: true, ..stored(Failed, true, false) };
+        assert_eq!(plan(&spec, &failed), Step::Uninstall);
+        assert_eq!(plan(&spec, &Facts { latest: None, ..failed }), Step::Act(Install));
+        let installed = Facts { install_failures: 1, was_upgrading: false, ..failed };
+        assert_eq!(plan(&spec, &installed), Step::GiveUp(Reason::RetriesExceeded));
     }
 
     #[test]

@@ -45,7 +45,7 @@ pub(super) fn install(home: &Path, kustomize: &Path, steps: &[Value]) -> std::io
     let write = |path: String, content: &Value| {
         let path = home.join(path);
         std::fs::create_dir_all(path.parent().unwrap_or(home))?;
-        std::fs::write(path, content.to_string())
+        std::fs::write(path, farside_manifest::to_flow_yaml(content))
     };
     for (index, step) in steps.iter().enumerate() {
         write(format!("{STEPS}/{index}/kustomization.yaml"), step)?;

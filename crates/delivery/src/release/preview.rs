@@ -6,6 +6,7 @@ use farside_api::Object;
 use farside_api::flux::{HelmReleaseSpec, ReleaseAction, ReleaseState};
 use farside_cluster::Cluster;
 use farside_cluster::helm_storage::Release;
+use farside_manifest::Integers;
 use farside_manifest::Tree;
 use serde_json::Value;
 
@@ -21,6 +22,7 @@ pub async fn preview(
     release: &Object,
     archive: &[u8],
     values: &Value,
+    integers: &Integers,
     over: Option<&Release>,
 ) -> Result<Release, String> {
     let spec: HelmReleaseSpec = release.spec().map_err(|error| error.to_string())?;
@@ -35,5 +37,7 @@ pub async fn preview(
         spec: &spec,
         database: None,
     };
-    helm.render(&Change { action, package: &package, values, over }).await.map(Release::of_record)
+    helm.render(&Change { action, package: &package, values, integers, over })
+        .await
+        .map(Release::of_record)
 }

@@ -22,6 +22,7 @@ use super::values::Values;
 use super::{Pass, history, post_render};
 use crate::driver::Outcome;
 use crate::halt::Halt;
+use crate::wait::Checked;
 use crate::wait::{Progress, Wait};
 
 /// Unlock, remedy, act, wait, remedy, and a verdict. More means that someone else is at work.
@@ -114,7 +115,7 @@ impl Round<'_, '_> {
                     self.helm.mark_failed(&mut latest, "Left pending by a helm that died").await?;
                 }
                 (Step::Rollback(revision), latest) => self.roll_back(revision, latest).await?,
-                (Step::Uninstall, _) => self.uninstall().await?,
+                (Step::Uninstall, latest) => self.uninstall(latest).await?,
                 (Step::AwaitHealth | Step::Unlock, None) => break,
             }
         }
@@ -280,12 +281,19 @@ impl Round<'_, '_> {
             .fetch(self.pass, self.helm.spec, Settings::of(self.helm.spec, action).checks_schema)
             .await?;
         package.mentions.note(&values.to_string());
-        let change = Change { action, package: &package, values, over: over.as_ref() };
+        let change = Change {
+            action,
+            package: &package,
+            values,
+            integers: &self.values.integers,
+            over: over.as_ref(),
+        };
         self.pass.status.last_attempted_release_action = Some(action);
 
         self.helm.apply_crds(&change).await.map_err(|why| self.refused(&why))?;
         // A retry is rehearsed too, so that a chart that does not render costs no more writes.
         let rehearses = (package.mentions.hooks && package.mentions.post_hooks)
+            || package.mentions.namespaces
             || self.pass.status.failures > 0;
         let has_post_hooks =
             rehearses && self.helm.rehearse(&change).await.map_err(|why| self.refused(&why))?;
@@ -377,8 +385,9 @@ impl Round<'_, '_> {
     async fn begin_wait(&mut self, release: &Release) -> Result<Awaited, Halt> {
         let (settings, snapshot) =
             (Settings::of(self.helm.spec, self.action()), release.snapshot());
-        let mut objects = release.objects().map_err(storage_error)?;
-        objects.retain(|name| {
+        let manifests = release.manifests().map_err(storage_error)?;
+        let mut objects: Vec<_> = manifests.iter().map(Checked::of_manifest).collect();
+        objects.retain(|Checked { name, .. }| {
             settings.waits && (settings.waits_for_jobs || !name.kind.is(&kinds::JOB))
         });
         let pending = Snapshot { status: terms(self.action()).pending, ..snapshot.clone() };
@@ -472,7 +481,10 @@ impl Round<'_, '_> {
         Ok(())
     }
 
-    async fn uninstall(&mut self) -> Result<(), Halt> {
+    async fn uninstall(&mut self, latest: Option<Release>) -> Result<(), Halt> {
+        if let Some(mut latest) = latest {
+            self.helm.disown_kept_namespaces(&mut latest).await?;
+        }
         let outcome = self.helm.uninstall().await;
         self.note_remedy(
             outcome,

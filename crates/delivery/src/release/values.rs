@@ -1,28 +1,41 @@
 //! A release's values.
 
-use farside_api::flux::{HelmReleaseSpec, MOSTLY_PUBLIC, Reason, ValuesKind, ValuesRef, given};
-use farside_api::sha256_hex;
+use std::collections::BTreeSet;
+
+use farside_api::flux::{
+    HelmReleaseSpec, MASKED_PATHS, MOSTLY_PUBLIC, Reason, ValuesKind, ValuesRef, given,
+};
+use farside_api::{Object, sha256_hex};
 use farside_cluster::data_of;
-use farside_manifest::{SetMode, leaves, merge_values, parse_document, set_values};
+use farside_manifest::{
+    Integers, Secrets, SetMode, leaves, merge_values, parse_document, set_values, with_floats,
+};
 use serde_json::{Value, json};
 
 use super::Pass;
 use crate::halt::Halt;
-use farside_manifest::Secrets;
 
 pub(super) struct Values {
     pub merged: Value,
+    /// Those that a `targetPath` gave. As in Flux, every other number is a float.
+    pub integers: Integers,
     pub secrets: Secrets,
+}
+
+/// One entry of `valuesFrom`.
+struct Layer {
+    values: Value,
+    /// For one with a `targetPath`, what `--set` would be given.
+    assignment: Option<(String, SetMode)>,
 }
 
 impl Values {
     pub async fn of(pass: &Pass<'_>, spec: &HelmReleaseSpec) -> Result<Self, Halt> {
-        let mut values = Self { merged: json!({}), secrets: Secrets::default() };
+        let mut layers = Vec::new();
+        let mut secrets = Secrets::default();
         for from in &spec.values_from {
-            let (name, key) = (
-                from.kind.named(pass.object.namespace(), &from.name),
-                given(&from.values_key).unwrap_or("values.yaml"),
-            );
+            let name = from.kind.named(pass.object.namespace(), &from.name);
+            let key = given(&from.values_key).unwrap_or("values.yaml");
             let fault = |why: String| {
                 Halt::Blocked(Reason::ValuesError, format!("spec.valuesFrom: {name} {why}"))
             };
@@ -31,27 +44,26 @@ impl Values {
             if found.is_none() {
                 found = pass.engine.clusters.hub().get(&name).await?.map(Into::into);
             }
-            let text = match found.as_ref().map(|found| data_of(found, key)) {
-                Some(Some(text)) => text,
+            let (text, holder) = match found.map(|found| (data_of(&found, key), found)) {
+                Some((Some(text), holder)) => (text, holder),
                 _ if from.optional => continue,
-                Some(None) => {
+                Some(_) => {
                     return Err(fault(format!("has no key {key}; add it, or set valuesKey")));
                 }
                 None => return Err(fault("does not exist; create it, or mark it optional".into())),
             };
-            let layer = lay(&mut values.merged, from, &text)
-                .map_err(|why| fault(format!("under {key}: {why}")))?;
-            if found.is_some_and(|found| found.annotation(MOSTLY_PUBLIC) == Some("true")) {
-                leaves(&layer)
-                    .values()
-                    .filter(|leaf| leaf.is_secret)
-                    .for_each(|leaf| values.secrets.note(leaf.value));
-            } else if from.kind == ValuesKind::Secret {
-                values.secrets.note(&layer);
+            let layer =
+                Layer::read(from, &text).map_err(|why| fault(format!("under {key}: {why}")))?;
+            if from.kind == ValuesKind::Secret {
+                note_secrets(&mut secrets, &holder, &layer.values);
             }
+            layers.push(layer);
         }
-        merge_values(&mut values.merged, spec.values.clone().into());
-        Ok(values)
+        let inline = spec.values.clone().into();
+        let has_integers = layers.iter().any(|layer| layer.assignment.is_some());
+        let integers = has_integers.then(|| Integers::of(&combine(&layers, &inline, with_floats)));
+        let merged = combine(&layers, &inline, Value::clone);
+        Ok(Self { merged, integers: integers.unwrap_or_default(), secrets })
     }
 
     pub fn digest(&self) -> String {
@@ -59,31 +71,130 @@ impl Values {
     }
 }
 
-/// Lays one entry's text over `values`, and gives what it added.
-fn lay(values: &mut Value, from: &ValuesRef, text: &[u8]) -> Result<Value, String> {
-    let Some(path) = given(&from.target_path) else {
-        return match parse_document(text).map_err(|error| error.to_string())? {
-            _ if from.literal => Err("literal needs a targetPath".into()),
-            Value::Null => Ok(Value::Null),
-            layer @ Value::Object(_) => {
-                merge_values(values, layer.clone());
-                Ok(layer)
-            }
-            _ => Err("it must hold a map of values, unless targetPath says where it goes".into()),
+/// All of a user's Secret is masked. One that an App made says which of its values are secret.
+fn note_secrets(secrets: &mut Secrets, holder: &Object, values: &Value) {
+    let listed = data_of(holder, MASKED_PATHS)
+        .and_then(|paths| serde_json::from_slice::<BTreeSet<String>>(&paths).ok());
+    let is_mostly_public = holder.annotation(MOSTLY_PUBLIC) == Some("true");
+    for (path, leaf) in leaves(values) {
+        let is_secret = match &listed {
+            Some(paths) => paths.contains(&path),
+            None => leaf.is_secret || !is_mostly_public,
         };
-    };
-    let text = String::from_utf8_lossy(text);
-    let is_quoted =
-        ['"', '\''].iter().any(|quote| text.starts_with(*quote) && text.ends_with(*quote));
-    let (text, mode) = match () {
-        () if from.literal => (&*text, SetMode::Literal),
-        () if is_quoted => (text.trim_matches(['"', '\'']), SetMode::Text),
-        () => (&*text, SetMode::Typed),
-    };
-    let mut alone = json!({});
-    for values in [values, &mut alone] {
-        set_values(values, &format!("{path}={text}"), mode)
-            .map_err(|error| format!("{error}, or set literal"))?;
+        if is_secret {
+            secrets.note(leaf.value);
+        }
     }
-    Ok(alone)
+}
+
+impl Layer {
+    fn read(from: &ValuesRef, text: &[u8]) -> Result<Self, String> {
+        let Some(path) = given(&from.target_path) else {
+            return match parse_document(text).map_err(|error| error.to_string())? {
+                _ if from.literal => Err("literal needs a targetPath".into()),
+                Value::Null => Ok(Self { values: json!({}), assignment: None }),
+                values @ Value::Object(_) => Ok(Self { values, assignment: None }),
+                _ => {
+                    Err("it must hold a map of values, unless targetPath says where it goes".into())
+                }
+            };
+        };
+        let text = String::from_utf8_lossy(text);
+        let is_quoted =
+            ['"', '\''].iter().any(|quote| text.starts_with(*quote) && text.ends_with(*quote));
+        let (text, mode) = match () {
+            () if from.literal => (&*text, SetMode::Literal),
+            () if is_quoted => (text.trim_matches(['"', '\'']), SetMode::Text),
+            () => (&*text, SetMode::Typed),
+        };
+        let assignment = format!("{path}={text}");
+        let mut values = json!({});
+        set_values(&mut values, &assignment, mode)
+            .map_err(|error| format!("{error}, or set literal"))?;
+        Ok(Self { values, assignment: Some((assignment, mode)) })
+    }
+}
+
+/// The layers in order, with the inline values over them, and each `targetPath` over those. `read`
+/// is applied to all that does not come by a `targetPath`.
+fn combine(layers: &[Layer], inline: &Value, read: fn(&Value) -> Value) -> Value {
+    let mut merged = json!({});
+    let mut inline = read(inline);
+    for layer in layers {
+        let Some((assignment, mode)) = &layer.assignment else {
+            merge_values(&mut merged, read(&layer.values));
+            continue;
+        };
+        let before = merged.clone();
+        merge_values(&mut merged, inline.clone());
+        // It was tried on no values, and more values cannot make it fail.
+        let _ = set_values(&mut merged, assignment, *mode);
+        copy_back(&mut inline, &before, &merged);
+    }
+    merge_values(&mut merged, inline);
+    merged
+}
+
+/// Gives each inline value what a `targetPath` made of it, and leaves out what lower layers gave.
+fn copy_back(inline: &mut Value, lower: &Value, merged: &Value) {
+    match inline {
+        Value::Object(fields) if lower.is_object() && merged.is_object() => {
+            for (key, field) in fields {
+                copy_back(field, &lower[key], &merged[key]);
+            }
+        }
+        _ => *inline = merged.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each is a `targetPath`, or an empty one, and its text.
+    fn layers(entries: &[(&str, &str)]) -> Vec<Layer> {
+        let layer = |(path, text): &(&str, &str)| {
+            let from = json!({"kind": "Secret", "name": "a", "targetPath": path});
+            Layer::read(&serde_json::from_value(from).unwrap(), text.as_bytes()).unwrap()
+        };
+        entries.iter().map(layer).collect()
+    }
+
+    #[test]
+    fn a_target_path_wins_over_inline_values_which_win_over_the_rest() {
+        for (entries, inline, expected) in [
+            (&[("", "{a: 1, b: 1}")][..], json!({"a": 2}), json!({"a": 2, "b": 1})),
+            (&[("a", "x")], json!({"a": "inline"}), json!({"a": "x"})),
+            (
+                &[("a.b", "x"), ("a.c", "y")],
+                json!({"a": {"b": 0, "c": 0}}),
+                json!({"a": {"b": "x", "c": "y"}}),
+            ),
+            (&[("a[0].k", "x")], json!({"a": [{"n": 1}]}), json!({"a": [{"n": 1, "k": "x"}]})),
+            (
+                &[("", "a: {l: [1, 2]}"), ("a.l[0]", "x")],
+                json!({"a": {"b": 1}}),
+                json!({"a": {"b": 1, "l": ["x", 2]}}),
+            ),
+            (
+                &[("a", "x"), ("", "{a: later, b: later}")],
+                json!({"b": 1}),
+                json!({"a": "later", "b": 1}),
+            ),
+            (
+                &[("a.b", "x"), ("", "a: {b: later}")],
+                json!({"a": {"b": 1}}),
+                json!({"a": {"b": "x"}}),
+            ),
+        ] {
+            assert_eq!(combine(&layers(entries), &inline, Value::clone), expected, "{entries:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_target_path_gives_an_integer() {
+        let entries = [("a", "1"), ("b", "2"), ("c", "'3'"), ("", "{b: 4, d: 5}")];
+        let typed = combine(&layers(&entries), &json!({"e": 6}), with_floats);
+        assert!(Integers::of(&typed).flags().eq(["--set=a=1"]));
+    }
 }

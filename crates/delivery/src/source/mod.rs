@@ -132,6 +132,13 @@ impl Available {
         let source = pass.referred(name).await?.ok_or_else(|| lacking("does not exist"))?;
         let artifact = source.status::<SourceStatus>().ok().and_then(|status| status.artifact);
         let artifact = artifact.ok_or_else(|| lacking("has fetched nothing yet"))?;
+        // Its artifact may be of another branch, tag or address than its spec now names.
+        let conditions = source.conditions();
+        let is_current =
+            conditions.get(IN_STORAGE).is_some_and(|stored| stored.describes(source.generation()));
+        if !is_current && !source.is_suspended() {
+            return Err(lacking("has not fetched its present spec"));
+        }
         let found = Self { source, artifact, reason };
         match pass.engine.store.has(found.source.uid(), &found.artifact.digest) {
             true => Ok(found),

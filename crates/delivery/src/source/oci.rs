@@ -47,7 +47,7 @@ impl<'a> Wanted<'a> {
                     registry
                         .failed(format_args!("it has no tag in the range {text}; correct spec.ref"))
                 };
-                range.highest(versions, |tag| tag).ok_or_else(lacking)
+                range.highest_semver(versions, |tag| tag).ok_or_else(lacking)
             }
         }
     }

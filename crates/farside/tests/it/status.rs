@@ -178,3 +178,33 @@ async fn why_gives_events_and_logs_with_the_callers_own_rights() {
     );
     eventually("a troubleshooter sees the same", async || tells("night-shift")).await;
 }
+
+#[tokio::test]
+async fn a_cause_that_only_events_tell_reaches_the_function() {
+    let case = Case::new("by-events").await;
+    let mounting = |volume: serde_json::Value| {
+        let web = crate::manifests::deployment(
+            "web",
+            json!({"volumeMounts": [{"name": "v", "mountPath": "/v"}]}),
+        );
+        let volume = crate::manifests::merged(json!({"name": "v"}), volume);
+        crate::manifests::merged(
+            web.parse().unwrap(),
+            json!({"spec": {"template": {"spec": {"volumes": [volume]}}}}),
+        )
+        .to_string()
+    };
+    case.commit(&[("web.yaml", mounting(json!({"configMap": {"name": "never-made"}})))]).await;
+    case.apply(crate::manifests::kustomization(case.name, json!({"wait": true}))).await;
+    let function = case.apply(crate::manifests::function(case.name)).await;
+    case.says(&function, "Deploying", "configmap \"never-made\" not found").await;
+
+    let claim = json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}});
+    let claim = crate::manifests::object(&kinds::VOLUME_CLAIM, "data", claim).to_string();
+    case.commit(&[
+        ("web.yaml", mounting(json!({"persistentVolumeClaim": {"claimName": "data"}}))),
+        ("claim.yaml", claim),
+    ])
+    .await;
+    case.says(&function, "Deploying", "no storage class is set").await;
+}

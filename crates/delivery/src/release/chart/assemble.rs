@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use farside_api::flux::{ChartSpec, HelmRepositorySpec, Reason};
 use farside_api::kinds;
+use farside_manifest::to_flow_yaml;
 use farside_manifest::{Tree, clean_path, merge_values, parse_rendered};
 use futures::future::BoxFuture;
 use serde::Deserialize;
@@ -24,12 +25,16 @@ pub(super) struct Metadata {
     pub version: String,
 }
 
+/// As in Helm, a later document is laid over an earlier one.
 fn map_in(text: &[u8], name: &str) -> Result<Value, String> {
-    match parse_rendered(text).map_err(|error| format!("{name}: {error}"))?.pop() {
-        Some(map @ Value::Object(_)) => Ok(map),
-        None => Ok(json!({})),
-        Some(_) => Err(format!("{name} must hold a map")),
+    let mut merged = json!({});
+    for document in parse_rendered(text).map_err(|error| format!("{name}: {error}"))? {
+        if !document.is_object() {
+            return Err(format!("{name} must hold a map"));
+        }
+        merge_values(&mut merged, document);
     }
+    Ok(merged)
 }
 
 /// YAML reads a version such as 1.0 as a number.
@@ -124,7 +129,7 @@ impl Folder {
                 }
             }
         }
-        merged.map_or(Ok(()), |merged| self.add("values.yaml", merged.to_string()))
+        merged.map_or(Ok(()), |merged| self.add("values.yaml", to_flow_yaml(&merged)))
     }
 
     /// The files of a package with this version.
@@ -132,7 +137,7 @@ impl Folder {
         let own = self.metadata()?;
         if let Some(mut fields) = self.read("Chart.yaml")?.filter(|_| own.version != version) {
             fields["version"] = version.into();
-            self.add("Chart.yaml", fields.to_string())?;
+            self.add("Chart.yaml", to_flow_yaml(&fields))?;
         }
         let mut package = Tree::default();
         package.graft(&own.name, &self.0).map_err(|error| error.to_string())?;

@@ -116,8 +116,10 @@ fn pick(
 ) -> Result<Listing, String> {
     let range = VersionRange::parse(wanted)?;
     let exact = versions.iter().find(|listing| listing.version == wanted);
-    exact.or_else(|| range.highest(versions, |listing| &listing.version)).cloned().ok_or_else(
-        || {
+    exact
+        .or_else(|| range.highest_semver(versions, |listing| &listing.version))
+        .cloned()
+        .ok_or_else(|| {
             let some: Vec<_> =
                 versions.iter().take(5).map(|listing| listing.version.as_str()).collect();
             match some.join(", ") {
@@ -128,8 +130,7 @@ fn pick(
                     "{repository} has no version {wanted} of the chart {name}; it has {some}"
                 ),
             }
-        },
-    )
+        })
 }
 
 impl Choice {

@@ -14,17 +14,20 @@ pub(in crate::release) struct Package {
     pub mentions: Mentions,
 }
 
-/// What a text suggests about hooks. Only rendering tells for sure.
+/// What a text suggests that the chart has. Only rendering tells for sure.
 #[derive(Debug, Default, Clone, Copy)]
 pub(in crate::release) struct Mentions {
     pub hooks: bool,
     pub post_hooks: bool,
+    pub namespaces: bool,
 }
 
 impl Mentions {
     pub fn note(&mut self, text: &str) {
         self.hooks |= text.contains("helm.sh/hook");
         self.post_hooks |= text.contains("post-install") || text.contains("post-upgrade");
+        self.namespaces |=
+            text.lines().any(|line| line.contains("kind") && line.contains("Namespace"));
     }
 }
 
@@ -80,7 +83,9 @@ impl Vetting {
                     })?;
                 }
                 self.mentions.note(&String::from_utf8_lossy(content));
-                content.to_vec()
+                // helm can drop a last line of values that has no newline.
+                let is_open = path.ends_with("/values.yaml") && !content.ends_with(b"\n");
+                [content, if is_open { b"\n" } else { b"" }].concat()
             };
             vetted.insert(path, content).map_err(|e| e.to_string())?;
         }

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 const RECORD_PREFIX: &str = "sh.helm.release.v1.";
+const APPLY_PATCH: &str = "application/apply-patch+yaml";
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 /// Serves until dropped.
@@ -62,7 +63,7 @@ impl<'a> ClusterRelay<'a> {
     }
 }
 
-async fn pass_on(State(route): State<Arc<Route>>, mut head: Parts, body: Bytes) -> Response {
+async fn pass_on(State(route): State<Arc<Route>>, mut head: Parts, mut body: Bytes) -> Response {
     let asked = head.uri.to_string();
     let Some(Ok(uri)) =
         asked.strip_prefix(&route.prefix).map(|path| moved(path, &body, &route.address).parse())
@@ -71,6 +72,15 @@ async fn pass_on(State(route): State<Arc<Route>>, mut head: Parts, body: Bytes) 
     };
     head.uri = uri;
     head.headers.remove(header::HOST);
+    let is_apply = head.headers.get(header::CONTENT_TYPE).is_some_and(|value| value == APPLY_PATCH);
+    if is_apply
+        && head.uri.path().contains("/secrets/")
+        && let Ok(manifest) = serde_json::from_slice(&body)
+        && let Some(folded) = farside_cluster::fold_string_data(&manifest)
+    {
+        head.headers.remove(header::CONTENT_LENGTH);
+        body = folded.to_string().into();
+    }
     let send = async {
         check_term().map_err(|error| error.to_string())?;
         let request = Request::from_parts(head, body.into());

@@ -202,7 +202,7 @@ impl<'a> Wanted<'a> {
             Self::Name(name) => named("reference", "", name),
             Self::Range(text, range) => {
                 let tags = offered.refs.keys().filter_map(|path| path.strip_prefix("refs/tags/"));
-                let tag = range.highest(tags.filter(|tag| !tag.ends_with("^{}")), |tag| tag);
+                let tag = range.highest_semver(tags.filter(|tag| !tag.ends_with("^{}")), |tag| tag);
                 named(
                     "tag",
                     "tags",

@@ -103,6 +103,7 @@ impl Apps {
                     &release,
                     &wanted.chart.archive,
                     &wanted.values,
+                    &wanted.integers,
                     before.as_ref(),
                 )
                 .await;

@@ -7,6 +7,7 @@ use farside_apps::overrides::{Setting, StoredChart};
 use farside_apps::package::{Package, Release};
 use farside_apps::revision::{Revision, stored_overrides};
 use farside_cluster::{Live, Observer};
+use farside_manifest::Integers;
 use farside_manifest::{SetMode, merge_values, parse_documents, set_values};
 use serde_json::{Value, json};
 
@@ -92,14 +93,21 @@ impl Values {
             if resets {
                 chart.values = json!({});
             }
-            layers.iter().for_each(|layer| merge_values(&mut chart.values, layer.clone()));
+            for layer in &layers {
+                merge_values(&mut chart.values, layer.clone());
+                Integers::of(layer).paths().for_each(|path| _ = chart.integers.remove(path));
+            }
             for (flag, texts, mode) in [
                 ("--set", &self.set, SetMode::Typed),
                 ("--set-string", &self.set_string, SetMode::Text),
             ] {
                 for (index, text) in texts.iter().enumerate() {
-                    set_values(&mut chart.values, text, mode)
-                        .with_context(|| format!("{flag} number {}", index + 1))?;
+                    let mut alone = json!({});
+                    for values in [&mut chart.values, &mut alone] {
+                        set_values(values, text, mode)
+                            .with_context(|| format!("{flag} number {}", index + 1))?;
+                    }
+                    chart.integers.extend(Integers::of(&alone).paths().map(String::from));
                 }
             }
             Ok(())

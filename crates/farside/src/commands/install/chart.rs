@@ -30,13 +30,14 @@ pub async fn render(helm: &Path, role: Seat, values: &Value) -> Result<Vec<Value
     for (path, text) in FILES {
         files.insert(&format!("chart/{path}"), text)?;
     }
-    files.insert("values.json", values.to_string())?;
+    files.insert("values.json", farside_manifest::to_flow_yaml(values))?;
     files.write_to(folder.path())?;
     let mut command = tied_command(helm);
     command.current_dir(&folder).env("HOME", folder.path());
     command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|own| ("LD_LIBRARY_PATH", own)));
     command.args(["template", "farside", "chart", "--values=values.json", "--kube-version=1.34.0"]);
     command.args([format!("--namespace={SYSTEM_NAMESPACE}"), format!("--set=role={role}")]);
+    command.args(farside_manifest::Integers::large(values).flags());
     let text = farside_node::output_of(command).await.context("the chart refuses its values")?;
     Ok(parse_rendered(text.as_bytes())?)
 }
