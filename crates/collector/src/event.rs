@@ -304,7 +304,13 @@ impl Origin {
         let mut events = Vec::with_capacity(count.min(4096));
         for update in update {
             let Some((name, mut event)) = start(update.path) else { continue };
-            match update.val.and_then(|own| own.value).map(Datum::of) {
+            let is_empty = |value: &Typed| matches!(value, Typed::Json(text) | Typed::JsonIetf(text) if text.trim_ascii().is_empty());
+            match update
+                .val
+                .and_then(|own| own.value)
+                .filter(|value| !is_empty(value))
+                .map(Datum::of)
+            {
                 None => {}
                 Some(None) => continue,
                 Some(Some(Datum::Other(value))) if value.is_object() || is_presence(&value) => {
@@ -422,5 +428,7 @@ mod tests {
         ] {
             assert_eq!(events("", "v", value)[0]["values"], expected);
         }
+        let empty = events("", "v[k=1]", Typed::JsonIetf(Default::default()));
+        assert_eq!((&empty[0]["tags"]["v_k"], &empty[0]["values"]), (&json!("1"), &Value::Null));
     }
 }

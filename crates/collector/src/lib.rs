@@ -7,6 +7,7 @@
 mod api;
 mod board;
 mod engine;
+mod environment;
 mod event;
 mod gnmi;
 mod input;
@@ -57,7 +58,9 @@ pub struct Collector {
 }
 
 impl Collector {
-    pub fn read(file: Value) -> Result<Self> {
+    pub fn read(mut file: Value) -> Result<Self> {
+        environment::expand(&mut file, "", &|name| std::env::var(name).ok())
+            .map_err(|why| anyhow!(why))?;
         let read = || {
             let mut keys = Keys::of(&file)?;
             let mut refusals = Vec::new();

@@ -19,8 +19,10 @@ pub(crate) struct Report {
     pub resolved: Resolved,
     /// What its collectors refuse, or fail at.
     pub faults: Vec<String>,
-    /// Why no pod has it.
+    /// Why no pod has it, or no target has answered yet.
     pub waits: Option<String>,
+    /// Why every one of its targets fails.
+    pub silence: Option<String>,
 }
 
 /// By Cluster, and then by Pipeline.
@@ -80,7 +82,7 @@ impl Reconciler for Keeper {
             }
             // Its conditions go on naming the generation that they describe.
             (None, _) => return Ok(Next::OnChange),
-            (Some(Report { resolved, faults, waits }), _) => {
+            (Some(Report { resolved, faults, waits, silence }), _) => {
                 let problems = sum_up(&resolved.problems);
                 let (word, reason, message) = match waits {
                     _ if resolved.lacks_tunnel => {
@@ -94,6 +96,7 @@ impl Reconciler for Keeper {
                     _ if !problems.is_empty() => {
                         ("Incomplete", "PipelineIncomplete", problems.clone())
                     }
+                    _ if let Some(why) = silence => ("Error", "TargetsFailed", why.clone()),
                     Some(why) => ("Pending", "Progressing", why.clone()),
                     None if resolved.status.targets_count
                         + resolved.status.inputs_count

@@ -161,8 +161,8 @@ impl Processor {
     /// Whether the event is kept.
     fn apply(&self, event: &mut Event) -> bool {
         match self {
-            // As in gnmic, a condition that fails drops it.
-            Self::Drop(Some(condition), _) => return condition.holds(event) == Some(false),
+            // A condition fails on a tag that the event lacks. gnmic then drops the event.
+            Self::Drop(Some(condition), _) => return condition.holds(event) != Some(true),
             Self::Drop(None, patterns) => return !patterns.find(event),
             Self::AddTag { condition, patterns, deletes, add, overwrite } => {
                 let by_patterns =

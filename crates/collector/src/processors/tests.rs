@@ -27,7 +27,15 @@ fn each_processor_does_as_gnmics() {
             "/name",
             json!("sub"),
         ),
-        (json!({"event-drop": {"condition": ".name"}}), "", Value::Null),
+        (json!({"event-drop": {"condition": ".name"}}), "/name", json!("sub")),
+        (json!({"event-drop": {"condition": ".tags.absent"}}), "/name", json!("sub")),
+        (
+            json!({"event-drop": {"condition": r#".tags.absent | startswith("a") | not"#}}),
+            "/name",
+            json!("sub"),
+        ),
+        (json!({"event-drop": {"condition": r#".tags.absent == "a""#}}), "/name", json!("sub")),
+        (json!({"event-drop": {"condition": r#".tags.absent.deeper == null"#}}), "", Value::Null),
         (json!({"event-add-tag": {"add": {"site": "a"}}}), "/tags", json!({"if": "Ethernet1/2"})),
         (
             json!({"event-add-tag": {"value-names": ["octets"], "add": {"site": "a", "if": "b"}}}),

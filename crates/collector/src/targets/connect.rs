@@ -85,7 +85,10 @@ impl Dialer {
             TlsFiles { skip_verify: true, ..TlsFiles::default() }.client(limits(&config))?;
         }
         let mut login = http::HeaderMap::new();
-        let token = if config.token.is_empty() {
+        if config.insecure && !config.token.is_empty() {
+            tracing::warn!(address = config.address, "its token is not sent, as it has no TLS");
+        }
+        let token = if config.token.is_empty() || config.insecure {
             String::new()
         } else {
             format!("Bearer {}", config.token)

@@ -179,6 +179,48 @@ impl<'a> Outcome<'a> {
         set(status, generation, READY, holds, ready, message);
     }
 
+    /// For a Pipeline whose only sources are targets, and none of which sends to it: why the first does
+    /// not. The `Ok` is for one that may yet.
+    fn silence(&self, resolved: &Resolved, stem: &str) -> Option<Result<String, String>> {
+        if resolved.status.inputs_count + resolved.status.tunnel_target_policies_count > 0 {
+            return None;
+        }
+        let is_own = |key: &str| key.starts_with(stem);
+        let (mut starting, mut failed) = (None, None);
+        for (at, (key, _)) in self.claims.iter().enumerate() {
+            let subscribed =
+                self.plan.targets[*key]["subscriptions"].as_array().into_iter().flatten();
+            if !subscribed.filter_map(Value::as_str).any(is_own) {
+                continue;
+            }
+            let Some(pod) = self.step.holders[at].or(self.step.owners[at]) else {
+                failed.get_or_insert_with(|| format!("{key} has no pod"));
+                continue;
+            };
+            let state = self.sights[pod]
+                .known
+                .states
+                .as_ref()
+                .and_then(|all| all.get(&(Section::Targets, (*key).into())));
+            // A stream that has stopped with no reason given was asked once, and has been answered.
+            let sends = |state: &&gnmic::rest::State| {
+                let mut streams = state.subscriptions.iter().filter(|(name, _)| is_own(name));
+                state.state == Phase::Running
+                    && (state.failed_reason.is_empty()
+                        || streams.any(|(_, phase)| *phase == Phase::Running))
+            };
+            match state {
+                Some(state) if sends(&state) => return None,
+                Some(state) if !state.failed_reason.is_empty() => {
+                    _ = failed.get_or_insert_with(|| format!("{key}: {}", state.failed_reason))
+                }
+                _ => _ = starting.get_or_insert(key),
+            }
+        }
+        let starting = starting.map(|_| Ok("none of its targets has answered yet".into()));
+        starting.or(failed.map(|why| Err(format!("none of its targets sends; {why}"))))
+    }
+
     /// `None` while the first pod's answer is on its way.
     pub fn pipelines(&self) -> Option<BTreeMap<String, Report>> {
         let answers: Vec<_> =
@@ -231,14 +273,15 @@ impl<'a> Outcome<'a> {
                     }
                 })
             };
-            (
-                name.clone(),
-                Report {
-                    resolved: resolved.clone(),
-                    faults: faults.iter().filter(is_own).cloned().collect(),
-                    waits: waits.clone(),
-                },
-            )
+            let faults = faults.iter().filter(is_own).cloned().collect();
+            let mut report =
+                Report { resolved: resolved.clone(), faults, waits: waits.clone(), silence: None };
+            match self.silence(resolved, &stem).filter(|_| waits.is_none()) {
+                Some(Ok(starting)) => report.waits = Some(starting),
+                Some(Err(why)) => report.silence = Some(why),
+                None => {}
+            }
+            (name.clone(), report)
         };
         Some(self.plan.pipelines.iter().map(report).collect())
     }

@@ -80,12 +80,63 @@ pub(super) fn subscription(
                 "a stream has one {field}, and Subscription/{name} asks for another; make them agree"
             ));
         }
-        // The stream has one mode, and each of its paths a stream-mode.
-        Ok(SubscriptionConfig { mode: String::new(), ..plain_subscription(name.clone(), own)? })
+        let own = plain_subscription(name.clone(), own)?;
+        let paths = own.paths.iter().map(|path| below(&own.prefix, path)).collect();
+        Ok(part_of_stream(SubscriptionConfig { paths, ..own }))
     };
-    let stream_subscriptions =
+    let mut parts: Vec<_> =
         spec.stream_subscriptions.iter().map(inner).collect::<Result<_, _>>()?;
-    Ok(SubscriptionConfig { stream_subscriptions, ..plain_subscription(key.into(), spec)? })
+    if !parts.is_empty() && matches!(spec.mode, Some(Mode::Once | Mode::Poll)) {
+        return Err("spec.streamSubscriptions needs the mode STREAM".into());
+    }
+    let outer = plain_subscription(key.into(), spec)?;
+    if parts.is_empty() {
+        return Ok(outer);
+    }
+    // Given paths beside parts, gnmic takes the configuration and then subscribes to nothing.
+    if !outer.paths.is_empty() {
+        parts.insert(0, part_of_stream(outer.clone()));
+    }
+    Ok(SubscriptionConfig {
+        paths: Vec::new(),
+        stream_mode: String::new(),
+        sample_interval: None,
+        heartbeat_interval: None,
+        suppress_redundant: false,
+        stream_subscriptions: parts,
+        ..outer
+    })
+}
+
+/// All that gnmic lets one part of a stream have.
+fn part_of_stream(whole: SubscriptionConfig) -> SubscriptionConfig {
+    SubscriptionConfig {
+        name: whole.name,
+        paths: whole.paths,
+        stream_mode: whole.stream_mode,
+        sample_interval: whole.sample_interval,
+        heartbeat_interval: whole.heartbeat_interval,
+        suppress_redundant: whole.suppress_redundant,
+        ..SubscriptionConfig::default()
+    }
+}
+
+/// `path` with `prefix` before it. The path's origin, as in `openconfig:/a`, wins over the prefix's.
+fn below(prefix: &str, path: &str) -> String {
+    fn split(text: &str) -> (&str, &str) {
+        match text.split_once(":/").filter(|(origin, _)| !origin.contains(['/', '['])) {
+            Some(parts) => parts,
+            None => ("", text.trim_start_matches('/')),
+        }
+    }
+    if prefix.is_empty() {
+        return path.into();
+    }
+    let ((outer, stem), (inner, rest)) = (split(prefix), split(path));
+    let origin = [inner, outer].into_iter().find(|origin| !origin.is_empty());
+    let parts: Vec<_> =
+        [stem.trim_end_matches('/'), rest].into_iter().filter(|part| !part.is_empty()).collect();
+    format!("{}/{}", origin.map(|origin| format!("{origin}:")).unwrap_or_default(), parts.join("/"))
 }
 
 fn target(profile: TargetProfileSpec, client: Option<&ClusterTls>) -> TargetConfig {

@@ -166,8 +166,14 @@ fn no_field_is_lost_on_the_way() {
         (
             "Subscription s: {streamSubscriptions: [t]}\nSubscription t: {paths: [/y], mode: STREAM/ON_CHANGE}",
             "subscriptions",
-            "/stream-subscriptions/0",
+            "/stream-subscriptions/1",
             json!({"name": "t", "paths": ["/y"], "stream-mode": "ON_CHANGE"}),
+        ),
+        (
+            "Subscription s: {paths: [/x], encoding: PROTO, streamSubscriptions: [t]}\nSubscription t: {prefix: 'o:/p/', paths: [w, 'q:/z[a=b:/c]'], encoding: PROTO}",
+            "subscriptions",
+            "/stream-subscriptions",
+            json!([{"name": "default/one/s", "paths": ["/x"], "sample-interval": 10_000_000_000u64, "stream-mode": "SAMPLE"}, {"name": "t", "paths": ["o:/p/w", "q:/p/z[a=b:/c]"]}]),
         ),
         (
             "Subscription s: {history: {start: '2026-01-01T00:00:00Z'}}",

@@ -207,6 +207,8 @@ async fn tls_tokens_and_proxies_are_honoured() {
     let (device, proxy) =
         (Device::start(router.unwrap(), 0).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
     let frozen = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    // It would take the token, if that were sent without TLS.
+    let clear = Device::start(Router::new(1, vec!["ticket".into()]), 0).await;
     let usual = json!({"insecure": false, "token": "ticket", "tls-ca": "pki/ca.crt", "tls-cert": "pki/client.crt", "tls-key": "pki/client.key", "tls-server-name": "router.test"});
     let cases = [
         ("checked", json!({"grpc-keepalive": {"time": "1s", "timeout": "60s"}}), "running", ""),
@@ -233,6 +235,12 @@ async fn tls_tokens_and_proxies_are_honoured() {
             "no answer",
         ),
         ("tokenless", json!({"token": ""}), "failed", "Unauthenticated"),
+        (
+            "clear",
+            json!({"address": format!("127.0.0.1:{}", clear.port), "insecure": true}),
+            "failed",
+            "Unauthenticated",
+        ),
     ];
     tokio::spawn(relay(proxy, device.port));
     let targets: Value = cases
@@ -245,4 +253,24 @@ async fn tls_tokens_and_proxies_are_honoured() {
     for (name, _, state, words) in cases {
         collector.reaches(name, state, words).await;
     }
+}
+
+#[tokio::test]
+async fn a_file_takes_its_password_from_the_environment_or_is_refused() {
+    let device = Device::start(Router::new(1, vec!["right-horse".into()]), 0).await;
+    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let file = json!({
+        "targets": {"r1": target(device.port, json!({"username": "u", "password": "${LAB_PASSWORD}"}))},
+        "subscriptions": {"s": sampled("mtu", json!({}))},
+        "outputs": {"page": {"type": "prometheus", "listen": format!("127.0.0.1:{port}"), "metric-prefix": "${LAB_PREFIX}"}},
+    });
+    std::fs::write(folder.path().join("config.yaml"), file.to_string()).unwrap();
+    let mut command = tokio::process::Command::new(crate::lab::FARSIDE);
+    command.env_clear().env("LAB_PREFIX", "lab").kill_on_drop(true);
+    command.current_dir(&folder).args(["collect", "--config", "config.yaml"]);
+    let refused = command.output().await.unwrap();
+    holds(&String::from_utf8_lossy(&refused.stderr), &["config.yaml", "no variable LAB_PASSWORD"]);
+    assert_eq!((refused.status.success(), device.connections()), (false, 0));
+    let _process = command.env("LAB_PASSWORD", "right-horse").spawn().unwrap();
+    page_with(port, "/metrics", "lab_interfaces_interface_state_mtu").await;
 }

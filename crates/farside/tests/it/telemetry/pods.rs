@@ -64,6 +64,8 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
     case.pipeline_is("main", "ResourcesResolved=False/ResourcesMissing", "login").await;
     case.declare_all("Secret login: {username: u, password: wrong-horse}").await;
     case.target_fails("r0", "Unauthenticated").await;
+    let silent = case.pipeline_is("main", "Ready=False/TargetsFailed", "Unauthenticated").await;
+    assert_eq!(silent.text("/status/status"), Some("Error"));
     let status = || succeeded(case.run("site-1", "farside telemetry status -n statuses"));
     holds(&status(), &["gnmic-c-0", "r0", "the login is wrong"]);
     case.declare_all("Secret login: {username: u, password: right-horse}").await;
