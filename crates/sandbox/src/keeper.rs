@@ -70,11 +70,12 @@ async fn keep(layout: &Layout, plan: Plan, claim: Option<&CgroupClaim>) -> Resul
         std::future::pending().await
     };
     tokio::select! {
-        result = serve => result,
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-        Ok(()) = abandoned => Ok(()),
-    }
+            result = serve => result,
+    never = crate::orphans::reap() => match never? {},
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+            Ok(()) = abandoned => Ok(()),
+        }
 }
 
 fn report(line: &str) {

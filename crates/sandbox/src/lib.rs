@@ -19,6 +19,7 @@ mod isolation;
 mod keeper;
 mod layout;
 mod origin;
+mod orphans;
 mod relay;
 mod role;
 

@@ -17,12 +17,19 @@ pub fn signal_hub(case: &Case, signal: Signal) {
     kill_process(hub_process(case), signal).unwrap();
 }
 
+/// Each one's folder in `/proc`.
+fn children(parent: impl std::fmt::Display) -> Vec<std::path::PathBuf> {
+    let line = format!("\nPPid:\t{parent}\n");
+    let processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    processes
+        .filter(|own| {
+            std::fs::read_to_string(own.join("status")).is_ok_and(|state| state.contains(&line))
+        })
+        .collect()
+}
+
 pub fn hub_runs_a_program(layout: &farside_sandbox::Layout) -> bool {
-    let hub = std::fs::read_to_string(layout.logs("hub").join("farside.pid")).unwrap();
-    let processes = std::fs::read_dir("/proc").unwrap().flatten();
-    let mut states =
-        processes.filter_map(|entry| std::fs::read_to_string(entry.path().join("status")).ok());
-    states.any(|state| state.contains(&format!("\nPPid:\t{hub}\n")))
+    !children(std::fs::read_to_string(layout.logs("hub").join("farside.pid")).unwrap()).is_empty()
 }
 
 pub fn lease() -> ObjectRef {
@@ -79,7 +86,10 @@ async fn a_hub_killed_during_an_install_finishes_it() {
     let hook = until(&case.site, &case.at_site(kinds::JOB, "first"), |found| found.is_some()).await;
     assert_eq!(revisions(&case, "default"), ["pending-install"]);
 
+    let orphans = children(hub_process(&case).as_raw_pid());
+    assert!(!orphans.is_empty(), "helm runs");
     signal_hub(&case, Signal::KILL);
+    eventually("no zombie is left", async || orphans.iter().all(|process| !process.exists())).await;
     until(&case.site, &hook.reference(), |found| {
         found.is_some_and(|found| found.uid() != hook.uid())
     })
