@@ -36,6 +36,10 @@ pub(crate) struct Ordered {
 /// What `farside node` keeps running, by name.
 pub(crate) type Services = BTreeMap<String, Service>;
 
+/// What the last change replaced, to go back to. It may hold logins, so it is not in the ledger.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Replaced(pub BTreeMap<String, farside_node::Launch>);
+
 /// What Releases have put on the node, beside its programs.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -88,7 +92,7 @@ macro_rules! stored {
 stored!(
     Ticket: "enrolment.json", Ordered: "orders.json", Progress: "progress.json",
     Services: "services.json", Membership: "etcd.json", Ledger: "ledger.json",
-    Installed: "installed.json", Trial: "trial.json", Starts: "supervisor.json"
+    Installed: "installed.json", Trial: "trial.json", Starts: "supervisor.json", Replaced: "replaced.json"
 );
 
 fn refuse_later(stored: &Value) -> Result<()> {
@@ -251,6 +255,10 @@ mod tests {
         let state = State::at(folder.path());
         state.lock("agent").unwrap();
         for (file, read) in FILES.iter().zip(read_all(&state).unwrap()) {
+            // It is written before it is ever read.
+            if *file == Replaced::FILE {
+                continue;
+            }
             let text = std::fs::read_to_string(state.folder().join(file)).unwrap();
             let (stored, read) = (text.parse::<Value>().unwrap(), farside_manifest::leaves(&read));
             for (path, leaf) in farside_manifest::leaves(&stored["data"]) {

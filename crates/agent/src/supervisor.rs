@@ -43,11 +43,23 @@ pub(crate) fn logs() -> PathBuf {
 /// A service that is running.
 pub(crate) struct Process {
     pid: Pid,
-    pub program: PathBuf,
+    program: PathBuf,
     pub started: std::time::SystemTime,
 }
 
 impl Process {
+    pub fn runs(&self, service: &farside_node::Service) -> bool {
+        service.program().canonicalize().is_ok_and(|program| program == self.program)
+            && service.is_run_by(self.pid.as_raw_pid())
+    }
+
+    /// Asks it to end, and waits for that, up to `patience`.
+    pub async fn terminate(self, name: &str, patience: Duration) {
+        let _ = kill_process(self.pid, Signal::TERM);
+        let is_gone = || process(name).is_none_or(|now| now.pid != self.pid);
+        let _ = tokio::time::timeout(patience, until(|| async { is_gone().then_some(()) })).await;
+    }
+
     /// The supervisor starts it again.
     pub fn kill(self) {
         let _ = kill_process(self.pid, Signal::KILL);

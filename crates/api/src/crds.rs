@@ -94,9 +94,14 @@ pub fn farside_crds() -> Vec<Value> {
     };
     let rollout_rules = vec![
         rule(
-            "has(self.release) ? !has(self.appSet) && !has(self.revision) : has(self.appSet) && has(self.revision) && !has(self.selector)",
+            "has(self.release) ? !has(self.appSet) && !has(self.revision) && !has(self.changes) : (has(self.appSet) || has(self.changes)) && has(self.revision) != has(self.changes) && !has(self.selector)",
             "give a release with any selector, or an appSet and its revision",
         ),
+        rule(
+            "!has(self.pinned) || !self.pinned || has(self.release) && !has(self.selector)",
+            "pinned needs a release, and takes no selector",
+        ),
+        fixed("pinned", "false"),
         fixed("appSet", "''"),
         fixed("revision", "''"),
         fixed("release", "''"),

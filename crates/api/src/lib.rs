@@ -2,6 +2,7 @@
 
 pub mod app;
 pub mod app_set;
+pub mod bootstrap;
 mod causes;
 mod condition;
 mod crds;

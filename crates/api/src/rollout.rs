@@ -16,7 +16,7 @@ use crate::{Conditions, GoDuration, LabelSelector, Object};
     group = "farside.dev",
     version = "v1alpha1",
     kind = "Rollout",
-    doc = "One revision of an AppSet, or a Release, on its way across the fleet.",
+    doc = "A change to an AppSet or to its sites' values, or a Release, on its way across the fleet.",
     namespaced,
     status = "RolloutStatus",
     printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
@@ -33,10 +33,19 @@ pub struct RolloutSpec {
     pub app_set: Option<String>,
     /// Its revision.
     pub revision: Option<String>,
+    /// What has changed at some of its sites, in place of a revision. With no AppSet, it is the variables
+    /// of their bootstrap files. The hub makes such a Rollout, and marks the Apps or Sites that it is for.
+    pub changes: Option<String>,
     /// The Release, in place of those two.
     pub release: Option<String>,
     /// The sites that are to run the Release; by default all that are Managed.
     pub selector: Option<LabelSelector>,
+    /// It is for the sites whose `spec.release` names that Release. The hub makes such a Rollout.
+    pub pinned: bool,
+    /// For an emergency: starts sites outside their maintenance windows.
+    pub ignore_windows: bool,
+    /// For an emergency: starts sites though their partners are down or changing.
+    pub ignore_budgets: bool,
     /// The order, the limits, and what a failure does.
     pub strategy: Strategy,
     /// Starts no more sites until this is cleared.
@@ -159,6 +168,9 @@ pub struct RolloutStatus {
     /// When it first reached every site that it could.
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
     pub completed_at: Option<Timestamp>,
+    /// The newer Rollout that has taken its sites, or its own name once its change is withdrawn. The
+    /// rest of this status then stays as it was.
+    pub superseded_by: Option<String>,
     /// It is going back, or has.
     pub undoing: bool,
     /// Ready, with Reconciling or Stalled where they apply.
@@ -190,7 +202,9 @@ impl fmt::Display for Phase {
 pub struct Counts {
     /// Healthy through the soak.
     pub succeeded: u32,
-    /// Failed.
+    /// Taken back by an undo.
+    pub undone: u32,
+    /// Failed; during an undo, failed to go back.
     pub failed: u32,
     /// Changing or soaking.
     pub in_progress: u32,
@@ -217,12 +231,35 @@ pub struct Cause {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Track<'a> {
     Release,
+    /// The Release in a Site's `spec.release`.
+    Pinned,
+    /// The variables in a Release's bootstrap files.
+    Bootstrap,
+    /// The revisions of an AppSet.
     AppSet(&'a str),
+    /// What an AppSet reads of its sites and Secrets.
+    Values(&'a str),
 }
 
 impl RolloutSpec {
     pub fn track(&self) -> Track<'_> {
-        self.app_set.as_deref().map_or(Track::Release, Track::AppSet)
+        match &self.app_set {
+            Some(set) if self.changes.is_some() => Track::Values(set),
+            Some(set) => Track::AppSet(set),
+            None if self.pinned => Track::Pinned,
+            None if self.changes.is_some() => Track::Bootstrap,
+            None => Track::Release,
+        }
+    }
+
+    /// What an emergency overrides, in words.
+    pub fn overrides(&self) -> Option<&'static str> {
+        match (self.ignore_windows, self.ignore_budgets) {
+            (true, true) => Some("maintenance windows and budgets"),
+            (true, false) => Some("maintenance windows"),
+            (false, true) => Some("budgets"),
+            (false, false) => None,
+        }
     }
 
     /// The Release, or the AppSet's revision.
@@ -231,7 +268,15 @@ impl RolloutSpec {
     }
 }
 
-impl Track<'_> {
+impl<'a> Track<'a> {
+    /// The AppSet, if it changes Apps.
+    pub fn app_set(self) -> Option<&'a str> {
+        match self {
+            Self::Release | Self::Pinned | Self::Bootstrap => None,
+            Self::AppSet(name) | Self::Values(name) => Some(name),
+        }
+    }
+
     /// Starts the keys of assignments, and gives the version of their format.
     pub const ASSIGNED: &'static str = "v1.assigned.farside.dev/";
     pub const AHEAD: &'static str = "v1.ahead.farside.dev/";
@@ -239,7 +284,10 @@ impl Track<'_> {
     fn key(self, prefix: &str) -> String {
         match self {
             Self::Release => format!("{prefix}release"),
+            Self::Pinned => format!("{prefix}pinned"),
+            Self::Bootstrap => format!("{prefix}bootstrap"),
             Self::AppSet(name) => format!("{prefix}appset.{name}"),
+            Self::Values(name) => format!("{prefix}values.{name}"),
         }
     }
 
@@ -259,7 +307,7 @@ impl Track<'_> {
 }
 
 /// What a Rollout has told one site, and how that ended.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Assignment {
     pub rollout: String,
@@ -274,6 +322,17 @@ pub struct Assignment {
     pub goal: Option<String>,
     /// What an undo goes back to.
     pub previous: Option<String>,
+    /// The digest of the App's inputs that go with `previous`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous_inputs: Option<String>,
+    /// The `spec.release` that it stands for, at a pinned site.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pin: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ignores_window: bool,
+    /// A pinned site's `spec.attempt` when it failed. A new one is watched as the same upgrade.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_attempt: Option<u32>,
     pub undoes: bool,
     pub at: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -281,6 +340,16 @@ pub struct Assignment {
 }
 
 impl Assignment {
+    /// The one that says which Release a site is to run: that for its pin, if it has one.
+    pub fn of_release(site: &Object) -> Option<Self> {
+        match site.text("/spec/release") {
+            Some(pin) => {
+                Track::Pinned.assignment(site).filter(|own| own.pin.as_deref() == Some(pin))
+            }
+            None => Track::Release.assignment(site),
+        }
+    }
+
     /// One that has no outcome yet. Most have, and those are not read.
     pub fn open(text: &str) -> Option<Self> {
         (!text.contains("\"outcome\":")).then(|| serde_json::from_str(text).ok())?
@@ -321,8 +390,100 @@ impl Known {
     /// Oldest first. Within one second, `web-9` comes before `web-10`.
     pub fn all<'a>(rollouts: impl IntoIterator<Item = &'a Object>) -> Vec<Self> {
         let mut all: Vec<_> = rollouts.into_iter().filter_map(Self::of).collect();
-        all.sort_by_key(|own| (own.born, own.name.len(), own.name.clone()));
+        all.sort_by(|a, b| a.age().cmp(&b.age()));
         all
+    }
+
+    /// What `all` sorts by.
+    pub fn age(&self) -> impl Ord {
+        (self.born, self.name.len(), &self.name)
+    }
+
+    /// It will never change a site again.
+    pub fn is_superseded(&self) -> bool {
+        self.status.superseded_by.is_some() || self.status.phase == Some(Phase::Superseded)
+    }
+
+    /// It has ended short of its goal.
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.status.phase, Some(Phase::Stopped | Phase::Aborted | Phase::Undone))
+    }
+
+    pub fn message(&self) -> &str {
+        self.status
+            .conditions
+            .get(crate::READY)
+            .map_or("the hub has not looked at it yet", |ready| &ready.message)
+    }
+
+    /// The one that `appset/NAME` stands for: the newest that has not completed, or else the newest.
+    pub fn of_app_set<'a>(set: &str, all: &'a [Self]) -> Option<&'a Self> {
+        let mut own = all.iter().filter(|rollout| rollout.spec.app_set.as_deref() == Some(set));
+        let is_open = |rollout: &&Self| {
+            !rollout.is_superseded() && rollout.status.phase != Some(Phase::Completed)
+        };
+        let is_live = |rollout: &&Self| !rollout.is_superseded();
+        own.clone()
+            .rfind(is_open)
+            .or_else(|| own.clone().rfind(is_live))
+            .or_else(|| own.next_back())
+    }
+
+    /// The one that moves the sites which are pinned to `release`.
+    pub fn of_pin<'a>(release: &str, all: &'a [Self]) -> Option<&'a Self> {
+        all.iter().rfind(|rollout| {
+            rollout.spec.pinned && rollout.spec.goal() == release && !rollout.is_superseded()
+        })
+    }
+
+    /// A name for the next Rollout of a Release, which starts with `prefix`.
+    pub fn release_name(prefix: &str, release: &str, all: &[Self]) -> String {
+        let release: String = release.chars().take(40).collect();
+        Self::next_name(&format!("{prefix}-{}", release.trim_end_matches(['-', '.'])), all)
+    }
+
+    /// For a Rollout that the hub makes. It soaks and rolls back as the strictest of those that have
+    /// reached `site`, and like every Rollout it keeps to all of their budgets.
+    fn strictest(site: &Object, all: &[Self]) -> Strategy {
+        let has_reached = |other: &&Self| {
+            let track = other.spec.track();
+            !other.is_superseded()
+                && !matches!(track, Track::Pinned | Track::Bootstrap)
+                && track.assignment(site).is_some()
+        };
+        let strategies = || all.iter().filter(has_reached).map(|other| &other.spec.strategy);
+        Strategy {
+            soak: strategies().map(|strategy| strategy.soak_of(None)).max().map(GoDuration),
+            roll_back: strategies().any(|strategy| strategy.roll_back),
+            ..Strategy::default()
+        }
+    }
+
+    /// A Rollout for the sites whose bootstrap files are to get other variables.
+    pub fn for_bootstrap(site: &Object, all: &[Self]) -> serde_json::Value {
+        let Strategy { soak, roll_back, .. } = Self::strictest(site, all);
+        let mut strategy = serde_json::json!({"rollBack": roll_back});
+        if let Some(soak) = soak {
+            strategy["soak"] = serde_json::json!(soak);
+        }
+        let spec = serde_json::json!({"changes": "the variables of bootstrap files", "strategy": strategy});
+        crate::ObjectRef::new(
+            crate::kinds::ROLLOUT,
+            site.namespace(),
+            &Self::next_name("bootstrap-files", all),
+        )
+        .manifest(serde_json::json!({"spec": spec}))
+    }
+
+    /// A Rollout for the sites that are pinned to `release`. An upgrade checks health by itself, so by
+    /// default it has no soak.
+    pub fn for_pin(release: &str, site: &Object, all: &[Self]) -> serde_json::Value {
+        let Strategy { soak, roll_back, .. } = Self::strictest(site, all);
+        let strategy = serde_json::json!({"soak": soak.unwrap_or(GoDuration(Duration::ZERO)), "rollBack": roll_back});
+        let name = Self::release_name("pinned", release, all);
+        let spec = serde_json::json!({"release": release, "pinned": true, "strategy": strategy});
+        crate::ObjectRef::new(crate::kinds::ROLLOUT, site.namespace(), &name)
+            .manifest(serde_json::json!({"spec": spec}))
     }
 
     pub fn is_undoing(&self) -> bool {
@@ -356,9 +517,14 @@ pub enum Action {
 impl RolloutSpec {
     /// What it moves, in words.
     pub fn carried(&self) -> String {
-        match &self.app_set {
-            Some(set) => format!("appset/{set} {}", self.goal()),
-            None => format!("release/{}", self.goal()),
+        match self.track() {
+            Track::AppSet(set) => format!("appset/{set} {}", self.goal()),
+            Track::Values(set) => {
+                format!("appset/{set} ({})", self.changes.as_deref().unwrap_or_default())
+            }
+            Track::Release => format!("release/{}", self.goal()),
+            Track::Pinned => format!("release/{} (pinned)", self.goal()),
+            Track::Bootstrap => self.changes.clone().unwrap_or_default(),
         }
     }
 }
@@ -379,9 +545,7 @@ impl Known {
         let (Self { spec, status, .. }, undoes) = (self, self.is_undoing());
         let phase = status.phase.unwrap_or(Phase::Running);
         match action {
-            _ if phase == Phase::Superseded => {
-                Err("a newer Rollout has taken over; use that".into())
-            }
+            _ if self.is_superseded() => Err("a newer Rollout has taken over; use that".into()),
             Action::Undo => Ok((json!({"undo": true, "paused": false}), Phase::Undone)),
             _ if spec.aborted && !undoes => Err("it is aborted; undo it, or start another".into()),
             Action::Pause => Ok((json!({"paused": true}), Phase::Paused)),

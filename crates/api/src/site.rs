@@ -9,9 +9,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::bootstrap::Bootstrap;
 use crate::registry::Registry;
 use crate::release::Signature;
-use crate::rollout::Track;
+use crate::rollout::Assignment;
 use crate::upgrade::{BackupSchedule, Restore, Upgrade, Versions, Window};
 use crate::{Conditions, DecodeError, Digest, Object, ObjectRef, kinds};
 
@@ -41,8 +42,11 @@ pub struct SiteSpec {
     pub high_availability: bool,
     /// The Release that a Managed site is built with. Rollouts take it on from there.
     pub initial_release: Option<String>,
-    /// Pins it to a Release, which no Rollout changes. Changing this upgrades the site.
+    /// Pins it to a Release, so that Rollouts of other Releases skip it. Changing this upgrades the
+    /// site, within its window and its budgets.
     pub release: Option<String>,
+    /// What the upgrade to that Release does not wait for.
+    pub emergency: Option<Emergency>,
     /// Admits a node only once a person has approved its Registration.
     pub require_approval: bool,
     /// A Release that has failed is tried again when this changes.
@@ -71,12 +75,33 @@ pub struct SiteSpec {
     pub pull_from_hub: bool,
 }
 
+/// What one upgrade overrides.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Emergency {
+    /// It counts only while `spec.release` names this Release.
+    pub release: String,
+    /// The upgrade starts outside the maintenance window.
+    #[serde(default)]
+    pub ignore_windows: bool,
+    /// It starts though a partner is down or changing, or the Release has failed at another site.
+    #[serde(default)]
+    pub ignore_budgets: bool,
+}
+
 impl SiteSpec {
     /// With the Release that it is to run, whoever says so, and the attempt at that.
     pub fn in_effect(site: &Object) -> Result<Self, DecodeError> {
         let mut spec: Self = site.spec()?;
-        if spec.release.is_none() {
-            let assigned = Track::Release.assignment(site);
+        let assigned = Assignment::of_release(site);
+        spec.emergency.take_if(|emergency| Some(&emergency.release) != spec.release.as_ref());
+        if spec.release.is_some() {
+            // Its Rollout may have taken the pin back, or have been resumed.
+            if let Some(assigned) = assigned {
+                spec.attempt = spec.attempt.wrapping_add(assigned.round);
+                spec.release = assigned.goal.or(spec.release);
+            }
+        } else {
             spec.attempt =
                 spec.attempt.wrapping_add(assigned.as_ref().map_or(0, |own| own.attempt));
             spec.release = (assigned.and_then(|assigned| assigned.goal))
@@ -111,8 +136,14 @@ pub struct SiteStatus {
     pub previous_release: Option<String>,
     /// The upgrade that is due or under way.
     pub upgrade: Option<Upgrade>,
+    /// The variables that the Release's bootstrap files have at the nodes. Those change by a Rollout.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bootstrap: Option<Bootstrap>,
     /// The admitted nodes, in order. A name or a role that is set here never changes.
     pub nodes: Vec<Member>,
+    /// The nodes that someone has cordoned.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cordoned: Vec<String>,
     /// When the site was last heard from. It is set only while the site is Unknown.
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
     pub last_contact: Option<Timestamp>,

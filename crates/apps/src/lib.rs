@@ -8,6 +8,7 @@ mod admission;
 mod controller;
 pub mod diff;
 mod facts;
+mod failure_log;
 mod helm_releases;
 mod library;
 pub mod lifecycle;
@@ -25,6 +26,7 @@ use farside_cluster::{AccessError, ClusterError, Report};
 
 pub use admission::refuse_retired;
 pub use controller::{REFUSED, explain};
+pub use failure_log::last_failure;
 pub use helm_releases::{Wanted, helm_releases};
 pub use library::{Fetch, Fetched, Library, Login, Shelved};
 

@@ -17,7 +17,7 @@ use crate::{OWNER, names};
 
 /// The key of a Secret of ours, which also gives the version of its format.
 const KEY: &str = "v1.json";
-const DECLARED_KEY: &str = "overrides.yaml";
+pub(crate) const DECLARED_KEY: &str = "overrides.yaml";
 
 /// What `farside app override` has stored. Like StarlingX's, it waits for the next operation.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

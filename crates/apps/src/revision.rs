@@ -4,6 +4,7 @@
 use anyhow::{Context, Result, ensure};
 use farside_api::app::{AppSpec, AppStatus, Override, PodSecurity};
 use farside_api::app::{MAX_SECRET_BYTES, MAX_VALUES_BYTES};
+use farside_api::app_set::AppliedInputs;
 use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::{Cluster, Live, Objects};
 use serde::{Deserialize, Serialize};
@@ -75,7 +76,12 @@ impl Revision {
         }
         let mut declared = spec.overrides.clone();
         if let Some(name) = &spec.overrides_from {
-            let name = ObjectRef::new(kinds::SECRET, namespace, name);
+            let copy = AppliedInputs::of(app).and_then(|applied| applied.current.secret);
+            let name = ObjectRef::new(
+                kinds::SECRET,
+                namespace,
+                copy.as_ref().map_or(name, |copy| &copy.name),
+            );
             let secret = hub.get(&name).await?;
             declared.extend(declared_in(&secret.ok_or_else(|| {
                 Wait(format!("waiting for {name}, which spec.overridesFrom names"))

@@ -309,8 +309,25 @@ impl Cluster {
 
     /// A JSON merge patch. Put a resourceVersion in it to make it conditional.
     pub async fn merge(&self, object: &ObjectRef, patch: &Value) -> Result<Object, ClusterError> {
-        let api = self.api_for(object).await?;
-        let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+        self.merge_with(PatchParams::default(), object, patch).await
+    }
+
+    /// What `merge` would do, with nothing stored.
+    pub async fn rehearse_merge(
+        &self,
+        object: &ObjectRef,
+        patch: &Value,
+    ) -> Result<Object, ClusterError> {
+        self.merge_with(PatchParams::default().dry_run(), object, patch).await
+    }
+
+    async fn merge_with(
+        &self,
+        params: PatchParams,
+        object: &ObjectRef,
+        patch: &Value,
+    ) -> Result<Object, ClusterError> {
+        let (api, patch) = (self.api_for(object).await?, Patch::Merge(patch));
         self.ask(Verb::Change, lane(object), api.patch(&object.name, &params, &patch)).await
     }
 

@@ -121,7 +121,7 @@ function why(finding, _query, _namespace, name) {
   return [h("h1", {}, name, badge(finding.state)), quiet("Judged now, with your own rights. The most telling cause comes first."), h("ul", { class: "tree" }, tree(finding))];
 }
 
-const COUNTS = [["succeeded", "Succeeded"], ["inProgress", "In progress"], ["failed", "Failed"], ["pending", "Waiting"], ["unreachable", null], ["skipped", "SKIP"]];
+const COUNTS = [["succeeded", "Succeeded"], ["undone", "Undone"], ["inProgress", "In progress"], ["failed", "Failed"], ["pending", "Waiting"], ["unreachable", null], ["skipped", "SKIP"]];
 const counts = ({ counts }) => h("p", { class: "row" },
   COUNTS.filter(([key]) => counts[key]).map(([key, state]) => badge(state, `${counts[key]} ${key.replace("P", " p")}`)));
 

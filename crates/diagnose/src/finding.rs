@@ -13,6 +13,8 @@ pub enum State {
     Delivery(NfState),
     Health(Status),
     App(farside_api::app::AppState),
+    Site(farside_api::site::SiteState),
+    Rollout(farside_api::rollout::Phase),
 }
 
 impl fmt::Display for State {
@@ -21,6 +23,8 @@ impl fmt::Display for State {
             Self::Delivery(state) => state.fmt(f),
             Self::Health(status) => status.fmt(f),
             Self::App(state) => state.fmt(f),
+            Self::Site(state) => state.fmt(f),
+            Self::Rollout(phase) => phase.fmt(f),
         }
     }
 }

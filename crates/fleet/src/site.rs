@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use farside_api::rollout::Track;
 use farside_api::site::{Mode, RegistrationSpec, SiteSpec, SiteState, SiteStatus};
 use farside_api::{Condition, Object, ObjectRef, READY, kinds};
 use farside_cluster::{AccessError, ClusterError, Next, Notice, Observer, Reconciler, Subject};
@@ -91,7 +90,18 @@ impl Reconciler for Keeper {
         if let (_, Some(fault)) = fleet.pulling(observer, &site, &spec).await? {
             message = format!("{message}; spec.registries: {fault}");
         }
-        let assigned = Track::Release.assignment(&site);
+        let files =
+            upgrade::bootstrap::keep(fleet, observer, &site, &spec.variables, &mut status).await?;
+        for turn in delay.turn.iter().chain(&files) {
+            message = format!("{message}; {turn}");
+        }
+        let cordoned =
+            heard.iter().filter(|(_, report)| report.is_some_and(|report| report.is_cordoned));
+        status.cordoned = cordoned.map(|(member, _)| member.name.clone()).collect();
+        if !status.cordoned.is_empty() {
+            message = format!("{message}; cordoned: {}", status.cordoned.join(", "));
+        }
+        let assigned = farside_api::rollout::Assignment::of_release(&site);
         status.assignment = assigned.as_ref().map(|assigned| assigned.attempt);
 
         // Nodes that have not yet found a hub that has just started are not gone.

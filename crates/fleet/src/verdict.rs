@@ -109,6 +109,14 @@ pub(crate) fn of_site(site: &SiteSpec, nodes: &[Heard], unapproved: usize) -> (S
             ),
         );
     }
+    if let Some(failing) =
+        nodes.iter().find_map(|(_, report)| report.as_ref()?.failing_workload.as_ref())
+    {
+        return (
+            SiteState::Degraded,
+            format!("a workload of its Release fails: {failing}{approval}"),
+        );
+    }
     let ready = if is_managed {
         format!("{0} of {0} nodes ready", nodes.len())
     } else {

@@ -123,6 +123,10 @@ pub struct Report {
     pub serves_api: bool,
     /// Why it is not healthy.
     pub trouble: Option<String>,
+    /// Someone other than an upgrade has cordoned its Node.
+    pub is_cordoned: bool,
+    /// A workload of its Release that is not healthy, with the cause. Control nodes look at those.
+    pub failing_workload: Option<String>,
     /// Why it does not follow its orders.
     pub objection: Option<String>,
     pub versions: Option<Versions>,

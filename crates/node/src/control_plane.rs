@@ -69,6 +69,8 @@ impl ControlPlane<'_> {
             ),
             // Without this, etcd 3.4 ends idle watches with "Too large resource version".
             "--experimental-watch-progress-notify-interval=500ms".into(),
+            // As kubeadm has it. etcd holds this many entries in memory, and by default ten times as many.
+            "--snapshot-count=10000".into(),
         ]);
         for side in ["", "peer-"] {
             etcd.arg(format!("--{side}client-cert-auth")).args([

@@ -87,7 +87,7 @@ impl Drop for Child {
 pub struct Service {
     program: PathBuf,
     args: Vec<String>,
-    env: BTreeMap<String, String>,
+    pub(crate) env: BTreeMap<String, String>,
 }
 
 impl From<&Command> for Service {
@@ -109,6 +109,16 @@ impl Service {
     pub fn program(&self) -> &Path {
         &self.program
     }
+    /// Whether the process was started with just these arguments, and these variables.
+    pub fn is_run_by(&self, pid: i32) -> bool {
+        let read =
+            |file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+        let environment = read("environ");
+        let has =
+            |(name, value)| environment.split('\0').any(|entry| entry == format!("{name}={value}"));
+        read("cmdline").split_terminator('\0').skip(1).eq(&self.args) && self.env.iter().all(has)
+    }
+
     pub fn command(&self) -> Command {
         let mut command = farside_artifacts::tied_command(&self.program);
         command.args(&self.args).envs(&self.env);

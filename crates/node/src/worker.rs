@@ -1,7 +1,7 @@
 //! What runs pods: containerd, the kubelet, the pod network, kube-proxy and cluster DNS.
 
 use std::net::Ipv4Addr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -9,6 +9,7 @@ use farside_api::{Kind, ObjectRef};
 use farside_artifacts::{Program, Programs, RUNTIME_PREFIX};
 use serde_json::{Value, json};
 
+use crate::launch::{ConfigFile, Launch};
 use crate::network::ip;
 use crate::pki::KUBERNETES_CA;
 use crate::{Component, Host, Mirrors, Pki, Ports, SERVICE_RANGE, flag, output_of, write_private};
@@ -39,8 +40,13 @@ impl Worker<'_> {
         Pki::at(self.state)
     }
 
-    fn config(&self, file: &str, content: impl ToString) -> Result<PathBuf> {
-        write_private(self.state.join("config").join(file), content.to_string())
+    /// `argument` gives what tells the program of its file.
+    fn config_file(&self, name: &str, text: impl ToString, live_from: Option<&str>) -> ConfigFile {
+        ConfigFile {
+            path: self.state.join("config").join(name),
+            text: text.to_string(),
+            live_from: live_from.map(String::from),
+        }
     }
 
     fn helpers(&self) -> Result<&Path> {
@@ -65,7 +71,8 @@ impl Worker<'_> {
     pub async fn set_up_network(&self, interface: &str, subnet: u8) -> Result<()> {
         // Routed veths, so that Services work with no bridge filtering in the kernel.
         let ipam = json!({"type": "host-local", "dataDir": "/run/cni", "ranges": [[{"subnet": Self::pod_subnet(subnet)}]], "routes": [{"dst": "0.0.0.0/0"}]});
-        self.config("cni/10-pods.conflist", json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]}))?;
+        let network = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]});
+        write_private(self.state.join("config/cni/10-pods.conflist"), network.to_string())?;
         std::fs::write("/proc/sys/net/ipv4/ip_forward", "1")
             .context("cannot turn on forwarding")?;
         // A Service's address needs some route before iptables sees it, and there may be no default.
@@ -95,7 +102,7 @@ impl Worker<'_> {
     }
 
     /// Each login is a registry's host, a user and a password.
-    pub fn containerd<'l>(&self, logins: impl Iterator<Item = [&'l str; 3]>) -> Result<Command> {
+    pub fn containerd<'l>(&self, logins: impl Iterator<Item = [&'l str; 3]>) -> Result<Launch> {
         let link = Path::new(RUNTIME_PREFIX).join("lib");
         if let Some(libraries) = self
             .programs
@@ -137,13 +144,10 @@ config_path = {mirrors}
         };
         let config = config + &logins.into_iter().map(login).collect::<String>();
         let mut containerd = self.daemon(Program::Containerd)?;
-        let file = self.config("containerd.toml", config)?;
-        // It reads logins only as it starts, and a changed command is what restarts it. Pods run on.
-        let written = file.metadata()?.modified()?.duration_since(std::time::UNIX_EPOCH)?;
-        containerd
-            .env("FARSIDE_CONFIGURED_AT", written.as_millis().to_string())
-            .arg(flag("config", file));
-        Ok(containerd)
+        // It reads logins only as it starts. Pods run on through that.
+        let file = self.config_file("containerd.toml", config, Some("configs.\""));
+        containerd.arg(flag("config", &file.path));
+        Ok(Launch::with_file(containerd, file))
     }
 
     async fn images(&self, arguments: &[&std::ffi::OsStr]) -> Result<String> {
@@ -173,7 +177,7 @@ config_path = {mirrors}
             .map(drop)
     }
 
-    pub fn kubelet(&self) -> Result<Command> {
+    pub fn kubelet(&self) -> Result<Launch> {
         let pki = self.pki();
         let mut config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -200,16 +204,17 @@ config_path = {mirrors}
             config["enforceNodeAllocatable"] = json!([]);
         }
         let mut kubelet = self.daemon(Program::Kubelet)?;
-        kubelet.arg(flag("config", self.config("kubelet.json", config)?));
+        let file = self.config_file("kubelet.json", config, None);
+        kubelet.arg(flag("config", &file.path));
         kubelet.arg(flag("kubeconfig", pki.kubeconfig(Component::Kubelet, API_PORT)?));
         kubelet.args([
             format!("--node-ip={}", self.host.address),
             format!("--hostname-override={}", self.host.name),
         ]);
-        Ok(kubelet)
+        Ok(Launch::with_file(kubelet, file))
     }
 
-    pub fn proxy(&self) -> Result<Command> {
+    pub fn proxy(&self) -> Result<Launch> {
         let config = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
@@ -222,12 +227,13 @@ config_path = {mirrors}
             "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
         });
         let mut proxy = self.daemon(Program::KubeProxy)?;
-        proxy.arg(flag("config", self.config("kube-proxy.json", config)?));
-        Ok(proxy)
+        let file = self.config_file("kube-proxy.json", config, None);
+        proxy.arg(flag("config", &file.path));
+        Ok(Launch::with_file(proxy, file))
     }
 
     /// DNS runs beside the kubelet, not in a pod, so it needs no image and is up with the node.
-    pub fn dns(&self) -> Result<Command> {
+    pub fn dns(&self) -> Result<Launch> {
         let (kubeconfig, address) =
             (json!(self.pki().kubeconfig(Component::Dns, API_PORT)?), self.host.address);
         let mut corefile = format!(
@@ -241,8 +247,9 @@ config_path = {mirrors}
             );
         }
         let mut dns = self.programs.command(Program::CoreDns)?;
-        dns.arg("-conf").arg(self.config("Corefile", corefile)?);
-        Ok(dns)
+        let file = self.config_file("Corefile", corefile, Some(".:53 {"));
+        dns.arg("-conf").arg(&file.path);
+        Ok(Launch::with_file(dns, file))
     }
 
     /// The rights that DNS needs in the cluster.

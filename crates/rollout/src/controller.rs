@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farside_api::rollout::{Known, Phase};
+use farside_api::rollout::Known;
 use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::{
     Cluster, ClusterError, Next, Observer, Reconciler, Report, Subject, run_controller,
@@ -89,7 +89,7 @@ impl Reconciler for Runner {
         observer: &Observer,
     ) -> Result<Next, ClusterError> {
         let (rollout, Shared { hub, .. }) = (subject.object().clone(), &*self.shared);
-        let own = Known::of(&rollout).filter(|own| own.status.phase != Some(Phase::Superseded));
+        let own = Known::of(&rollout).filter(|own| !own.is_superseded());
         let Some(own) = own.filter(|_| !rollout.is_deleting()) else { return Ok(Next::OnChange) };
         let mut written = self.shared.written.lock().await;
         let (mut status, report, due) =

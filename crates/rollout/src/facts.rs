@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use compact_str::CompactString;
 use farside_api::LabelSelector;
+use farside_api::app_set::PendingChange;
 use farside_api::app_set::{REVISION, SET};
 use farside_api::rollout::{Assignment, Budget, Known, Track};
 use farside_api::site::SiteState;
@@ -30,7 +31,10 @@ pub(crate) struct SiteFacts {
     pub is_selected: bool,
     /// It is not being deleted, and is of a mode that takes what the Rollout carries.
     pub is_fit: bool,
-    pub is_pinned: bool,
+    /// Its `spec.release`.
+    pub pin: Option<CompactString>,
+    /// Its upgrade to that Release is an emergency that overrides its window.
+    pub ignores_window: bool,
     pub pulls_from_hub: bool,
     /// As JSON, so that equal ones are judged once.
     pub window: Option<Arc<str>>,
@@ -41,6 +45,8 @@ pub(crate) struct SiteFacts {
 pub(crate) struct AppFacts {
     pub site: CompactString,
     pub revision: Option<CompactString>,
+    pub attempt: u32,
+    pub pending: Option<Box<PendingChange>>,
     pub is_ready: bool,
 }
 
@@ -103,8 +109,13 @@ impl<'a> SiteReader<'a> {
             is_awaited,
             ahead,
             is_selected,
-            is_fit: !site.is_deleting() && (is_managed || self.track != Track::Release),
-            is_pinned: !field(spec, "release").is_null(),
+            is_fit: !site.is_deleting() && (is_managed || self.track.app_set().is_some()),
+            pin: field(spec, "release").as_str().map(Into::into),
+            ignores_window: self.track == Track::Pinned && {
+                let emergency = field(spec, "emergency");
+                emergency["ignoreWindows"] == true
+                    && emergency["release"] == *field(spec, "release")
+            },
             pulls_from_hub: field(spec, "pullFromHub").as_bool() == Some(true),
             window: window.map(|own| {
                 self.windows.entry(own).or_insert_with(|| own.to_string().into()).clone()
@@ -120,7 +131,9 @@ impl<'a> SiteReader<'a> {
 }
 
 fn read_app(Opened { object: app, spec, status }: Opened, track: Track) -> Option<AppFacts> {
-    (app.label(SET).map(Track::AppSet) == Some(track)).then(|| AppFacts {
+    (track.app_set().is_some() && app.label(SET) == track.app_set()).then(|| AppFacts {
+        attempt: field(spec, "attempt").as_u64().unwrap_or_default() as u32,
+        pending: PendingChange::of(app).map(Box::new),
         site: text(field(spec, "site")).into(),
         revision: app.annotation(REVISION).map(Into::into),
         is_ready: text(field(ready_in(status), "status")) == "True",

@@ -4,7 +4,7 @@ use std::ops::Bound;
 use std::time::Duration;
 
 use farside_api::release::ReleaseSpec;
-use farside_api::rollout::{Assignment, Known, Outcome, Phase, Strategy, Track};
+use farside_api::rollout::{Assignment, Known, Outcome, Strategy, Track};
 use farside_api::site::SiteState;
 use farside_api::upgrade::{Window, minor, path};
 use farside_api::{GoDuration, Object};
@@ -128,13 +128,18 @@ impl<'a> Observer<'a> {
         now: Timestamp,
     ) -> Self {
         let later = snapshot.rollouts.iter().skip_while(|other| other.name != own.name).skip(1);
-        let newer = later.filter(|other| other.spec.track() == own.spec.track()).collect();
+        let follows = |other: &&Known| match own.spec.track() {
+            Track::Values(set) => other.spec.track().app_set() == Some(set),
+            Track::Pinned => other.spec.pinned && other.spec.goal() == own.spec.goal(),
+            track => other.spec.track() == track,
+        };
+        let newer = later.filter(follows).collect();
         let (windows, obstacles) = Default::default();
         Self { snapshot, own, strategy, newer, now, windows, obstacles, due: None }
     }
 
-    pub fn has_newer(&self) -> bool {
-        !self.newer.is_empty()
+    pub fn newer(&self) -> Option<&'a Known> {
+        self.newer.first().copied()
     }
 
     fn wake_at(&mut self, time: Option<Timestamp>) {
@@ -146,8 +151,15 @@ impl<'a> Observer<'a> {
         let assigned = place.facts.assigned.as_deref();
         let takes =
             |newer: &&Known| newer.spec.selector.as_ref().is_none_or(|own| own.matches(site));
-        let is_foreign = self.newer.iter().any(takes)
-            || assigned.is_some_and(|assigned| assigned.born > self.own.born);
+        let is_foreign = match track {
+            // These share their sites with no other: the App or the pin says whose each is.
+            Track::Values(_) | Track::Bootstrap => false,
+            Track::Pinned => !self.newer.is_empty(),
+            _ => {
+                self.newer.iter().any(takes)
+                    || assigned.is_some_and(|assigned| assigned.born > self.own.born)
+            }
+        };
         let mut observed = Observed { place, assigned, goal: None, is_foreign };
         let mut stage = self.stage(&mut observed, clocks);
         let has_failed =
@@ -164,7 +176,11 @@ impl<'a> Observer<'a> {
             _ => Standing::Ailing,
         };
         // What a change has broken is put back at once.
-        let is_urgent = self.own.is_undoing() && standing == Standing::Broken;
+        let is_urgent = (self.own.is_undoing() && standing == Standing::Broken)
+    || self.own.spec.ignore_windows
+    || place.facts.ignores_window
+    // An upgrade that has started goes on past its window, when it is tried again too.
+    || (track == Track::Pinned && !site.body["status"]["upgrade"]["startedAt"].is_null());
         let mut is_window_closed = false;
         if stage == Stage::Pending && !is_urgent {
             match self.opens(place) {
@@ -196,10 +212,17 @@ impl<'a> Observer<'a> {
     fn stage(&mut self, observed: &mut Observed<'a>, clocks: &mut Clocks) -> Stage {
         let (own, place, undoes) = (self.own, observed.place, self.own.is_undoing());
         let (facts, track, assigned) = (place.facts, own.spec.track(), observed.assigned);
-        if observed.is_foreign || !facts.is_fit || !facts.is_selected {
+        match track {
+            _ if observed.is_foreign || !facts.is_fit => return Stage::Outside,
+            Track::Values(_) => return self.stage_of_values(observed, clocks),
+            Track::Pinned => return self.stage_of_pin(observed, clocks),
+            Track::Bootstrap => return self.stage_of_bootstrap(observed, clocks),
+            Track::Release | Track::AppSet(_) => {}
+        }
+        if !facts.is_selected {
             return Stage::Outside;
         }
-        if track == Track::Release && facts.is_pinned {
+        if track == Track::Release && facts.pin.is_some() {
             return Stage::Skipped(
                 "spec.release pins it; `farside site unpin` lets it follow".into(),
             );
@@ -223,13 +246,17 @@ impl<'a> Observer<'a> {
         {
             Some(assigned) => match &assigned.outcome {
                 None => return self.follow(place, assigned, clocks),
+                Some(Outcome::Succeeded) if !undoes && self.carries_pending(place) => {}
                 Some(Outcome::Succeeded) => return Stage::Succeeded,
                 Some(Outcome::Failed(cause)) if is_own(assigned) => {
                     return Stage::Failed(cause.clone());
                 }
                 Some(Outcome::Failed(_)) => {}
             },
-            None if assigned.is_none() && place.runs(track) == goal => {
+            None if assigned.is_none()
+                && place.runs(track) == goal
+                && !self.carries_pending(place) =>
+            {
                 return match place.is_reachable() && !place.is_broken(track) {
                     true => Stage::Succeeded,
                     false => Stage::Skipped("it has that already, and is not healthy".into()),
@@ -246,6 +273,130 @@ impl<'a> Observer<'a> {
             _ => None,
         };
         obstacle.map_or(Stage::Pending, Stage::Skipped)
+    }
+
+    /// A Rollout of a revision also carries the values that were pending when it was made.
+    fn carries_pending(&self, place: Place) -> bool {
+        let Some(pending) = place.app.and_then(|(_, app)| app.pending.as_ref()) else {
+            return false;
+        };
+        let mut earlier =
+            self.snapshot.rollouts.iter().take_while(|other| other.name != self.own.name);
+        earlier.any(|other| other.name == pending.rollout)
+    }
+
+    /// How an assignment of this very Rollout stands. `None` if the site is to be assigned anew.
+    fn stage_of_own(
+        &mut self,
+        place: Place,
+        assigned: &Assignment,
+        clocks: &mut Clocks,
+    ) -> Option<Stage> {
+        match &assigned.outcome {
+            _ if assigned.undoes != self.own.is_undoing() => None,
+            None => Some(self.follow(place, assigned, clocks)),
+            Some(Outcome::Succeeded) => Some(Stage::Succeeded),
+            Some(Outcome::Failed(cause)) => {
+                (assigned.round == self.own.spec.attempt).then(|| Stage::Failed(cause.clone()))
+            }
+        }
+    }
+
+    /// Its sites are those whose Apps name it, and those that it has changed. Each keeps its revision.
+    fn stage_of_values(&mut self, observed: &mut Observed<'a>, clocks: &mut Clocks) -> Stage {
+        let place = observed.place;
+        let app = place.app.map(|(_, app)| app);
+        let is_last = |assigned: &Assignment| app.is_none_or(|app| app.attempt <= assigned.attempt);
+        let assigned = observed
+            .assigned
+            .filter(|assigned| assigned.rollout == self.own.name && is_last(assigned));
+        let pending = app
+            .and_then(|app| app.pending.as_deref())
+            .filter(|pending| pending.rollout == self.own.name);
+        observed.goal = place.runs(self.own.spec.track());
+        if self.own.is_undoing() {
+            return match assigned.filter(|assigned| assigned.goal.is_some() && app.is_some()) {
+                None => Stage::Outside,
+                Some(assigned) if assigned.previous_inputs.is_none() => {
+                    Stage::Skipped("its earlier values were not recorded".into())
+                }
+                Some(assigned) => {
+                    self.stage_of_own(place, assigned, clocks).unwrap_or(Stage::Pending)
+                }
+            };
+        }
+        observed.goal.take_if(|_| pending.is_some_and(|pending| pending.inputs.is_none()));
+        self.stage_of_pending(place, assigned, pending.is_some(), clocks)
+    }
+
+    /// Its sites are those whose statuses name it, and those that it has changed.
+    fn stage_of_bootstrap(&mut self, observed: &mut Observed<'a>, clocks: &mut Clocks) -> Stage {
+        let (place, undoes) = (observed.place, self.own.is_undoing());
+        let assigned = observed.assigned.filter(|assigned| assigned.rollout == self.own.name);
+        let pending = place.pending_variables(&self.own.name).filter(|_| !undoes);
+        observed.goal = match undoes {
+            true => assigned.and_then(|assigned| assigned.previous.as_deref()),
+            false => pending.or(place.runs(Track::Bootstrap)),
+        };
+        self.stage_of_pending(place, assigned, pending.is_some(), clocks)
+    }
+
+    /// A site that it has changed may wait for it again, with newer values.
+    fn stage_of_pending(
+        &mut self,
+        place: Place,
+        assigned: Option<&Assignment>,
+        is_pending: bool,
+        clocks: &mut Clocks,
+    ) -> Stage {
+        match assigned.map(|assigned| (assigned, self.stage_of_own(place, assigned, clocks))) {
+            None if !is_pending => Stage::Outside,
+            Some((own, Some(Stage::Succeeded))) if is_pending && own.outcome.is_some() => {
+                Stage::Pending
+            }
+            Some((_, Some(stage))) => stage,
+            _ => Stage::Pending,
+        }
+    }
+
+    /// Its sites are those that are pinned to its Release, and ran another.
+    fn stage_of_pin(&mut self, observed: &mut Observed<'a>, clocks: &mut Clocks) -> Stage {
+        let place = observed.place;
+        let release = self.own.spec.goal();
+        let Some(runs) =
+            place.runs(Track::Pinned).filter(|_| place.facts.pin.as_deref() == Some(release))
+        else {
+            return Stage::Outside;
+        };
+        let assigned = observed.assigned.filter(|assigned| assigned.rollout == self.own.name);
+        observed.goal = Some(release);
+        let Some(assigned) = assigned else {
+            return if runs == release || self.own.is_undoing() {
+                Stage::Outside
+            } else {
+                Stage::Pending
+            };
+        };
+        if self.own.is_undoing() {
+            observed.goal = assigned.previous.as_deref();
+        }
+        if place.is_retried() {
+            clocks.0.remove(place.site.name());
+            return Stage::Working("its upgrade is being tried again".into());
+        }
+        let stage = self.stage_of_own(place, assigned, clocks);
+        match (stage, &self.snapshot.cargo, observed.goal) {
+            (Some(Stage::Succeeded), ..)
+                if assigned.outcome.is_some() && Some(runs) != observed.goal =>
+            {
+                Stage::Pending
+            }
+            (Some(stage), ..) => stage,
+            (None, Cargo::Releases(all), Some(goal)) if self.own.is_undoing() => {
+                obstacle(all, runs, goal, true).map_or(Stage::Pending, Stage::Skipped)
+            }
+            (None, ..) => Stage::Pending,
+        }
     }
 
     /// What an earlier Rollout completed stays, even if this one carries the same again.
@@ -301,9 +452,12 @@ impl<'a> Observer<'a> {
     fn is_claimed(&mut self, site: &Object, is_foreign: bool) -> bool {
         let Some(annotations) = &site.metadata.annotations else { return false };
         // It goes on by itself when its window opens, however long ago it was told to.
-        if (is_foreign || self.own.spec.track() != Track::Release)
+        let track = self.own.spec.track();
+        let by_release =
+            if site.at("/spec/release").is_some() { Track::Pinned } else { Track::Release };
+        if (is_foreign || track != by_release)
             && !site.body["status"]["upgrade"].is_null()
-            && site.annotation(&Track::Release.assigned()).and_then(Assignment::open).is_some()
+            && Assignment::of_release(site).is_some_and(|assigned| assigned.outcome.is_none())
         {
             return true;
         }
@@ -315,10 +469,17 @@ impl<'a> Observer<'a> {
         let end = |assigned: Assignment| {
             let other =
                 self.snapshot.rollouts.iter().find(|other| other.name == assigned.rollout)?;
-            let (is_apart, strategy) =
-                (other.spec.track() != self.own.spec.track(), &other.spec.strategy);
-            let is_alive =
-                other.status.phase != Some(Phase::Superseded) && (is_apart || is_foreign);
+            let strategy = &other.spec.strategy;
+            let is_apart = match track {
+                Track::Values(_) | Track::Bootstrap => other.name != self.own.name,
+                // Any other pin has been replaced by the one that it has now.
+                Track::Pinned if other.spec.pinned => {
+                    other.name != self.own.name
+                        && site.text("/spec/release") == Some(other.spec.goal())
+                }
+                _ => other.spec.track() != track,
+            };
+            let is_alive = !other.is_superseded() && (is_apart || is_foreign);
             // Past this, the site's own state says enough.
             let longest = strategy.timeout().0 + strategy.soak_of(Some(assigned.wave));
             Some(after(assigned.at, longest)).filter(|end| is_alive && *end > self.now)

@@ -149,6 +149,22 @@ impl<'a> Place<'a> {
         text(&self.site.body["status"]["lastContact"]).parse().ok()
     }
 
+    pub fn attempt(&self) -> u32 {
+        self.site.body["spec"]["attempt"].as_u64().unwrap_or_default() as u32
+    }
+
+    /// Someone has had its failed upgrade tried again, as `farside site retry` does.
+    pub fn is_retried(&self) -> bool {
+        let assigned = self
+            .facts
+            .assigned
+            .as_ref()
+            .filter(|assigned| assigned.pin.as_deref() == self.facts.pin.as_deref());
+        assigned
+            .and_then(|assigned| assigned.failed_attempt)
+            .is_some_and(|failed| failed != self.attempt())
+    }
+
     pub fn is_well(&self) -> bool {
         self.is(SiteState::Ready)
             && self.functions.iter().all(|(_, function)| function.facts.is_ready)
@@ -157,24 +173,39 @@ impl<'a> Place<'a> {
     /// Whether what a Rollout on this track carries is failing.
     pub fn is_broken(&self, track: Track) -> bool {
         match track {
-            Track::Release => !self.is(SiteState::Ready),
-            Track::AppSet(_) => self.app.is_some_and(|(_, app)| !app.is_ready),
+            Track::Release | Track::Pinned => !self.is(SiteState::Ready),
+            Track::Bootstrap => !self.is_well(),
+            Track::AppSet(_) | Track::Values(_) => self.app.is_some_and(|(_, app)| !app.is_ready),
         }
     }
 
-    /// The Release or the revision that it has.
+    /// The digest of the variables that its bootstrap files wait to get from this Rollout.
+    pub fn pending_variables(&self, rollout: &str) -> Option<&'a str> {
+        let pending = self.site.text("/status/bootstrap/pending");
+        pending.filter(|_| self.site.text("/status/bootstrap/rollout") == Some(rollout))
+    }
+
+    /// The Release, the revision or the digest of variables that it has.
     pub fn runs(&self, track: Track) -> Option<&'a str> {
         match track {
-            Track::Release => self.facts.release.as_deref(),
-            Track::AppSet(_) => self.app?.1.revision.as_deref(),
+            Track::Release | Track::Pinned => self.facts.release.as_deref(),
+            Track::Bootstrap => self.site.text("/status/bootstrap/digest"),
+            Track::AppSet(_) | Track::Values(_) => self.app?.1.revision.as_deref(),
         }
     }
 
     pub fn sign(&self, track: Track, assigned: &Assignment) -> Sign {
         match track {
             _ if !self.is_reachable() => Sign::Unseen,
-            Track::Release => self.sign_of_release(assigned),
-            Track::AppSet(_) => self.sign_of_app(assigned),
+            Track::Release | Track::Pinned => self.sign_of_release(assigned),
+            Track::Bootstrap
+                if self.runs(track).is_some()
+                    && self.site.body["status"]["bootstrap"]["assignment"] != assigned.attempt =>
+            {
+                Sign::Working("waiting for its bootstrap files to be written".into())
+            }
+            Track::Bootstrap => self.sign_of_site(),
+            Track::AppSet(_) | Track::Values(_) => self.sign_of_app(assigned),
         }
     }
 
@@ -182,7 +213,9 @@ impl<'a> Place<'a> {
         let status = &self.site.body["status"];
         let upgrade = &status["upgrade"];
         match self.facts.state {
-            _ if status["assignment"] != assigned.attempt => {
+            _ if status["assignment"] != assigned.attempt
+                || (assigned.pin.is_some() && !is_observed(self.site)) =>
+            {
                 Sign::Working("waiting for its upgrade to start".into())
             }
             Some(SiteState::Blocked) => Sign::Failed(message(self.site)),
@@ -190,6 +223,13 @@ impl<'a> Place<'a> {
             _ if !upgrade.is_null() || self.runs(Track::Release) != assigned.goal.as_deref() => {
                 Sign::Working(message(self.site))
             }
+            _ => self.sign_of_site(),
+        }
+    }
+
+    /// Its nodes, and every function that runs there.
+    fn sign_of_site(&self) -> Sign {
+        match self.facts.state {
             Some(SiteState::Ready) => {
                 self.functions().fold(Sign::Good(since(self.site)), |all, function| {
                     match (all, sign_of(function)) {
@@ -205,7 +245,7 @@ impl<'a> Place<'a> {
     fn sign_of_app(&self, assigned: &Assignment) -> Sign {
         let is_assigned = |app: &Object| {
             app.annotation(REVISION) == assigned.goal.as_deref()
-                && app.body["spec"]["attempt"] == assigned.attempt
+                && app.body["spec"]["attempt"].as_u64() >= Some(assigned.attempt.into())
                 && is_observed(app)
         };
         let app = match self.app {
@@ -217,7 +257,7 @@ impl<'a> Place<'a> {
         // A recovery runs to its end, and its failure is not that of the change which waits.
         let last = status.get("operation").unwrap_or(&status["history"][0]);
         let is_earlier =
-            last["attempt"].as_u64().is_some_and(|own| own != u64::from(assigned.attempt));
+            last["attempt"].as_u64().is_some_and(|own| own < u64::from(assigned.attempt));
         match (text(&ready["status"]), text(&ready["reason"])) {
             (_, reason)
                 if is_earlier

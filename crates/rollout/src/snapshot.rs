@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use farside_api::app_set::{AppSetSpec, Renderer, Revision};
 use farside_api::release::ReleaseSpec;
+use farside_api::rollout::Budget;
 use farside_api::rollout::{Known, RolloutSpec, Track};
 use farside_api::{LabelSelector, Object, ObjectRef, kinds};
 use farside_cluster::{Cluster, ClusterError, Observer};
@@ -15,6 +16,8 @@ pub struct Snapshot {
     pub functions: Vec<Arc<Object>>,
     /// Oldest first.
     pub rollouts: Vec<Known>,
+    /// Those in the AppSets' specs, which may be newer than any Rollout.
+    pub budgets: Vec<Budget>,
     pub selector: LabelSelector,
     pub cargo: Cargo,
 }
@@ -27,6 +30,8 @@ pub enum Cargo {
         renderer: Box<Renderer>,
         removal_limit: u32,
     },
+    /// The Apps or the Sites say all that there is to know.
+    Values,
 }
 
 impl Snapshot {
@@ -39,7 +44,8 @@ impl Snapshot {
     ) -> Result<Result<Self, String>, ClusterError> {
         let list = async |kind| observer.list(hub, &kind, namespace, "").await;
         let carried = match spec.track() {
-            Track::Release => releases(spec, &list(kinds::RELEASE).await?),
+            Track::Values(_) | Track::Bootstrap => Ok((LabelSelector::default(), Cargo::Values)),
+            Track::Release | Track::Pinned => releases(spec, &list(kinds::RELEASE).await?),
             Track::AppSet(name) => {
                 let name = ObjectRef::new(kinds::APP_SET, namespace, name);
                 let stored = observer.get(hub, &Revision::place(&name, spec.goal())).await?;
@@ -50,7 +56,14 @@ impl Snapshot {
             Ok(carried) => carried,
             Err(why) => return Ok(Err(why)),
         };
+        let budgets_of = |set: &Arc<Object>| {
+            set.items("/spec/rollout/budgets")
+                .iter()
+                .filter_map(|budget| serde::Deserialize::deserialize(budget).ok())
+                .collect::<Vec<_>>()
+        };
         Ok(Ok(Self {
+            budgets: list(kinds::APP_SET).await?.iter().flat_map(budgets_of).collect(),
             sites: list(kinds::SITE).await?,
             apps: list(kinds::APP).await?,
             functions: list(kinds::NF_DEPLOYMENT).await?,

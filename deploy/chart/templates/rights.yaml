@@ -22,7 +22,7 @@ rules:
     verbs: {{ $all }}
   # Credentials, values and revisions lie in the tenants' namespaces.
   - {apiGroups: [""], resources: [secrets, configmaps], verbs: {{ $all }}}
-  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [events], verbs: [create, get, list, watch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   # To see whether Flux is deployed.
   - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}

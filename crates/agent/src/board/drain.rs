@@ -13,7 +13,7 @@ use serde_json::json;
 pub(super) const CORDONED: &str = "farside.dev/cordoned";
 const LEADER_PATIENCE: Duration = Duration::from_secs(4);
 
-async fn pods_on(api: &Cluster, node: &str) -> Result<Vec<Object>> {
+pub(crate) async fn pods_on(api: &Cluster, node: &str) -> Result<Vec<Object>> {
     Ok(api.list_where(&kinds::POD, "", &format!("spec.nodeName={node}")).await?)
 }
 

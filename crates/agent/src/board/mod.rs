@@ -14,6 +14,7 @@ use farside_cluster::Cluster;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+pub(crate) use self::drain::pods_on;
 use crate::stages::node_named;
 
 /// It also gives the version of the format.
@@ -51,6 +52,11 @@ pub(crate) struct Seen {
     pub is_cordoned: bool,
     pub has_old_pods: bool,
     pub devices: BTreeMap<String, u64>,
+}
+
+/// By anyone but an upgrade.
+pub(crate) fn is_cordoned_by_hand(node: &farside_api::Object) -> bool {
+    node.body["spec"]["unschedulable"] == true && node.annotation(drain::CORDONED).is_none()
 }
 
 impl Board {

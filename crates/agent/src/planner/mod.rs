@@ -26,6 +26,10 @@ pub(crate) struct Planner<'a> {
     pub site: Result<&'a Site, &'a str>,
 }
 
+fn queue(holder: &str) -> Action {
+    Action::Queue(format!("waiting for the site's lock, which {holder} holds"))
+}
+
 impl Planner<'_> {
     /// With no stage, it only ends what is under way.
     pub fn next(&self, stage: Option<Stage>) -> Action {
@@ -54,9 +58,7 @@ impl Planner<'_> {
                 Some(cause) => self.end(Some(self.goal.failure(kind.stage(), cause.into()))),
                 None => Action::Do(Effect::Stage),
             },
-            (_, _, Lock::Theirs(holder)) => {
-                Action::Queue(format!("waiting for the site's lock, which {holder} holds"))
-            }
+            (_, _, Lock::Theirs(holder)) => queue(holder),
             (_, Some(obstacle), _) => Action::Wait(obstacle),
             (_, _, Lock::Free) => Action::Do(Effect::Lock),
             (Some(kind), _, Lock::Ours | Lock::Needless) => self.store(Change {
@@ -70,19 +72,42 @@ impl Planner<'_> {
         }
     }
 
+    /// `Pass` once it holds the lock and every other node is healthy.
+    pub fn before_handover(&self) -> Action {
+        match (self.site.map(|site| &site.lock), self.obstacle(Kind::Runtime)) {
+            (Ok(Lock::Theirs(holder)), _) => queue(holder),
+            (Ok(Lock::Ours), Some(_)) => Action::Do(Effect::Unlock),
+            (_, Some(obstacle)) => Action::Wait(obstacle),
+            (Ok(Lock::Free), None) => Action::Do(Effect::Lock),
+            _ => Action::Pass,
+        }
+    }
+
     fn wanted(&self, stage: Stage, site: &Site) -> Option<Kind> {
+        let is_due = |kind, running: &Build, goal: &Build| {
+            running != goal || self.own.outdated.contains(&kind)
+        };
         let (running, goal, is_control) = (&self.ledger.running, self.goal, self.own.is_control);
         let is_patch = minor(&running.kubelet.version) == minor(&goal.kubernetes.version);
         match stage {
             Stage::OperatingSystem if goal.os.as_ref().is_some_and(|os| *os != self.own.os) => {
                 Some(Kind::Os)
             }
-            Stage::Etcd if is_control && running.etcd != goal.etcd => Some(Kind::Etcd),
-            Stage::Kubelet if running.runtime != goal.runtime => Some(Kind::Runtime),
-            Stage::Kubelet if is_patch && running.kubelet != goal.kubernetes => {
+            Stage::Etcd if is_control && is_due(Kind::Etcd, &running.etcd, &goal.etcd) => {
+                Some(Kind::Etcd)
+            }
+            Stage::Kubelet if is_due(Kind::Runtime, &running.runtime, &goal.runtime) => {
+                Some(Kind::Runtime)
+            }
+            Stage::Kubelet
+                if is_patch && is_due(Kind::KubeletPatch, &running.kubelet, &goal.kubernetes) =>
+            {
                 Some(Kind::KubeletPatch)
             }
-            Stage::Kubernetes if is_control && running.control_plane != goal.kubernetes => {
+            Stage::Kubernetes
+                if is_control
+                    && is_due(Kind::ControlPlane, &running.control_plane, &goal.kubernetes) =>
+            {
                 Some(Kind::ControlPlane)
             }
             Stage::Kubernetes if running.kubelet != goal.kubernetes => Some(Kind::Kubelet),
@@ -253,6 +278,8 @@ impl Planner<'_> {
             Ledger {
                 running,
                 change: Some(Change { phase, ..change.clone() }),
+                is_reconfigured: self.ledger.is_reconfigured
+                    || self.own.outdated.contains(&change.kind),
                 ..self.ledger.clone()
             }
             .into(),

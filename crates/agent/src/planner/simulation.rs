@@ -466,3 +466,41 @@ fn a_change_waits_for_the_nodes_devices() {
     assert_eq!(next(BTreeMap::new()), Action::Wait("it has 0 of its 8 example.com/vf".into()));
     assert_eq!(next(had), Action::Store(Ledger::default().into()));
 }
+
+#[test]
+fn a_new_configuration_is_a_change_under_the_lock_with_a_way_back() {
+    let goal = goal(2, 0);
+    let mut ledger = Ledger { running: goal.running(), ..Ledger::default() };
+    let mut own = Own {
+        is_control: true,
+        outdated: [Kind::Etcd].into(),
+        done: [Effect::Snapshot].into(),
+        ..Own::default()
+    };
+    let next = |ledger: &Ledger, own: &Own, lock, trouble: Option<&str>| {
+        let answer = Answer { trouble: trouble.map(String::from), ..Answer::default() };
+        let peers = vec![Peer { name: "peer".into(), is_control: true, answer: Some(answer) }; 2];
+        let site =
+            Site { lock, is_cordoned: false, has_old_pods: false, devices: BTreeMap::new(), peers };
+        Planner { ledger, goal: &goal, own, site: Ok(&site) }.next(Some(Stage::Etcd))
+    };
+    assert_eq!(
+        next(&ledger, &Own { outdated: [Kind::Runtime].into(), ..own.clone() }, Lock::Free, None),
+        Action::Pass
+    );
+    assert!(matches!(next(&ledger, &own, Lock::Theirs("peer".into()), None), Action::Queue(_)));
+    assert!(matches!(next(&ledger, &own, Lock::Free, Some("down")), Action::Wait(_)));
+    assert_eq!(next(&ledger, &own, Lock::Free, None), Action::Do(Effect::Lock));
+
+    (own.trouble, own.is_overdue) = (Some("its etcd is not running".into()), true);
+    let mut phases = Vec::new();
+    while let Action::Store(stored) = next(&ledger, &own, Lock::Ours, None) {
+        ledger = *stored;
+        phases.extend(ledger.change.as_ref().map(|change| change.phase.clone()));
+    }
+    assert!(
+        matches!(phases[..], [Phase::Begun, Phase::Applied { .. }, Phase::Reverting { .. }]),
+        "{phases:?}"
+    );
+    assert!(ledger.is_reconfigured && ledger.failure_of(&goal).is_some());
+}

@@ -30,11 +30,17 @@ pub(crate) struct Running {
 pub(crate) struct Ledger {
     pub running: Running,
     pub change: Option<Change>,
+    /// When it last rebooted for an upgrade.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rebooted_at: Option<jiff::Timestamp>,
     /// The Releases that it has finished, the latest last.
     pub finished: Vec<String>,
     /// The highest serial among them.
     pub serial: u64,
     pub failures: Vec<Failure>,
+    /// Some program has been given a configuration that an earlier agent would not give it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_reconfigured: bool,
     /// The last order to restore etcd that it has carried out.
     pub restored: Option<String>,
     /// Why it could not, and left etcd as it was.
@@ -115,7 +121,7 @@ pub(crate) struct Change {
     pub phase: Phase,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Kind {
     Os,
     Etcd,
@@ -166,6 +172,8 @@ pub(crate) struct Own {
     pub os: String,
     /// Why it is not running what its ledger says, in good health.
     pub trouble: Option<String>,
+    /// The kinds of change whose programs run with another configuration than this agent's.
+    pub outdated: BTreeSet<Kind>,
     /// What has succeeded for the present change.
     pub done: BTreeSet<Effect>,
     /// Why the last effect failed.

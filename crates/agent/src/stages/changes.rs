@@ -91,11 +91,16 @@ impl Node {
             walk.own.trouble = match is_under_way {
                 true if self.is_new => os::check().await.err().map(|error| format!("{error:#}")),
                 true => {
-                    self.run_services()?;
+                    if let Some(change) = &ledger.change {
+                        self.apply_change(change).await?;
+                    }
                     self.trouble().await
                 }
                 false => None,
             };
+            if !is_under_way && !self.is_new {
+                walk.own.outdated = self.outdated()?;
+            }
             (walk.own.os, walk.own.boot) = (os::version(), os::boot_id()?);
             walk.own.is_overdue = walk.since.elapsed() > self.release.deadline();
             let site = site.as_ref().map_err(String::as_str);
@@ -112,6 +117,13 @@ impl Node {
                 }
                 Action::Store(next) => {
                     tracing::info!(change = ?next.change.as_ref().map(|change| (change.kind, &change.phase)), "storing");
+                    if let Some(change) = next
+                        .change
+                        .as_ref()
+                        .filter(|change| !is_under_way && change.phase != Phase::Begun)
+                    {
+                        self.save_way_back(change.kind)?;
+                    }
                     self.store(&next)?;
                     walk.own.note_stored(&next);
                     (walk.since, walk.has_restarted) = (Instant::now(), false);
@@ -122,6 +134,28 @@ impl Node {
                     walk.own.note(effect, outcome.clone());
                     outcome.map_err(|why| anyhow!(why))?;
                 }
+            }
+        }
+    }
+
+    /// An agent of the first release restarts at once each program that it configures otherwise. So
+    /// nodes go back to an older agent one at a time, and that agent gives the lock back.
+    pub(super) async fn lock_for_older_agent(&self, walk: &Walk) -> Result<()> {
+        loop {
+            let ledger = self.ledger()?;
+            let is_older =
+                self.release.serial < ledger.serial || ledger.finished.contains(&self.goal.release);
+            if !ledger.is_reconfigured || !is_older {
+                return Ok(());
+            }
+            let site = self.look(&ledger).await?;
+            match (Planner { ledger: &ledger, goal: &self.goal, own: &walk.own, site: Ok(&site) })
+                .before_handover()
+            {
+                Action::Do(effect) => self.perform(effect, &ledger).await?,
+                Action::Queue(what) => bail!(super::Queued(what)),
+                Action::Wait(what) => bail!(what),
+                Action::Pass | Action::Stop | Action::Store(_) => return Ok(()),
             }
         }
     }
@@ -164,6 +198,10 @@ impl Node {
                     Effect::Reboot => system()?.activate(&image()?).await?,
                     _ => system()?.fall_back().await?,
                 }
+                self.store(&Ledger {
+                    rebooted_at: Some(jiff::Timestamp::now()),
+                    ..self.ledger()?
+                })?;
                 self.say(Some("rebooting".into()));
                 os::reboot().await?;
                 tokio::time::sleep(REBOOT_PATIENCE).await;

@@ -107,6 +107,6 @@ impl Node {
         for manifest in Worker::dns_rights().iter().filter(|_| self.is_control()) {
             api.apply("farside", manifest).await?;
         }
-        monitor::node_is_ready(self, &api).await
+        monitor::node_is_ready(self, &api).await.map(drop)
     }
 }

@@ -9,6 +9,7 @@ mod cluster;
 mod monitor;
 mod platform;
 mod preflight;
+mod reboot;
 mod registries;
 mod restore;
 mod services;
@@ -314,7 +315,7 @@ impl Node {
             return std::future::pending().await;
         }
         match stage {
-            Stage::Agent => self.replace_agent(walk),
+            Stage::Agent => self.replace_agent(walk).await,
             Stage::OperatingSystem if self.goal.os.is_none() => self.check_operating_system(),
             Stage::OperatingSystem => self.change(Some(stage), walk).await,
             Stage::Etcd | Stage::Kubelet | Stage::Kubernetes if !self.is_new => {

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use farside_api::Object;
 use farside_api::{Kind, ObjectRef, READY};
 use farside_cluster::Cluster;
 use farside_node::until;
@@ -20,6 +21,7 @@ const WHILE_ILL: Duration = Duration::from_millis(500);
 
 pub(super) async fn keep(node: &Node) -> Infallible {
     let mut working = None;
+    let mut workloads = WorkloadWatch::default();
     loop {
         // A client keeps the certificate that it was made with, which may since have been renewed.
         let api = match working.take() {
@@ -39,11 +41,48 @@ pub(super) async fn keep(node: &Node) -> Infallible {
             answers?;
             node_is_ready(node, &api).await
         };
-        let trouble = check.await.err().map(|error| error.to_string());
-        let pause = if trouble.is_none() { WHILE_WELL } else { WHILE_ILL };
-        node.agent
-            .update_report(|report| (report.serves_api, report.trouble) = (serves_api, trouble));
+        let checked = check.await;
+        let pause = if checked.is_ok() { WHILE_WELL } else { WHILE_ILL };
+        node.agent.update_report(|report| {
+            report.serves_api = serves_api;
+            report.trouble = checked.as_ref().err().map(ToString::to_string);
+            report.is_cordoned =
+                checked.as_ref().map_or(report.is_cordoned, crate::board::is_cordoned_by_hand);
+        });
+        if checked.is_ok() {
+            let failing = workloads.look(node, &api).await;
+            node.agent.update_report(|report| report.failing_workload = failing);
+        }
         tokio::time::sleep(pause).await;
+    }
+}
+
+/// Looks at the workloads of the Release that a control node has finished.
+#[derive(Default)]
+struct WorkloadWatch {
+    /// Read from the Release's files once.
+    names: Option<Vec<ObjectRef>>,
+    was_failing: bool,
+}
+
+impl WorkloadWatch {
+    /// A pod that is only being replaced is back by the next look, and is not reported.
+    async fn look(&mut self, node: &Node, api: &Cluster) -> Option<String> {
+        if self.names.is_none() && node.is_control() {
+            self.names = node.finished_workloads();
+        }
+        let mut failing = None;
+        for name in self.names.iter().flatten() {
+            failing = failing.or(match api.get(name).await {
+                Ok(Some(found)) => {
+                    super::workloads::unhealthy(api, &found).await.unwrap_or_default()
+                }
+                Ok(None) => Some(format!("{name} has gone missing")),
+                Err(_) => None,
+            });
+        }
+        let was_failing = std::mem::replace(&mut self.was_failing, failing.is_some());
+        failing.filter(|_| was_failing || node.agent.report.borrow().failing_workload.is_some())
     }
 }
 
@@ -94,12 +133,13 @@ pub(super) async fn api_is_ready(api: &Cluster) -> Result<()> {
 }
 
 /// A Node stays Ready for a while after its kubelet has gone, so the kubelet is asked too.
-pub(super) async fn node_is_ready(node: &Node, api: &Cluster) -> Result<()> {
+pub(super) async fn node_is_ready(node: &Node, api: &Cluster) -> Result<Object> {
     let kubelet = tokio::net::TcpStream::connect((Ipv4Addr::LOCALHOST, KUBELET_HEALTH_PORT)).await;
     kubelet.context("its kubelet is not running; see kubelet.log")?;
     let own = api.get(&node_named(&node.host.name)).await.context("its Node cannot be read")?;
-    match own.context("its kubelet has not registered")?.conditions().get(READY) {
-        Some(ready) if ready.is_true() => Ok(()),
+    let own = own.context("its kubelet has not registered")?;
+    match own.conditions().get(READY) {
+        Some(ready) if ready.is_true() => Ok(own),
         ready => bail!("its Node is not Ready: {}", ready.map_or("", |ready| &ready.message)),
     }
 }

@@ -35,7 +35,7 @@ fn fill(text: &str, variables: &BTreeMap<String, String>) -> Result<String, Stri
 
 impl Node {
     /// The new agent is on trial until it has a tunnel. `farside node` ends a trial that fails.
-    pub(super) fn replace_agent(&self, walk: &mut Walk) -> Result<()> {
+    pub(super) async fn replace_agent(&self, walk: &mut Walk) -> Result<()> {
         let file =
             self.release.agent_file().ok_or_else(|| Hopeless("the Release has no agent".into()))?;
         let (state, wanted) = (&self.agent.state, self.agent.state.blobs().path(&file.digest));
@@ -64,6 +64,7 @@ impl Node {
             ))
             .into());
         }
+        self.lock_for_older_agent(walk).await?;
         state.write(&Trial { goal: self.goal.id(), ..trial })?;
         state.set_link(Link::Proven, &std::env::current_exe()?)?;
         state.set_link(Link::Agent, &wanted)?;

@@ -169,6 +169,7 @@ impl Node {
         monitor::node_is_ready(self, &api).await?;
         if !self.is_new {
             self.check_services()?;
+            self.await_pods_after_reboot(&api).await?;
         }
         // The Release is not healthy until each node has replaced its pods.
         if self.orders().drain && !self.is_new && self.is_control() {

@@ -190,6 +190,13 @@ impl Node {
             .collect())
     }
 
+    /// Those that are meant to keep running, once this node has finished the Release that it is told to run.
+    pub(super) fn finished_workloads(&self) -> Option<Vec<ObjectRef>> {
+        let mut objects = self.has_passed(Stage::Finish).then(|| self.objects().ok())??;
+        objects.retain(|name| is_workload(&name.kind) && !name.kind.is(&kinds::JOB));
+        Some(objects)
+    }
+
     async fn prune(&self, api: &Cluster) -> Result<()> {
         let (wanted, listed) =
             (self.objects()?, Board::update(api, |_| {}).await?.inventory.objects());

@@ -118,16 +118,27 @@ impl Blank {
         Ok(Self { name: name.into(), type_: known, default: default.transpose()? })
     }
 
-    pub fn fill(&self, site: &Object) -> Result<Value, String> {
-        let (what, name, found) = match self.name.split_once('.') {
-            Some(("site", "name")) => ("field", "name", Some(json!(site.name()))),
-            Some(("site", field)) => ("field", field, Some(json!(site.namespace()))),
-            Some(("labels", key)) => ("label", key, site.label(key).map(Value::from)),
-            Some(("facts", name)) => ("fact", name, fact(site, name)),
-            _ => {
-                let found = site.body["spec"]["variables"].get(&self.name);
-                ("variable", self.name.as_str(), found.cloned())
-            }
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What the site has for it.
+    pub fn look_up(&self, site: &Object) -> Option<Value> {
+        match self.name.split_once('.') {
+            Some(("site", "name")) => Some(json!(site.name())),
+            Some(("site", _)) => Some(json!(site.namespace())),
+            Some(("labels", key)) => site.label(key).map(Value::from),
+            Some(("facts", name)) => fact(site, name),
+            _ => site.body["spec"]["variables"].get(&self.name).cloned(),
+        }
+    }
+
+    pub fn fill(&self, found: Option<Value>) -> Result<Value, String> {
+        let (what, name) = match self.name.split_once('.') {
+            Some(("site", field)) => ("field", field),
+            Some(("labels", key)) => ("label", key),
+            Some(("facts", name)) => ("fact", name),
+            _ => ("variable", self.name.as_str()),
         };
         match (found, self.type_) {
             (None, _) => self.default.clone().ok_or_else(|| format!("it lacks the {what} {name}")),
@@ -162,13 +173,16 @@ pub(super) fn pieces(mut text: &str) -> Result<Vec<Piece>, String> {
 }
 
 /// A blank that stands alone keeps its type. What a site gives is never looked at again.
-pub(super) fn filled(text: &str, site: &Object) -> Result<Value, String> {
+pub(super) fn filled(
+    text: &str,
+    look_up: &impl Fn(&Blank) -> Option<Value>,
+) -> Result<Value, String> {
     match &pieces(text)?[..] {
-        [Piece::Blank(only)] => only.fill(site),
+        [Piece::Blank(only)] => only.fill(look_up(only)),
         all => {
             let part = |piece: &Piece| match piece {
                 Piece::Text(text) => Ok(text.clone()),
-                Piece::Blank(blank) => blank.fill(site).map(text_of),
+                Piece::Blank(blank) => blank.fill(look_up(blank)).map(text_of),
             };
             all.iter().map(part).collect::<Result<String, _>>().map(Value::from)
         }
@@ -180,6 +194,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    fn filled(text: &str, site: &Object) -> Result<Value, String> {
+        super::filled(text, &|blank| blank.look_up(site))
+    }
 
     fn site(variable: &str) -> Object {
         let nodes = json!([

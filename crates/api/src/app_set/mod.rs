@@ -1,6 +1,7 @@
 //! AppSet: one App for each of the sites that a selector picks.
 
 mod blanks;
+mod inputs;
 mod render;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use self::inputs::{
+    APPLIED_INPUTS, AppliedInputs, Inputs, PENDING_CHANGE, PendingChange, SecretCopy,
+};
 pub use self::render::{REVISION, Renderer, Revision, SET};
 use crate::app::{AppPackageSpec, Override, PodSecurity};
 use crate::flux::any_map;
@@ -46,7 +50,8 @@ pub struct AppSetSpec {
     /// The top layer, by the site's name.
     #[serde(default)]
     pub sites: BTreeMap<String, Layer>,
-    /// How a change to the template, groups or sites moves across the fleet.
+    /// How a change moves across the fleet: one to the template, groups or sites, or to the variables,
+    /// labels, facts or Secrets that they read.
     #[serde(default)]
     pub rollout: Strategy,
     /// Such a change waits for `farside rollout start`.
@@ -70,9 +75,9 @@ pub struct Template {
     pub package: Option<String>,
     /// Where the hub fetches the package, in place of `package`.
     pub source: Option<AppPackageSpec>,
-    /// The namespace of a plain chart or a kustomize folder; by default the application's name.
+    /// The namespace of a plain chart or a kustomize folder; by default the application's name. It may have blanks.
     pub target_namespace: Option<String>,
-    /// Its Helm release's name; by default the application's name.
+    /// Its Helm release's name; by default the application's name. It may have blanks.
     pub release_name: Option<String>,
     /// How long it may take to turn healthy; 5m by default.
     pub timeout: Option<GoDuration>,
@@ -130,7 +135,7 @@ pub struct AppSetStatus {
     pub rollout: Option<String>,
     /// How many sites the selector picks.
     pub sites: u32,
-    /// How many of them have that revision.
+    /// How many of them have that revision, with their present values.
     pub current: u32,
     /// How many sites cannot be given their values.
     pub blocked: u32,

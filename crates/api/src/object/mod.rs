@@ -94,7 +94,17 @@ impl Object {
         let mut take = |field| fields.remove(field).unwrap_or_default();
         let api_version = take("apiVersion").as_str().unwrap_or_default().to_owned();
         let kind = take("kind").as_str().unwrap_or_default().to_owned();
-        let metadata = decode("metadata", &take("metadata"), &mut Vec::new())?;
+        let mut metadata = take("metadata");
+        // As Kubernetes reads it, a label or an annotation with no value is an empty one.
+        for part in ["labels", "annotations"] {
+            let texts = metadata
+                .get_mut(part)
+                .and_then(Value::as_object_mut)
+                .into_iter()
+                .flat_map(|map| map.values_mut());
+            texts.filter(|text| text.is_null()).for_each(|text| *text = "".into());
+        }
+        let metadata = decode("metadata", &metadata, &mut Vec::new())?;
         Ok(Self { api_version, kind, metadata, body: value, unreadable: None })
     }
 
@@ -273,5 +283,12 @@ mod tests {
         let object = with(json!({"install": {"cdrs": "Skip"}, "kubeConfig": {"extra": 1}}));
         let (_, unknown) = object.spec_and_unknown_fields::<HelmReleaseSpec>().unwrap();
         assert_eq!(unknown, ["spec.install.cdrs", "spec.kubeConfig.extra"]);
+    }
+
+    #[test]
+    fn a_label_or_an_annotation_with_no_value_is_empty() {
+        let metadata = json!({"labels": {"a": null}, "annotations": {"b": null}});
+        let object = Object::from_value(json!({"metadata": metadata})).unwrap();
+        assert_eq!((object.label("a"), object.annotation("b")), (Some(""), Some("")));
     }
 }

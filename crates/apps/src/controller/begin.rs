@@ -2,7 +2,6 @@
 
 use anyhow::{Result, bail, ensure};
 use farside_api::app::{AppSpec, AppState, AppStatus, Contents, Operation, OperationKind, Outcome};
-
 use farside_cluster::Objects;
 
 use super::{Memory, Pass};
@@ -133,9 +132,12 @@ impl Pass<'_> {
 
     pub(super) async fn begin_removal(&mut self, request: String) -> Result<()> {
         let name = self.status.package.clone().unwrap_or_else(|| self.spec.package.clone());
+        // With its Site gone nothing is uninstalled, so there is nothing to forbid.
+        let target = self.live.target(self.app.namespace(), &self.spec.access()).await;
+        let is_free =
+            self.spec.force || matches!(target, Err(farside_cluster::AccessError::NoSecret(_)));
         // With its package gone, nothing is known that would forbid it.
-        if let Some(Shelved { contents, .. }) =
-            self.package(&name).await.ok().filter(|_| !self.spec.force)
+        if let Some(Shelved { contents, .. }) = self.package(&name).await.ok().filter(|_| !is_free)
         {
             let Contents { application, rules, .. } = &contents;
             let is_forbidden =

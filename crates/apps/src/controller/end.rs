@@ -13,6 +13,7 @@ use crate::lifecycle::{Phase, last_good, record};
 use crate::names;
 
 const MAX_CAUSE_BYTES: usize = 2000;
+const LOG_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 
 impl Pass<'_> {
     pub(super) fn succeed(&mut self) {
@@ -41,6 +42,15 @@ impl Pass<'_> {
     pub(super) async fn fail(&mut self, mut cause: String) -> Result<()> {
         let Some(mut operation) = self.status.operation.clone() else { return Ok(()) };
         cause.truncate(cause.floor_char_boundary(MAX_CAUSE_BYTES));
+        if operation.failure.is_none() {
+            let hub = farside_cluster::Live::hub(&self.library.clusters, self.observer);
+            let name = self.app.reference();
+            let stored = crate::failure_log::store(hub, &name, &self.status, operation.revision);
+            // The recovery matters more than the record.
+            if !matches!(tokio::time::timeout(LOG_TIMEOUT, stored).await, Ok(Ok(()))) {
+                tracing::info!(object = %name, "cannot keep the log of its failure");
+            }
+        }
         let is_change = matches!(operation.kind, OperationKind::Update | OperationKind::Rollback);
         if let Some(first) = &operation.failure {
             cause = format!("{first}; then the old version failed too: {cause}");

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use farside_api::app::{AppSpec, AppStatus, Goal, Operation, OperationKind};
+use farside_api::app_set::AppliedInputs;
 use farside_api::{Object, ObjectRef, kinds, sha256_hex};
 use farside_cluster::{
     AccessError, Backoff, Cluster, ClusterError, Live, Next, Objects, Observer, Reconciler,
@@ -253,11 +254,15 @@ impl<'a> Pass<'a> {
                 spec.overrides_from.as_deref().unwrap_or_default(),
             );
             // Its version stands for it, as a digest of a Secret would let a guess be checked.
-            let secret = self
-                .live
-                .get(&name)
-                .await?
-                .and_then(|secret| secret.metadata.resource_version.clone());
+            let secret =
+                match AppliedInputs::of(&self.app).and_then(|applied| applied.current.secret) {
+                    Some(copy) => copy.version,
+                    None => self
+                        .live
+                        .get(&name)
+                        .await?
+                        .and_then(|secret| secret.metadata.resource_version.clone()),
+                };
             json!([
                 spec.attempt,
                 spec.package,

@@ -43,7 +43,15 @@ pub async fn explain(hub: &impl Objects, app: &Object) -> Result<Finding> {
         .into_iter()
         .map(|(_, finding)| finding)
         .collect();
-    Ok(Finding { causes, ..Finding::new(app.reference(), State::App(status.state), message) })
+    let detail = match hub.witness() {
+        Some(cluster) => crate::last_failure(cluster, &app.reference(), &status).await,
+        None => None,
+    };
+    Ok(Finding {
+        causes,
+        detail,
+        ..Finding::new(app.reference(), State::App(status.state), message)
+    })
 }
 
 impl Pass<'_> {

@@ -1,9 +1,14 @@
 //! The controller of an AppSet. It keeps the revisions, starts a Rollout for each new one, and gives
-//! each site the App of the revision that it has been assigned.
+//! each site the App of the revision that it has been assigned. A change to what an App is filled in
+//! with gets a Rollout too.
 
 mod apps;
+mod plan;
 mod revisions;
+mod secrets;
+mod write;
 
+use std::collections::BTreeSet;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,8 +45,10 @@ struct Keeper {
 struct Memory {
     /// By revision.
     renderers: HashMap<String, Arc<Renderer>>,
-    /// By site, the versions of the Site and of the App's spec that were last found to agree.
-    agreed: HashMap<String, apps::Versions>,
+    /// By site.
+    agreed: HashMap<String, apps::Agreed>,
+    /// No App has been written since unused copies of Secrets were last deleted.
+    has_swept: bool,
 }
 
 struct Pass<'a> {
@@ -51,8 +58,18 @@ struct Pass<'a> {
     set: Arc<Object>,
     spec: AppSetSpec,
     status: AppSetStatus,
-    /// Its own, oldest first.
+    /// Those of its revisions, oldest first.
     rollouts: Vec<Known>,
+    /// Those of its sites' values.
+    value_rollouts: Vec<Known>,
+    /// The Secrets that have been read, by name.
+    secrets: HashMap<String, Option<Arc<Object>>>,
+    /// How many sites have a change that they have not been given.
+    waiting: usize,
+    /// The Rollouts that hold such a change, or whose last word at a site is a failure.
+    holders: BTreeSet<String>,
+    /// The Apps whose Ready is False.
+    failing: Vec<Arc<Object>>,
 }
 
 impl Reconciler for Keeper {
@@ -74,7 +91,20 @@ impl Reconciler for Keeper {
         let spec = set.spec().map_err(|error| ClusterError::Invalid(error.to_string()))?;
         let status = set.status().unwrap_or_default();
         let (library, memory) = (&*self.library, &mut self.memory);
-        let mut pass = Pass { library, observer, memory, set, spec, status, rollouts: Vec::new() };
+        let mut pass = Pass {
+            library,
+            observer,
+            memory,
+            set,
+            spec,
+            status,
+            rollouts: Vec::new(),
+            value_rollouts: Vec::new(),
+            secrets: HashMap::new(),
+            waiting: 0,
+            holders: BTreeSet::new(),
+            failing: Vec::new(),
+        };
         let mut next = Next::OnChange;
         let report = match pass.run().await {
             Ok(None) => {
@@ -113,13 +143,17 @@ impl Pass<'_> {
         let is_own = |rollout: &&Arc<Object>| {
             rollout.is_owned_by(&self.set) || rollout.metadata.owner_references.is_none()
         };
-        self.rollouts = Known::all(all.iter().filter(is_own).map(AsRef::as_ref));
-        self.rollouts.retain(|rollout| rollout.spec.app_set.as_deref() == Some(self.set.name()));
+        let mut own = Known::all(all.iter().filter(is_own).map(AsRef::as_ref));
+        own.retain(|rollout| rollout.spec.app_set.as_deref() == Some(self.set.name()));
+        (self.value_rollouts, self.rollouts) =
+            own.into_iter().partition(|rollout| rollout.spec.changes.is_some());
         self.status.revision = Some(Revision::name_in(&self.set));
         // A spec that cannot be rolled out leaves the sites with what they have.
         let announced = if self.set.is_deleting() { Ok(()) } else { self.announce().await };
         let apps = self.keep_apps().await?;
-        self.status.rollout = self.rollouts.last().map(|rollout| rollout.name.clone());
+        let newest = self.rollouts.last().into_iter().chain(self.value_rollouts.last());
+        self.status.rollout =
+            newest.max_by_key(|rollout| rollout.age()).map(|rollout| rollout.name.clone());
         if self.set.is_deleting() && apps.is_empty() {
             return Ok(None);
         }
@@ -160,24 +194,55 @@ impl Pass<'_> {
                 "the change waits for `farside rollout start appset/{name}`"
             ));
         };
-        let said =
-            rollout.status.conditions.get(READY).map_or("it is starting", |ready| &ready.message);
-        let message = format!("Rollout {}: {said}", rollout.name);
-        match (rollout.status.phase, status.blockages.first()) {
-            (Some(Phase::Stopped | Phase::Aborted | Phase::Undone), _) => {
-                Report::Stalled("RolloutStopped", message)
-            }
-            (Some(Phase::Completed), Some(first)) => Report::Unhealthy(
+        let said = |rollout: &Known| format!("Rollout {}: {}", rollout.name, rollout.message());
+        let live = || self.value_rollouts.iter().rev().filter(|rollout| !rollout.is_superseded());
+        let held =
+            live().find(|rollout| rollout.is_stopped() && self.holders.contains(&rollout.name));
+        if let Some(stopped) = held.or(Some(rollout).filter(|rollout| rollout.is_stopped())) {
+            return Report::Stalled("RolloutStopped", said(stopped));
+        }
+        let mut all = [rollout].into_iter().chain(live());
+        if let Some(moving) = all
+            .find(|rollout| !rollout.is_stopped() && rollout.status.phase != Some(Phase::Completed))
+        {
+            return Report::Working(said(moving));
+        }
+        if let Some(first) = status.blockages.first() {
+            return Report::Unhealthy(
                 "SitesBlocked",
                 format!("{} of {} sites are blocked; {first}", status.blocked, status.sites),
-            ),
-            (Some(Phase::Completed), _) if rollout.status.counts.failed > 0 => {
-                Report::Unhealthy("SitesFailed", message)
+            );
+        }
+        if let Some(failed) = [rollout]
+            .into_iter()
+            .chain(live())
+            .find(|rollout| rollout.status.counts.failed > 0 && !rollout.is_stopped())
+        {
+            return Report::Unhealthy("SitesFailed", said(failed));
+        }
+        if let Some(app) = self.failing.first() {
+            let cause =
+                app.conditions().get(READY).map(|ready| ready.message.clone()).unwrap_or_default();
+            return Report::Unhealthy(
+                "SitesFailed",
+                format!(
+                    "it fails at {} of {} sites; {}: {cause}",
+                    self.failing.len(),
+                    status.sites,
+                    app.name()
+                ),
+            );
+        }
+        match live().find(|rollout| self.holders.contains(&rollout.name)) {
+            Some(holder) => Report::Working(said(holder)),
+            None if self.waiting > 0 && self.spec.manual => Report::Working(format!(
+                "new values for {} sites wait for `farside rollout start appset/{name}`",
+                self.waiting
+            )),
+            None if self.waiting == 0 && status.current == status.sites => {
+                Report::Ready("RolledOut", said(rollout))
             }
-            (Some(Phase::Completed), _) if status.current == status.sites => {
-                Report::Ready("RolledOut", message)
-            }
-            _ => Report::Working(message),
+            None => Report::Working(said(rollout)),
         }
     }
 }

@@ -221,7 +221,7 @@ mod tests {
     #[test]
     fn each_form_gives_what_flux_gives() {
         for (text, expected) in [
-            ("${host} $host ${unset:=}.  ${again}", "upf.edge.example $host . ${host}"),
+            ("${host} $host ${unset:=}. ${again}", "upf.edge.example $host . ${host}"),
             (r"$${host} a\\b", r"${host} a\\b"),
             ("${unset:=a/b} ${host:-x} ${unset=${host:0:3}}", "a/b upf.edge.example upf"),
             (

@@ -42,6 +42,10 @@ fn fleet(now: Timestamp) -> Result<Snapshot> {
             previous: None,
             undoes: false,
             at: now - SignedDuration::from_secs((at / STARTED_TOGETHER) as i64),
+            previous_inputs: None,
+            failed_attempt: None,
+            pin: None,
+            ignores_window: false,
             outcome: Some(Outcome::Succeeded),
         };
         let labels = json!({"region": format!("r{}", at % 20), "pair": format!("p{}", at / 2)});
@@ -73,6 +77,7 @@ fn fleet(now: Timestamp) -> Result<Snapshot> {
     let renderer =
         Renderer::new(from_value(json!({"template": template, "groups": [], "sites": {}}))?);
     Ok(Snapshot {
+        budgets: Vec::new(),
         sites,
         apps,
         functions,

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use farside_api::flux::Access;
 use farside_api::nephio::{NfState, kubeconfig_secret_name};
 use farside_api::rollout::Cause;
+use farside_api::rollout::{Known, Phase};
 use farside_api::site::SITE_LABEL;
 use farside_api::{LabelSelector, Object, group_causes, kinds};
 use farside_cluster::lease::hub_state;
@@ -83,8 +84,9 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     };
     // A Site's own WorkloadCluster would tell nothing more.
     let of_no_site = format!("!{SITE_LABEL}");
-    let (mut functions, others, ours) = tokio::try_join!(
+    let (mut functions, mut rollouts, others, ours) = tokio::try_join!(
         on_hub(&hub.cluster, namespace, state),
+        open_rollouts(&hub.cluster, namespace),
         list(kinds::WORKLOAD_CLUSTER, &of_no_site),
         list(kinds::SITE, ""),
     )?;
@@ -113,6 +115,7 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
     if !args.states.is_empty() {
         sites.retain(|site| is_among(&site.state, &args.states));
         functions.retain(|function| is_among(&function.state(), &args.states));
+        rollouts.clear();
     }
     let failures = failures(&sites, &functions);
 
@@ -120,7 +123,7 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
         let cluster = &f.status.deployed_cluster;
         json!({"namespace": f.object.namespace(), "name": f.object.name(), "state": f.state(), "cluster": cluster, "message": f.message()})
     };
-    let data = json!({"hub": state.to_string(), "sites": sites, "failures": failures, "functions": functions.iter().map(brief).collect::<Vec<_>>()});
+    let data = json!({"hub": state.to_string(), "sites": sites, "failures": failures, "rollouts": rollouts, "functions": functions.iter().map(brief).collect::<Vec<_>>()});
     args.output.print(&data, || {
         let row = |site: &Site| {
             let ready = format!("{}/{}", site.ready_functions, site.functions);
@@ -134,8 +137,54 @@ pub async fn run(args: Args, connection: &Connection) -> Result<()> {
         };
         let causes: String = failures.iter().map(|cause| format!("\n  {cause}")).collect();
         let heading = if causes.is_empty() { "" } else { "\n\nFailures, by cause:" };
-        format!("Hub: {state}\n\n{sites}\n\n{}{heading}{causes}", function_table(&functions))
+        let row = |own: &Rollout| {
+            [&own.namespace, &own.name, &own.carries, &own.phase, &own.message].map(String::from)
+        };
+        let rollouts = match &rollouts[..] {
+            [] => String::new(),
+            all => format!(
+                "\n\n{}",
+                table(["NAMESPACE", "ROLLOUT", "CARRIES", "PHASE", "MESSAGE"], all.iter().map(row))
+            ),
+        };
+        format!(
+            "Hub: {state}\n\n{sites}\n\n{}{rollouts}{heading}{causes}",
+            function_table(&functions)
+        )
     })
+}
+
+#[derive(Serialize)]
+struct Rollout {
+    namespace: String,
+    name: String,
+    carries: String,
+    phase: String,
+    message: String,
+}
+
+/// Those that are under way, have stopped short, or have a failed site.
+async fn open_rollouts(hub: &farside_cluster::Cluster, namespace: &str) -> Result<Vec<Rollout>> {
+    let all = match hub.list(&kinds::ROLLOUT, namespace, "").await {
+        Err(error) if error.is_not_found() => Vec::new(),
+        Err(error @ farside_cluster::ClusterError::Refused { code: 403, .. }) => {
+            eprintln!("warning: Rollouts are not shown: {error}");
+            Vec::new()
+        }
+        listed => listed.context("cannot list Rollouts")?,
+    };
+    let open = |object: &Object| {
+        let rollout = Known::of(object).filter(|rollout| !rollout.is_superseded())?;
+        let phase = rollout.status.phase.unwrap_or(Phase::Running);
+        (phase != Phase::Completed || rollout.status.counts.failed > 0).then(|| Rollout {
+            namespace: object.namespace().into(),
+            carries: rollout.spec.carried(),
+            phase: phase.to_string(),
+            message: rollout.message().into(),
+            name: rollout.name,
+        })
+    };
+    Ok(all.iter().filter_map(open).collect())
 }
 
 /// What runs at a site that is out of reach has no cause of its own.

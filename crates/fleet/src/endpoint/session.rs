@@ -216,7 +216,7 @@ impl Session {
         if site.annotation(farside_api::restored::UNCONFIRMED).is_some() {
             return Ok(None);
         }
-        let (spec, SiteStatus { mut nodes, upgrade, .. }) =
+        let (spec, SiteStatus { mut nodes, upgrade, bootstrap, .. }) =
             (SiteSpec::in_effect(&site).unwrap_or_default(), site.status().unwrap_or_default());
         let (pulling, _) = self.visitor.fleet.pulling(observer, &site, &spec).await?;
         nodes.retain(|member| member.role.is_some());
@@ -233,7 +233,11 @@ impl Session {
             attempt: spec.attempt,
             permit: spec.permit,
             drain: spec.drain,
-            variables: spec.variables,
+            variables: spec
+                .variables
+                .into_iter()
+                .chain(bootstrap.unwrap_or_default().variables)
+                .collect(),
             cloud_provider: spec.cloud_provider,
             download_limit: spec.download_limit,
             backup: spec.backup,

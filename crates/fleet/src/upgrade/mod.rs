@@ -1,9 +1,13 @@
 //! Which Release a site's nodes are told to run, and where they must wait.
 
 mod applications;
+pub(crate) mod bootstrap;
+mod pinned;
 mod restored;
+mod rollouts;
 
 use farside_api::restored::UNCONFIRMED;
+use farside_api::rollout::Assignment;
 use farside_api::rollout::Track;
 use farside_api::site::{SiteSpec, SiteState, SiteStatus, Stage};
 use farside_api::upgrade::{Upgrade, path};
@@ -21,6 +25,8 @@ use crate::verdict::Heard;
 pub(crate) struct Delay {
     pub verdict: Option<(SiteState, String)>,
     pub until: Option<Timestamp>,
+    /// What it says of the Rollout that it waits for.
+    pub turn: Option<String>,
     /// It is from a backup, and its status now agrees with its nodes.
     pub is_confirmed: bool,
 }
@@ -96,7 +102,14 @@ pub(crate) async fn advance(
     let ahead = site.annotation(&Track::Release.ahead()).filter(|_| is_idle).map(String::from);
     let wanted = ahead.as_ref().unwrap_or(wanted);
     if status.upgrade.is_none() && status.release.as_ref() == Some(wanted) {
-        return Ok(Delay::default());
+        let undone = Assignment::of_release(site).filter(|assigned| assigned.undoes);
+        let turn = undone.and_then(|assigned| {
+            Some(format!(
+                "Rollout {} has taken back its upgrade to {}",
+                assigned.rollout, assigned.pin?
+            ))
+        });
+        return Ok(Delay { turn, ..Delay::default() });
     }
     let all = fleet.releases.decode(observer.list(fleet.hub(), &kinds::RELEASE, "", "").await?);
     let find = |name: &str| all.iter().find(|(own, _)| own == name).map(|(_, release)| release);
@@ -118,15 +131,24 @@ pub(crate) async fn advance(
     let Some(mut upgrade) = status.upgrade.clone() else { return Ok(delay) };
     if upgrade.started_at.is_none() {
         // The Rollout has judged whether its undo can wait for the window.
-        let undoes = site.at("/spec/release").is_none()
-            && Track::Release
-                .assignment(site)
-                .is_some_and(|own| own.undoes && own.outcome.is_none());
-        let window =
-            spec.maintenance_window.as_ref().filter(|_| !undoes && !is_first_or_off(&upgrade));
+        let assigned = Assignment::of_release(site).filter(|assigned| assigned.outcome.is_none());
+        let emergency = spec.emergency.as_ref();
+        let ignores_window = assigned
+            .is_some_and(|assigned| assigned.undoes || assigned.ignores_window)
+            || emergency.is_some_and(|emergency| emergency.ignore_windows);
+        let window = spec
+            .maintenance_window
+            .as_ref()
+            .filter(|_| !ignores_window && !is_first_or_off(&upgrade));
+        if let Some(pin) = site.text("/spec/release")
+            && !is_first_or_off(&upgrade)
+            && !emergency.is_some_and(|emergency| emergency.ignore_budgets)
+        {
+            delay.turn = pinned::turn(fleet, observer, site, pin).await?;
+        }
         match window.map_or(Ok(None), |window| window.opens(now)) {
             Ok(_) if ahead.is_some() => {}
-            Ok(None) => upgrade.started_at = Some(now),
+            Ok(None) => upgrade.started_at = delay.turn.is_none().then_some(now),
             Ok(Some(opens)) => delay.until = Some(opens),
             Err(why) => delay.verdict = Some((SiteState::Blocked, why)),
         }

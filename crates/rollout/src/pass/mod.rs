@@ -5,6 +5,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use farside_api::app_set::AppliedInputs;
 use farside_api::rollout::{
     Assignment, Budget, Cause, Counts, Known, Outcome, Phase, RolloutStatus, Strategy, Track, Wave,
 };
@@ -61,17 +62,19 @@ fn strategy_of(own: &Known) -> Strategy {
 }
 
 fn budgets(snapshot: &Snapshot, own: &Known) -> Vec<Budget> {
-    let others =
-        snapshot.rollouts.iter().filter(|other| other.status.phase != Some(Phase::Superseded));
-    let all: BTreeSet<_> = others.chain([own]).flat_map(|one| &one.spec.strategy.budgets).collect();
+    let others = snapshot.rollouts.iter().filter(|other| !other.is_superseded());
+    let of_rollouts = others.chain([own]).flat_map(|one| &one.spec.strategy.budgets);
+    let all: BTreeSet<_> =
+        of_rollouts.chain(&snapshot.budgets).filter(|_| !own.spec.ignore_budgets).collect();
     all.into_iter().cloned().collect()
 }
 
-fn count(sites: &[Site]) -> Counts {
+fn count(sites: &[Site], undoes: bool) -> Counts {
     let mut counts = Counts::default();
     for site in sites {
         *match site.stage {
             Stage::Outside => continue,
+            Stage::Succeeded if undoes => &mut counts.undone,
             Stage::Succeeded => &mut counts.succeeded,
             Stage::Failed(_) => &mut counts.failed,
             Stage::Skipped(_) => &mut counts.skipped,
@@ -107,10 +110,10 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
         index.places().map(|place| observer.look(place, clocks)).unzip();
     let (spec, undoes) = (&own.spec, own.is_undoing());
     let mut status = RolloutStatus { undoing: undoes, ..own.status.clone() };
-    if observer.has_newer() && sites.iter().all(|site| site.stage == Stage::Outside) {
-        (status.phase, status.waits) = (Some(Phase::Superseded), Vec::new());
-        let report = Report::Stalled("Superseded", "a newer Rollout has taken over".into());
-        return Decision { notes: Vec::new(), starts: Vec::new(), status, report, due: None };
+    if let Some(successor) = successor(own, observer.newer(), &sites, &observed) {
+        let notes = Writer { snapshot, own, now }.withdrawn(&observed);
+        let report = supersede(own, successor, &mut status);
+        return Decision { notes, starts: Vec::new(), status, report, due: None };
     }
     let is_removed =
         |(site, seen): &(&Site, &Observed)| site.stage != Stage::Outside && seen.goal.is_none();
@@ -121,13 +124,17 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
         }
         _ => None,
     };
+    let is_retried =
+        |(site, seen): (&Site, &Observed)| site.stage != Stage::Outside && seen.place.is_retried();
     let terms = Terms {
         strategy: &strategy,
         budgets: &budgets,
         reached: if undoes { 0 } else { status.wave as usize },
         approved: spec.approved.map(|wave| wave as usize),
         is_halted: spec.paused || (spec.aborted && !undoes) || removals.is_some(),
-        is_stopped: !undoes && status.stopped_attempt == Some(spec.attempt),
+        is_stopped: !undoes
+            && status.stopped_attempt == Some(spec.attempt)
+            && !(spec.pinned && sites.iter().zip(&observed).any(is_retried)),
     };
     let plan = plan(&terms, &sites);
     let writer = Writer { snapshot, own, now };
@@ -141,7 +148,7 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
         _ => None,
     });
     status.failures = group_causes(failed, CAUSES_SHOWN, SITES_SHOWN);
-    (status.counts, status.waits) = (count(&sites), waits(&sites, &plan, CAUSES_SHOWN));
+    (status.counts, status.waits) = (count(&sites, undoes), waits(&sites, &plan, CAUSES_SHOWN));
     if !undoes {
         status.wave = plan.wave as u32;
     }
@@ -158,15 +165,65 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
     Decision { notes, starts, status, report, due: observer.due }
 }
 
+/// The Rollout that has taken over, once this one has nothing more to say of any site. That is this
+/// one itself, if it stopped for a change which has since been withdrawn.
+fn successor<'a>(
+    own: &'a Known,
+    newer: Option<&'a Known>,
+    sites: &[Site],
+    observed: &[Observed],
+) -> Option<&'a Known> {
+    let is_done = |(site, seen): (&Site, &Observed)| match own.spec.track() {
+        Track::Values(_) | Track::Bootstrap => {
+            let pending = seen.place.app.and_then(|(_, app)| app.pending.as_ref());
+            let has_outcome = seen.assigned.is_some_and(|assigned| assigned.outcome.is_some());
+            pending.is_none_or(|pending| pending.rollout != own.name) && seen.place.pending_variables(&own.name).is_none()
+                && (site.stage == Stage::Outside || (site.stage == Stage::Succeeded && has_outcome))
+                // What it has counted is stored before it is left as it is.
+                && (site.stage == Stage::Outside || own.status.counts.in_progress == 0)
+        }
+        _ => site.stage == Stage::Outside,
+    };
+    let is_withdrawn = match own.spec.track() {
+        Track::Values(_) | Track::Bootstrap => own.is_stopped(),
+        Track::Pinned => own.is_stopped() || own.status.completed_at.is_some(),
+        Track::Release | Track::AppSet(_) => false,
+    };
+    newer.or(is_withdrawn.then_some(own)).filter(|_| sites.iter().zip(observed).all(is_done))
+}
+
+/// One that had ended keeps its phase, its counts and its cause.
+fn supersede(own: &Known, successor: &Known, status: &mut RolloutStatus) -> Report {
+    let end = match successor.name == own.name {
+        true => "no site asks for this change any more".into(),
+        false => format!("{} has taken over", successor.name),
+    };
+    status.superseded_by = Some(successor.name.clone());
+    status.waits.clear();
+    let message = format!("{}; {end}", own.message());
+    match own.status.phase {
+        Some(Phase::Completed) => Report::Ready("Completed", message),
+        Some(Phase::Stopped) => Report::Stalled("Stopped", message),
+        Some(Phase::Aborted) => Report::Stalled("Aborted", message),
+        Some(Phase::Undone) => Report::Stalled("Undone", message),
+        _ => {
+            status.phase = Some(Phase::Superseded);
+            let cause = status.cause.as_ref().map(|cause| format!(", after {cause}"));
+            Report::Stalled("Superseded", end + &cause.unwrap_or_default())
+        }
+    }
+}
+
 /// Sets the phase.
 fn conclude(own: &Known, gate: Gate, status: &mut RolloutStatus, now: Timestamp) -> Report {
-    let (spec, Counts { succeeded, failed, in_progress, pending, unreachable, skipped }) =
-        (&own.spec, status.counts);
-    let all = succeeded + failed + in_progress + pending + unreachable + skipped;
+    let spec = &own.spec;
+    let Counts { succeeded, undone, failed, in_progress, pending, unreachable, skipped } =
+        status.counts;
+    let all = succeeded + undone + failed + in_progress + pending + unreachable + skipped;
     let first =
         |causes: &[Cause]| causes.first().map(|cause| format!("; {cause}")).unwrap_or_default();
     let (failure, wait) = (first(&status.failures), first(&status.waits));
-    let done = format!("{succeeded} of {all} sites");
+    let done = format!("{} of {all} sites", succeeded + undone);
     let stop = match status.wave {
         _ if failed == 0 => status.cause.clone().unwrap_or_default(),
         0 => format!("a canary failed{failure}"),
@@ -208,6 +265,10 @@ fn conclude(own: &Known, gate: Gate, status: &mut RolloutStatus, now: Timestamp)
         _ => (Phase::Running, format!("wave {}: {done} are done{wait}", status.wave)),
     };
     status.phase = Some(phase);
+    let message = match spec.overrides() {
+        Some(overridden) => format!("{message}; it overrides {overridden}"),
+        None => message,
+    };
     if phase == Phase::Completed && succeeded > 0 {
         status.completed_at.get_or_insert(Timestamp::from_second(now.as_second()).unwrap_or(now));
     }
@@ -240,6 +301,7 @@ impl Writer<'_> {
         let download = match &self.snapshot.cargo {
             Cargo::Releases(_) => spec.goal().into(),
             Cargo::Revision { renderer, .. } => renderer.package(),
+            Cargo::Values => String::new(),
         };
         let goes_on = !undoes && !spec.aborted && plan.gate != Gate::Failure;
         let starts: HashMap<_, _> = plan.starts.iter().copied().collect();
@@ -258,7 +320,12 @@ impl Writer<'_> {
                 change.insert(assigned_key.clone(), assigned.map(|own| own.to_string()));
             }
             let had = facts.ahead.as_ref();
-            let can_fetch = spec.track() == Track::Release || facts.pulls_from_hub;
+            let can_fetch = match spec.track() {
+                Track::Release => true,
+                Track::AppSet(_) => facts.pulls_from_hub,
+                // A pinned site downloads by itself.
+                Track::Pinned | Track::Values(_) | Track::Bootstrap => false,
+            };
             let is_waiting = goes_on && site.stage == Stage::Pending && start.is_none();
             let wanted =
                 is_waiting && (had == Some(&download) || (can_fetch && next.contains(&at)));
@@ -272,16 +339,43 @@ impl Writer<'_> {
         changes
     }
 
+    /// Takes away its assignments for pins that are gone, which a later pin would find still there.
+    fn withdrawn(&self, observed: &[Observed]) -> Vec<(usize, Annotations)> {
+        let is_stale = |seen: &Observed| {
+            seen.assigned.is_some_and(|assigned| {
+                assigned.rollout == self.own.name
+                    && assigned.pin.is_some()
+                    && assigned.pin.as_deref() != seen.place.facts.pin.as_deref()
+            })
+        };
+        let stale = observed.iter().enumerate().filter(|(_, seen)| is_stale(seen));
+        stale.map(|(at, _)| (at, [(Track::Pinned.assigned(), None)].into())).collect()
+    }
+
     /// An outcome to record, or an assignment to take away.
     fn amended(&self, site: &Site, seen: &Observed) -> Option<Option<Assignment>> {
         let (assigned, facts) = (seen.assigned?, seen.place.facts);
         let is_void = match self.own.spec.track() {
             // Otherwise unpinning would take the site back there, outside any budget.
-            Track::Release => facts.is_pinned,
+            Track::Release => facts.pin.is_some(),
+            Track::Pinned | Track::Values(_) | Track::Bootstrap
+                if assigned.rollout != self.own.name =>
+            {
+                return None;
+            }
+            Track::Pinned => facts.pin.as_deref() != assigned.pin.as_deref(),
+            Track::Values(_) | Track::Bootstrap => false,
             Track::AppSet(_) => seen.place.app.is_none() && !facts.is_selected,
         };
         let outcome = match &site.stage {
             _ if is_void => return Some(None),
+            _ if seen.place.is_retried() => {
+                return Some(Some(Assignment {
+                    outcome: None,
+                    failed_attempt: None,
+                    ..assigned.clone()
+                }));
+            }
             _ if assigned.outcome.is_some() => return None,
             Stage::Succeeded => Outcome::Succeeded,
             Stage::Failed(why) => {
@@ -298,6 +392,8 @@ impl Writer<'_> {
             round,
             undoes,
             wave,
+            failed_attempt: (self.own.spec.pinned && outcome != Outcome::Succeeded)
+                .then(|| seen.place.attempt()),
             outcome: Some(outcome),
             ..assigned.clone()
         }))
@@ -322,14 +418,42 @@ impl Writer<'_> {
                     && self.snapshot.rollouts.iter().any(was_proven))
         };
         let previous = match (seen.assigned, seen.place.runs(track)) {
+            (_, runs) if matches!(track, Track::Values(_)) => runs.map(String::from),
             (Some(last), Some(runs)) if !has_held(last, runs) => last.previous.clone(),
             (_, Some(runs)) => Some(runs.into()),
             (_, None) => proven(),
         };
-        let of_app =
-            seen.place.app.and_then(|(app, _)| u32::try_from(app.integer("/spec/attempt")?).ok());
-        let attempt = seen.assigned.map(|last| last.attempt).max(of_app).unwrap_or(0);
+        // An AppSet's two tracks change one App, and so share its attempts.
+        let sibling = match track {
+            Track::AppSet(set) => Track::Values(set).assignment(seen.place.site),
+            Track::Values(set) => Track::AppSet(set).assignment(seen.place.site),
+            Track::Release | Track::Pinned | Track::Bootstrap => None,
+        };
+        let last = seen.assigned.into_iter().chain(&sibling).max_by_key(|last| last.attempt);
+        let of_app = seen.place.app.map(|(_, app)| app.attempt);
+        let attempt = last.map(|last| last.attempt).max(of_app).unwrap_or(0);
+        let applied = || Some(AppliedInputs::of(seen.place.app?.0)?.current.digest());
+        let previous_inputs = match last {
+            // Values that have changed since are left as they are.
+            _ if own.is_undoing() => last
+                .filter(|last| Some(*last) == seen.assigned)
+                .and_then(|last| last.previous_inputs.clone()),
+            Some(last)
+                if last.outcome != Some(Outcome::Succeeded)
+                    && seen.place.is_broken(track)
+                    && track.app_set().is_some() =>
+            {
+                // Those of another revision cannot fill in this one.
+                let fits = last.previous == previous;
+                last.previous_inputs.clone().filter(|_| fits).or_else(applied)
+            }
+            _ => applied(),
+        };
         Assignment {
+            previous_inputs,
+            pin: (track == Track::Pinned).then(|| own.spec.goal().into()),
+            ignores_window: own.spec.ignore_windows,
+            failed_attempt: None,
             rollout: own.name.clone(),
             born: own.born,
             round: own.spec.attempt,
@@ -370,7 +494,7 @@ pub fn rehearse(snapshot: &Snapshot, own: &Known, now: Timestamp) -> Rehearsal {
         index.places().map(|place| observer.look(place, &mut clocks).0).collect();
     let closed =
         sites.iter().filter(|site| site.is_window_closed).map(|site| site.name.into()).collect();
-    let current = count(&sites).succeeded;
+    let current = count(&sites, false).succeeded;
     let mut terms = Terms {
         strategy: &strategy,
         budgets: &budgets,

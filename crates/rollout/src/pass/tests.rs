@@ -39,6 +39,7 @@ impl Fleet {
             apps: vec![Arc::default(); size],
             functions: vec![Arc::default(); size],
             rollouts: Vec::new(),
+            budgets: Vec::new(),
             selector: LabelSelector::default(),
             cargo: Cargo::Revision {
                 renderer: Renderer::new(from_value(revision).unwrap()).unwrap().into(),
@@ -258,7 +259,13 @@ fn it_rolls_back_by_itself_and_a_newer_change_takes_over() {
     );
 
     fleet.start("web", "fix", json!({"budgets": [{"label": "pair"}]}));
-    assert_eq!(fleet.pass_of(0, 1).phase, Some(Phase::Superseded));
+    // It keeps its outcome.
+    let kept = fleet.pass_of(0, 1);
+    assert_eq!((kept.phase, kept.superseded_by.as_deref()), (Some(Phase::Undone), Some("web-2")));
+    assert_eq!(
+        (kept.counts, kept.cause),
+        (Counts { undone: 1, failed: 1, ..Counts::default() }, status.cause)
+    );
     fleet.pass(0);
     assert_eq!(
         (fleet.goals().as_str(), fleet.assigned(1).unwrap().previous.as_deref()),
@@ -416,4 +423,136 @@ fn a_site_that_waits_with_an_earlier_release_holds_its_partner_and_takes_the_new
     assert_eq!(goals(&fleet), [Some("new".into()), None]);
     fleet.pass(12 * 3600);
     assert_eq!(goals(&fleet), [Some("fix".into()), None]);
+}
+
+impl Fleet {
+    /// Starts a Rollout with this spec, and no soak.
+    fn start_other(&mut self, name: &str, mut spec: Value) {
+        spec["strategy"]["soak"] = "0s".into();
+        self.snapshot.rollouts.push(Known {
+            name: name.into(),
+            born: self.now,
+            spec: from_value(spec).unwrap(),
+            status: RolloutStatus::default(),
+        });
+    }
+
+    fn assigned_on(&self, track: Track) -> Vec<Option<Assignment>> {
+        self.snapshot.sites.iter().map(|site| track.assignment(site)).collect()
+    }
+
+    /// Sites that run the Release `old`, under a pair budget, all pinned to `new`.
+    fn pinned(size: usize) -> Self {
+        let mut fleet = Self::new(size, json!({}));
+        fleet.snapshot.rollouts.clear();
+        fleet.snapshot.budgets = from_value(json!([{"label": "pair"}])).unwrap();
+        fleet.snapshot.cargo = Cargo::Releases(Vec::new());
+        for at in 0..size {
+            fleet.site(at).metadata.generation = Some(1);
+            fleet.site(at).body = json!({"spec": {"release": "new"}, "status": {"state": "Ready", "release": "old", "observedGeneration": 1}});
+        }
+        fleet.start_other("pin", json!({"release": "new", "pinned": true}));
+        fleet
+    }
+
+    fn started(&self, track: Track) -> Vec<bool> {
+        self.assigned_on(track).iter().map(Option::is_some).collect()
+    }
+}
+
+#[test]
+fn new_values_keep_to_budgets_and_windows_unless_overridden() {
+    let window = json!({"start": "12:00", "duration": "1h", "timeZone": "UTC"});
+    for (overrides, expected) in [
+        (json!({}), [true, false, false, false]),
+        (json!({"ignoreWindows": true}), [true, false, true, false]),
+        (json!({"ignoreBudgets": true}), [true, true, false, false]),
+    ] {
+        let mut fleet = Fleet::new(4, json!({"budgets": [{"label": "pair"}]}));
+        fleet.snapshot.cargo = Cargo::Values;
+        fleet.site(2).body["spec"]["maintenanceWindow"] = window.clone();
+        for app in &mut fleet.snapshot.apps[..3] {
+            let pending = json!({"inputs": "new", "rollout": "values"}).to_string();
+            Arc::make_mut(app)
+                .metadata
+                .annotations
+                .get_or_insert_default()
+                .insert(farside_api::app_set::PENDING_CHANGE.into(), pending);
+        }
+        let mut spec = overrides.clone();
+        (spec["appSet"], spec["changes"], spec["strategy"]) =
+            (json!("web"), json!("v"), json!({"canaries": {"count": 0}}));
+        fleet.start_other("values", spec);
+        fleet.pass(0);
+        assert_eq!(fleet.started(Track::Values("web")), expected, "{overrides}");
+    }
+}
+
+#[test]
+fn a_pin_that_fails_holds_the_others_until_it_is_tried_again_and_works() {
+    let mut fleet = Fleet::pinned(4);
+    fleet.pass(0);
+    assert_eq!(fleet.started(Track::Pinned), [true, false, false, false]);
+    let report = |fleet: &mut Fleet, state: &str, release: &str| {
+        fleet.site(0).body["status"] =
+            json!({"state": state, "release": release, "assignment": 1, "observedGeneration": 1});
+    };
+    report(&mut fleet, "Blocked", "old");
+    assert_eq!(
+        (fleet.pass(1).phase, fleet.pass(1).phase),
+        (Some(Phase::Stopped), Some(Phase::Stopped))
+    );
+
+    fleet.site(0).body["spec"]["attempt"] = 1.into();
+    report(&mut fleet, "Upgrading", "old");
+    assert_eq!(
+        (fleet.pass(1).phase, fleet.pass(1).phase),
+        (Some(Phase::Running), Some(Phase::Running))
+    );
+    assert_eq!(fleet.started(Track::Pinned), [true, false, false, false]);
+    report(&mut fleet, "Ready", "new");
+    fleet.pass(1);
+    assert_eq!(fleet.started(Track::Pinned), [true, true, true, false]);
+}
+
+#[test]
+fn a_pin_that_is_taken_back_leaves_its_site_on_the_release_that_it_ran() {
+    let mut fleet = Fleet::pinned(2);
+    fleet.snapshot.rollouts[0].spec.strategy.roll_back = true;
+    fleet.pass(0);
+    fleet.site(0).body["status"] =
+        json!({"state": "Blocked", "release": "old", "assignment": 1, "observedGeneration": 1});
+    fleet.pass(1);
+    fleet.pass(1);
+    let in_effect = |fleet: &Fleet| {
+        farside_api::site::SiteSpec::in_effect(&fleet.snapshot.sites[0]).unwrap().release
+    };
+    assert_eq!(
+        (in_effect(&fleet).as_deref(), fleet.started(Track::Pinned)),
+        (Some("old"), vec![true, false])
+    );
+    fleet.site(0).body["spec"]["release"] = "newer".into();
+    assert_eq!(in_effect(&fleet).as_deref(), Some("newer"));
+}
+
+#[test]
+fn bootstrap_variables_go_to_one_of_a_pair_and_a_failure_takes_them_back() {
+    let mut fleet = Fleet::pinned(3);
+    fleet.snapshot.rollouts.clear();
+    fleet.snapshot.cargo = Cargo::Values;
+    for at in 0..2 {
+        fleet.site(at).body["status"]["bootstrap"] =
+            json!({"digest": "old", "pending": "new", "rollout": "files"});
+    }
+    let strategy = json!({"canaries": {"count": 0}, "rollBack": true, "timeout": "1m"});
+    fleet.start_other("files", json!({"changes": "variables", "strategy": strategy}));
+    fleet.pass(0);
+    assert_eq!(fleet.pass(1).counts.in_progress, 1, "it is Ready, but has not followed yet");
+    fleet.site(0).body["status"]["bootstrap"] = json!({"digest": "new", "assignment": 1});
+    fleet.fail(0, "no route");
+    assert!(fleet.pass(60).undoing);
+    fleet.pass(1);
+    let undo = fleet.assigned_on(Track::Bootstrap).remove(0).unwrap();
+    assert_eq!((undo.undoes, undo.goal.as_deref()), (true, Some("old")));
+    assert_eq!(fleet.started(Track::Bootstrap), [true, false, false]);
 }

@@ -235,6 +235,10 @@ impl Planner<'_> {
                 self.plan.waits.push((at, "its maintenance window is closed".into()));
             } else if site.standing == Standing::Busy {
                 self.plan.waits.push((at, "another change is under way there".into()));
+            } else if self.tally.hold(at, site).is_some() {
+                self.plan
+                    .waits
+                    .push((at, "its budget is used up by a partner that is changing".into()));
             }
         }
         self.pending.retain(|at| !is_taken[*at]);

@@ -98,7 +98,19 @@ impl Apps {
             ),
             _ => {
                 let exact = apps.iter().find(|app| app.object.name() == name).cloned();
-                exact.with_context(|| format!("{name} is at {} sites; give --site", apps.len()))
+                let names: Vec<_> = apps.iter().map(|app| app.object.name()).collect();
+                let is_one_site = apps.iter().all(|app| app.spec.site == apps[0].spec.site);
+                exact.with_context(|| match is_one_site {
+                    true => format!(
+                        "{name} has {} Apps{place}; name one of {}",
+                        apps.len(),
+                        farside_api::some_of(&names, names.len())
+                    ),
+                    false => format!(
+                        "{name} has {} Apps at several sites; give --site, or an App's name",
+                        apps.len()
+                    ),
+                })
             }
         }
     }

@@ -26,6 +26,7 @@ pub(super) async fn list(apps: &Apps, output: &Output) -> Result<()> {
                 [&app.spec.site, &app.status.version].map(|text| text.clone().unwrap_or_default());
             [
                 app.object.namespace().into(),
+                app.object.name().into(),
                 app.application().into(),
                 site,
                 version,
@@ -34,7 +35,7 @@ pub(super) async fn list(apps: &Apps, output: &Output) -> Result<()> {
             ]
         };
         table(
-            ["NAMESPACE", "APPLICATION", "SITE", "VERSION", "STATE", "MESSAGE"],
+            ["NAMESPACE", "APP", "APPLICATION", "SITE", "VERSION", "STATE", "MESSAGE"],
             found.iter().map(row),
         )
     })
@@ -81,7 +82,10 @@ pub(super) async fn one(apps: &Apps, args: &Shown) -> Result<()> {
 }
 
 pub(super) async fn history(apps: &Apps, args: &Shown) -> Result<()> {
-    let history = apps.find(&args.name).await?.status.history;
+    let app = apps.find(&args.name).await?;
+    let log =
+        farside_apps::last_failure(apps.cluster(), &app.object.reference(), &app.status).await;
+    let history = app.status.history;
     args.output.print(&history, || {
         let rows = history.iter().rev().map(|past| {
             let done = &past.operation;
@@ -96,5 +100,6 @@ pub(super) async fn history(apps: &Apps, args: &Shown) -> Result<()> {
             ]
         });
         table(["REVISION", "FINISHED", "OPERATION", "VERSION", "OUTCOME", "CAUSE"], rows)
+            + &log.map(|log| format!("\n\n{log}")).unwrap_or_default()
     })
 }

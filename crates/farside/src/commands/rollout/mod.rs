@@ -21,7 +21,7 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Move an AppSet's present revision, or a Release, across the fleet
+    /// Move an AppSet's present revision and values, or a Release, across the fleet
     Start {
         #[command(flatten)]
         proposal: start::Proposal,
@@ -30,7 +30,7 @@ pub enum Command {
     },
     /// Show one rollout, or list them all
     Status {
-        /// A Rollout, or appset/NAME for that AppSet's newest
+        /// A Rollout, or appset/NAME for that AppSet's newest that has not completed, or else its newest
         name: Option<String>,
         /// List those of every namespace
         #[arg(short = 'A', long, conflicts_with = "name")]
@@ -47,21 +47,52 @@ pub enum Command {
     /// Start no more sites for now
     Pause(Target),
     /// Go on after a pause, or try again the sites that have failed
-    Resume(Target),
+    Resume(Urgent),
     /// Let the wave that waits go ahead
     Approve(Target),
     /// Start no more sites, for good; those that are done stay so
     Abort(Target),
     /// Take each site that it has changed back to what that had before
-    Undo(Target),
+    Undo(Urgent),
 }
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// A Rollout, or appset/NAME for that AppSet's newest
+    /// A Rollout, or appset/NAME for that AppSet's newest that has not completed, or else its newest
     name: String,
     #[command(flatten)]
     waiting: Waiting,
+}
+
+#[derive(clap::Args)]
+pub struct Urgent {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    emergency: Emergency,
+}
+
+#[derive(clap::Args, Clone, Copy, Default)]
+pub struct Emergency {
+    /// In an emergency: start outside maintenance windows
+    #[arg(long)]
+    pub ignore_windows: bool,
+    /// In an emergency: start though a site's partners are down or changing
+    #[arg(long)]
+    pub ignore_budgets: bool,
+}
+
+impl Emergency {
+    /// Says what it overrides, and tells whether that is anything.
+    pub fn announce(&self) -> bool {
+        if self.ignore_windows {
+            eprintln!("Overriding maintenance windows: sites may be interrupted at any time.");
+        }
+        if self.ignore_budgets {
+            eprintln!("Overriding budgets: sites that back each other up may be down together.");
+        }
+        self.ignore_windows || self.ignore_budgets
+    }
 }
 
 #[derive(clap::Args)]
@@ -106,8 +137,8 @@ impl Hub {
                 self.settled_set(set).await?;
                 let all =
                     Known::all(&self.cluster.list(&kinds::ROLLOUT, &self.namespace, "").await?);
-                let newest = all.into_iter().rfind(|own| own.spec.app_set.as_deref() == Some(set));
-                newest
+                Known::of_app_set(set, &all)
+                    .cloned()
                     .with_context(|| {
                         format!("{name} has no Rollout; `farside rollout start` makes one")
                     })?
@@ -144,14 +175,32 @@ pub async fn run(command: Command, connection: &Connection) -> Result<()> {
             .await;
         }
         Command::Pause(target) => (target, Action::Pause),
-        Command::Resume(target) => (target, Action::Resume),
+        Command::Resume(Urgent { target, .. }) => (target, Action::Resume),
         Command::Approve(target) => (target, Action::Approve),
         Command::Abort(target) => (target, Action::Abort),
-        Command::Undo(target) => (target, Action::Undo),
+        Command::Undo(Urgent { target, .. }) => (target, Action::Undo),
     };
     let rollout = hub.rollout(name).await?;
-    let (spec, end) =
-        known(&rollout)?.steer(action).map_err(|why| anyhow!("{}: {why}", rollout.reference()))?;
+    let emergency = match &command {
+        Command::Resume(urgent) | Command::Undo(urgent) => urgent.emergency,
+        _ => Emergency::default(),
+    };
+    let is_urgent = emergency.announce();
+    let current = known(&rollout)?;
+    let (mut spec, end) = match current.steer(action) {
+        // One that only waits has nothing else to resume.
+        Err(_) if is_urgent && !current.is_superseded() && !current.spec.aborted => {
+            (json!({}), if current.is_undoing() { Phase::Undone } else { Phase::Completed })
+        }
+        steered => steered.map_err(|why| anyhow!("{}: {why}", rollout.reference()))?,
+    };
+    for (field, is_set) in
+        [("ignoreWindows", emergency.ignore_windows), ("ignoreBudgets", emergency.ignore_budgets)]
+    {
+        if is_set {
+            spec[field] = true.into();
+        }
+    }
     status::report(
         &hub,
         &hub.cluster.merge(&rollout.reference(), &json!({"spec": spec})).await?,

@@ -49,6 +49,8 @@ pub struct Proposal {
     /// Undo it when a failure stops it
     #[arg(long)]
     roll_back: bool,
+    #[command(flatten)]
+    emergency: super::Emergency,
 }
 
 fn amount(text: &str) -> Result<Wave, String> {
@@ -100,13 +102,11 @@ impl Proposal {
     /// The Rollout, its owner, and what it would find.
     async fn prepare(&self, hub: &Hub) -> Result<(Known, Value, Snapshot)> {
         let (mut spec, mut owner) = (RolloutSpec::default(), Value::Null);
-        let stem = match self.what.split_once('/') {
+        (spec.ignore_windows, spec.ignore_budgets) =
+            (self.emergency.ignore_windows, self.emergency.ignore_budgets);
+        match self.what.split_once('/') {
             Some(("release", name)) => {
                 (spec.release, spec.selector) = (Some(name.into()), self.selector.clone());
-                format!(
-                    "release-{}",
-                    name.chars().take(40).collect::<String>().trim_end_matches(['-', '.'])
-                )
             }
             Some(("appset", name)) => {
                 ensure!(self.selector.is_none(), "an AppSet has its own selector; leave -l out");
@@ -114,10 +114,9 @@ impl Proposal {
                 (spec.app_set, spec.revision, owner) =
                     (Some(name.into()), status.revision, set.as_owner());
                 spec.strategy = set.spec::<AppSetSpec>()?.rollout;
-                name.into()
             }
             _ => bail!("write what to roll out as appset/NAME or release/NAME"),
-        };
+        }
         spec.strategy = self.strategy(spec.strategy);
         let snapshot =
             Snapshot::read(&hub.cluster, &Observer::default(), &hub.namespace, &spec).await?;
@@ -128,7 +127,10 @@ impl Proposal {
                 "--budget: no site has the label {label}"
             );
         }
-        let name = Known::next_name(&stem, &snapshot.rollouts);
+        let name = match &spec.app_set {
+            Some(set) => Known::next_name(set, &snapshot.rollouts),
+            None => Known::release_name("release", spec.goal(), &snapshot.rollouts),
+        };
         let own = Known { name, born: Timestamp::MAX, spec, status: Default::default() };
         snapshot.rollouts.push(own.clone());
         Ok((own, owner, snapshot))
@@ -175,6 +177,7 @@ impl Proposal {
             snapshot.sites.iter().any(|site| snapshot.selector.matches(site)),
             "the selector picks no site"
         );
+        self.emergency.announce();
         let name = ObjectRef::new(kinds::ROLLOUT, &hub.namespace, &name);
         let mut manifest =
             name.manifest(json!({"metadata": {"ownerReferences": owner}, "spec": spec}));

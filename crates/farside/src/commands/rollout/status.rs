@@ -3,17 +3,13 @@
 use std::fmt::Write;
 
 use anyhow::{Result, ensure};
-use farside_api::rollout::{Counts, Known, Phase, RolloutStatus};
-use farside_api::{GoDuration, Object, READY, RECONCILING, kinds};
+use farside_api::rollout::{Counts, Known, Phase};
+use farside_api::{GoDuration, Object, RECONCILING, kinds};
 use serde_json::json;
 
 use super::{Waiting, known};
 use crate::connection::{Hub, PATIENCE};
 use crate::output::{Output, print, printable, table};
-
-fn message(status: &RolloutStatus) -> &str {
-    status.conditions.get(READY).map_or("the hub has not looked at it yet", |ready| &ready.message)
-}
 
 /// With no hub running, nothing keeps a status true.
 fn phase(own: &Known, has_hub: bool) -> String {
@@ -21,12 +17,15 @@ fn phase(own: &Known, has_hub: bool) -> String {
 }
 
 fn describe(own: &Known, has_hub: bool) -> String {
-    let Counts { succeeded, failed, in_progress, pending, unreachable, skipped } =
+    let Counts { succeeded, undone, failed, in_progress, pending, unreachable, skipped } =
         own.status.counts;
-    let said =
-        if has_hub { message(&own.status) } else { "no hub is running; start `farside hub`" };
+    let ended = match own.status.undoing {
+        true => format!("{undone} undone, {failed} not undone"),
+        false => format!("{succeeded} succeeded, {failed} failed"),
+    };
+    let said = if has_hub { own.message() } else { "no hub is running; start `farside hub`" };
     let mut text = format!(
-        "Rollout {} of {} is {}: {said}\n{succeeded} succeeded, {failed} failed, {in_progress} in progress, {pending} pending, {unreachable} unreachable, {skipped} skipped\n",
+        "Rollout {} of {} is {}: {said}\n{ended}, {in_progress} in progress, {pending} pending, {unreachable} unreachable, {skipped} skipped\n",
         own.name,
         own.spec.carried(),
         phase(own, has_hub)
@@ -42,12 +41,13 @@ fn describe(own: &Known, has_hub: bool) -> String {
 async fn follow(hub: &Hub, rollout: &Object, timeout: GoDuration, end: Phase) -> Result<Known> {
     let mut said = String::new();
     let has_ended = |found: &Object| {
-        let status: RolloutStatus = found.status().unwrap_or_default();
+        let Some(now) = Known::of(found) else { return true };
+        let status = &now.status;
         let is_current = status.observed_generation >= rollout.generation();
         let is_over =
             is_current && (!status.conditions.is_true(RECONCILING) || status.phase == Some(end));
-        if is_current && !is_over && said != message(&status) {
-            said = message(&status).into();
+        if is_current && !is_over && said != now.message() {
+            said = now.message().into();
             eprintln!("{}", printable(&said));
         }
         is_over
@@ -113,13 +113,13 @@ pub(super) async fn list(hub: &Hub, all_namespaces: bool, output: &Output) -> Re
         .flat_map(|some| Known::all(some).into_iter().map(|own| (some[0].namespace(), own)))
         .collect();
     let has_hub = hub.absence().await?.is_none();
-    let brief = |(namespace, own): &(&str, Known)| json!({"namespace": namespace, "name": own.name, "carries": own.spec.carried(), "phase": phase(own, has_hub), "counts": own.status.counts});
+    let brief = |(namespace, own): &(&str, Known)| json!({"namespace": namespace, "name": own.name, "carries": own.spec.carried(), "phase": phase(own, has_hub), "counts": own.status.counts, "supersededBy": own.status.superseded_by});
     output.print(&all.iter().map(brief).collect::<Vec<_>>(), || {
         let row = |(namespace, own): &(&str, Known)| {
-            let Counts { succeeded, failed, in_progress, pending, unreachable, .. } =
+            let Counts { succeeded, undone, failed, in_progress, pending, unreachable, .. } =
                 own.status.counts;
-            let [a, b, c, d, e] =
-                [succeeded, failed, in_progress, pending, unreachable].map(|n| n.to_string());
+            let [a, b, c, d, e, f] = [succeeded, failed, in_progress, pending, unreachable, undone]
+                .map(|n| n.to_string());
             [
                 (*namespace).into(),
                 own.name.clone(),
@@ -130,6 +130,7 @@ pub(super) async fn list(hub: &Hub, all_namespaces: bool, output: &Output) -> Re
                 c,
                 d,
                 e,
+                f,
             ]
         };
         match &all[..] {
@@ -145,6 +146,7 @@ pub(super) async fn list(hub: &Hub, all_namespaces: bool, output: &Output) -> Re
                     "MOVING",
                     "PENDING",
                     "UNREACHABLE",
+                    "UNDONE",
                 ],
                 all.iter().map(row),
             ),

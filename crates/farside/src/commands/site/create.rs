@@ -8,13 +8,13 @@ use farside_api::site::SiteSpec;
 use farside_api::{Object, kinds};
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::changes::{AppSet, SiteChange};
 use super::inventory::{self, Entry};
 use super::manage::ensure_site;
 use super::token::{Minting, Network};
 use crate::connection::Hub;
 use crate::output::print;
 
-/// The owner of an inventory's fields, so that one which is taken out of the file is removed.
 const MANAGER: &str = "farside-inventory";
 const AT_ONCE: usize = 16;
 
@@ -38,6 +38,12 @@ pub struct Args {
     /// Write a new token for each of the inventory's sites to this folder
     #[arg(long, value_name = "FOLDER", requires = "inventory")]
     out: Option<PathBuf>,
+    /// List what the inventory would change, and change nothing
+    #[arg(long, requires = "inventory")]
+    dry_run: bool,
+    /// Do not ask before a change that uninstalls something
+    #[arg(long, requires = "inventory")]
+    yes: bool,
     #[command(flatten)]
     minting: Minting,
 }
@@ -117,16 +123,76 @@ async fn many(hub: &Hub, args: &Args, file: &Path, releases: Option<&[Object]>) 
     }
     // The server checks every one before any is written.
     let each = || stream::iter(&entries).map(|entry| (entry, entry.manifest(&hub.namespace)));
-    let rehearse = async |(entry, manifest)| {
-        hub.cluster.rehearse(MANAGER, &manifest).await.with_context(|| place(entry))
+    let rehearse = async |(entry, manifest): (&Entry, _)| {
+        let checked = match known.get(entry.name.as_str()) {
+            Some(site) => hub.cluster.rehearse_merge(&site.reference(), &entry.patch()).await,
+            None => hub.cluster.rehearse(MANAGER, &manifest).await,
+        };
+        checked.with_context(|| place(entry))
     };
-    let wanted: Vec<_> = each().map(rehearse).buffered(AT_ONCE).try_collect().await?;
+    each().map(rehearse).buffered(AT_ONCE).map_ok(drop).try_collect::<()>().await?;
+
+    let sets = hub.cluster.list(&kinds::APP_SET, &hub.namespace, "").await;
+    let sets = match sets {
+        Err(farside_cluster::ClusterError::Refused { code: 403, .. }) => None,
+        listed => Some(Vec::from_iter(listed?.iter().filter_map(AppSet::of))),
+    };
+    let (mut listing, mut uninstalls) = (String::new(), Vec::new());
+    let mut unchanged = std::collections::HashSet::new();
+    for entry in &entries {
+        let Some(site) = known.get(entry.name.as_str()) else {
+            listing += &format!("+ {}\n", entry.name);
+            continue;
+        };
+        let change = SiteChange::of(site, entry, sets.as_deref().unwrap_or_default())?;
+        if change.lines.is_empty() {
+            unchanged.insert(&entry.name);
+            continue;
+        }
+        listing += &format!("~ {}\n    {}\n", entry.name, change.lines.join("\n    "));
+        uninstalls
+            .extend(change.uninstalls.iter().map(|what| format!("{what} from {}", entry.name)));
+        if sets.is_none()
+            && entry.labels.iter().any(|(key, value)| site.label(key) != value.as_deref())
+        {
+            uninstalls.push(format!(
+                "from {} whatever its labels pick, as you may not list AppSets",
+                entry.name
+            ));
+        }
+    }
+    if !listing.is_empty() {
+        print(&crate::output::printable(&listing))?;
+    }
+    let new = entries.iter().filter(|entry| !known.contains_key(entry.name.as_str())).count();
+    let summary = format!(
+        "{new} sites created, {} changed, {} unchanged",
+        entries.len() - new - unchanged.len(),
+        unchanged.len()
+    );
+    let uninstalled = farside_api::some_of(&uninstalls, uninstalls.len());
+    if args.dry_run {
+        let warning = if uninstalls.is_empty() {
+            String::new()
+        } else {
+            format!("This would uninstall {uninstalled}.\n")
+        };
+        return print(&format!("{warning}{summary} (dry run)"));
+    }
+    if !uninstalls.is_empty() && !args.yes {
+        confirm(&uninstalled)?;
+    }
+
     if let Some(out) = &args.out {
         let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(out);
         made.with_context(|| format!("cannot make {}", out.display()))?;
     }
     let create = async |(entry, manifest): (&Entry, _)| {
-        let site = hub.cluster.apply(MANAGER, &manifest).await?;
+        let site = match known.get(entry.name.as_str()) {
+            Some(site) if unchanged.contains(&entry.name) => (*site).clone(),
+            Some(site) => hub.cluster.merge(&site.reference(), &entry.patch()).await?,
+            None => hub.cluster.apply(MANAGER, &manifest).await?,
+        };
         if let Some(out) = args
             .out
             .as_ref()
@@ -144,22 +210,23 @@ async fn many(hub: &Hub, args: &Args, file: &Path, releases: Option<&[Object]>) 
         anyhow::Ok(())
     };
     each().map(create).buffered(AT_ONCE).try_collect::<()>().await?;
-    let is_same = |new: &&Object| {
-        known.get(new.name()).is_some_and(|old| {
-            (&old.metadata.labels, &old.body["spec"]) == (&new.metadata.labels, &new.body["spec"])
-        })
-    };
-    let (new, same) = (
-        wanted.iter().filter(|site| !known.contains_key(site.name())).count(),
-        wanted.iter().filter(is_same).count(),
-    );
     let tokens = args
         .out
         .as_ref()
         .map(|out| format!("; their tokens are in {}", out.display()))
         .unwrap_or_default();
-    print(&format!(
-        "{new} sites created, {} changed, {same} unchanged{tokens}",
-        wanted.len() - new - same
-    ))
+    print(&format!("{summary}{tokens}"))
+}
+
+fn confirm(uninstalled: &str) -> Result<()> {
+    let mut answer = String::new();
+    if std::io::IsTerminal::is_terminal(&std::io::stdin()) {
+        eprint!("This uninstalls {uninstalled}. Go on? [y/N] ");
+        std::io::stdin().read_line(&mut answer)?;
+    }
+    ensure!(
+        ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+        "nothing was changed, as this would uninstall {uninstalled}; correct the inventory, or give --yes if you mean that"
+    );
+    Ok(())
 }

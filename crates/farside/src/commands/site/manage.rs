@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use farside_api::site::{Mode, RegistrationSpec, Role, SiteSecret, SiteSpec, SiteStatus, Stage};
-use farside_api::{Object, READY, kinds};
+use farside_api::{Object, READY};
 use serde_json::json;
 
 use crate::connection::Hub;
@@ -141,26 +141,4 @@ pub(super) async fn remove_node(hub: &Hub, site: &str, node: &str, force: bool) 
     print(&format!(
         "{node} is revoked. Power it off and wipe it, as it still holds the site's own certificates"
     ))
-}
-
-pub(super) async fn delete(hub: &Hub, site: &str) -> Result<()> {
-    let name = hub.site(site).await?.reference();
-    let kubeconfig = SiteSecret::Kubeconfig.of(&name).name;
-    for kind in [kinds::KUSTOMIZATION, kinds::HELM_RELEASE] {
-        let all = match hub.cluster.list(&kind, &name.namespace, "").await {
-            Err(error) if error.is_not_found() => Vec::new(),
-            listed => listed?,
-        };
-        if let Some(user) = all.iter().find(|found| {
-            found.text("/spec/kubeConfig/secretRef/name") == Some(&kubeconfig)
-                && !found.is_suspended()
-        }) {
-            bail!(
-                "{} still delivers to {site}; delete it first, or suspend it to leave its workloads there",
-                user.reference()
-            );
-        }
-    }
-    hub.cluster.delete(&name).await?;
-    print(&format!("{name} is deleted; its cluster runs on without the hub"))
 }

@@ -1,7 +1,9 @@
 //! `farside site`.
 
 mod attach;
+mod changes;
 mod create;
+mod delete;
 pub mod inventory;
 mod manage;
 mod repair;
@@ -88,7 +90,12 @@ pub enum Command {
     /// Try again a Release that has failed at a site
     Retry(upgrade::Target),
     /// Return a site to its last good Release, where that is safe
-    Rollback(upgrade::Target),
+    Rollback {
+        #[command(flatten)]
+        target: upgrade::Target,
+        #[command(flatten)]
+        emergency: super::rollout::Emergency,
+    },
     /// Fetch a snapshot of a site's etcd
     Backup(repair::BackupArgs),
     /// Put a site's etcd back as a snapshot has it; all written since is lost
@@ -111,6 +118,9 @@ pub enum Command {
     Delete {
         /// The site's name
         site: String,
+        /// Though the hub still delivers to it; what was delivered is left running there
+        #[arg(long)]
+        orphan: bool,
     },
 }
 
@@ -134,13 +144,15 @@ pub async fn run(command: Command, connection: &Connection) -> Result<()> {
         Command::Upgrade(args) => upgrade::upgrade(&hub.await?, args).await,
         Command::Unpin { site } => upgrade::unpin(&hub.await?, &site).await,
         Command::Retry(target) => upgrade::retry(&hub.await?, target).await,
-        Command::Rollback(target) => upgrade::rollback(&hub.await?, target).await,
+        Command::Rollback { target, emergency } => {
+            upgrade::rollback(&hub.await?, target, emergency).await
+        }
         Command::Backup(args) => repair::backup(&hub.await?, args).await,
         Command::Restore { site, from } => repair::restore(&hub.await?, &site, &from).await,
         Command::SupportBundle { site, out } => {
             repair::support_bundle(&hub.await?, &site, out).await
         }
-        Command::Delete { site } => manage::delete(&hub.await?, &site).await,
+        Command::Delete { site, orphan } => delete::run(&hub.await?, &site, orphan).await,
     }
 }
 

@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use farside_api::release::ReleaseSpec;
+use farside_api::rollout::{Assignment, Known, Phase, Track};
 use farside_api::site::{Mode, Role, SiteSpec, SiteState, SiteStatus, Stage};
 use farside_api::upgrade::{Versions, minor, path};
 use farside_api::{GoDuration, Object, READY, kinds};
 use serde_json::{Value, json};
 
 use super::repair::Nodes;
+use crate::commands::rollout::Emergency;
 use crate::connection::Hub;
 use crate::output::{print, printable, table};
 
@@ -30,6 +32,8 @@ pub struct Args {
     /// Sign, with this private release key, leave for the site to take an older Release that it never ran
     #[arg(long, value_name = "KEY")]
     allow_older: Option<PathBuf>,
+    #[command(flatten)]
+    emergency: Emergency,
 }
 
 #[derive(clap::Args)]
@@ -105,8 +109,9 @@ impl Standing {
         Ok(stops)
     }
 
-    async fn ask(&self, hub: &Hub, spec: Value, target: &Target) -> Result<()> {
-        let changed = hub.cluster.merge(&self.site.reference(), &json!({"spec": spec})).await?;
+    async fn ask(&self, hub: &Hub, patch: Value, target: &Target) -> Result<()> {
+        let changed = hub.cluster.merge(&self.site.reference(), &patch).await?;
+        refuse_undone(hub, &changed).await?;
         let release = SiteSpec::in_effect(&changed)?.release.unwrap_or_default();
         if !target.wait {
             return print(&format!(
@@ -123,6 +128,33 @@ impl Standing {
         })??;
         print(&format!("{} runs {release}", target.site))
     }
+}
+
+/// The change that pins a site.
+fn pin(release: &str, permit: Value, emergency: &Emergency) -> Value {
+    let Emergency { ignore_windows, ignore_budgets } = *emergency;
+    let overrides = json!({"release": release, "ignoreWindows": ignore_windows, "ignoreBudgets": ignore_budgets});
+    json!({"spec": {"release": release, "permit": permit, "emergency": emergency.announce().then_some(overrides)}})
+}
+
+async fn rollouts(hub: &Hub) -> Result<Vec<Known>> {
+    Ok(Known::all(&hub.cluster.list(&kinds::ROLLOUT, &hub.namespace, "").await?))
+}
+
+/// The Rollout of the site's pin, for a person who may see it.
+async fn rollout_of(hub: &Hub, site: &Object) -> Option<Known> {
+    Known::of_pin(site.text("/spec/release")?, &rollouts(hub).await.ok()?).cloned()
+}
+
+async fn refuse_undone(hub: &Hub, site: &Object) -> Result<()> {
+    let undone = Assignment::of_release(site).filter(|assigned| assigned.undoes);
+    let Some(Assignment { rollout, pin: Some(pin), .. }) = undone else { return Ok(()) };
+    let cause = rollout_of(hub, site).await.and_then(|rollout| rollout.status.cause);
+    let cause = cause.map(|cause| format!(", as {cause}")).unwrap_or_default();
+    bail!(
+        "Rollout {rollout} takes the upgrade to {pin} back{cause}; `farside site retry {}` tries again",
+        site.name()
+    )
 }
 
 pub(super) async fn upgrade(hub: &Hub, args: Args) -> Result<()> {
@@ -147,14 +179,28 @@ pub(super) async fn upgrade(hub: &Hub, args: Args) -> Result<()> {
             &args.to,
         )
     });
-    now.ask(hub, json!({"release": args.to, "permit": permit}), &args.target).await
+    now.ask(hub, pin(&args.to, json!(permit), &args.emergency), &args.target).await
 }
 
 pub(super) async fn retry(hub: &Hub, target: Target) -> Result<()> {
     let now = Standing::of(hub, &target.site).await?;
-    ensure!(now.status.upgrade.is_some(), "{} has no upgrade to try again", target.site);
-    now.ask(hub, json!({"attempt": now.site.spec::<SiteSpec>()?.attempt.wrapping_add(1)}), &target)
-        .await
+    let mut patch =
+        json!({"spec": {"attempt": now.site.spec::<SiteSpec>()?.attempt.wrapping_add(1)}});
+    let rollout = rollout_of(hub, &now.site).await;
+    match rollout
+        .filter(|rollout| matches!(rollout.status.phase, Some(Phase::Undone | Phase::Aborted)))
+    {
+        // Neither goes on again, so the pin gets a new one.
+        Some(ended) => {
+            let next = Known::for_pin(ended.spec.goal(), &now.site, &rollouts(hub).await?);
+            hub.cluster.create(&Object::from_value(next)?).await?;
+            patch["metadata"] = json!({"annotations": {Track::Pinned.assigned(): null}});
+        }
+        None => {
+            ensure!(now.status.upgrade.is_some(), "{} has no upgrade to try again", target.site)
+        }
+    }
+    now.ask(hub, patch, &target).await
 }
 
 pub(super) async fn unpin(hub: &Hub, site: &str) -> Result<()> {
@@ -165,12 +211,15 @@ pub(super) async fn unpin(hub: &Hub, site: &str) -> Result<()> {
         site.name()
     );
     hub.cluster
-        .merge(&site.reference(), &json!({"spec": {"release": null, "permit": null}}))
+        .merge(
+            &site.reference(),
+            &json!({"spec": {"release": null, "permit": null, "emergency": null}}),
+        )
         .await?;
     print(&format!("{} follows rollouts", site.name()))
 }
 
-pub(super) async fn rollback(hub: &Hub, target: Target) -> Result<()> {
+pub(super) async fn rollback(hub: &Hub, target: Target, emergency: Emergency) -> Result<()> {
     let now = Standing::of(hub, &target.site).await?;
     let (left, good) = match &now.status.upgrade {
         Some(upgrade) if Some(&upgrade.release) != now.status.release.as_ref() => {
@@ -199,7 +248,7 @@ pub(super) async fn rollback(hub: &Hub, target: Target) -> Result<()> {
             migration.name
         );
     }
-    now.ask(hub, json!({"release": good, "permit": null}), &target).await
+    now.ask(hub, pin(good, Value::Null, &emergency), &target).await
 }
 
 fn rehearse(now: &Standing, stops: &[&str]) -> Result<String> {
@@ -353,6 +402,7 @@ async fn follow(hub: &Hub, asked: &Object) -> Result<()> {
                     .as_ref()
                     .map(|upgrade| &upgrade.release)
                     .or(status.release.as_ref());
+                refuse_undone(hub, &site).await?;
                 ensure!(
                     SiteSpec::in_effect(&site)?.release == spec.release,
                     "someone has given {} another Release",
@@ -386,6 +436,21 @@ async fn follow(hub: &Hub, asked: &Object) -> Result<()> {
                         return Ok(());
                     }
                     Some(SiteState::Blocked) => bail!("{} is blocked: {message}", site.name()),
+                    Some(_)
+                        if status
+                            .upgrade
+                            .as_ref()
+                            .is_some_and(|upgrade| upgrade.started_at.is_none())
+                            && let Some(rollout) = rollout_of(hub, &site).await =>
+                    {
+                        ensure!(
+                            !rollout.is_stopped() || !message.contains(&rollout.name),
+                            "{} is blocked: {message}",
+                            site.name()
+                        );
+                        say(site.name(), message.into());
+                        say(&rollout.name, rollout.message().into());
+                    }
                     Some(_) => say(site.name(), message.into()),
                     None => {}
                 }

@@ -1,6 +1,8 @@
 //! AppSets, Rollouts and inventories.
 
+mod pair;
 mod sets;
+mod site_values;
 mod three_sites;
 
 use farside_api::rollout::{Assignment, RolloutStatus, Track};

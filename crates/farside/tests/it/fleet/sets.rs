@@ -30,6 +30,7 @@ async fn sites_follow_their_labels_and_a_removal_needs_confirming() {
         case.word_at("site-1").await.as_deref() == Some("north one")
     })
     .await;
+    case.says(&set, "RolledOut", "1 of 1").await;
 
     // The AppSet owns its App.
     holds(
@@ -54,7 +55,7 @@ async fn sites_follow_their_labels_and_a_removal_needs_confirming() {
     case.says(&set, "Progressing", "waits for `farside rollout start").await;
     holds(&succeeded(case.rollout("plan", "--soak 7s")), &["0 (canaries)", "7s", "site-1"]);
     succeeded(case.rollout("start", "--canaries 0 --approval"));
-    case.until_rollout("follow-2", |status| status.phase == Some(Phase::AwaitingApproval)).await;
+    case.until_rollout("follow-3", |status| status.phase == Some(Phase::AwaitingApproval)).await;
     succeeded(case.rollout("pause", ""));
     holds(&failed(case.rollout("approve", "")), &["it is Paused"]);
     succeeded(case.rollout("resume", ""));
@@ -115,10 +116,19 @@ async fn an_inventory_can_be_run_again_and_status_groups_its_sites() {
     );
     holds(
         &succeeded(create("name,label.region\noslo,north\nbern,north\n")),
-        &["1 sites created, 1 changed"],
+        &["+ bern\n1 sites created, 0 changed, 1 unchanged"],
     );
     let oslo = case.says(&ObjectRef::new(kinds::SITE, "inventory", "oslo"), "Waiting", "").await;
-    assert_eq!((oslo.label("region"), oslo.at("/spec/variables")), (Some("north"), None));
+    assert_eq!(
+        (oslo.label("region"), oslo.text("/spec/variables/vlan")),
+        (Some("north"), Some("007"))
+    );
+    holds(
+        &succeeded(create("name,var.vlan\noslo,\n")),
+        &["~ oslo\n    variable vlan: \"007\", removed"],
+    );
+    let oslo = case.hub.get(&oslo.reference()).await.unwrap().unwrap();
+    assert_eq!((oslo.label("region"), oslo.at("/spec/variables/vlan")), (Some("north"), None));
     for name in ["bern", "rome"] {
         case.says(&ObjectRef::new(kinds::SITE, "inventory", name), "Waiting", "").await;
     }

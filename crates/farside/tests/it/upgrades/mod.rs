@@ -1,5 +1,6 @@
 //! Upgrades of real sites. Each test has a sandbox of its own.
 
+mod first_release;
 mod one_node;
 mod three_nodes;
 

@@ -22,8 +22,9 @@ pub struct Entry {
     pub release: Option<String>,
     pub ha: Option<bool>,
     pub require_approval: Option<bool>,
-    pub labels: BTreeMap<String, String>,
-    pub variables: BTreeMap<String, String>,
+    /// One with no value is to be removed.
+    pub labels: BTreeMap<String, Option<String>>,
+    pub variables: BTreeMap<String, Option<String>>,
     /// These three go into its token.
     pub address: Option<Ipv4Net>,
     pub gateway: Option<Ipv4Addr>,
@@ -31,15 +32,23 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// The merge patch that brings a Site that exists up to date.
+    pub fn patch(&self) -> Value {
+        let mut patch = json!({"spec": {"initialRelease": self.release, "highAvailability": self.ha, "requireApproval": self.require_approval}});
+        farside_cluster::drop_nulls(&mut patch);
+        if !self.labels.is_empty() {
+            patch["metadata"]["labels"] = json!(self.labels);
+        }
+        if !self.variables.is_empty() {
+            patch["spec"]["variables"] = json!(self.variables);
+        }
+        patch
+    }
+
+    /// A new Site.
     pub fn manifest(&self, namespace: &str) -> Value {
-        let spec = json!({
-            "initialRelease": self.release,
-            "highAvailability": self.ha,
-            "requireApproval": self.require_approval,
-            "variables": (!self.variables.is_empty()).then_some(&self.variables),
-        });
-        let mut manifest = ObjectRef::new(kinds::SITE, namespace, &self.name)
-            .manifest(json!({"metadata": {"labels": self.labels}, "spec": spec}));
+        let mut manifest =
+            ObjectRef::new(kinds::SITE, namespace, &self.name).manifest(self.patch());
         farside_cluster::drop_nulls(&mut manifest);
         manifest
     }
@@ -52,6 +61,7 @@ impl Entry {
         );
         let is_word = |text: &str| is_label(&text.to_lowercase().replace(['.', '_'], "-"));
         for (key, value) in &self.labels {
+            let value = value.as_deref().unwrap_or_default();
             let (domain, name) = key.split_once('/').unwrap_or(("a", key));
             ensure!(
                 domain.split('.').all(is_label)
@@ -151,8 +161,8 @@ mod tests {
     fn a_spreadsheets_habits_change_nothing() {
         let clean = sites(CLEAN).unwrap();
         assert_eq!(
-            (clean[0].ha, &*clean[0].variables["vlan"], clean[1].variables.len()),
-            (Some(true), "007", 1)
+            (clean[0].ha, clean[0].variables["vlan"].as_deref(), &clean[1].variables["note"]),
+            (Some(true), Some("007"), &None)
         );
         let wide = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         for saved in [
@@ -161,7 +171,7 @@ mod tests {
             wide,
             "Site;;;;\n;;;;\n NAME ;HA;Label.Region;VAR.VLAN;Var.Note;\n\noslo;TRUE;north;007;\"a, b; c\";\n;;;;;\nrome;;south;8;;\n".into(),
             "sep=\t\nsite\tha\tlabels.region\tvariables.vlan\tvar.note\noslo\tyes\tnorth\t007\ta, b; c\nrome\t\tsouth\t8\t\n".into(),
-            "- {name: oslo, ha: true, labels: {region: north}, variables: {vlan: 007, note: 'a, b; c'}}\n- {name: rome, labels: {region: south}, variables: {vlan: 8}}".into(),
+            "- {name: oslo, ha: true, labels: {region: north}, variables: {vlan: 007, note: 'a, b; c'}}\n- {name: rome, labels: {region: south}, variables: {vlan: 8, note: }}".into(),
         ] {
             assert_eq!(sites(&saved).as_ref(), Ok(&clean), "{}", String::from_utf8_lossy(&saved));
         }

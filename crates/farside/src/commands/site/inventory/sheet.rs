@@ -52,7 +52,11 @@ impl Column {
             "false" | "no" | "0" => Ok(Some(false)),
             _ => bail!("write true or false"),
         };
+        let value = || (!cell.is_empty()).then(|| cell.to_owned());
         match self {
+            Self::Label(key) => drop(entry.labels.insert(key.clone(), value())),
+            Self::Variable(key) => drop(entry.variables.insert(key.clone(), value())),
+            _ if cell.is_empty() => {}
             Self::Name => entry.name = cell.into(),
             Self::Release => entry.release = Some(cell.into()),
             Self::Ha => entry.ha = flag()?,
@@ -65,8 +69,6 @@ impl Column {
                 let all = cell.split([' ', ',', ';']).filter(|own| !own.is_empty());
                 entry.dns = all.map(str::parse).collect::<Result<_, _>>()?;
             }
-            Self::Label(key) => drop(entry.labels.insert(key.clone(), cell.into())),
-            Self::Variable(key) => drop(entry.variables.insert(key.clone(), cell.into())),
         }
         Ok(())
     }
@@ -131,10 +133,13 @@ pub(super) fn parse(text: &str) -> Result<Vec<(String, Entry)>> {
             row.len()
         );
         let mut entry = Entry::default();
-        for (at, cell) in row.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
-            let column = columns.get(at).and_then(Option::as_ref);
-            let column = column.with_context(|| format!("cell {} is under no heading", at + 1))?;
-            column.fill(&mut entry, cell).with_context(|| headings[at].to_owned())?;
+        for (at, cell) in row.iter().enumerate() {
+            match columns.get(at).and_then(Option::as_ref) {
+                Some(column) => {
+                    column.fill(&mut entry, cell).with_context(|| headings[at].to_owned())?
+                }
+                None => ensure!(cell.is_empty(), "cell {} is under no heading", at + 1),
+            }
         }
         Ok(entry)
     };

@@ -1,5 +1,7 @@
 //! `farside why`. It judges anew, with the caller's own rights.
 
+mod fleet;
+
 use std::fmt::Write;
 
 use anyhow::{Context, Result};
@@ -14,7 +16,10 @@ use crate::connection::{Connection, Hub};
 use crate::output::Output;
 
 /// Each kind, and its short name.
-const KINDS: [(Kind, &str); 12] = [
+const KINDS: [(Kind, &str); 15] = [
+    (kinds::SITE, "site"),
+    (kinds::APP_SET, "appset"),
+    (kinds::ROLLOUT, "rollout"),
     (kinds::APP, "app"),
     (kinds::NF_DEPLOYMENT, "nf"),
     (kinds::HELM_RELEASE, "hr"),
@@ -87,6 +92,8 @@ pub async fn explain(hub: &Hub, name: &ObjectRef) -> Result<Finding> {
             }
         }
         finding
+    } else if [kinds::SITE, kinds::APP_SET, kinds::ROLLOUT].contains(&name.kind) {
+        fleet::explain(&live, &object).await?
     } else if name.kind == kinds::APP {
         farside_apps::explain(&live, &object).await?
     } else if is_flux_source(&name.kind) {
