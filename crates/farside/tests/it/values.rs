@@ -153,3 +153,11 @@ async fn an_app_keeps_large_integers_whole_and_masks_only_its_secret() {
     case.change(&app, json!({"values": {"fails": true}})).await;
     case.says(&app, "ApplyFailed", "crash 208930000000001 ***").await;
 }
+
+#[test]
+fn an_installation_keeps_a_large_integer_whole() {
+    let line =
+        "install hub --image i --dry-run --set replicas=1000000,store.url=s3://b,store.secret=s";
+    let output = std::process::Command::new(crate::lab::FARSIDE).args(line.split(' ')).output();
+    crate::apps::holds(&succeeded(output.unwrap()), &["\n  replicas: 1000000\n"]);
+}

@@ -145,6 +145,13 @@ pub(crate) async fn advance(
             && !emergency.is_some_and(|emergency| emergency.ignore_budgets)
         {
             delay.turn = pinned::turn(fleet, observer, site, pin).await?;
+            if delay.turn.is_some()
+                && site.body["status"]["upgrade"].is_null()
+                && !pinned::is_judged(fleet, observer, site, pin).await?
+            {
+                status.upgrade = None;
+                return Ok(delay);
+            }
         }
         match window.map_or(Ok(None), |window| window.opens(now)) {
             Ok(_) if ahead.is_some() => {}

@@ -40,3 +40,20 @@ pub(super) async fn turn(
     };
     Ok(Some(format!("the upgrade to {pin} waits for its turn in Rollout {name}")))
 }
+
+/// Whether its Rollout has looked at the site as it is here. Until then its nodes get no orders, as
+/// new ones a moment later would cut their downloads short.
+pub(super) async fn is_judged(
+    fleet: &Fleet,
+    observer: &Observer,
+    site: &Object,
+    pin: &str,
+) -> Result<bool, ClusterError> {
+    let all = rollouts::list(fleet, observer, site, |_| true).await?;
+    Ok(Known::of_pin(pin, &all).is_some_and(|rollout| rollout.status.observed_generation > 0)
+        && fleet
+            .hub()
+            .get(&site.reference())
+            .await?
+            .is_some_and(|now| now.version() == site.version()))
+}

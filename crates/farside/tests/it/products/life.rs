@@ -41,13 +41,15 @@ impl Case {
 async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     let case = Case::new("relay").await;
     let shared = json!({"spec": {"sharedCrds": [{"name": "Gateway API", "accepts": ">=1.2 <2", "crds": {"manifests": [gateway_crd("v1.2.1")]}}]}});
-    // The next version is only in the registry, has its CRD in a chart, and drops a part.
+    // The next version is only in the registry, has its CRD in a chart, and replaces a part.
     let next = |product: &Value| {
         let mut next = merged(version(product, "2.0.0"), shared.clone());
         let mut crd = next["spec"]["crds"]["manifests"][0].take();
         crd["spec"]["names"]["shortNames"] = json!(["rt"]);
         next["spec"]["crds"] = json!({"charts": [{"name": "app", "version": "2.0.0"}]});
-        next["spec"]["components"].as_array_mut().unwrap().pop();
+        let values =
+            json!({"imsi": 208_930_000_000_001u64, "pool": {"size": 1_000_000}, "ratio": 0.5});
+        *next["spec"]["components"].as_array_mut().unwrap().last_mut().unwrap() = json!({"name": "numbers", "chart": {"name": "app", "version": "2.0.1"}, "values": values});
         next["spec"]["components"][0]["values"] = json!({"config": {"schema": 2}});
         case.write("relay-2.json", next.to_string());
         case.farside("product package -f relay-2.json");
@@ -57,6 +59,16 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
         vec![
             packaged.unwrap().within("relay"),
             chart("2.0.0", &[("crds/route.yaml", crd.to_string())]),
+            chart(
+                "2.0.1",
+                &[(
+                    "templates/a.yaml",
+                    config_map(
+                        "numbers",
+                        "{{ .Values.imsi }} {{ .Values.pool.size }} {{ .Values.ratio }}",
+                    ),
+                )],
+            ),
         ]
     };
     let (product, instance) = case.example(next).await;
@@ -185,6 +197,8 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
         case.at(kinds::DEPLOYMENT, "relay-monitor").await.is_none()
             && case.at(kinds::COMPONENT, "relay.monitor").await.is_none()
     );
+    let numbers = case.at(kinds::CONFIG_MAP, "numbers").await.unwrap();
+    assert_eq!(numbers.text("/data/key"), Some("208930000000001 1000000 0.5"));
     let crd = case.site.get(&routes).await.unwrap().unwrap();
     assert_eq!(
         [crd.text("/spec/names/shortNames/0"), crd.text("/spec/names/categories/0")],
