@@ -72,7 +72,7 @@ fn bad_input_exits_1_and_bad_usage_2() {
             "not a well-formed kubeconfig",
         ),
         ("health", "", 2, "--filename"),
-        ("why teapot/a", "", 2, "must be one of app, nfdeployment"),
+        ("why teapot/a", "", 2, "must be one of site, appset, rollout, app"),
     ] {
         let output = farside(line, input);
         let error = String::from_utf8_lossy(&output.stderr);

@@ -149,6 +149,9 @@ pub fn decide(snapshot: &Snapshot, own: &Known, memory: &mut Memory, now: Timest
     });
     status.failures = group_causes(failed, CAUSES_SHOWN, SITES_SHOWN);
     (status.counts, status.waits) = (count(&sites, undoes), waits(&sites, &plan, CAUSES_SHOWN));
+    if observer.newer().is_some() {
+        keep_outcome(own, terms.is_stopped, &mut status);
+    }
     if !undoes {
         status.wave = plan.wave as u32;
     }
@@ -190,6 +193,24 @@ fn successor<'a>(
         Track::Release | Track::AppSet(_) => false,
     };
     newer.or(is_withdrawn.then_some(own)).filter(|_| sites.iter().zip(observed).all(is_done))
+}
+
+/// One that has ended still counts the sites that a newer Rollout has since taken from it.
+fn keep_outcome(own: &Known, is_stopped: bool, status: &mut RolloutStatus) {
+    let (old, new) = (&own.status.counts, &mut status.counts);
+    match own.status.phase {
+        Some(Phase::Undone) => new.undone = new.undone.max(old.undone),
+        Some(Phase::Completed) if !own.is_undoing() => {
+            new.succeeded = new.succeeded.max(old.succeeded)
+        }
+        Some(Phase::Stopped) if is_stopped => {
+            new.succeeded = new.succeeded.max(old.succeeded);
+            if new.failed < old.failed {
+                (new.failed, status.failures) = (old.failed, own.status.failures.clone());
+            }
+        }
+        _ => {}
+    }
 }
 
 /// One that had ended keeps its phase, its counts and its cause.

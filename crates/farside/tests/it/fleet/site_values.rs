@@ -124,7 +124,7 @@ async fn a_bad_variable_is_tried_at_one_site_and_taken_back() {
     }
     holds(&succeeded(pair.farside("why site/a")), &["Site/bad-variable/a is Ready"]);
 
-    // A fix at one site leaves the other's bad value held.
+    // A fix at one site leaves the other's bad value held, and the undone Rollout's count.
     succeeded(pair.inventory("name,var.mode\nb,two\n", ""));
     pair.reaches(["one first-horse", "two first-horse"]).await;
     pair.rollout("smf-3", |rollout| rollout.status.phase == Some(Phase::Completed)).await;
