@@ -10,6 +10,7 @@ use kube::api::{ApiResource, DeleteParams, ListParams, Patch, PatchParams, PostP
 use kube::{Api, Client, Config};
 use parking_lot::Mutex;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::informer::{Informer, Scope};
 use crate::lease::{LEASE, check_term};
@@ -296,7 +297,9 @@ impl Cluster {
     ) -> Result<Object, ClusterError> {
         let object = ObjectRef::of_manifest(manifest);
         let folded = crate::fold_string_data(manifest);
-        let patch = Patch::Apply(folded.as_ref().unwrap_or(manifest));
+        // The API server reads this body as YAML.
+        let body = farside_manifest::to_flow_yaml(folded.as_ref().unwrap_or(manifest));
+        let patch = Patch::Apply(RawValue::from_string(body).expect("escaped JSON is JSON"));
         let api = self.api_for(&object).await?;
         self.ask(Verb::Change, lane(&object), api.patch(&object.name, &params, &patch)).await
     }

@@ -23,6 +23,9 @@ fn shows_types() -> (&'static str, String) {
     )
 }
 
+/// Characters that JSON leaves bare, and that YAML refuses or folds.
+const NOT_PLAIN_IN_YAML: &str = "\u{7f}a \u{85} b\u{9f}\u{a0} \u{2028} \u{2029}\u{feff}\u{ffff}\n ";
+
 fn sample<S: Strategy>(strategy: S, runner: &mut TestRunner) -> S::Value {
     strategy.new_tree(runner).unwrap().current()
 }
@@ -36,7 +39,7 @@ async fn values_of_any_length_and_content_arrive_whole() {
     let name = case.own(kinds::HELM_RELEASE);
     let lengths = [4095, 4096, 8192, sample(100..20_000usize, &mut runner)];
     for (revision, length) in (1..).zip(lengths) {
-        let text = sample("(?s)(.|[\u{7f}-\u{a0}\u{2028}\u{2029}\u{feff}\n ]){12}", &mut runner);
+        let text = sample("(?s).{12}", &mut runner) + NOT_PLAIN_IN_YAML;
         let mut values =
             json!({"mark": "given", "text": if revision % 2 == 0 { "" } else { &text }, "pad": ""});
         values["pad"] = "x".repeat(length - values.to_string().len()).into();
@@ -50,6 +53,18 @@ async fn values_of_any_length_and_content_arrive_whole() {
         assert_eq!(values_at_site(&case).await, values, "{length} bytes");
     }
     assert_eq!(revisions(&case, "default").len(), lengths.len());
+}
+
+#[tokio::test]
+async fn a_charts_text_arrives_whole_whatever_its_characters() {
+    let case = Case::new("characters").await;
+    let data = farside_manifest::to_flow_yaml(&json!({"key": NOT_PLAIN_IN_YAML}));
+    let map = format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: text}}\ndata: {data}");
+    case.publish("1.0.0", &[("templates/a.yaml", map)]).await;
+    let name = case.apply(release(case.name, json!({}))).await;
+    case.says(&name, "InstallSucceeded", "").await;
+    let map = case.fetch(kinds::CONFIG_MAP, "text").await;
+    assert_eq!(map.text("/data/key"), Some(NOT_PLAIN_IN_YAML));
 }
 
 #[tokio::test]

@@ -73,13 +73,11 @@ async fn pass_on(State(route): State<Arc<Route>>, mut head: Parts, mut body: Byt
     head.uri = uri;
     head.headers.remove(header::HOST);
     let is_apply = head.headers.get(header::CONTENT_TYPE).is_some_and(|value| value == APPLY_PATCH);
-    if is_apply
-        && head.uri.path().contains("/secrets/")
-        && let Ok(manifest) = serde_json::from_slice(&body)
-        && let Some(folded) = farside_cluster::fold_string_data(&manifest)
-    {
+    if is_apply && let Ok(manifest) = serde_json::from_slice(&body) {
+        let folded = farside_cluster::fold_string_data(&manifest);
         head.headers.remove(header::CONTENT_LENGTH);
-        body = folded.to_string().into();
+        // helm sends JSON, which the API server reads as YAML.
+        body = farside_manifest::to_flow_yaml(folded.as_ref().unwrap_or(&manifest)).into();
     }
     let send = async {
         check_term().map_err(|error| error.to_string())?;
