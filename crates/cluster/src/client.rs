@@ -10,7 +10,6 @@ use kube::api::{ApiResource, DeleteParams, ListParams, Patch, PatchParams, PostP
 use kube::{Api, Client, Config};
 use parking_lot::Mutex;
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 use crate::informer::{Informer, Scope};
 use crate::lease::{LEASE, check_term};
@@ -297,11 +296,17 @@ impl Cluster {
     ) -> Result<Object, ClusterError> {
         let object = ObjectRef::of_manifest(manifest);
         let folded = crate::fold_string_data(manifest);
-        // The API server reads this body as YAML.
-        let body = farside_manifest::to_flow_yaml(folded.as_ref().unwrap_or(manifest));
-        let patch = Patch::Apply(RawValue::from_string(body).expect("escaped JSON is JSON"));
         let api = self.api_for(&object).await?;
-        self.ask(Verb::Change, lane(&object), api.patch(&object.name, &params, &patch)).await
+        let apply = async {
+            let mut request = kube::core::Request::new(api.resource_url())
+                .patch(&object.name, &params, &Patch::Apply(()))
+                .map_err(kube::Error::BuildRequest)?;
+            // The API server reads this body as YAML, and kube would send plain JSON.
+            let body = farside_manifest::to_flow_yaml(folded.as_ref().unwrap_or(manifest));
+            *request.body_mut() = body.into_bytes();
+            self.client.request(request).await
+        };
+        self.ask(Verb::Change, lane(&object), apply).await
     }
 
     pub async fn create(&self, object: &Object) -> Result<Object, ClusterError> {
