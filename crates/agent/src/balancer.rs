@@ -10,19 +10,20 @@ use anyhow::Result;
 use farside_node::Ports;
 use tokio::net::{TcpListener, TcpStream};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn balance(controls: Vec<Ipv4Addr>) -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, Ports::STANDARD.api)).await?;
     let shared = Arc::new((controls, AtomicUsize::new(0)));
     loop {
-        let ((mut client, _), shared) = (listener.accept().await?, shared.clone());
+        let (mut client, _) = listener.accept().await?;
+        let shared = shared.clone();
         tokio::spawn(async move {
             let (controls, last_good) = &*shared;
             let first = last_good.load(Ordering::Relaxed);
             for index in (first..controls.len()).chain(0..first) {
                 let connect = TcpStream::connect((controls[index], Ports::STANDARD.api));
-                if let Ok(Ok(mut server)) = tokio::time::timeout(PATIENCE, connect).await {
+                if let Ok(Ok(mut server)) = tokio::time::timeout(CONNECT_TIMEOUT, connect).await {
                     last_good.store(index, Ordering::Relaxed);
                     let _ = (client.set_nodelay(true), server.set_nodelay(true));
                     let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;

@@ -1,4 +1,4 @@
-//! `farside node`: sets up the outside interface, then keeps the agent and its services running.
+//! `farside node`: sets up the uplink interface, then keeps the agent and its services running.
 //! It needs no hub, and no agent, to bring a node back after a reboot.
 
 use std::net::Ipv4Addr;
@@ -6,38 +6,38 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use farside_artifacts::tied_command;
-use farside_link::token::Ticket;
+use farside_artifacts::child_command;
 use farside_node::{Supervisor, flag, network, until};
 use ipnet::Ipv4Net;
 use rustix::process::{Pid, Signal, getppid, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::state::{Link, Services, State};
-use crate::succession::{HANDOVER, Succession};
+use crate::error::describe;
+use crate::self_update::{HANDOVER_ENV, SelfUpdate};
+use crate::state::{AgentLink, Services, StateDir};
 use crate::{Options, token_source};
 
 /// Tells the agent whom to wake when it has changed the list of services.
-const SUPERVISOR: &str = "FARSIDE_SUPERVISOR";
-const LOGS: &str = "FARSIDE_LOGS";
+const SUPERVISOR_ENV: &str = "FARSIDE_SUPERVISOR";
+const LOGS_ENV: &str = "FARSIDE_LOGS";
 /// It does nothing to a process that has no handler yet, as after an exec.
-const WAKE: Signal = Signal::WINCH;
-const LOOK_AGAIN: Duration = Duration::from_secs(2);
+const WAKE_SIGNAL: Signal = Signal::WINCH;
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// Services are started even with no address, and wait for it by themselves.
-const ADDRESS_PATIENCE: Duration = Duration::from_secs(30);
+const ADDRESS_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// For the agent.
-fn own() -> Option<Pid> {
-    let named = std::env::var(SUPERVISOR).ok().and_then(|pid| Pid::from_raw(pid.parse().ok()?));
+/// The agent's parent, if that is `farside node`.
+fn supervisor_pid() -> Option<Pid> {
+    let named = std::env::var(SUPERVISOR_ENV).ok().and_then(|pid| Pid::from_raw(pid.parse().ok()?));
     getppid().filter(|parent| Some(*parent) == named)
 }
 
 pub(crate) fn wake() {
-    let _ = own().map(|supervisor| kill_process(supervisor, WAKE));
+    let _ = supervisor_pid().map(|supervisor| kill_process(supervisor, WAKE_SIGNAL));
 }
 
-pub(crate) fn logs() -> PathBuf {
-    std::env::var_os(LOGS).unwrap_or_default().into()
+pub(crate) fn log_folder() -> PathBuf {
+    std::env::var_os(LOGS_ENV).unwrap_or_default().into()
 }
 
 /// A service that is running.
@@ -53,11 +53,12 @@ impl Process {
             && service.is_run_by(self.pid.as_raw_pid())
     }
 
-    /// Asks it to end, and waits for that, up to `patience`.
-    pub async fn terminate(self, name: &str, patience: Duration) {
+    /// Sends SIGTERM, and waits up to `grace_period` for it to exit.
+    pub async fn terminate(self, name: &str, grace_period: Duration) {
         let _ = kill_process(self.pid, Signal::TERM);
-        let is_gone = || process(name).is_none_or(|now| now.pid != self.pid);
-        let _ = tokio::time::timeout(patience, until(|| async { is_gone().then_some(()) })).await;
+        let is_gone = || find_process(name).is_none_or(|now| now.pid != self.pid);
+        let _ =
+            tokio::time::timeout(grace_period, until(|| async { is_gone().then_some(()) })).await;
     }
 
     /// The supervisor starts it again.
@@ -66,102 +67,97 @@ impl Process {
     }
 }
 
-pub(crate) fn process(name: &str) -> Option<Process> {
-    let file = logs().join(format!("{name}.pid"));
-    let number: i32 = std::fs::read_to_string(&file).ok()?.parse().ok()?;
+pub(crate) fn find_process(name: &str) -> Option<Process> {
+    let file = log_folder().join(format!("{name}.pid"));
+    let pid: i32 = std::fs::read_to_string(&file).ok()?.parse().ok()?;
     // After a reboot, the id in the file may be anyone's.
-    let parent = format!("PPid:\t{}", own()?.as_raw_pid());
-    std::fs::read_to_string(format!("/proc/{number}/status"))
-        .ok()?
-        .lines()
-        .find(|line| *line == parent)?;
-    let program = std::fs::read_link(format!("/proc/{number}/exe")).ok()?;
-    Some(Process {
-        pid: Pid::from_raw(number)?,
-        program,
-        started: file.metadata().ok()?.modified().ok()?,
-    })
+    let parent = format!("PPid:\t{}", supervisor_pid()?.as_raw_pid());
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find(|line| *line == parent)?;
+    let program = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+    let started = file.metadata().ok()?.modified().ok()?;
+    Some(Process { pid: Pid::from_raw(pid)?, program, started })
 }
 
 /// Runs until dropped, which ends every service.
 pub async fn supervise(options: Options, logs: &Path) -> Result<()> {
-    let state = State::at(&options.state);
-    let (_lock, mut woken) = (state.lock("node")?, signal(SignalKind::from_raw(WAKE.as_raw()))?);
-    let (mut supervisor, mut complaint) = (Supervisor::new(logs)?, String::new());
-    if let Ok(handover) = std::env::var(HANDOVER) {
+    let state = StateDir::new(&options.state);
+    let _lock = state.lock("node")?;
+    let mut woken = signal(SignalKind::from_raw(WAKE_SIGNAL.as_raw()))?;
+    let mut supervisor = Supervisor::new(logs)?;
+    let mut last_message = String::new();
+    if let Ok(handover) = std::env::var(HANDOVER_ENV) {
         supervisor.inherit(&handover)?;
     }
     let interface = loop {
-        let set_up = async {
-            set_up_network(&options, &token_source::ticket(&options).await?, &mut supervisor).await
-        };
-        match set_up.await.map_err(|error| format!("{error:#}")) {
+        match set_up_network(&options, &mut supervisor).await.map_err(describe) {
             Ok(interface) => break interface,
-            Err(why) if why != complaint => {
-                tracing::warn!("waiting: {why}");
-                complaint = why;
+            Err(message) if message != last_message => {
+                tracing::warn!("waiting: {message}");
+                last_message = message;
             }
             Err(_) => {}
         }
-        tokio::time::sleep(LOOK_AGAIN).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     };
 
     if !state.agent().exists() {
-        state.set_link(Link::Agent, &std::env::current_exe()?)?;
+        state.set_link(AgentLink::Current, &std::env::current_exe()?)?;
     }
     let agent = || {
-        let mut agent = tied_command(state.agent());
-        agent.envs(std::env::vars_os().filter(|(name, _)| name != HANDOVER));
-        agent.env(SUPERVISOR, std::process::id().to_string()).env(LOGS, logs);
-        agent
-            .arg("agent")
-            .arg(flag("state-dir", &options.state))
-            .arg(format!("--interface={interface}"));
+        let mut agent = child_command(state.agent());
+        agent.envs(std::env::vars_os().filter(|(name, _)| name != HANDOVER_ENV));
+        agent.env(SUPERVISOR_ENV, std::process::id().to_string()).env(LOGS_ENV, logs);
+        agent.arg("agent").arg(flag("state-dir", &options.state));
+        agent.arg(format!("--interface={interface}"));
         agent.args(options.user_data.iter().map(|file| flag("user-data", file)));
         agent
     };
-    supervisor.keep("agent", agent())?;
+    supervisor.start("agent", agent())?;
 
-    let (mut running, mut succession) = (Services::new(), Succession::new());
+    let mut running = Services::new();
+    let mut self_update = SelfUpdate::new();
     loop {
         // A list that cannot be read stops nothing that runs.
         match state.read::<Services>() {
-            Ok(wanted) => follow(&mut supervisor, &mut running, wanted.unwrap_or_default()),
+            Ok(desired) => {
+                sync_services(&mut supervisor, &mut running, desired.unwrap_or_default())
+            }
             Err(error) => tracing::error!("{error:#}"),
         }
-        let judged =
-            succession.judge_agent(&state, &supervisor).and_then(|is_restored| match is_restored {
-                true => supervisor.keep("agent", agent()),
-                false => succession.renew_self(&state, &supervisor),
-            });
-        if let Err(error) = judged {
+        let checked = match self_update.check_agent_trial(&state, &supervisor) {
+            Ok(true) => supervisor.start("agent", agent()),
+            Ok(false) => self_update.exec_last_good(&state, &supervisor),
+            Err(error) => Err(error),
+        };
+        if let Err(error) = checked {
             tracing::error!("{error:#}");
         }
         tokio::select! {
             _ = woken.recv() => {}
-            () = tokio::time::sleep(LOOK_AGAIN), if succession.is_watchful() => {}
+            () = tokio::time::sleep(POLL_INTERVAL), if self_update.needs_polling() => {}
         }
     }
 }
 
-fn follow(supervisor: &mut Supervisor, running: &mut Services, wanted: Services) {
-    for name in running.keys().filter(|name| !wanted.contains_key(*name)) {
+fn sync_services(supervisor: &mut Supervisor, running: &mut Services, desired: Services) {
+    for name in running.keys().filter(|name| !desired.contains_key(*name)) {
         supervisor.stop(name);
     }
-    running.retain(|name, service| wanted.get(name) == Some(service));
-    for (name, service) in wanted {
+    running.retain(|name, service| desired.get(name) == Some(service));
+    for (name, service) in desired {
         if let std::collections::btree_map::Entry::Vacant(slot) = running.entry(name.clone()) {
             tracing::info!(service = name, "starting");
-            match supervisor.keep(&name, service.command()) {
+            match supervisor.start(&name, service.command()) {
                 Ok(()) => _ = slot.insert(service),
                 Err(error) => tracing::error!(service = name, "{error:#}"),
             }
         }
     }
-    supervisor.disinherit();
+    supervisor.stop_unclaimed();
 }
 
-/// What to do about the outside interface's address.
+/// What to do about the uplink interface's address.
 #[derive(Debug, PartialEq, Eq)]
 enum Addressing {
     /// Someone else set it up, gateway and DNS too.
@@ -173,27 +169,24 @@ enum Addressing {
 }
 
 impl Addressing {
-    fn plan(has: &[Ipv4Addr], wanted: Option<Ipv4Net>, holds_lease: bool) -> Self {
-        match wanted {
-            Some(wanted) if has.contains(&wanted.addr()) => Self::Keep,
-            Some(wanted) if has.is_empty() => Self::Assign(wanted),
-            None if has.is_empty() || holds_lease => Self::Lease,
+    fn plan(addresses: &[Ipv4Addr], desired: Option<Ipv4Net>, holds_lease: bool) -> Self {
+        match desired {
+            Some(desired) if addresses.contains(&desired.addr()) => Self::Keep,
+            Some(desired) if addresses.is_empty() => Self::Assign(desired),
+            None if addresses.is_empty() || holds_lease => Self::Lease,
             _ => Self::LeaveAlone,
         }
     }
 }
 
-/// Gives the outside interface's name.
-async fn set_up_network(
-    options: &Options,
-    ticket: &Ticket,
-    supervisor: &mut Supervisor,
-) -> Result<String> {
-    let interface = network::outside(options.interface.as_deref())?;
-    let has = network::addresses(&interface).await?;
-    // The mark is gone after a reboot. Until then, a lease that we took is ours to renew.
-    let mark = Path::new(farside_artifacts::RUNTIME_PREFIX).join("dhcp");
-    let step = Addressing::plan(&has, ticket.address, mark.exists());
+/// Gives the uplink interface's name.
+async fn set_up_network(options: &Options, supervisor: &mut Supervisor) -> Result<String> {
+    let enrolment = token_source::enrolment(options).await?;
+    let interface = network::uplink_interface(options.interface.as_deref())?;
+    let addresses = network::addresses(&interface).await?;
+    // The marker is gone after a reboot. Until then, a lease that we took is ours to renew.
+    let marker = Path::new(farside_artifacts::RUNTIME_PREFIX).join("dhcp");
+    let step = Addressing::plan(&addresses, enrolment.address, marker.exists());
     if step == Addressing::LeaveAlone {
         tracing::info!(interface, "the interface already works, and is left alone");
         return Ok(interface);
@@ -205,12 +198,12 @@ async fn set_up_network(
             drop(network::ip(&format!("address add {address} dev {interface}")).await?)
         }
         Addressing::Lease => {
-            supervisor.keep("dhcp", network::dhcp_client(&interface)?)?;
-            farside_node::write_private(mark, &interface)?;
+            supervisor.start("dhcp", network::dhcp_client(&interface)?)?;
+            farside_node::write_private(marker, &interface)?;
         }
     }
     let addressed = until(|| async { network::addresses(&interface).await.ok()?.pop() });
-    match tokio::time::timeout(ADDRESS_PATIENCE, addressed).await {
+    match tokio::time::timeout(ADDRESS_TIMEOUT, addressed).await {
         Ok(address) => tracing::info!(interface, %address, "the network is up"),
         Err(_) => tracing::warn!(
             interface,
@@ -218,14 +211,14 @@ async fn set_up_network(
         ),
     }
     // Last, as a DHCP client sets its own with its lease. The site's pods must start without them.
-    if let Some(gateway) = ticket.gateway
+    if let Some(gateway) = enrolment.gateway
         && let Err(error) =
             network::ip(&format!("route replace default via {gateway} dev {interface}")).await
     {
         tracing::warn!("the token's gateway cannot be used: {error:#}");
     }
-    if !ticket.dns.is_empty()
-        && let Err(error) = network::set_dns(&interface, &ticket.dns).await
+    if !enrolment.dns.is_empty()
+        && let Err(error) = network::set_dns(&interface, &enrolment.dns).await
     {
         tracing::warn!("the token's DNS servers cannot be set: {error:#}");
     }
@@ -238,17 +231,17 @@ mod tests {
 
     #[test]
     fn an_interface_that_works_is_left_alone() {
-        let (wanted, other): (Ipv4Net, _) =
-            ("10.0.0.5/24".parse().unwrap(), Ipv4Addr::new(10, 0, 0, 9));
-        for (has, address, holds_lease, expected) in [
-            (vec![], Some(wanted), false, Addressing::Assign(wanted)),
+        let desired: Ipv4Net = "10.0.0.5/24".parse().unwrap();
+        let other = Ipv4Addr::new(10, 0, 0, 9);
+        for (addresses, address, holds_lease, expected) in [
+            (vec![], Some(desired), false, Addressing::Assign(desired)),
             (vec![], None, false, Addressing::Lease),
-            (vec![wanted.addr()], Some(wanted), false, Addressing::Keep),
-            (vec![other], Some(wanted), false, Addressing::LeaveAlone),
+            (vec![desired.addr()], Some(desired), false, Addressing::Keep),
+            (vec![other], Some(desired), false, Addressing::LeaveAlone),
             (vec![other], None, false, Addressing::LeaveAlone),
             (vec![other], None, true, Addressing::Lease),
         ] {
-            assert_eq!(Addressing::plan(&has, address, holds_lease), expected);
+            assert_eq!(Addressing::plan(&addresses, address, holds_lease), expected);
         }
     }
 }

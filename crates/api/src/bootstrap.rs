@@ -37,44 +37,48 @@ fn digest(variables: &Variables) -> String {
 }
 
 impl Bootstrap {
-    /// Goes on to the files of another Release, whose texts these are.
-    pub fn use_files(&mut self, release: &str, texts: &[String], spec: &Variables) {
+    /// Switches to the bootstrap files of another Release. `texts` are their contents.
+    pub fn switch_release(&mut self, release: &str, texts: &[String], spec: &Variables) {
         let mut all: Variables = spec.clone().into_iter().chain(self.variables.clone()).collect();
         all.retain(|name, _| texts.iter().any(|text| text.contains(&format!("${{{name}}}"))));
         self.previous.take_if(|previous| !previous.keys().eq(all.keys()));
-        (self.release, self.variables) = (release.into(), all);
+        self.release = release.into();
+        self.variables = all;
     }
 
-    /// Takes the values that a new assignment stands for, and notes whether the spec has others. The
-    /// error names a variable that the spec lacks.
-    pub fn follow(
+    /// Takes the values that a new assignment stands for, and notes whether the spec has others.
+    /// Returns the name of a variable that the spec lacks.
+    pub fn apply_assignment(
         &mut self,
         spec: &Variables,
-        assigned: Option<&Assignment>,
-    ) -> Result<(), String> {
-        let value = |name: &String| Ok((name.clone(), spec.get(name).ok_or(name)?.clone()));
-        let present: Result<Variables, String> = self.variables.keys().map(value).collect();
+        assignment: Option<&Assignment>,
+    ) -> Option<String> {
+        let missing = self.variables.keys().find(|name| !spec.contains_key(*name)).cloned();
+        let value = |name: &String| Some((name.clone(), spec.get(name)?.clone()));
+        let desired: Option<Variables> = self.variables.keys().map(value).collect();
         let mut undone_by = None;
-        if let Some(assigned) = assigned.filter(|own| Some(own.attempt) != self.assignment) {
+        if let Some(assignment) =
+            assignment.filter(|assignment| Some(assignment.attempt) != self.assignment)
+        {
             let stored = |wanted: &Option<String>| {
                 let mut all = [&self.variables].into_iter().chain(&self.previous);
-                all.find(|own| Some(digest(own)) == *wanted).cloned()
+                all.find(|variables| Some(digest(variables)) == *wanted).cloned()
             };
-            let next = if assigned.undoes { stored(&assigned.goal) } else { present.clone().ok() };
-            // Values that are taken back stay with that Rollout, or a new one would try them again.
-            let is_taken_back = assigned.undoes && present.as_ref() == Ok(&self.variables);
-            undone_by = is_taken_back.then(|| assigned.rollout.clone());
-            self.previous = stored(&assigned.previous);
+            let next = if assignment.undoes { stored(&assignment.goal) } else { desired.clone() };
+            // Values that are rolled back stay with that Rollout, or a new one would try them again.
+            let is_taken_back = assignment.undoes && desired.as_ref() == Some(&self.variables);
+            undone_by = is_taken_back.then(|| assignment.rollout.clone());
+            self.previous = stored(&assignment.previous);
             self.variables = next.unwrap_or_else(|| self.variables.clone());
-            self.assignment = Some(assigned.attempt);
+            self.assignment = Some(assignment.attempt);
         }
         self.digest = digest(&self.variables);
-        let pending = present.as_ref().ok().map(digest).filter(|own| *own != self.digest);
+        let pending = desired.as_ref().map(digest).filter(|new| *new != self.digest);
         if pending != self.pending {
             self.rollout = undone_by.filter(|_| pending.is_some());
         }
         self.pending = pending;
-        present.map(drop)
+        missing
     }
 }
 
@@ -89,40 +93,44 @@ mod tests {
     }
 
     fn first() -> Bootstrap {
-        let mut own = Bootstrap::default();
-        own.use_files("r", &["mtu ${mtu}".into()], &spec(0));
-        own.follow(&spec(0), None).unwrap();
-        own
+        let mut bootstrap = Bootstrap::default();
+        bootstrap.switch_release("r", &["mtu ${mtu}".into()], &spec(0));
+        assert_eq!(bootstrap.apply_assignment(&spec(0), None), None);
+        bootstrap
     }
 
     #[test]
     fn it_holds_only_what_the_files_use_and_outlasts_a_removal_and_an_upgrade() {
-        let mut own = first();
-        assert_eq!(own.follow(&Variables::new(), None), Err("mtu".into()));
-        assert_eq!((json!(own.variables), &own.pending), (json!({"mtu": "0"}), &None));
-        own.use_files("next", &["${mtu} ${unused}".into()], &spec(1));
-        assert_eq!(json!(own.variables), json!({"mtu": "0", "unused": "1"}));
+        let mut bootstrap = first();
+        assert_eq!(bootstrap.apply_assignment(&Variables::new(), None), Some("mtu".into()));
+        assert_eq!((json!(bootstrap.variables), &bootstrap.pending), (json!({"mtu": "0"}), &None));
+        bootstrap.switch_release("next", &["${mtu} ${unused}".into()], &spec(1));
+        assert_eq!(json!(bootstrap.variables), json!({"mtu": "0", "unused": "1"}));
     }
 
     proptest! {
         /// Each step is a new value in the spec, and whether a Rollout then assigns it.
         #[test]
         fn a_value_changes_only_when_assigned_and_an_undo_brings_back_the_last(steps: Vec<(u8, bool)>) {
-            let (mut own, mut runs, mut last) = (first(), 0, None::<Assignment>);
+            let mut bootstrap = first();
+            let mut current = 0;
+            let mut last = None::<Assignment>;
             for (mtu, is_assigned) in steps {
-                own.follow(&spec(mtu), last.as_ref()).unwrap();
-                prop_assert_eq!((&own.variables["mtu"], own.pending.is_some()), (&runs.to_string(), mtu != runs));
-                if !is_assigned || mtu == runs {
+                assert_eq!(bootstrap.apply_assignment(&spec(mtu), last.as_ref()), None);
+                prop_assert_eq!((&bootstrap.variables["mtu"], bootstrap.pending.is_some()), (&current.to_string(), mtu != current));
+                if !is_assigned || mtu == current {
                     continue;
                 }
-                let (attempt, previous) = (own.assignment.unwrap_or(0) + 1, Some(own.digest.clone()));
-                let assigned = Assignment { rollout: "b".into(), attempt, goal: own.pending.clone(), previous: previous.clone(), ..Assignment::default() };
-                own.follow(&spec(mtu), Some(&assigned)).unwrap();
-                prop_assert_eq!((&own.variables["mtu"], &own.pending), (&mtu.to_string(), &None));
-                let (mut undone, undo) = (own.clone(), Assignment { attempt: attempt + 1, undoes: true, goal: previous, ..assigned.clone() });
-                undone.follow(&spec(mtu), Some(&undo)).unwrap();
-                prop_assert_eq!((&undone.variables["mtu"], undone.rollout.as_deref()), (&runs.to_string(), Some("b")));
-                (runs, last) = (mtu, Some(assigned));
+                let attempt = bootstrap.assignment.unwrap_or(0) + 1;
+                let previous = Some(bootstrap.digest.clone());
+                let assignment = Assignment { rollout: "b".into(), attempt, goal: bootstrap.pending.clone(), previous: previous.clone(), ..Assignment::default() };
+                assert_eq!(bootstrap.apply_assignment(&spec(mtu), Some(&assignment)), None);
+                prop_assert_eq!((&bootstrap.variables["mtu"], &bootstrap.pending), (&mtu.to_string(), &None));
+                let mut undone = bootstrap.clone();
+                let undo = Assignment { attempt: attempt + 1, undoes: true, goal: previous, ..assignment.clone() };
+                assert_eq!(undone.apply_assignment(&spec(mtu), Some(&undo)), None);
+                prop_assert_eq!((&undone.variables["mtu"], undone.rollout.as_deref()), (&current.to_string(), Some("b")));
+                (current, last) = (mtu, Some(assignment));
             }
         }
     }

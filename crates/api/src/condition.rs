@@ -1,5 +1,8 @@
 //! Standard conditions.
 
+use std::fmt::Display;
+use std::str::FromStr;
+
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,25 +15,31 @@ pub const STALLED: &str = "Stalled";
 const MAX_MESSAGE_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Truth {
+pub enum ConditionStatus {
     True,
     False,
     Unknown,
+}
+
+impl From<bool> for ConditionStatus {
+    fn from(is_true: bool) -> Self {
+        if is_true { Self::True } else { Self::False }
+    }
 }
 
 /// One aspect of an object's state.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    /// The aspect, in CamelCase.
+    /// The type of the condition, in CamelCase.
     #[serde(rename = "type")]
     pub type_: String,
-    /// Whether it holds.
-    pub status: Truth,
-    /// Why, as a word for programs.
+    /// True, False or Unknown.
+    pub status: ConditionStatus,
+    /// The reason for the status, in CamelCase.
     #[serde(default)]
     pub reason: String,
-    /// Why, for people.
+    /// The reason for the status, in words.
     #[serde(default)]
     pub message: String,
     /// The generation that this condition describes.
@@ -40,8 +49,23 @@ pub struct Condition {
     pub last_transition_time: Option<Timestamp>,
 }
 
+/// An enum of this crate, so that whoever matches on a reason breaks the build when one is added.
+pub trait ConditionReason: Display + Copy {}
+
+/// The reasons that all our kinds share.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+pub enum CommonReason {
+    Progressing,
+    Unknown,
+}
+
 impl Condition {
-    pub fn new(type_: &str, status: Truth, reason: impl ToString, message: impl ToString) -> Self {
+    pub fn new(
+        type_: &str,
+        status: ConditionStatus,
+        reason: impl ConditionReason,
+        message: impl ToString,
+    ) -> Self {
         let mut message = message.to_string();
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         Self {
@@ -55,11 +79,16 @@ impl Condition {
     }
 
     pub fn is_true(&self) -> bool {
-        self.status == Truth::True
+        self.status == ConditionStatus::True
+    }
+
+    /// `None` for a reason that is not one of `R`, as one that a later version added.
+    pub fn reason<R: FromStr>(&self) -> Option<R> {
+        self.reason.parse().ok()
     }
 
     /// A condition that names no generation counts for any.
-    pub fn describes(&self, generation: i64) -> bool {
+    pub fn is_for_generation(&self, generation: i64) -> bool {
         self.observed_generation.is_none_or(|observed| observed == generation)
     }
 }
@@ -94,6 +123,27 @@ impl Conditions {
         }
     }
 
+    /// Sets Ready, and with the same reason the one of Reconciling and Stalled that `abnormal` names.
+    /// kstatus wants those two absent unless they are true.
+    pub fn set_ready(
+        &mut self,
+        ready: Condition,
+        abnormal: Option<&str>,
+        generation: i64,
+        now: Timestamp,
+    ) {
+        self.set(ready.clone(), generation, now);
+        for type_ in [RECONCILING, STALLED] {
+            if abnormal == Some(type_) {
+                let mut condition = Condition { type_: type_.into(), ..ready.clone() };
+                condition.status = ConditionStatus::True;
+                self.set(condition, generation, now);
+            } else {
+                self.remove(type_);
+            }
+        }
+    }
+
     pub fn remove(&mut self, type_: &str) {
         self.0.retain(|condition| condition.type_ != type_);
     }
@@ -113,17 +163,21 @@ mod tests {
     fn the_transition_time_moves_only_on_a_flip() {
         let at = |second| Timestamp::from_second(second).unwrap();
         let mut conditions = Conditions::default();
-        for (second, status, expected) in
-            [(1, Truth::False, 1), (2, Truth::False, 1), (3, Truth::True, 3)]
-        {
-            conditions.set(Condition::new(READY, status, second, ""), 1, at(second));
+        for (second, status, expected) in [
+            (1, ConditionStatus::False, 1),
+            (2, ConditionStatus::False, 1),
+            (3, ConditionStatus::True, 3),
+        ] {
+            let ready = Condition::new(READY, status, CommonReason::Unknown, second);
+            conditions.set(ready, 1, at(second));
             assert_eq!(conditions.get(READY).unwrap().last_transition_time, Some(at(expected)));
         }
     }
 
     #[test]
     fn a_long_message_is_cut_between_characters() {
-        let condition = Condition::new(READY, Truth::False, "Long", "€".repeat(5000));
+        let condition =
+            Condition::new(READY, ConditionStatus::False, CommonReason::Unknown, "€".repeat(5000));
         assert_eq!(condition.message.len(), 4095);
     }
 }

@@ -10,6 +10,14 @@ pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 pub(crate) const SCHEMA: &str = "/spec/versions/0/schema/openAPIV3Schema";
 
+/// The schema of the field at a dotted path. An empty path gives that of the whole object.
+pub(crate) fn schema_at<'a>(crd: &'a mut Value, path: &str) -> Option<&'a mut Value> {
+    let mut steps = path.split('.').filter(|step| !step.is_empty());
+    steps.try_fold(crd.pointer_mut(SCHEMA)?, |schema, step| {
+        schema.get_mut("properties")?.get_mut(step)
+    })
+}
+
 pub(crate) fn rule(rule: &str, message: &str) -> Value {
     json!({"rule": rule, "message": message})
 }
@@ -20,8 +28,23 @@ fn fixed(field: &str, default: &str) -> Value {
     rule(&format!("{new} == {old}"), &format!("{field} cannot be changed"))
 }
 
+/// A boolean field that stays true once it is.
+fn irreversible(field: &str, message: &str) -> Value {
+    let was_unset = format!("!has(oldSelf.{field}) || !oldSelf.{field}");
+    rule(&format!("{was_unset} || (has(self.{field}) && self.{field})"), message)
+}
+
+fn immutable(kind: &str, advice: &str) -> Value {
+    rule("self == oldSelf", &format!("{kind} cannot be changed; {advice}"))
+}
+
 fn name(pattern: &str, message: &str) -> Vec<Value> {
     vec![rule(&format!("self.metadata.name.matches('^{pattern}$')"), message)]
+}
+
+fn lower_case_name(whose: &str, limit: u32) -> Vec<Value> {
+    let message = format!("{whose} name has at most {limit} lower-case letters, digits and dashes");
+    name(&format!("[a-z0-9-]{{1,{limit}}}"), &message)
 }
 
 /// Adds rules of the spec, and of the name.
@@ -66,17 +89,11 @@ pub fn farside_crds() -> Vec<Value> {
             "self.site == oldSelf.site && self.keyId == oldSelf.keyId",
             "site and keyId cannot be changed",
         ),
-        rule(
-            "!has(oldSelf.approved) || !oldSelf.approved || (has(self.approved) && self.approved)",
-            "an approval stands; revoke the node instead",
-        ),
-        rule(
-            "!has(oldSelf.revoked) || !oldSelf.revoked || (has(self.revoked) && self.revoked)",
-            "a node is revoked for good",
-        ),
+        irreversible("approved", "an approval stands; revoke the node instead"),
+        irreversible("revoked", "a node is revoked for good"),
     ];
     let release_rules = vec![
-        rule("self == oldSelf", "a Release cannot be changed; push a new one under another name"),
+        immutable("a Release", "push a new one under another name"),
         rule("has(self.signature)", "a Release must be signed; run `farside release sign`"),
     ];
     let one_package =
@@ -84,14 +101,6 @@ pub fn farside_crds() -> Vec<Value> {
     let placement =
         || vec![fixed("targetNamespace", "''"), fixed("releaseName", "''"), one_package()];
     let app_rules = [placement(), vec![fixed("site", "''")]].concat();
-    let stands = |field: &str| {
-        rule(
-            &format!(
-                "!has(oldSelf.{field}) || !oldSelf.{field} || (has(self.{field}) && self.{field})"
-            ),
-            &format!("{field} cannot be taken back; start another rollout"),
-        )
-    };
     let rollout_rules = vec![
         rule(
             "has(self.release) ? !has(self.appSet) && !has(self.revision) && !has(self.changes) : (has(self.appSet) || has(self.changes)) && has(self.revision) != has(self.changes) && !has(self.selector)",
@@ -105,50 +114,35 @@ pub fn farside_crds() -> Vec<Value> {
         fixed("appSet", "''"),
         fixed("revision", "''"),
         fixed("release", "''"),
-        stands("aborted"),
-        stands("undo"),
+        irreversible("aborted", "aborted cannot be unset; start another rollout"),
+        irreversible("undo", "undo cannot be unset; start another rollout"),
     ];
     let one_origin = rule(
         "[has(self.url), has(self.chart), has(self.git)].filter(given, given).size() in (has(self.digest) ? [0, 1] : [1])",
         "give one of url, chart and git, or a digest",
     );
-    let package_rules = vec![
-        rule(
-            "self == oldSelf",
-            "an AppPackage cannot be changed; make a new one under another name",
-        ),
-        one_origin.clone(),
-    ];
-    let site_name = name(
-        "[a-z0-9-]{1,50}",
-        "a site's name has at most 50 lower-case letters, digits and dashes",
-    );
+    let package_rules =
+        vec![immutable("an AppPackage", "make a new one under another name"), one_origin.clone()];
     let short_name = name(".{1,63}", "its name has at most 63 characters");
     let mut app = generate::<app::App>();
-    if let Some(spec) = app.pointer_mut(&format!("{SCHEMA}/properties/spec")) {
+    if let Some(spec) = schema_at(&mut app, "spec") {
         spec["properties"]["source"]["x-kubernetes-validations"] = json!([one_origin]);
         for field in ["package", "site"] {
             spec["properties"][field]["minLength"] = 1.into();
         }
     }
     let mut set = generate::<app_set::AppSet>();
-    if let Some(template) =
-        set.pointer_mut(&format!("{SCHEMA}/properties/spec/properties/template"))
-    {
+    if let Some(template) = schema_at(&mut set, "spec.template") {
         template["x-kubernetes-validations"] = placement().into();
         template["properties"]["source"]["x-kubernetes-validations"] = json!([one_origin]);
     }
-    let set_name = name(
-        "[a-z0-9-]{1,40}",
-        "an AppSet's name has at most 40 lower-case letters, digits and dashes",
-    );
     let kinds = [
-        (generate::<site::Site>(), site_rules, site_name),
+        (generate::<site::Site>(), site_rules, lower_case_name("a site's", 50)),
         (generate::<site::Registration>(), registration_rules, Vec::new()),
         (generate::<release::Release>(), release_rules, Vec::new()),
         (generate::<app::AppPackage>(), package_rules, short_name.clone()),
         (app, app_rules, short_name.clone()),
-        (set, Vec::new(), set_name),
+        (set, Vec::new(), lower_case_name("an AppSet's", 40)),
         (generate::<rollout::Rollout>(), rollout_rules, short_name),
     ];
     kinds.map(with_rules).into()
@@ -156,15 +150,9 @@ pub fn farside_crds() -> Vec<Value> {
 
 /// The operator's kinds.
 pub fn product_crds() -> Vec<Value> {
-    let frozen = rule(
-        "self == oldSelf",
-        "a Product cannot be changed; make a new version, or delete this one first",
-    );
+    let frozen = immutable("a Product", "make a new version, or delete this one first");
     // A release is named after its instance and its part, in 53 characters.
-    let short = name(
-        "[a-z0-9-]{1,24}",
-        "an instance's name has at most 24 lower-case letters, digits and dashes",
-    );
+    let short = lower_case_name("an instance's", 24);
     let mut crds = [
         (generate::<product::Product>(), vec![frozen], Vec::new()),
         (generate::<product::ProductInstance>(), vec![fixed("product", "''")], short),
@@ -173,9 +161,7 @@ pub fn product_crds() -> Vec<Value> {
     .map(with_rules);
     let unseen = |type_| json!({"type": type_, "status": "Unknown", "reason": "Pending", "message": "waiting for `farside operator`"});
     let conditions = [product::RECONCILED, product::AVAILABLE].map(unseen);
-    for status in
-        crds.iter_mut().filter_map(|crd| crd.pointer_mut(&format!("{SCHEMA}/properties/status")))
-    {
+    for status in crds.iter_mut().filter_map(|crd| schema_at(crd, "status")) {
         status["default"] = json!({"observedGeneration": -1, "conditions": conditions});
     }
     crds.into()
@@ -183,9 +169,7 @@ pub fn product_crds() -> Vec<Value> {
 
 pub fn nephio_crds() -> Vec<Value> {
     let mut deployment = generate::<nephio::NfDeployment>();
-    if let Some(selector) =
-        deployment.pointer_mut(&format!("{SCHEMA}/properties/spec/properties/selector"))
-    {
+    if let Some(selector) = schema_at(&mut deployment, "spec.selector") {
         selector["x-kubernetes-validations"] = json!([{
             "rule": "!has(self.matchExpressions) || self.matchExpressions.all(e, (e.operator in ['In', 'NotIn']) == (has(e.values) && size(e.values) > 0))",
             "message": "In and NotIn need values; Exists and DoesNotExist take none",
@@ -195,13 +179,11 @@ pub fn nephio_crds() -> Vec<Value> {
         selector["x-kubernetes-preserve-unknown-fields"] = json!(true);
     }
     let mut older = generate::<nephio::v1alpha1::NfDeployment>();
-    let (mut config, mut cluster) =
-        (generate::<nephio::NfConfig>(), generate::<nephio::WorkloadCluster>());
+    let mut config = generate::<nephio::NfConfig>();
+    let mut cluster = generate::<nephio::WorkloadCluster>();
     for crd in [&mut deployment, &mut older, &mut config, &mut cluster] {
         // Nephio's kinds need no spec.
-        crd.pointer_mut(SCHEMA)
-            .and_then(Value::as_object_mut)
-            .map(|schema| schema.remove("required"));
+        schema_at(crd, "").and_then(|schema| schema.as_object_mut()?.remove("required"));
     }
     let [newer, mut older] =
         [&mut deployment, &mut older].map(|crd| crd["spec"]["versions"][0].take());

@@ -7,6 +7,8 @@ use std::time::Duration;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+use crate::permanent;
+
 /// Go's own ceiling, about 292 years. It keeps sums of instants and durations from overflowing.
 const MAX_SECONDS: f64 = i64::MAX as f64 / 1e9;
 
@@ -15,19 +17,20 @@ const MAX_SECONDS: f64 = i64::MAX as f64 / 1e9;
 pub struct GoDuration(pub Duration);
 
 impl TryFrom<String> for GoDuration {
-    type Error = String;
+    type Error = crate::Error;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        parse(&text)
-            .ok_or_else(|| format!("{text:?} is not a duration; write it like 90s or 1h30m"))
+    fn try_from(text: String) -> crate::Result<Self> {
+        text.parse()
     }
 }
 
 impl std::str::FromStr for GoDuration {
-    type Err = String;
+    type Err = crate::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        text.to_owned().try_into()
+    fn from_str(text: &str) -> crate::Result<Self> {
+        let invalid = || permanent!("{text:?} is not a duration; write it like 90s or 1h30m");
+        let seconds = seconds(text, &UNITS).ok_or_else(invalid)?;
+        Ok(Self(Duration::from_millis((seconds * 1000.0).round() as u64)))
     }
 }
 
@@ -44,10 +47,6 @@ pub(crate) fn seconds(mut text: &str, units: &[(&str, f64)]) -> Option<f64> {
             return (seconds <= MAX_SECONDS).then_some(seconds);
         }
     }
-}
-
-fn parse(text: &str) -> Option<GoDuration> {
-    Some(GoDuration(Duration::from_millis((seconds(text, &UNITS)? * 1000.0).round() as u64)))
 }
 
 impl fmt::Display for GoDuration {
@@ -78,8 +77,9 @@ impl JsonSchema for GoDuration {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
+
+    use super::*;
 
     #[test]
     fn reads_go_durations() {
@@ -94,7 +94,7 @@ mod tests {
             ("1d", None),
             ("9999999999h", None),
         ] {
-            assert_eq!(parse(text).map(|d| d.0.as_millis()), millis, "{text}");
+            assert_eq!(text.parse::<GoDuration>().ok().map(|d| d.0.as_millis()), millis, "{text}");
         }
     }
 
@@ -102,7 +102,7 @@ mod tests {
         #[test]
         fn what_is_printed_reads_back(millis in 0..10_000_000_000u64) {
             let duration = GoDuration(Duration::from_millis(millis));
-            prop_assert_eq!(parse(&duration.to_string()), Some(duration));
+            prop_assert_eq!(duration.to_string().parse(), Ok(duration));
         }
     }
 }

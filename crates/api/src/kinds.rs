@@ -10,7 +10,7 @@ pub struct Kind {
 }
 
 impl Kind {
-    pub const fn known(api_version: &'static str, name: &'static str) -> Self {
+    pub const fn from_static(api_version: &'static str, name: &'static str) -> Self {
         Self { api_version: Cow::Borrowed(api_version), name: Cow::Borrowed(name) }
     }
 
@@ -38,41 +38,45 @@ impl Kind {
     }
 }
 
-pub const CONFIG_MAP: Kind = Kind::known("v1", "ConfigMap");
-pub const NAMESPACE: Kind = Kind::known("v1", "Namespace");
-pub const NODE: Kind = Kind::known("v1", "Node");
-pub const POD: Kind = Kind::known("v1", "Pod");
-pub const EVENT: Kind = Kind::known("v1", "Event");
-pub const SECRET: Kind = Kind::known("v1", "Secret");
-pub const SERVICE: Kind = Kind::known("v1", "Service");
-pub const VOLUME_CLAIM: Kind = Kind::known("v1", "PersistentVolumeClaim");
-pub const DAEMON_SET: Kind = Kind::known("apps/v1", "DaemonSet");
-pub const DEPLOYMENT: Kind = Kind::known("apps/v1", "Deployment");
-pub const REPLICA_SET: Kind = Kind::known("apps/v1", "ReplicaSet");
-pub const STATEFUL_SET: Kind = Kind::known("apps/v1", "StatefulSet");
-pub const JOB: Kind = Kind::known("batch/v1", "Job");
-pub const CRD: Kind = Kind::known("apiextensions.k8s.io/v1", "CustomResourceDefinition");
+pub const CONFIG_MAP: Kind = Kind::from_static("v1", "ConfigMap");
+pub const NAMESPACE: Kind = Kind::from_static("v1", "Namespace");
+pub const NODE: Kind = Kind::from_static("v1", "Node");
+pub const POD: Kind = Kind::from_static("v1", "Pod");
+pub const EVENT: Kind = Kind::from_static("v1", "Event");
+pub const SECRET: Kind = Kind::from_static("v1", "Secret");
+pub const SERVICE: Kind = Kind::from_static("v1", "Service");
+pub const VOLUME_CLAIM: Kind = Kind::from_static("v1", "PersistentVolumeClaim");
+pub const DAEMON_SET: Kind = Kind::from_static("apps/v1", "DaemonSet");
+pub const DEPLOYMENT: Kind = Kind::from_static("apps/v1", "Deployment");
+pub const REPLICA_SET: Kind = Kind::from_static("apps/v1", "ReplicaSet");
+pub const STATEFUL_SET: Kind = Kind::from_static("apps/v1", "StatefulSet");
+pub const JOB: Kind = Kind::from_static("batch/v1", "Job");
+pub const LEASE: Kind = Kind::from_static("coordination.k8s.io/v1", "Lease");
+pub const CRD: Kind = Kind::from_static("apiextensions.k8s.io/v1", "CustomResourceDefinition");
 
-pub const GIT_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "GitRepository");
-pub const HELM_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "HelmRepository");
-pub const OCI_REPOSITORY: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "OCIRepository");
-pub const HELM_CHART: Kind = Kind::known("source.toolkit.fluxcd.io/v1", "HelmChart");
-pub const KUSTOMIZATION: Kind = Kind::known("kustomize.toolkit.fluxcd.io/v1", "Kustomization");
-pub const HELM_RELEASE: Kind = Kind::known("helm.toolkit.fluxcd.io/v2", "HelmRelease");
+pub const GIT_REPOSITORY: Kind = Kind::from_static("source.toolkit.fluxcd.io/v1", "GitRepository");
+pub const HELM_REPOSITORY: Kind =
+    Kind::from_static("source.toolkit.fluxcd.io/v1", "HelmRepository");
+pub const OCI_REPOSITORY: Kind = Kind::from_static("source.toolkit.fluxcd.io/v1", "OCIRepository");
+pub const HELM_CHART: Kind = Kind::from_static("source.toolkit.fluxcd.io/v1", "HelmChart");
+pub const KUSTOMIZATION: Kind =
+    Kind::from_static("kustomize.toolkit.fluxcd.io/v1", "Kustomization");
+pub const HELM_RELEASE: Kind = Kind::from_static("helm.toolkit.fluxcd.io/v2", "HelmRelease");
 
-pub const SITE: Kind = Kind::known("farside.dev/v1alpha1", "Site");
-pub const REGISTRATION: Kind = Kind::known("farside.dev/v1alpha1", "Registration");
-pub const APP: Kind = Kind::known("farside.dev/v1alpha1", "App");
-pub const APP_PACKAGE: Kind = Kind::known("farside.dev/v1alpha1", "AppPackage");
-pub const APP_SET: Kind = Kind::known("farside.dev/v1alpha1", "AppSet");
-pub const ROLLOUT: Kind = Kind::known("farside.dev/v1alpha1", "Rollout");
-pub const PRODUCT: Kind = Kind::known("farside.dev/v1alpha1", "Product");
-pub const PRODUCT_INSTANCE: Kind = Kind::known("farside.dev/v1alpha1", "ProductInstance");
-pub const COMPONENT: Kind = Kind::known("farside.dev/v1alpha1", "Component");
-pub const RELEASE: Kind = Kind::known("farside.dev/v1alpha1", "Release");
+pub const SITE: Kind = Kind::from_static("farside.dev/v1alpha1", "Site");
+pub const REGISTRATION: Kind = Kind::from_static("farside.dev/v1alpha1", "Registration");
+pub const APP: Kind = Kind::from_static("farside.dev/v1alpha1", "App");
+pub const APP_PACKAGE: Kind = Kind::from_static("farside.dev/v1alpha1", "AppPackage");
+pub const APP_SET: Kind = Kind::from_static("farside.dev/v1alpha1", "AppSet");
+pub const ROLLOUT: Kind = Kind::from_static("farside.dev/v1alpha1", "Rollout");
+pub const PRODUCT: Kind = Kind::from_static("farside.dev/v1alpha1", "Product");
+pub const PRODUCT_INSTANCE: Kind = Kind::from_static("farside.dev/v1alpha1", "ProductInstance");
+pub const COMPONENT: Kind = Kind::from_static("farside.dev/v1alpha1", "Component");
+pub const RELEASE: Kind = Kind::from_static("farside.dev/v1alpha1", "Release");
 
-pub const NF_DEPLOYMENT: Kind = Kind::known("workload.nephio.org/v1alpha2", "NFDeployment");
+pub const NF_DEPLOYMENT: Kind = Kind::from_static("workload.nephio.org/v1alpha2", "NFDeployment");
 pub const NF_DEPLOYMENT_V1ALPHA1: Kind =
-    Kind::known("workload.nephio.org/v1alpha1", "NFDeployment");
-pub const NF_CONFIG: Kind = Kind::known("workload.nephio.org/v1alpha1", "NFConfig");
-pub const WORKLOAD_CLUSTER: Kind = Kind::known("infra.nephio.org/v1alpha1", "WorkloadCluster");
+    Kind::from_static("workload.nephio.org/v1alpha1", "NFDeployment");
+pub const NF_CONFIG: Kind = Kind::from_static("workload.nephio.org/v1alpha1", "NFConfig");
+pub const WORKLOAD_CLUSTER: Kind =
+    Kind::from_static("infra.nephio.org/v1alpha1", "WorkloadCluster");

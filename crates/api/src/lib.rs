@@ -2,17 +2,20 @@
 
 pub mod app;
 pub mod app_set;
+pub mod backup;
 pub mod bootstrap;
-mod causes;
+mod cause;
 mod condition;
 mod crds;
 mod duration;
+mod error;
 pub mod flux;
 pub mod gnmic;
 pub mod kinds;
 pub mod nephio;
 mod object;
 pub mod product;
+mod reasons;
 pub mod registry;
 pub mod release;
 pub mod restored;
@@ -21,17 +24,23 @@ mod selector;
 pub mod site;
 pub mod upgrade;
 
-pub use causes::{gist, group_causes, some_of};
-pub use condition::{Condition, Conditions, READY, RECONCILING, STALLED, Truth};
+pub use cause::{
+    Cause, CauseGroup, abbreviated_list, command_in, group_causes, normalize_message, with_context,
+};
+pub use condition::{
+    CommonReason, Condition, ConditionReason, ConditionStatus, Conditions, READY, RECONCILING,
+    STALLED,
+};
 pub use crds::{MANAGED_BY, farside_crds, flux_crds, nephio_crds, product_crds};
 pub use duration::GoDuration;
+pub use error::{Error, Result};
 pub use kinds::Kind;
-pub use object::{DecodeError, Object, ObjectRef, Verbatim};
+pub use object::{DecodeError, Object, ObjectRef, RawObject, or_default};
 pub use release::Digest;
 pub use selector::LabelSelector;
 
 /// Whether a name is a DNS label, as those of namespaces and sites are.
-pub fn is_label(name: &str) -> bool {
+pub fn is_dns_label(name: &str) -> bool {
     let is_plain = name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
     is_plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name
 }

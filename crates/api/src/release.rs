@@ -157,7 +157,7 @@ impl ReleaseSpec {
         self.deadline.map_or(std::time::Duration::from_secs(600), |deadline| deadline.0)
     }
 
-    /// Those that one node applies for the whole site.
+    /// The files that one node applies for the whole site.
     pub fn site_wide_files(&self) -> impl Iterator<Item = &File> {
         let clouds = self.cloud_providers.iter().flat_map(|cloud| [&cloud.check, &cloud.manifests]);
         let manifests = self.manifests.iter().map(|manifests| &manifests.file);
@@ -165,9 +165,8 @@ impl ReleaseSpec {
     }
 
     pub fn files(&self) -> impl Iterator<Item = &File> {
-        let parts = [&self.agent, &self.etcd, &self.kubernetes, &self.runtime]
-            .into_iter()
-            .flat_map(|part| &part.files);
+        let parts = [&self.agent, &self.etcd, &self.kubernetes, &self.runtime];
+        let parts = parts.into_iter().flat_map(|part| &part.files);
         let os = self.os.iter().flat_map(|os| &os.files);
         parts.chain(os).chain(&self.images).chain(&self.bootstrap).chain(self.site_wide_files())
     }
@@ -179,7 +178,7 @@ impl ReleaseSpec {
 pub struct Digest(String);
 
 impl Digest {
-    pub fn of(bytes: &[u8]) -> Self {
+    pub fn sha256(bytes: &[u8]) -> Self {
         Self(format!("sha256:{}", crate::sha256_hex(bytes)))
     }
 

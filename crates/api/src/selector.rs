@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Object;
+use crate::{Object, Result, permanent};
 
 /// Chooses objects by their labels. Every part must match, so an empty selector matches all.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -41,9 +41,9 @@ enum Operator {
 
 /// As kubectl's `-l` takes it: `a=1,b!=2,c,!d,e in (x,y)`.
 impl std::str::FromStr for LabelSelector {
-    type Err = String;
+    type Err = crate::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let mut depth = 0;
         let parts = text.split(|c| {
             depth += i32::from(c == '(') - i32::from(c == ')');
@@ -51,8 +51,8 @@ impl std::str::FromStr for LabelSelector {
         });
         let tests: Option<_> =
             parts.filter(|_| !text.trim().is_empty()).map(Requirement::parse).collect();
-        let tests =
-            tests.ok_or_else(|| format!("{text:?} is not a selector; write it like a=1,b!=2"))?;
+        let invalid = || permanent!("{text:?} is not a selector; write it like a=1,b!=2");
+        let tests = tests.ok_or_else(invalid)?;
         Ok(Self { match_expressions: Some(tests), ..Self::default() })
     }
 }
@@ -73,14 +73,14 @@ impl LabelSelector {
             == 0
     }
 
-    pub fn check(&self) -> Result<(), String> {
-        self.unknown_part().map_or(Ok(()), |part| {
-            Err(format!("{part} is not part of a selector; use matchLabels or matchExpressions"))
+    pub fn check(&self) -> Result<()> {
+        self.unknown_field().map_or(Ok(()), |part| {
+            Err(permanent!("{part} is not part of a selector; use matchLabels or matchExpressions"))
         })
     }
 
     /// A part that is neither `matchLabels` nor `matchExpressions`.
-    pub fn unknown_part(&self) -> Option<&str> {
+    pub fn unknown_field(&self) -> Option<&str> {
         self.unknown.keys().next().map(String::as_str)
     }
 }
@@ -118,8 +118,9 @@ impl Requirement {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use serde_json::json;
+
+    use super::*;
 
     #[test]
     fn selects_as_kubernetes_does() {

@@ -1,13 +1,13 @@
-//! What a Site says of upgrades and backups, and the rules that the hub, nodes and commands share.
+//! A Site's fields for upgrades and backups, and the rules that the hub, nodes and commands share.
 
 use jiff::civil::{Time, Weekday};
 use jiff::{Timestamp, ToSpan};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::{Display, VariantArray};
 
 use crate::release::ReleaseSpec;
-use crate::site::Stage;
-use crate::{Digest, GoDuration};
+use crate::{Digest, GoDuration, Result, permanent};
 
 /// When an upgrade may start. One that has started goes on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -38,7 +38,7 @@ pub enum Day {
 
 impl Window {
     /// `None` while it is open.
-    pub fn opens(&self, now: Timestamp) -> Result<Option<Timestamp>, String> {
+    pub fn opens(&self, now: Timestamp) -> Result<Option<Timestamp>> {
         let find = || {
             let zone = jiff::tz::TimeZone::get(&self.time_zone).ok()?;
             let first = now.to_zoned(zone.clone()).date().checked_sub(7.days()).ok()?;
@@ -51,12 +51,8 @@ impl Window {
                 dates.filter_map(|date| zone.to_timestamp(date.to_datetime(self.start)).ok());
             starts.find(|start| start.checked_add(self.duration.0).map_or(true, |end| end > now))
         };
-        let start = find().ok_or_else(|| {
-            format!(
-                "the maintenance window's time zone {:?} is not known; write it like Europe/Oslo",
-                self.time_zone
-            )
-        })?;
+        let zone = &self.time_zone;
+        let start = find().ok_or_else(|| permanent!("the maintenance window's time zone {zone:?} is not known; write it like Europe/Oslo"))?;
         Ok(Some(start).filter(|start| *start > now))
     }
 }
@@ -71,16 +67,16 @@ pub struct BackupSchedule {
     pub keep: u16,
 }
 
-/// An order to put etcd back as it was.
+/// A request to restore etcd from a snapshot.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Restore {
     /// The snapshot that `farside site restore` gave the control nodes.
     pub snapshot: Digest,
-    /// Tells this order from any other. Each is carried out once.
+    /// Identifies this request. Each is carried out once.
     pub id: String,
 }
 
-/// A site's way to a Release.
+/// A site's upgrade to a Release.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Upgrade {
@@ -91,9 +87,37 @@ pub struct Upgrade {
     pub started_at: Option<Timestamp>,
     /// The stage before which the nodes wait, for the window or for Apps.
     pub hold: Option<Stage>,
-    /// The Apps that are to be updated by now.
+    /// The Apps that must be updated by now.
     #[serde(default)]
     pub applications: Vec<Assignment>,
+}
+
+impl Upgrade {
+    pub fn new(release: &str, started_at: Option<Timestamp>) -> Self {
+        Self { release: release.into(), started_at, hold: None, applications: Vec::new() }
+    }
+}
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, Display, VariantArray,
+)]
+pub enum Stage {
+    Agent,
+    OperatingSystem,
+    Etcd,
+    DataPlane,
+    Kubelet,
+    Election,
+    Kubernetes,
+    CloudProvider,
+    Certificates,
+    Workloads,
+    Storage,
+    Finish,
+}
+
+impl Stage {
+    pub const ALL: [Self; Self::VARIANTS.len()] = *Self::VARIANTS.first_chunk().unwrap();
 }
 
 /// An update that a Release asks of an App.
@@ -130,19 +154,15 @@ pub fn minor(version: &str) -> Option<u32> {
 
 impl Versions {
     /// Why a node that runs these cannot go straight to a Release.
-    pub fn obstacle(&self, to: &ReleaseSpec) -> Option<String> {
-        let step = |what: &str, from: &str, to: &str, longest: u32| match (minor(from)?, minor(to)?)
-        {
-            (old, new) if new < old => Some(format!(
-                "{what} cannot go back from {from} to {to}, as what it has stored may not open there"
-            )),
-            (old, new) if new - old > longest => Some(format!(
-                "{what} cannot go from {from} to {to}; it must pass through each minor version"
-            )),
-            _ => None,
+    pub fn upgrade_blocker(&self, to: &ReleaseSpec) -> Option<String> {
+        let step = |component: &str, from: &str, to: &str, max_step: u32| {
+            match minor(to)?.checked_sub(minor(from)?) {
+None => Some(format!("{component} cannot go back from {from} to {to}, as what it has stored may not open there")),
+Some(steps) => (steps > max_step).then(|| format!("{component} cannot go from {from} to {to}; it must pass through each minor version")),
+}
         };
         let kubernetes = &to.kubernetes.version;
-        (self.control_plane.as_ref().and_then(|own| step("Kubernetes", own, kubernetes, 1)))
+        (self.control_plane.as_ref().and_then(|version| step("Kubernetes", version, kubernetes, 1)))
             .or_else(|| step("the kubelet", &self.kubelet, kubernetes, 3))
             .or_else(|| step("etcd", self.etcd.as_ref()?, &to.etcd.version, 1))
     }
@@ -154,24 +174,24 @@ pub fn path<'a>(
     from: &ReleaseSpec,
     to: (&'a str, &ReleaseSpec),
     all: &'a [(String, ReleaseSpec)],
-) -> Result<Vec<&'a str>, String> {
+) -> Result<Vec<&'a str>> {
     let key = |release: &ReleaseSpec| {
         release.signature.as_ref().map(|signature| signature.public_key.clone())
     };
     let between = minor(&from.kubernetes.version)
         .zip(minor(&to.1.kubernetes.version))
         .map_or(0..0, |(old, new)| old.saturating_add(1)..new);
-    let stop = |wanted: u32| {
-        let fitting = all.iter().filter(|(_, release)| {
+    let newest_for_minor = |wanted: u32| {
+        let candidates = all.iter().filter(|(_, release)| {
             minor(&release.kubernetes.version) == Some(wanted)
                 && key(release) == key(to.1)
                 && (from.serial..=to.1.serial).contains(&release.serial)
         });
         let newest =
-            fitting.max_by_key(|(_, release)| release.serial).map(|(name, _)| name.as_str());
-        newest.ok_or_else(|| format!("the way to {} passes through Kubernetes 1.{wanted}; push a Release of that, with a serial between the two", to.0))
+            candidates.max_by_key(|(_, release)| release.serial).map(|(name, _)| name.as_str());
+        newest.ok_or_else(|| permanent!("the upgrade to {} passes through Kubernetes 1.{wanted}; push a Release of that, with a serial between the two", to.0))
     };
-    between.map(stop).chain([Ok(to.0)]).collect()
+    between.map(newest_for_minor).chain([Ok(to.0)]).collect()
 }
 
 #[cfg(test)]
@@ -198,15 +218,11 @@ mod tests {
             ("2030-01-06T01:00:00Z", Some("2030-01-12T22:00:00Z")),
             ("2030-07-03T12:00:00Z", Some("2030-07-06T21:00:00Z")),
         ] {
-            assert_eq!(
-                window.opens(now.parse().unwrap()),
-                Ok(opens.map(|time| time.parse().unwrap())),
-                "{now}"
-            );
+            let opens = opens.map(|time| time.parse().unwrap());
+            assert_eq!(window.opens(now.parse().unwrap()), Ok(opens), "{now}");
         }
-        assert!(
-            Window { time_zone: "Oslo".into(), ..window }.opens(Timestamp::UNIX_EPOCH).is_err()
-        );
+        let unknown_zone = Window { time_zone: "Oslo".into(), ..window };
+        assert!(unknown_zone.opens(Timestamp::UNIX_EPOCH).is_err());
     }
 
     #[test]
@@ -217,14 +233,13 @@ mod tests {
         let to = release("1.34.3", 5);
         assert_eq!(path(&release("1.31.0", 1), ("to", &to), &all).unwrap(), ["b", "c", "to"]);
         assert_eq!(path(&release("1.33.0", 4), ("to", &to), &all).unwrap(), ["to"]);
-        assert!(
-            path(&release("1.30.0", 1), ("to", &to), &all).unwrap_err().contains("Kubernetes 1.31")
-        );
+        let error = path(&release("1.30.0", 1), ("to", &to), &all).unwrap_err();
+        assert!(error.message().contains("Kubernetes 1.31"));
     }
 
     #[test]
     fn a_minor_is_neither_skipped_nor_undone() {
-        for (control_plane, kubelet, etcd, words) in [
+        for (control_plane, kubelet, etcd, expected) in [
             (Some("1.33.4"), "1.33.4", Some("3.4.16"), None),
             (Some("1.34.9"), "1.34.9", Some("3.5.30"), None),
             (None, "1.31.0", None, None),
@@ -234,14 +249,11 @@ mod tests {
         ] {
             let [control_plane, etcd] =
                 [control_plane, etcd].map(|version| version.map(String::from));
-            let found =
-                Versions { control_plane, etcd, kubelet: kubelet.into(), ..Versions::default() }
-                    .obstacle(&release("1.34.3", 1));
-            assert!(
-                found.is_some() == words.is_some()
-                    && found.unwrap_or_default().contains(words.unwrap_or_default()),
-                "{kubelet}"
-            );
+            let running =
+                Versions { control_plane, etcd, kubelet: kubelet.into(), ..Versions::default() };
+            let found = running.upgrade_blocker(&release("1.34.3", 1));
+            assert_eq!(found.is_some(), expected.is_some(), "{kubelet}");
+            assert!(found.unwrap_or_default().contains(expected.unwrap_or_default()), "{kubelet}");
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::ObjectRef;
-use farside_manifest::{Secrets, leaves};
+use farside_manifest::{Redactor, leaves};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -25,7 +25,7 @@ pub struct ObjectChange {
     pub fields: Vec<FieldChange>,
 }
 
-/// Of a text of several lines, only those that differ are given.
+/// For a multi-line string, only the lines that differ are given.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct FieldChange {
     pub path: String,
@@ -35,7 +35,7 @@ pub struct FieldChange {
 
 /// Knows what to hide: whatever the Secrets hold, and values whose keys suggest a secret.
 pub struct Differ {
-    secrets: Secrets,
+    secrets: Redactor,
     paths: BTreeSet<String>,
 }
 
@@ -44,12 +44,12 @@ fn is_secret_data(object: &Value, path: &str) -> bool {
 }
 
 impl Differ {
-    /// Every value in `confidential` is hidden, and whatever else has stood in its place.
-    pub fn hiding<'a>(
+    /// Every value in `confidential` is hidden, as is any other value at the same path.
+    pub fn with_redacted<'a>(
         documents: impl IntoIterator<Item = &'a Value>,
         confidential: &[Value],
     ) -> Self {
-        let mut secrets = Secrets::default();
+        let mut secrets = Redactor::default();
         let paths: BTreeSet<_> =
             confidential.iter().flat_map(|values| leaves(values).into_keys()).collect();
         for document in documents {
@@ -58,15 +58,10 @@ impl Differ {
                 if !leaf.value.is_boolean()
                     && (leaf.is_secret || paths.contains(&path) || is_secret_data(document, &path))
                 {
-                    let decoded = BASE64_STANDARD
-                        .decode(&text)
-                        .ok()
-                        .and_then(|bytes| String::from_utf8(bytes).ok());
-                    secrets.note(&serde_json::json!([
-                        BASE64_STANDARD.encode(&text),
-                        decoded,
-                        text
-                    ]));
+                    let decoded = BASE64_STANDARD.decode(&text).ok();
+                    let decoded = decoded.and_then(|bytes| String::from_utf8(bytes).ok());
+                    let encoded = BASE64_STANDARD.encode(&text);
+                    secrets.add_secret(&serde_json::json!([encoded, decoded, text]));
                 }
             }
         }
@@ -78,7 +73,8 @@ impl Differ {
     }
 
     pub fn fields(&self, before: &Value, after: &Value) -> Vec<FieldChange> {
-        let (old, new) = (leaves(before), leaves(after));
+        let old = leaves(before);
+        let new = leaves(after);
         let paths: BTreeSet<_> = old.keys().chain(new.keys()).collect();
         let change = |path: &String| {
             let sides = [old.get(path), new.get(path)];
@@ -97,11 +93,12 @@ impl Differ {
                 }
                 Some(value) => vec![value.to_string()],
             });
-            let only = |own: &[String], other: &[String]| {
-                let lines = own.iter().filter(|line| !other.contains(line));
+            let lines_only_in = |side: &[String], other: &[String]| {
+                let lines = side.iter().filter(|line| !other.contains(line));
                 lines.map(|line| if is_hidden { MASK.into() } else { self.redact(line) }).collect()
             };
-            let (before, after) = (only(&a, &b), only(&b, &a));
+            let before = lines_only_in(&a, &b);
+            let after = lines_only_in(&b, &a);
             Some(FieldChange { path: path.clone(), before, after })
         };
         paths.into_iter().filter_map(change).collect()
@@ -111,7 +108,7 @@ impl Differ {
         let mut pairs = BTreeMap::<_, [Option<&Value>; 2]>::new();
         for (side, manifests) in [before, after].into_iter().enumerate() {
             for manifest in manifests {
-                pairs.entry(ObjectRef::of_manifest(manifest).to_string()).or_default()[side] =
+                pairs.entry(ObjectRef::from_manifest(manifest).to_string()).or_default()[side] =
                     Some(manifest);
             }
         }
@@ -146,8 +143,9 @@ mod tests {
     proptest! {
         #[test]
         fn changes_show_and_secrets_do_not(old in "[F-K]{6,12}", new in "[L-R]{6,12}") {
-            let (before, after) = (manifests(&old, 80), manifests(&new, 81));
-            let differ = Differ::hiding(before.iter().chain(&after), &[]);
+            let before = manifests(&old, 80);
+            let after = manifests(&new, 81);
+            let differ = Differ::with_redacted(before.iter().chain(&after), &[]);
             prop_assert_eq!(differ.objects(&before, &before), []);
             let changes = differ.objects(&before, &after);
             prop_assert_eq!(changes.len(), 3);

@@ -1,4 +1,4 @@
-//! What a package's CEL knows of a site.
+//! The facts about a site that a package's CEL expressions can read.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -6,46 +6,40 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::Cluster;
+use k8s_openapi::api::core::v1::NodeStatus;
 use serde_json::{Value, json};
 
 pub(crate) async fn kubernetes_version(site: &Cluster) -> Result<String> {
     Ok(site.send(site.client().apiserver_version()).await?.git_version)
 }
 
-/// `record` is the Site on the hub, unless the cluster is the hub's own.
+/// `name` is the Site's. It is `None` for the hub's own cluster.
 pub(crate) async fn gather(
     hub: &Cluster,
     site: &Cluster,
-    namespace: &str,
-    name: Option<&str>,
+    name: Option<ObjectRef>,
 ) -> Result<Value> {
-    let record = match name {
-        Some(name) => hub.get(&ObjectRef::new(kinds::SITE, namespace, name)).await?,
+    let site_object = match name {
+        Some(name) => hub.get(&name).await?,
         None => None,
     };
-    let nodes =
-        site.list(&farside_api::kinds::NODE, "", "").await.context("cannot count the nodes")?;
-    Ok(of(&record.unwrap_or_default(), &nodes, &kubernetes_version(site).await?))
+    let nodes = site.list(&kinds::NODE, "", "").await.context("cannot count the nodes")?;
+    Ok(to_cel_input(&site_object.unwrap_or_default(), &nodes, &kubernetes_version(site).await?))
 }
 
-fn of(site: &Object, nodes: &[Object], kubernetes: &str) -> Value {
+fn to_cel_input(site: &Object, nodes: &[Object], kubernetes: &str) -> Value {
     let labels = |object: &Object| object.metadata.labels.clone().unwrap_or_default();
     let addresses = |node: &Object| -> Vec<IpAddr> {
-        node.items("/status/addresses")
-            .iter()
-            .filter_map(|entry| entry["address"].as_str()?.parse().ok())
-            .collect()
+        let addresses = node.status::<NodeStatus>().unwrap_or_default().addresses;
+        addresses.iter().flatten().filter_map(|entry| entry.address.parse().ok()).collect()
     };
     let is_control = |node: &Object| {
         ["control-plane", "master"]
             .iter()
             .any(|role| node.label(&format!("node-role.kubernetes.io/{role}")).is_some())
     };
-    let families: BTreeSet<_> = nodes
-        .iter()
-        .flat_map(addresses)
-        .map(|address| if address.is_ipv4() { "IPv4" } else { "IPv6" })
-        .collect();
+    let family = |address: IpAddr| if address.is_ipv4() { "IPv4" } else { "IPv6" };
+    let families: BTreeSet<_> = nodes.iter().flat_map(addresses).map(family).collect();
     let controls = nodes.iter().filter(|node| is_control(node)).count();
     let described = nodes.iter().map(|node| json!({"name": node.name(), "labels": labels(node), "addresses": addresses(node), "control": is_control(node)}));
     json!({
@@ -68,17 +62,15 @@ mod tests {
     fn nodes_are_counted_by_role_and_family() {
         let node = |labels: Value, address: &str| {
             let addresses = json!([{"address": address}, {"address": "a-host-name"}]);
-            Object::from_value(
-                json!({"metadata": {"labels": labels}, "status": {"addresses": addresses}}),
-            )
-            .unwrap()
+            let node = json!({"metadata": {"labels": labels}, "status": {"addresses": addresses}});
+            Object::from_value(node).unwrap()
         };
         let nodes = [
             node(json!({"node-role.kubernetes.io/control-plane": ""}), "fd00::1"),
             node(json!({}), "10.0.0.2"),
             node(json!({}), "10.0.0.3"),
         ];
-        let facts = of(&Object::default(), &nodes, "v1.33.0");
+        let facts = to_cel_input(&Object::default(), &nodes, "v1.33.0");
         assert_eq!([&facts["controlNodeCount"], &facts["workerNodeCount"]], [1, 2]);
         assert_eq!(facts["addressFamilies"], json!(["IPv4", "IPv6"]));
     }

@@ -1,61 +1,75 @@
 //! Applications: StarlingX packages, plain charts and kustomize folders.
 //!
-//! `package` reads any form into one list of releases, and `library` keeps and serves packages.
-//! `revision` fixes the values of one operation, `lifecycle` decides what an App does next, and
-//! `controller` does it, through HelmReleases. `set` makes the Apps of an AppSet.
+//! `package` reads any format into one list of releases, and `package_store` stores and serves
+//! packages. `revision` fixes the values of one operation, `lifecycle` decides what an App does
+//! next, and `app` does it, through HelmReleases. `app_set` makes the Apps of an AppSet.
 
 mod admission;
-mod controller;
+mod app;
+mod app_set;
+pub mod app_set_preview;
 pub mod diff;
 mod facts;
 mod failure_log;
 mod helm_releases;
-mod library;
 pub mod lifecycle;
+pub mod migration;
 pub mod names;
+mod observed_app;
 pub mod overrides;
 pub mod package;
+mod package_store;
+pub mod release_diff;
 pub mod revision;
-mod set;
+mod secret;
 pub mod versions;
+mod views;
 
 use std::sync::Arc;
 
-use farside_api::app::OWNER;
-use farside_cluster::{AccessError, ClusterError, Report};
-
-pub use admission::refuse_retired;
-pub use controller::{REFUSED, explain};
+pub use admission::reject_retired_version;
+pub use app::explain;
 pub use failure_log::last_failure;
-pub use helm_releases::{Wanted, helm_releases};
-pub use library::{Fetch, Fetched, Library, Login, Shelved};
+use farside_api::app::OWNER;
+use farside_cluster::{AccessError, ClusterError, ObjectHandle, Observer};
+pub use helm_releases::{DesiredRelease, helm_releases};
+pub use observed_app::ObservedApp;
+pub use package_store::{Kustomize, PackageStore, StoredPackage};
 
-/// The reason of a package that the hub cannot fetch, and goes on trying to.
-pub const FETCH_FAILED: &str = "FetchFailed";
 const FINALIZER: &str = "farside.dev/apps";
 const MANAGER: &str = "farside-apps";
 
-/// Keeps every AppPackage, App and AppSet, until dropped.
-pub async fn run(library: Arc<Library>) {
-    tokio::join!(
-        library::keep(library.clone()),
-        set::keep(library.clone()),
-        controller::keep(library)
-    );
+/// Runs the AppPackage, AppSet and App controllers until it is dropped.
+pub async fn run(store: Arc<PackageStore>) {
+    tokio::join!(package_store::run(store.clone()), app_set::run(store.clone()), app::run(store));
 }
 
-/// Work cannot go on yet, and nothing has failed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Wait(String);
+/// Adds or drops the finalizer of an App or an AppSet. False if there is nothing left to reconcile.
+async fn sync_finalizer(
+    handle: &mut ObjectHandle,
+    observer: &Observer,
+) -> Result<bool, ClusterError> {
+    if !handle.object().is_deleting() {
+        return handle.set_finalizer(FINALIZER, true).await.map(|()| true);
+    }
+    if handle.is_namespace_deleted(observer).await? {
+        // Nothing is uninstalled then, so there is nothing to confirm. The HelmReleases are deleted
+        // with the namespace, and each reports what it leaves behind.
+        return handle.set_finalizer(FINALIZER, false).await.map(|()| false);
+    }
+    Ok(handle.has_finalizer(FINALIZER))
+}
 
-/// Whether trying again may get past an error.
-fn is_passing(error: &anyhow::Error) -> bool {
+/// Whether a retry may succeed. Unlike elsewhere, a 403 or a 404 fails the operation.
+fn is_transient(error: &anyhow::Error) -> bool {
     match error.downcast_ref() {
         Some(ClusterError::Unreachable { .. }) => true,
         Some(ClusterError::Refused { code, .. }) => matches!(code, 401 | 409 | 429 | 500..),
         Some(ClusterError::UnknownKind(kind)) => kind.group().ends_with(".fluxcd.io"),
         Some(ClusterError::Invalid(_)) => false,
-        None => error.is::<Wait>() || error.is::<AccessError>(),
+        None => {
+            error.is::<AccessError>()
+                || matches!(error.downcast_ref(), Some(farside_api::Error::Transient(_)))
+        }
     }
 }

@@ -1,11 +1,12 @@
 //! What an App does next, and what a person may ask of it. Both are pure.
 
-use farside_api::app::{AppState, Goal, Operation, OperationKind, Outcome, PastOperation};
+use farside_api::app::{AppState, DesiredState, Operation, OperationKind, Outcome, PastOperation};
 
-const HISTORY_KEPT: usize = 10;
+const HISTORY_LIMIT: usize = 10;
 
 /// What a command asks for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Verb {
     Apply,
     Update,
@@ -15,14 +16,9 @@ pub enum Verb {
     Abort,
 }
 
-impl std::fmt::Display for Verb {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
-pub fn allowed(state: AppState) -> &'static [Verb] {
-    use {AppState::*, Verb::*};
+pub fn allowed_verbs(state: AppState) -> &'static [Verb] {
+    use AppState::*;
+    use Verb::*;
     match state {
         Uploaded => &[Apply, Delete],
         Uploading | UploadFailed => &[Delete],
@@ -36,8 +32,8 @@ pub fn allowed(state: AppState) -> &'static [Verb] {
 
 /// Why a verb cannot be used now, and what can.
 pub fn refusal(state: AppState, verb: Verb) -> Option<String> {
-    let others: Vec<_> = allowed(state).iter().map(Verb::to_string).collect();
-    (!allowed(state).contains(&verb))
+    let others: Vec<_> = allowed_verbs(state).iter().map(Verb::to_string).collect();
+    (!allowed_verbs(state).contains(&verb))
         .then(|| format!("it is {state}, which allows only: {}", others.join(", ")))
 }
 
@@ -49,7 +45,7 @@ pub(crate) enum Phase {
 }
 
 impl Phase {
-    pub fn of(operation: &Operation) -> Self {
+    pub fn from_operation(operation: &Operation) -> Self {
         match operation {
             Operation { kind: OperationKind::Remove, .. } => Self::Removing,
             Operation { failure: Some(_), .. } => Self::Recovering,
@@ -59,11 +55,11 @@ impl Phase {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Situation {
+pub(crate) struct AppSnapshot {
     pub running: Option<Phase>,
-    pub goal: Goal,
+    pub goal: DesiredState,
     /// The spec asks for something that has not been acted on.
-    pub is_new: bool,
+    pub has_new_spec: bool,
     pub is_installed: bool,
     pub aborts: bool,
     pub is_forced: bool,
@@ -72,7 +68,7 @@ pub(crate) struct Situation {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
-    Rest,
+    Idle,
     Continue,
     Abort,
     Deliver,
@@ -81,26 +77,25 @@ pub(crate) enum Step {
 
 /// A newer spec takes over from a delivery, so that a fix need not wait for a timeout. A recovery
 /// and a removal run to their end, unless the App is deleted or removed by force.
-pub(crate) fn next(now: Situation) -> Step {
-    let removes = now.is_deleting || now.goal == Goal::Uploaded;
-    let aborts = now.aborts && !now.is_deleting;
-    match now.running {
-        Some(Phase::Recovering) if !(now.is_deleting || (removes && now.is_forced && !aborts)) => {
-            Step::Continue
-        }
+pub(crate) fn next_step(observed: AppSnapshot) -> Step {
+    let removes = observed.is_deleting || observed.goal == DesiredState::Uploaded;
+    let aborts = observed.aborts && !observed.is_deleting;
+    let interrupts_recovery = observed.is_deleting || (removes && observed.is_forced && !aborts);
+    match observed.running {
+        Some(Phase::Recovering) if !interrupts_recovery => Step::Continue,
         Some(_) if aborts => Step::Abort,
         Some(Phase::Removing) => Step::Continue,
-        Some(_) if !now.is_new => Step::Continue,
+        Some(_) if !observed.has_new_spec => Step::Continue,
         Some(_) if removes => Step::Remove,
         Some(_) => Step::Deliver,
-        None if aborts || !now.is_new => Step::Rest,
+        None if aborts || !observed.has_new_spec => Step::Idle,
         None if !removes => Step::Deliver,
-        None if now.is_installed => Step::Remove,
-        None => Step::Rest,
+        None if observed.is_installed => Step::Remove,
+        None => Step::Idle,
     }
 }
 
-pub(crate) fn shown(kind: OperationKind, is_recovering: bool) -> AppState {
+pub(crate) fn operation_state(kind: OperationKind, is_recovering: bool) -> AppState {
     match kind {
         _ if is_recovering => AppState::Recovering,
         OperationKind::Apply => AppState::Applying,
@@ -109,22 +104,24 @@ pub(crate) fn shown(kind: OperationKind, is_recovering: bool) -> AppState {
     }
 }
 
-/// What a failed update goes back to: the last good operation, unless a removal came after it.
+/// What a failed update is rolled back to: the last successful operation, unless a removal came after it.
 pub fn last_good(history: &[PastOperation]) -> Option<&Operation> {
-    let since_removal =
+    let mut since_removal =
         history.iter().take_while(|past| past.operation.kind != OperationKind::Remove);
-    since_removal.into_iter().find(|past| past.is_good()).map(|past| &past.operation)
+    Some(&since_removal.find(|past| past.has_succeeded())?.operation)
 }
 
-/// The newest good operation is never dropped, nor what says whether it was removed.
-pub(crate) fn record(history: &mut Vec<PastOperation>, newest: PastOperation) {
+/// Trims the history, but keeps the newest successful operation, and any removal that came after it.
+pub(crate) fn add_to_history(history: &mut Vec<PastOperation>, newest: PastOperation) {
     history.insert(0, newest);
-    let good = history.iter().position(PastOperation::is_good);
+    let last_success = history.iter().position(PastOperation::has_succeeded);
     let removal = history.iter().position(|past| past.operation.kind == OperationKind::Remove);
-    let mut places = 0..;
+    let mut indexes = 0..;
     history.retain(|_| {
-        let place = places.next();
-        place < Some(HISTORY_KEPT) || place == good || (place == removal && removal < good)
+        let index = indexes.next();
+        index < Some(HISTORY_LIMIT)
+            || index == last_success
+            || (index == removal && removal < last_success)
     });
 }
 
@@ -142,16 +139,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_situation_has_its_step() {
-        use {Goal::*, Phase::*, Step::*};
+    fn each_observed_state_has_its_step() {
+        use DesiredState::*;
+        use Phase::*;
+        use Step::*;
         // The flags: new, installed, aborts, forced, deleting.
         for (running, goal, flags, step) in [
             (None, Applied, "n", Deliver),
-            (None, Applied, "i", Rest),
-            (None, Applied, "nia", Rest),
-            (None, Uploaded, "n", Rest),
+            (None, Applied, "i", Idle),
+            (None, Applied, "nia", Idle),
+            (None, Uploaded, "n", Idle),
             (None, Uploaded, "ni", Remove),
-            (None, Uploaded, "i", Rest),
+            (None, Uploaded, "i", Idle),
             (None, Applied, "niad", Remove),
             (Some(Delivering), Applied, "", Continue),
             (Some(Delivering), Applied, "n", Deliver),
@@ -164,29 +163,33 @@ mod tests {
             (Some(Removing), Uploaded, "ia", Abort),
             (Some(Removing), Uploaded, "iad", Continue),
         ] {
-            let [is_new, is_installed, aborts, is_forced, is_deleting] =
-                ['n', 'i', 'a', 'f', 'd'].map(|flag| flags.contains(flag));
-            let now =
-                Situation { running, goal, is_new, is_installed, aborts, is_forced, is_deleting };
-            assert_eq!(next(now), step, "{now:?}");
+            let observed = AppSnapshot {
+                running,
+                goal,
+                has_new_spec: flags.contains('n'),
+                is_installed: flags.contains('i'),
+                aborts: flags.contains('a'),
+                is_forced: flags.contains('f'),
+                is_deleting: flags.contains('d'),
+            };
+            assert_eq!(next_step(observed), step, "{observed:?}");
         }
     }
 
     #[test]
     fn a_refusal_says_what_is_allowed() {
         assert_eq!(refusal(AppState::Uploaded, Verb::Apply), None);
-        assert_eq!(
-            refusal(AppState::Uploaded, Verb::Update).unwrap(),
-            "it is uploaded, which allows only: apply, delete"
-        );
+        let refused = refusal(AppState::Uploaded, Verb::Update).unwrap();
+        assert_eq!(refused, "it is uploaded, which allows only: apply, delete");
     }
 
     proptest! {
         #[test]
-        fn a_short_history_goes_back_to_where_a_whole_one_would(
+        fn trimming_the_history_keeps_the_rollback_target(
             steps in prop::collection::vec((prop::bool::weighted(0.1), prop::bool::weighted(0.1)), 0..60)
         ) {
-            let (mut short, mut whole) = (Vec::new(), Vec::new());
+            let mut trimmed = Vec::new();
+            let mut full = Vec::new();
             for (revision, (removes, succeeds)) in (1..).zip(steps) {
                 let kind = if removes { OperationKind::Remove } else { OperationKind::Update };
                 let past = PastOperation {
@@ -194,10 +197,10 @@ mod tests {
                     outcome: if succeeds { Outcome::Succeeded } else { Outcome::Failed },
                     finished_at: jiff::Timestamp::UNIX_EPOCH,
                 };
-                whole.insert(0, past.clone());
-                record(&mut short, past);
-                prop_assert_eq!(last_good(&short), last_good(&whole));
-                prop_assert!(short.len() <= HISTORY_KEPT + 2);
+                full.insert(0, past.clone());
+                add_to_history(&mut trimmed, past);
+                prop_assert_eq!(last_good(&trimmed), last_good(&full));
+                prop_assert!(trimmed.len() <= HISTORY_LIMIT + 2);
             }
         }
     }

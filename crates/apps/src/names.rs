@@ -1,39 +1,39 @@
 //! The names of what belongs to packages and Apps. They are stored, so they never change.
 
-use farside_api::app::{Contents, Form};
+use farside_api::app::{Contents, PackageFormat};
 use farside_api::{ObjectRef, kinds, sha256_hex};
 
 /// Real Flux puts a HelmRelease's name in a label.
-const LONGEST: usize = 63;
-/// What stands for the hub's own cluster in a name. No Site can be called so.
+const MAX_LEN: usize = 63;
+/// Stands for the hub's own cluster in a name. It is not a valid Site name.
 const LOCAL: &str = "local.cluster";
 
-/// `text` if it can be an object's name; otherwise something like it that no other text gives.
-pub(crate) fn label(text: &str) -> String {
-    let is_fit = text.len() <= LONGEST && text.split('.').all(farside_api::is_label);
-    if is_fit { text.into() } else { marked(text, text) }
+/// `text` if it can be an object's name; otherwise a sanitized form with a hash.
+pub(crate) fn sanitize(text: &str) -> String {
+    let is_valid = text.len() <= MAX_LEN && text.split('.').all(farside_api::is_dns_label);
+    if is_valid { text.into() } else { with_hash(text, text) }
 }
 
-fn marked(text: &str, identity: &str) -> String {
-    let plain = text.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    let stem = plain[..plain.len().min(LONGEST - 9)].trim_matches('-');
+fn with_hash(text: &str, identity: &str) -> String {
+    let sanitized = text.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let stem = sanitized[..sanitized.len().min(MAX_LEN - 9)].trim_matches('-');
     format!("{stem}-{}", &sha256_hex(identity.as_bytes())[..8]).trim_start_matches('-').into()
 }
 
 pub fn package(contents: &Contents) -> String {
-    let form = if contents.format == Form::Armada { "-armada" } else { "" };
-    label(&format!("{}-{}{form}", contents.application, contents.version))
+    let form = if contents.format == PackageFormat::Armada { "-armada" } else { "" };
+    sanitize(&format!("{}-{}{form}", contents.application, contents.version))
 }
 
 pub fn app(application: &str, site: Option<&str>) -> String {
-    label(&site.map_or(application.into(), |site| format!("{application}.{site}")))
+    sanitize(&site.map_or(application.into(), |site| format!("{application}.{site}")))
 }
 
-/// It follows from the release alone. So both forms of a package give the same one, and two Apps
-/// that claim one release meet at it.
+/// It depends on the release alone. So both formats of a package give the same name, and two Apps
+/// that claim one release collide on it.
 pub(crate) fn helm_release(site: Option<&str>, namespace: &str, release: &str) -> String {
-    let shown = site.map_or(release.into(), |site| format!("{site}-{release}"));
-    marked(&shown, &format!("{}/{namespace}/{release}", site.unwrap_or(LOCAL)))
+    let prefix = site.map_or(release.into(), |site| format!("{site}-{release}"));
+    with_hash(&prefix, &format!("{}/{namespace}/{release}", site.unwrap_or(LOCAL)))
 }
 
 fn secret(owner: &ObjectRef, suffix: &str) -> ObjectRef {
@@ -48,19 +48,16 @@ pub(crate) fn stored_overrides(app: &ObjectRef) -> ObjectRef {
     secret(app, "app-overrides")
 }
 
-/// A package's HelmRepository, and the Secret that opens it.
+/// A package's HelmRepository, and the Secret with its credentials.
 pub(crate) fn repository(package: &ObjectRef) -> [ObjectRef; 2] {
     let login = secret(package, "app-charts");
     [ObjectRef { kind: kinds::HELM_REPOSITORY, ..login.clone() }, login]
 }
 
-/// The ConfigMap that says that a site has left Armada behind.
+/// The ConfigMap that records that a site has completed its migration from Armada.
 pub fn migration(namespace: &str, site: Option<&str>) -> ObjectRef {
-    ObjectRef::new(
-        kinds::CONFIG_MAP,
-        namespace,
-        &format!("{}-armada-retired", site.unwrap_or(LOCAL)),
-    )
+    let name = format!("{}-armada-retired", site.unwrap_or(LOCAL));
+    ObjectRef::new(kinds::CONFIG_MAP, namespace, &name)
 }
 
 #[cfg(test)]
@@ -72,18 +69,16 @@ mod tests {
     #[test]
     fn stored_names_stay() {
         assert_eq!(app("vault", Some("site-1")), "vault.site-1");
-        let mark = &sha256_hex(b"site-1/vault/sva-vault")[..8];
-        assert_eq!(
-            helm_release(Some("site-1"), "vault", "sva-vault"),
-            format!("site-1-sva-vault-{mark}")
-        );
+        let hash = &sha256_hex(b"site-1/vault/sva-vault")[..8];
+        let name = helm_release(Some("site-1"), "vault", "sva-vault");
+        assert_eq!(name, format!("site-1-sva-vault-{hash}"));
     }
 
     proptest! {
         #[test]
-        fn any_texts_give_fit_and_different_names(a in ".{0,80}", b in ".{0,80}") {
-            prop_assert!(label(&a).len() <= LONGEST && label(&a).split('.').all(farside_api::is_label));
-            prop_assert_eq!(label(&a) == label(&b), a == b);
+        fn any_texts_give_valid_and_distinct_names(a in ".{0,80}", b in ".{0,80}") {
+            prop_assert!(sanitize(&a).len() <= MAX_LEN && sanitize(&a).split('.').all(farside_api::is_dns_label));
+            prop_assert_eq!(sanitize(&a) == sanitize(&b), a == b);
         }
     }
 }

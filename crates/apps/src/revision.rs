@@ -2,16 +2,17 @@
 //! the same values, and a recovery brings back exactly the old ones.
 
 use anyhow::{Context, Result, ensure};
-use farside_api::app::{AppSpec, AppStatus, Override, PodSecurity};
-use farside_api::app::{MAX_SECRET_BYTES, MAX_VALUES_BYTES};
+use farside_api::app::{
+    AppSpec, AppStatus, MAX_SECRET_BYTES, MAX_VALUES_BYTES, Override, PodSecurity,
+};
 use farside_api::app_set::AppliedInputs;
-use farside_api::{Object, ObjectRef, kinds};
-use farside_cluster::{Cluster, Live, Objects};
+use farside_api::{Object, ObjectRef, kinds, transient};
+use farside_cluster::{Cluster, ClusterReader, ObjectReader};
 use serde::{Deserialize, Serialize};
 
-use crate::overrides::{Setting, Stored, declared_in, sealed, settings, unsealed};
+use crate::overrides::{Setting, Stored, parse_overrides_secret, settings};
 use crate::package::Package;
-use crate::{MANAGER, Wait, facts, names};
+use crate::{MANAGER, facts, names, secret};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,36 +38,34 @@ pub async fn stored_overrides(
     name: &str,
     package: &Package,
 ) -> Result<(Stored, Option<Object>)> {
-    let (own, status) = (app.reference(), app.status::<AppStatus>()?);
-    // One that an earlier App of this name left behind counts for nothing.
-    let secret = hub.get(&names::stored_overrides(&own)).await?;
-    let edited: Stored = secret
-        .as_ref()
-        .filter(|secret| secret.is_owned_by(app))
-        .map(unsealed)
-        .transpose()?
-        .unwrap_or_default();
-    let standing = match status.revision {
-        Some(number) => Some(Revision::read(hub, &own, number).await?.stored),
+    let app_ref = app.object_ref();
+    let status = app.status::<AppStatus>()?;
+    // One that an earlier App of this name left behind is ignored.
+    let secret = hub.get(&names::stored_overrides(&app_ref)).await?;
+    let owned = secret.as_ref().filter(|secret| secret.is_owned_by(app));
+    let edited: Stored = owned.map(secret::decode).transpose()?.unwrap_or_default();
+    let applied = match status.revision {
+        Some(number) => Some(Revision::read(hub, &app_ref, number).await?.stored),
         None => None,
     };
-    let stored = standing.filter(|standing| standing.edit == edited.edit).unwrap_or(edited);
-    Ok((stored.carried_to(name, &package.contents.rules, spec), secret))
+    let stored = applied.filter(|applied| applied.edit == edited.edit).unwrap_or(edited);
+    Ok((stored.carry_over(name, &package.contents.rules, spec), secret))
 }
 
 impl Revision {
-    /// What applying the package called `name` would mean now.
+    /// The revision that applying the package called `name` would create now.
     pub async fn compose(
-        live: &Live<'_>,
+        reader: &ClusterReader<'_>,
         app: &Object,
         spec: &AppSpec,
         name: &str,
         package: &Package,
     ) -> Result<Self> {
-        let (hub, namespace) = (live.cluster(), app.namespace());
+        let hub = reader.cluster();
+        let namespace = app.namespace();
         let (mut stored, _) = stored_overrides(hub, app, spec, name, package).await?;
         if let Some(number) = spec.restore {
-            let old = Self::read(hub, &app.reference(), number).await.context("spec.restore")?;
+            let old = Self::read(hub, &app.object_ref(), number).await.context("spec.restore")?;
             ensure!(
                 old.package == name,
                 "revision {number} is of {}; name that in spec.package, or clear spec.restore",
@@ -76,36 +75,29 @@ impl Revision {
         }
         let mut declared = spec.overrides.clone();
         if let Some(name) = &spec.overrides_from {
-            let copy = AppliedInputs::of(app).and_then(|applied| applied.current.secret);
-            let name = ObjectRef::new(
-                kinds::SECRET,
-                namespace,
-                copy.as_ref().map_or(name, |copy| &copy.name),
-            );
-            let secret = hub.get(&name).await?;
-            declared.extend(declared_in(&secret.ok_or_else(|| {
-                Wait(format!("waiting for {name}, which spec.overridesFrom names"))
-            })?)?);
+            let copy = AppliedInputs::from_app(app).and_then(|applied| applied.current.secret);
+            let name = copy.as_ref().map_or(name, |copy| &copy.name);
+            let name = ObjectRef::new(kinds::SECRET, namespace, name);
+            let missing = || transient!("waiting for {name}, which spec.overridesFrom names");
+            declared.extend(parse_overrides_secret(&hub.get(&name).await?.ok_or_else(missing)?)?);
         }
         let mut facts = None;
         if package.needs_facts() {
-            let site = live.target(namespace, &spec.access()).await?;
-            facts =
-                Some(facts::gather(hub, site.cluster(), namespace, spec.site.as_deref()).await?);
+            let site = reader.target(namespace, &spec.access()).await?;
+            let name = spec.site.as_ref().map(|site| ObjectRef::new(kinds::SITE, namespace, site));
+            facts = Some(facts::gather(hub, site.cluster(), name).await?);
         }
         let mut settings = settings(package, facts.as_ref(), &declared, &stored)?;
         for entry in &declared[spec.overrides.len()..] {
             let values = entry.values.clone().into();
-            let at = package.release(&entry.chart, entry.namespace.as_deref())?;
-            settings[at].mask(farside_manifest::leaves(&values).into_keys());
+            let index = package.release(&entry.chart, entry.namespace.as_deref())?;
+            settings[index].mask(farside_manifest::leaves(&values).into_keys());
         }
+        let from_secret = declared.split_off(spec.overrides.len());
         Ok(Self {
             package: name.into(),
             settings,
-            confidential: declared
-                .drain(spec.overrides.len()..)
-                .map(|entry| entry.values.into())
-                .collect(),
+            confidential: from_secret.into_iter().map(|entry| entry.values.into()).collect(),
             declared,
             stored,
             pod_security: spec.pod_security.or(package.contents.rules.pod_security),
@@ -114,12 +106,9 @@ impl Revision {
 
     pub async fn read(hub: &Cluster, app: &ObjectRef, number: u32) -> Result<Self> {
         let name = names::revision(app, number);
-        let secret = hub.get(&name).await?;
-        unsealed(&secret.with_context(|| {
-            format!(
-                "there is no {name}; restore it, or choose a revision from `farside app history`"
-            )
-        })?)
+        let advice = "restore it, or choose a revision from `farside app history`";
+        let missing = || format!("there is no {name}; {advice}");
+        secret::decode(&hub.get(&name).await?.with_context(missing)?)
     }
 
     pub(crate) async fn write(&self, hub: &Cluster, app: &Object, number: u32) -> Result<()> {
@@ -128,7 +117,7 @@ impl Revision {
             "its overrides are too large to store: they may be {} KiB in all; put bulk data in the chart",
             MAX_VALUES_BYTES >> 10
         );
-        let manifest = sealed(&names::revision(&app.reference(), number), app, self);
+        let manifest = secret::encode(&names::revision(&app.object_ref(), number), app, self);
         hub.apply(MANAGER, &manifest).await.context("cannot store the overrides")?;
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! Releases' files or packages, as `v1/sha256/<hex>` under one folder. A blob that is in place is
-//! whole and was checked; one that is arriving is `<hex>.partial`, and can be resumed.
+//! Releases' files or packages, as `v1/sha256/<hex>` under one folder. A blob with that name is
+//! complete and verified; one that is being written is `<hex>.partial`, and can be resumed.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -12,23 +12,38 @@ use farside_api::Digest;
 #[derive(Debug, Clone)]
 pub struct Blobs(PathBuf);
 
-/// A blob on its way in.
-pub struct Incoming {
+/// A blob that is being written.
+pub struct BlobWriter {
     file: File,
     received: u64,
     digest: Digest,
-    place: PathBuf,
+    path: PathBuf,
+}
+
+/// Turns NotFound into `None`: a blob that is missing is not the same as a store that does not answer.
+pub fn ignore_not_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
 }
 
 /// A file's digest and size.
 pub fn digest_of(file: &Path) -> io::Result<(Digest, u64)> {
     let mut source = File::open(file)?;
-    let (mut hash, mut size, mut buffer) = (Context::new(&SHA256), 0, vec![0; 1 << 16]);
+    let mut hash = Context::new(&SHA256);
+    let mut size = 0;
+    let mut buffer = vec![0; 1 << 16];
     while let length @ 1.. = source.read(&mut buffer)? {
         hash.update(&buffer[..length]);
         size += length as u64;
     }
     Ok((Digest::from_hash(hash.finish()), size))
+}
+
+/// The digest that a blob's file name stands for.
+pub(crate) fn digest_from_hex(hex: &str) -> Option<Digest> {
+    format!("sha256:{hex}").try_into().ok()
 }
 
 impl Blobs {
@@ -44,15 +59,13 @@ impl Blobs {
         self.path(digest).is_file()
     }
 
-    /// Those that are whole.
-    pub(crate) fn all(&self) -> Vec<Digest> {
+    /// The complete blobs.
+    pub(crate) fn digests(&self) -> Vec<Digest> {
         let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        entries
-            .filter_map(|own| format!("sha256:{}", own.file_name().display()).try_into().ok())
-            .collect()
+        entries.filter_map(|entry| digest_from_hex(entry.file_name().to_str()?)).collect()
     }
 
-    /// Takes in a local file, with no copy where the file system allows.
+    /// Adds a local file, with no copy where the file system allows.
     pub fn add(&self, file: &Path) -> io::Result<(Digest, u64)> {
         let (digest, size) = digest_of(file)?;
         fs::create_dir_all(&self.0)?;
@@ -66,51 +79,42 @@ impl Blobs {
 
     pub fn put(&self, digest: &Digest, content: &[u8]) -> io::Result<()> {
         let mut blob = self.receive(digest)?;
-        blob.start_over()?;
+        blob.truncate()?;
         blob.write(content)?;
         blob.finish()
     }
 
-    /// Removes each blob, whole or not, that `keeps` does not, given its digest and age.
-    pub fn retain(&self, keeps: impl Fn(&Digest, std::time::Duration) -> bool) {
+    /// Removes each blob, complete or not, for whose digest and age `keep` is false.
+    pub fn retain(&self, keep: impl Fn(&Digest, std::time::Duration) -> bool) {
         for entry in fs::read_dir(&self.0).into_iter().flatten().flatten() {
-            let (path, age) = (
-                entry.path(),
-                entry.metadata().and_then(|about| about.modified()).map(|time| time.elapsed()),
-            );
-            let digest = Digest::try_from(format!(
-                "sha256:{}",
-                path.file_stem().unwrap_or_default().display()
-            ));
-            if let (Ok(digest), Ok(age)) = (digest, age)
-                && !keeps(&digest, age.unwrap_or_default())
+            let path = entry.path();
+            if let Some(digest) = path.file_stem().and_then(|hex| digest_from_hex(hex.to_str()?))
+                && let Ok(modified) = entry.metadata().and_then(|metadata| metadata.modified())
+                && !keep(&digest, modified.elapsed().unwrap_or_default())
             {
                 let _ = fs::remove_file(path);
             }
         }
     }
 
-    /// Goes on from where an earlier try stopped.
-    pub fn receive(&self, digest: &Digest) -> io::Result<Incoming> {
+    /// Opens a blob for writing. It resumes where an earlier attempt stopped.
+    pub fn receive(&self, digest: &Digest) -> io::Result<BlobWriter> {
         fs::create_dir_all(&self.0)?;
-        let (place, mut options) = (self.path(digest), File::options());
-        let file = options
-            .read(true)
-            .append(true)
-            .create(true)
-            .mode(0o755)
-            .open(place.with_extension("partial"))?;
+        let path = self.path(digest);
+        let mut options = File::options();
+        options.read(true).append(true).create(true).mode(0o755);
+        let file = options.open(path.with_extension("partial"))?;
         file.try_lock().map_err(|_| io::Error::other("another transfer of it is under way"))?;
-        Ok(Incoming { received: file.metadata()?.len(), file, digest: digest.clone(), place })
+        Ok(BlobWriter { received: file.metadata()?.len(), file, digest: digest.clone(), path })
     }
 }
 
-impl Incoming {
+impl BlobWriter {
     pub fn received(&self) -> u64 {
         self.received
     }
 
-    pub fn start_over(&mut self) -> io::Result<()> {
+    pub fn truncate(&mut self) -> io::Result<()> {
         self.received = 0;
         self.file.set_len(0)
     }
@@ -123,7 +127,7 @@ impl Incoming {
 
     /// Fails with `InvalidData`, and drops what arrived, if it is not what its digest says.
     pub fn finish(self) -> io::Result<()> {
-        let partial = self.place.with_extension("partial");
+        let partial = self.path.with_extension("partial");
         let (found, _) = digest_of(&partial)?;
         if found != self.digest {
             fs::remove_file(partial)?;
@@ -132,7 +136,7 @@ impl Incoming {
             return Err(io::Error::new(io::ErrorKind::InvalidData, message));
         }
         self.file.sync_all()?;
-        fs::rename(partial, self.place)
+        fs::rename(partial, self.path)
     }
 }
 
@@ -141,18 +145,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_blob_resumes_and_is_in_place_only_if_it_is_right() {
+    fn a_blob_resumes_and_is_stored_only_if_its_digest_matches() {
         let folder = tempfile::tempdir().unwrap();
-        let (blobs, digest) = (
-            Blobs::at(folder.path()),
-            Digest::from_hash(aws_lc_rs::digest::digest(&SHA256, b"whole")),
-        );
-        for (rest, is_right) in [(b"ng", false), (b"le", true)] {
+        let blobs = Blobs::at(folder.path());
+        let digest = Digest::from_hash(aws_lc_rs::digest::digest(&SHA256, b"whole"));
+        for (rest, is_valid) in [(b"ng", false), (b"le", true)] {
             blobs.receive(&digest).unwrap().write(b"who").unwrap();
             let mut resumed = blobs.receive(&digest).unwrap();
             assert!(resumed.received() == 3 && blobs.receive(&digest).is_err());
             resumed.write(rest).unwrap();
-            assert_eq!((resumed.finish().is_ok(), blobs.has(&digest)), (is_right, is_right));
+            assert_eq!((resumed.finish().is_ok(), blobs.has(&digest)), (is_valid, is_valid));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! S3, or a folder that several machines mount. A blob lies at `<shelf>/v1/sha256/<hex>`.
+//! S3, or a folder that several machines mount. A blob is at `<prefix>/v1/sha256/<hex>`.
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aws_lc_rs::digest;
 use farside_api::Digest;
-use farside_cluster::lease::check_term;
+use farside_cluster::lease::check_leadership;
 use futures::{Stream, StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Setting};
 use object_store::buffered::BufWriter;
@@ -22,28 +22,29 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 use url::Url;
 
+use crate::blobs::digest_from_hex;
 use crate::fenced_client::FencedConnector;
-use crate::{Blobs, is_later_name};
+use crate::{Blobs, ignore_not_found, is_newer_format};
 
-/// Whoever asks tries again, and says why meanwhile.
+/// Few, because callers retry too, and report the cause meanwhile.
 const RETRIES: usize = 3;
 /// For one request, which may be for a file of gigabytes.
 const TIMEOUT: &str = "30m";
-const PARTS_AT_ONCE: usize = 2;
+const MAX_CONCURRENT_PARTS: usize = 2;
 const CHUNK_BYTES: usize = 1 << 20;
 
 pub(crate) struct Bucket(Arc<dyn ObjectStore>);
 
-fn folder(shelf: &str) -> String {
-    format!("{shelf}/v1/sha256")
+fn folder(prefix: &str) -> String {
+    format!("{prefix}/v1/sha256")
 }
 
-fn key(shelf: &str, digest: &Digest) -> Key {
-    format!("{}/{}", folder(shelf), digest.hex()).into()
+fn key(prefix: &str, digest: &Digest) -> Key {
+    format!("{}/{}", folder(prefix), digest.hex()).into()
 }
 
-/// A server's own words may quote the request, and with it the key's id.
-fn trouble(error: object_store::Error) -> io::Error {
+/// A server's message may quote the request, and with it the key's id.
+fn io_error(error: object_store::Error) -> io::Error {
     use object_store::Error::*;
     match error {
         NotFound { .. } => ErrorKind::NotFound.into(),
@@ -65,7 +66,7 @@ fn chunks(found: GetResult) -> impl Stream<Item = io::Result<impl AsRef<[u8]>>> 
         GetResultPayload::File(file, _) => {
             ReaderStream::with_capacity(tokio::fs::File::from(file), CHUNK_BYTES).left_stream()
         }
-        GetResultPayload::Stream(chunks) => chunks.map_err(trouble).right_stream(),
+        GetResultPayload::Stream(chunks) => chunks.map_err(io_error).right_stream(),
     }
 }
 
@@ -106,85 +107,86 @@ impl Bucket {
                 _ => bail!("it is written s3://BUCKET[/PREFIX] or file:///FOLDER"),
             };
             let bucket = Self(store);
-            bucket.refuse_later_format().await?;
+            bucket.check_format_version().await?;
             Ok(bucket)
         };
         open.await.with_context(|| format!("cannot use the store {url}"))
     }
 
     async fn folders_in(&self, folder: &Key) -> io::Result<Vec<Key>> {
-        Ok(self.0.list_with_delimiter(Some(folder)).await.map_err(trouble)?.common_prefixes)
+        Ok(self.0.list_with_delimiter(Some(folder)).await.map_err(io_error)?.common_prefixes)
     }
 
-    async fn refuse_later_format(&self) -> Result<()> {
+    async fn check_format_version(&self) -> Result<()> {
         let namespaces = self.folders_in(&"packages".into()).await?.into_iter();
-        let packages = namespaces.flat_map(|own| [format!("{own}/images").into(), own]);
-        for shelf in Vec::from_iter(packages.chain(["releases".into()])) {
-            for found in self.folders_in(&shelf).await? {
-                let is_later = is_later_name(found.filename().unwrap_or_default(), "v1");
+        let packages = namespaces.flat_map(|name| [format!("{name}/images").into(), name]);
+        for prefix in Vec::from_iter(packages.chain(["releases".into()])) {
+            for found in self.folders_in(&prefix).await? {
+                let is_later = is_newer_format(found.filename().unwrap_or_default(), "v1");
                 ensure!(!is_later, "a later Farside wrote {found}; run that one");
             }
         }
         Ok(())
     }
 
-    /// Reads it whole.
-    pub async fn is_sound(&self, shelf: &str, digest: &Digest) -> io::Result<bool> {
-        let found = crate::absent_or(self.0.get(&key(shelf, digest)).await.map_err(trouble))?;
+    /// Downloads all of it, to check its digest.
+    pub async fn is_intact(&self, prefix: &str, digest: &Digest) -> io::Result<bool> {
+        let found = ignore_not_found(self.0.get(&key(prefix, digest)).await.map_err(io_error))?;
         let Some(found) = found else { return Ok(false) };
-        let (mut chunks, mut hash) = (chunks(found), digest::Context::new(&digest::SHA256));
+        let mut chunks = chunks(found);
+        let mut hash = digest::Context::new(&digest::SHA256);
         while let Some(chunk) = chunks.try_next().await? {
             hash.update(chunk.as_ref());
         }
         Ok(Digest::from_hash(hash.finish()) == *digest)
     }
 
-    pub async fn has(&self, shelf: &str, digest: &Digest) -> io::Result<bool> {
-        Ok(crate::absent_or(self.0.head(&key(shelf, digest)).await.map_err(trouble))?.is_some())
+    pub async fn has(&self, prefix: &str, digest: &Digest) -> io::Result<bool> {
+        Ok(ignore_not_found(self.0.head(&key(prefix, digest)).await.map_err(io_error))?.is_some())
     }
 
     /// One that is damaged counts as missing, so that it is asked for again.
-    pub async fn download(&self, shelf: &str, digest: &Digest, to: &Blobs) -> io::Result<()> {
-        let mut chunks = chunks(self.0.get(&key(shelf, digest)).await.map_err(trouble)?);
+    pub async fn download(&self, prefix: &str, digest: &Digest, to: &Blobs) -> io::Result<()> {
+        let mut chunks = chunks(self.0.get(&key(prefix, digest)).await.map_err(io_error)?);
         let mut blob = to.receive(digest)?;
-        blob.start_over()?;
+        blob.truncate()?;
         while let Some(chunk) = chunks.try_next().await? {
             blob.write(chunk.as_ref())?;
         }
         match tokio::task::spawn_blocking(move || blob.finish()).await? {
             Err(error) if error.kind() == ErrorKind::InvalidData => Err(ErrorKind::NotFound.into()),
-            outcome => outcome,
+            result => result,
         }
     }
 
-    pub async fn upload(&self, shelf: &str, digest: &Digest, file: &Path) -> io::Result<()> {
+    pub async fn upload(&self, prefix: &str, digest: &Digest, file: &Path) -> io::Result<()> {
         let mut source =
             tokio::io::BufReader::with_capacity(CHUNK_BYTES, tokio::fs::File::open(file).await?);
-        let mut writer =
-            BufWriter::new(self.0.clone(), key(shelf, digest)).with_max_concurrency(PARTS_AT_ONCE);
+        let mut writer = BufWriter::new(self.0.clone(), key(prefix, digest))
+            .with_max_concurrency(MAX_CONCURRENT_PARTS);
         let sent = tokio::io::copy_buf(&mut source, &mut writer).await;
         // Nobody sees the blob until its writer is shut down.
-        let outcome = match sent.and_then(|_| check_term().map_err(io::Error::other)) {
+        let result = match sent.and_then(|_| check_leadership().map_err(io::Error::other)) {
             Ok(()) => writer.shutdown().await,
             Err(error) => {
                 let _ = writer.abort().await;
                 Err(error)
             }
         };
-        outcome.map_err(|error| error.downcast().map_or_else(|other| other, trouble))
+        result.map_err(|error| error.downcast().map_or_else(|other| other, io_error))
     }
 
     pub async fn retain(
         &self,
-        shelf: &str,
-        keeps: impl Fn(&Digest, Duration) -> bool,
+        prefix: &str,
+        keep: impl Fn(&Digest, Duration) -> bool,
     ) -> io::Result<()> {
-        let listed = self.0.list(Some(&folder(shelf).into())).try_collect::<Vec<_>>().await;
-        for found in listed.map_err(trouble)? {
+        let listed = self.0.list(Some(&folder(prefix).into())).try_collect::<Vec<_>>().await;
+        for found in listed.map_err(io_error)? {
             let name = found.location.filename().unwrap_or_default();
             let age = SystemTime::from(found.last_modified).elapsed().unwrap_or_default();
-            if Digest::try_from(format!("sha256:{name}")).is_ok_and(|digest| !keeps(&digest, age)) {
-                crate::absent_or(self.0.delete(&found.location).await.map_err(trouble))?;
+            if digest_from_hex(name).is_some_and(|digest| !keep(&digest, age)) {
+                ignore_not_found(self.0.delete(&found.location).await.map_err(io_error))?;
             }
         }
         Ok(())

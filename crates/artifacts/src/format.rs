@@ -1,11 +1,11 @@
-//! Telling a later Farside's formats by their names, in which a part such as `v2` is the version.
+//! Recognizes a newer Farside's formats by file name, in which a part such as `v2` is the version.
 
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
 /// Whether `found` is `known`, such as `backup.v1.json`, with a higher version.
-pub fn is_later_name(found: &str, known: &str) -> bool {
+pub fn is_newer_format(found: &str, known: &str) -> bool {
     let version = |part: &str| part.strip_prefix('v')?.parse::<u64>().ok();
     let [found, known] = [found, known].map(|name| Vec::from_iter(name.split('.')));
     let is_later = |(found, known): (&&str, &&str)| {
@@ -15,11 +15,11 @@ pub fn is_later_name(found: &str, known: &str) -> bool {
     found != known && found.len() == known.len() && found.iter().zip(&known).all(is_later)
 }
 
-/// Fails if a store's folder holds a later format. That would otherwise pass for an empty store.
-pub fn refuse_later_store(folder: &Path) -> Result<()> {
+/// Fails if a store's folder holds a later format. It would otherwise look like an empty store.
+pub fn check_store_format(folder: &Path) -> Result<()> {
     for entry in folder.read_dir().into_iter().flatten().flatten() {
         ensure!(
-            !is_later_name(&entry.file_name().to_string_lossy(), "v1"),
+            !is_newer_format(&entry.file_name().to_string_lossy(), "v1"),
             "a later Farside wrote {}; run that one",
             entry.path().display()
         );
@@ -43,7 +43,7 @@ mod tests {
             ("images", "v1", false),
             ("release.yml", "release.yaml", false),
         ] {
-            assert_eq!(is_later_name(found, known), is_later, "{found}");
+            assert_eq!(is_newer_format(found, known), is_later, "{found}");
         }
     }
 }

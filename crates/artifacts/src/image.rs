@@ -21,11 +21,7 @@ pub fn busybox_image(name: &str, busybox: &[u8]) -> io::Result<Vec<u8>> {
     layer.append_data(&mut header(EntryType::Directory, 0o1777, 0), "tmp", io::empty())?;
     add_file(&mut layer, "bin/busybox", busybox)?;
     for applet in APPLETS {
-        layer.append_link(
-            &mut header(EntryType::Symlink, 0o777, 0),
-            format!("bin/{applet}"),
-            "busybox",
-        )?;
+        add_link(&mut layer, &format!("bin/{applet}"), "busybox")?;
     }
 
     Image::new(layer.into_inner()?, json!({"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]}))
@@ -37,7 +33,7 @@ pub fn farside_image(farside: &Path, files: &[(String, &Path)]) -> io::Result<Im
     let mut layer = Builder::new(Vec::new());
     add_file(&mut layer, "bin/farside", &std::fs::read(farside)?)?;
     // A gNMIc Cluster's pods run this, whichever image they have.
-    layer.append_link(&mut header(EntryType::Symlink, 0o777, 0), "app/gnmic", "/bin/farside")?;
+    add_link(&mut layer, "app/gnmic", "/bin/farside")?;
     for (path, file) in files {
         add_file(&mut layer, path, &std::fs::read(file)?)?;
     }
@@ -46,9 +42,8 @@ pub fn farside_image(farside: &Path, files: &[(String, &Path)]) -> io::Result<Im
         maps.lines().filter_map(|line| Some(&line[line.find('/')?..])).collect();
     for library in libraries {
         // A program asks for libc.so.6, or libgcc_s.so.1, whatever the file behind that is called.
-        if let Some((stem, version)) =
-            library.rsplit('/').next().and_then(|name| name.split_once(".so."))
-        {
+        let name = library.rsplit('/').next().unwrap_or_default();
+        if let Some((stem, version)) = name.split_once(".so.") {
             let major = version.split('.').next().unwrap_or(version);
             let stem =
                 if stem.starts_with("ld-") { stem } else { stem.split('-').next().unwrap_or(stem) };
@@ -67,18 +62,18 @@ pub struct Image {
 }
 
 fn descriptor(media_type: &str, bytes: &[u8]) -> Value {
-    json!({"mediaType": format!("application/vnd.oci.image.{media_type}"), "digest": Digest::of(bytes), "size": bytes.len()})
+    json!({"mediaType": format!("application/vnd.oci.image.{media_type}"), "digest": Digest::sha256(bytes), "size": bytes.len()})
 }
 
 impl Image {
     pub const MEDIA_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 
-    /// `run` is its settings for its containers.
+    /// `run` is the `config` field of its configuration: Env, Cmd and so on.
     fn new(layer: Vec<u8>, run: Value) -> Self {
-        let own = descriptor("layer.v1.tar", &layer);
-        let config = json!({"architecture": "amd64", "os": "linux", "config": run, "rootfs": {"type": "layers", "diff_ids": [own["digest"]]}});
+        let entry = descriptor("layer.v1.tar", &layer);
+        let config = json!({"architecture": "amd64", "os": "linux", "config": run, "rootfs": {"type": "layers", "diff_ids": [entry["digest"]]}});
         let config = config.to_string().into_bytes();
-        let manifest = json!({"schemaVersion": 2, "mediaType": Self::MEDIA_TYPE, "config": descriptor("config.v1+json", &config), "layers": [own]});
+        let manifest = json!({"schemaVersion": 2, "mediaType": Self::MEDIA_TYPE, "config": descriptor("config.v1+json", &config), "layers": [entry]});
         Self { layer, config, manifest: manifest.to_string().into() }
     }
 
@@ -88,39 +83,38 @@ impl Image {
         for blob in [&self.layer, &self.config, &self.manifest] {
             add_file(&mut archive, &format!("blobs/sha256/{}", sha256_hex(blob)), blob)?;
         }
-        finish(archive, name, descriptor("manifest.v1+json", &self.manifest))
+        write_index(archive, name, descriptor("manifest.v1+json", &self.manifest))
     }
 }
 
 impl Blobs {
     /// Writes an image that it holds as an OCI archive.
     pub fn export(&self, root: &Digest, name: &str, to: impl Write) -> io::Result<()> {
-        let lacks = |digest: &Digest| io::Error::other(format!("the image lacks {digest}"));
+        let missing = |digest: &Digest| io::Error::other(format!("the image lacks {digest}"));
         let mut archive = Builder::new(to);
-        for digest in self.image(root).map_err(|digest| lacks(&digest))? {
-            archive.append_path_with_name(
-                self.path(&digest),
-                format!("blobs/sha256/{}", digest.hex()),
-            )?;
+        for digest in self.image(root).map_err(|digest| missing(&digest))? {
+            let path = format!("blobs/sha256/{}", digest.hex());
+            archive.append_path_with_name(self.path(&digest), path)?;
         }
-        let media_type = self.manifest(root).ok_or_else(|| lacks(root))?.media_type;
-        finish(archive, name, json!({"mediaType": media_type, "digest": root, "size": self.path(root).metadata()?.len()})).map(drop)
+        let media_type = self.manifest(root).ok_or_else(|| missing(root))?.media_type;
+        write_index(archive, name, json!({"mediaType": media_type, "digest": root, "size": self.path(root).metadata()?.len()})).map(drop)
     }
 }
 
-fn finish<W: Write>(mut archive: Builder<W>, name: &str, mut root: Value) -> io::Result<W> {
+fn write_index<W: Write>(mut archive: Builder<W>, name: &str, mut root: Value) -> io::Result<W> {
     root["annotations"] = json!({"io.containerd.image.name": name});
-    add_file(
-        &mut archive,
-        "index.json",
-        json!({"schemaVersion": 2, "manifests": [root]}).to_string().as_bytes(),
-    )?;
+    let index = json!({"schemaVersion": 2, "manifests": [root]});
+    add_file(&mut archive, "index.json", index.to_string().as_bytes())?;
     add_file(&mut archive, "oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#)?;
     archive.into_inner()
 }
 
 fn add_file(archive: &mut Builder<impl Write>, path: &str, bytes: &[u8]) -> io::Result<()> {
     archive.append_data(&mut header(EntryType::Regular, 0o755, bytes.len()), path, bytes)
+}
+
+fn add_link(archive: &mut Builder<impl Write>, path: &str, target: &str) -> io::Result<()> {
+    archive.append_link(&mut header(EntryType::Symlink, 0o777, 0), path, target)
 }
 
 fn header(kind: EntryType, mode: u32, size: usize) -> Header {

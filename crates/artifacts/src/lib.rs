@@ -1,23 +1,29 @@
 //! The blob store, images, and getting the programs that Farside runs.
 
+mod blob_archive;
 mod blobs;
 mod bucket;
-mod depot;
 mod fenced_client;
 mod format;
-mod held_images;
 mod image;
+mod image_manifest;
+mod image_transfer;
 mod process;
 mod programs;
+mod release_builder;
 mod signature;
-mod store;
+mod source_cache;
+mod upload_store;
 
-pub use blobs::{Blobs, Incoming, digest_of};
-pub use depot::{Depot, Shelf, absent_or};
-pub use format::{is_later_name, refuse_later_store};
-pub use held_images::{MAX_MANIFEST_BYTES, Manifest};
+pub use blob_archive::BlobArchive;
+pub use blobs::{BlobWriter, Blobs, digest_of, ignore_not_found};
+pub use format::{check_store_format, is_newer_format};
 pub use image::{Image, busybox_image, farside_image};
-pub use process::tied_command;
-pub use programs::{Program, Programs, RUNTIME_PREFIX, Supply, find_on_path};
+pub use image_manifest::{MAX_MANIFEST_BYTES, Manifest};
+pub use image_transfer::pull_image;
+pub use process::child_command;
+pub use programs::{Mirrors, Program, Programs, RUNTIME_PREFIX, find_on_path};
+pub use release_builder::{ReleaseBuilder, parse_release};
 pub use signature::{PublicKey, ReleaseKey};
-pub use store::{Blob, Store};
+pub use source_cache::{Blob, Store};
+pub use upload_store::{BlobRepository, UploadStore};

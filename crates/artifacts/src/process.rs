@@ -10,7 +10,7 @@ use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 ///
 /// The kernel ties it to the spawning *thread*, so spawn from one that outlives the child.
 #[allow(unsafe_code)]
-pub fn tied_command(program: impl AsRef<OsStr>) -> Command {
+pub fn child_command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env_clear().stdin(Stdio::null());
     let parent = getpid();

@@ -11,8 +11,8 @@ use farside_api::release::{ReleaseSpec, Signature};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-const PRIVATE: &str = "farside-release-key-v1:";
-const PUBLIC: &str = "ed25519:";
+const PRIVATE_PREFIX: &str = "farside-release-key-v1:";
+const PUBLIC_PREFIX: &str = "ed25519:";
 
 pub struct ReleaseKey(Ed25519KeyPair);
 
@@ -36,19 +36,20 @@ fn permit_bytes(site: &ObjectRef, from: &str, to: &str) -> Vec<u8> {
 }
 
 impl ReleaseKey {
-    /// Leave for one site to go from one Release to an older one.
+    /// Signs permission for one site to downgrade from one Release to an older one.
     pub fn permit(&self, site: &ObjectRef, from: &str, to: &str) -> Signature {
-        let value = BASE64_STANDARD.encode(self.0.sign(&permit_bytes(site, from, to)));
-        Signature { public_key: self.public().into(), value }
+        self.sign_bytes(&permit_bytes(site, from, to))
     }
+
     /// The text of a new private key's file.
     pub fn generate() -> Result<String> {
         let key = Ed25519KeyPair::generate()?.to_pkcs8()?;
-        Ok(format!("{PRIVATE}{}\n", BASE64_STANDARD.encode(key)))
+        Ok(format!("{PRIVATE_PREFIX}{}\n", BASE64_STANDARD.encode(key)))
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        let key = decode(text, PRIVATE).and_then(|der| Ed25519KeyPair::from_pkcs8(&der).ok());
+        let key =
+            decode(text, PRIVATE_PREFIX).and_then(|der| Ed25519KeyPair::from_pkcs8(&der).ok());
         key.map(Self).context("not a private release key; `farside release keygen` makes one")
     }
 
@@ -57,41 +58,45 @@ impl ReleaseKey {
     }
 
     pub fn sign(&self, name: &str, spec: &Value) -> Signature {
-        let value = BASE64_STANDARD.encode(self.0.sign(&signed_bytes(name, spec)));
+        self.sign_bytes(&signed_bytes(name, spec))
+    }
+
+    fn sign_bytes(&self, bytes: &[u8]) -> Signature {
+        let value = BASE64_STANDARD.encode(self.0.sign(bytes));
         Signature { public_key: self.public().into(), value }
     }
 }
 
 impl PublicKey {
-    pub fn permits(&self, permit: &Signature, site: &ObjectRef, from: &str, to: &str) -> bool {
-        let signature = decode(&permit.value, "").unwrap_or_default();
-        UnparsedPublicKey::new(&ED25519, &self.0)
-            .verify(&permit_bytes(site, from, to), &signature)
-            .is_ok()
+    fn has_signed(&self, bytes: &[u8], signature: &str) -> bool {
+        let signature = decode(signature, "").unwrap_or_default();
+        UnparsedPublicKey::new(&ED25519, &self.0).verify(bytes, &signature).is_ok()
     }
+
+    pub fn permits(&self, permit: &Signature, site: &ObjectRef, from: &str, to: &str) -> bool {
+        self.has_signed(&permit_bytes(site, from, to), &permit.value)
+    }
+
     /// The key that a Release says it is signed by.
-    pub fn named_in(name: &str, spec: &Value) -> Result<Self> {
-        let named = spec["signature"]["publicKey"].as_str();
-        let named = named.with_context(|| {
+    pub fn from_release(name: &str, spec: &Value) -> Result<Self> {
+        let signer = spec["signature"]["publicKey"].as_str();
+        let signer = signer.with_context(|| {
             format!("the Release {name} is not signed; run `farside release sign`")
         })?;
-        Self::try_from(named.to_owned())
-            .map_err(|why| anyhow!("the key of the Release {name} is {why}"))
+        Self::try_from(signer.to_owned())
+            .map_err(|error| anyhow!("the key of the Release {name} is {error}"))
     }
 
     /// The spec, if this key signed it under this name.
     pub fn verify(&self, name: &str, spec: &Value) -> Result<ReleaseSpec> {
-        let named = Self::named_in(name, spec)?;
+        let signer = Self::from_release(name, spec)?;
         ensure!(
-            named == *self,
-            "the Release {name} is signed by {named}, and only {self} is trusted"
+            signer == *self,
+            "the Release {name} is signed by {signer}, and only {self} is trusted"
         );
-        let signature =
-            decode(spec["signature"]["value"].as_str().unwrap_or_default(), "").unwrap_or_default();
-        let verified =
-            UnparsedPublicKey::new(&ED25519, &self.0).verify(&signed_bytes(name, spec), &signature);
+        let signature = spec["signature"]["value"].as_str().unwrap_or_default();
         ensure!(
-            verified.is_ok(),
+            self.has_signed(&signed_bytes(name, spec), signature),
             "the Release {name} was altered after it was signed; sign it again"
         );
         ReleaseSpec::deserialize(spec)
@@ -103,14 +108,14 @@ impl TryFrom<String> for PublicKey {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let key = decode(&text, PUBLIC).filter(|key| key.len() == 32);
+        let key = decode(&text, PUBLIC_PREFIX).filter(|key| key.len() == 32);
         key.map(Self).ok_or("not a public release key, which starts with ed25519:")
     }
 }
 
 impl std::fmt::Display for PublicKey {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{PUBLIC}{}", BASE64_STANDARD.encode(&self.0))
+        write!(f, "{PUBLIC_PREFIX}{}", BASE64_STANDARD.encode(&self.0))
     }
 }
 
@@ -138,16 +143,14 @@ mod tests {
         };
         let signed = with(&unsigned, "signature", json!(key.sign("r1", &unsigned)));
         assert!(key.public().verify("r1", &signed).is_ok());
-        for (name, spec, says) in [
+        for (name, spec, expected) in [
             ("r1", unsigned.clone(), "not signed"),
             ("r2", signed.clone(), "altered"),
             ("r1", with(&signed, "later", json!(2)), "altered"),
             ("r1", with(&unsigned, "signature", json!(other.sign("r1", &unsigned))), "is trusted"),
         ] {
-            assert!(
-                key.public().verify(name, &spec).unwrap_err().to_string().contains(says),
-                "{says}"
-            );
+            let error = key.public().verify(name, &spec).unwrap_err();
+            assert!(error.to_string().contains(expected), "{expected}");
         }
     }
 }

@@ -4,23 +4,23 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use farside_api::flux::{Access, KubeConfigRef, SecretKeyRef, given};
+use farside_api::flux::{Access, KubeConfigRef, SecretKeyRef, non_empty};
+use farside_api::site::SiteSecret;
 use farside_api::{Object, ObjectRef, kinds, sha256_hex};
 use parking_lot::Mutex;
 
-use crate::reachability::Reachability;
-use crate::{Cluster, ClusterError, Observer, kubeconfig};
+use crate::{Cluster, ClusterError, Observer, Result, kubeconfig};
 
 /// Whose objects may act with our own rights, and refer to other namespaces.
 #[derive(Debug, Clone)]
-pub enum Trust {
+pub enum TrustedNamespaces {
     Namespaces(BTreeSet<String>),
     /// For a command that already runs with its caller's rights.
     Everyone,
 }
 
-impl Trust {
-    pub fn covers(&self, namespace: &str) -> bool {
+impl TrustedNamespaces {
+    pub fn contains(&self, namespace: &str) -> bool {
         match self {
             Self::Namespaces(trusted) => trusted.contains(namespace),
             Self::Everyone => true,
@@ -28,7 +28,7 @@ impl Trust {
     }
 
     pub fn may_refer(&self, from: &ObjectRef, to: &ObjectRef) -> bool {
-        from.namespace == to.namespace || self.covers(&from.namespace)
+        from.namespace == to.namespace || self.contains(&from.namespace)
     }
 }
 
@@ -50,9 +50,9 @@ pub enum AccessError {
 /// one set of watches.
 pub struct Clusters {
     hub: Arc<Cluster>,
-    trust: Trust,
-    open: Mutex<HashMap<Identity, Weak<Cluster>>>,
-    own_ways: HashMap<ObjectRef, kube::Config>,
+    trust: TrustedNamespaces,
+    connected: Mutex<HashMap<Identity, Weak<Cluster>>>,
+    user_configs: HashMap<ObjectRef, kube::Config>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -61,30 +61,31 @@ enum Identity {
     Kubeconfig { secret: ObjectRef, digest: String, user: Option<String> },
 }
 
-fn acting_as(mut config: kube::Config, user: Option<String>) -> kube::Config {
+fn impersonating(mut config: kube::Config, user: Option<String>) -> kube::Config {
     if user.is_some() {
-        let own = &mut config.auth_info;
-        (own.impersonate, own.impersonate_uid, own.impersonate_groups) = (user, None, None);
+        config.auth_info.impersonate = user;
+        config.auth_info.impersonate_uid = None;
+        config.auth_info.impersonate_groups = None;
     }
     config
 }
 
 impl Clusters {
-    pub fn new(hub: Arc<Cluster>, trust: Trust) -> Arc<Self> {
-        Arc::new(Self { hub, trust, open: Mutex::default(), own_ways: HashMap::new() })
+    pub fn new(hub: Arc<Cluster>, trust: TrustedNamespaces) -> Arc<Self> {
+        Arc::new(Self { hub, trust, connected: Mutex::default(), user_configs: HashMap::new() })
     }
 
-    /// For a person's command. `own_ways` holds, by the Secret that Flux objects name, how that
-    /// person reaches a site as themselves.
-    pub fn for_person(hub: Arc<Cluster>, own_ways: HashMap<ObjectRef, kube::Config>) -> Self {
-        Self { hub, trust: Trust::Everyone, open: Mutex::default(), own_ways }
+    /// For a user's command. `user_configs` holds, for each kubeconfig Secret that Flux objects name,
+    /// the config with which the user reaches that site under their own identity.
+    pub fn for_user(hub: Arc<Cluster>, user_configs: HashMap<ObjectRef, kube::Config>) -> Self {
+        Self { hub, trust: TrustedNamespaces::Everyone, connected: Mutex::default(), user_configs }
     }
 
     pub fn hub(&self) -> &Arc<Cluster> {
         &self.hub
     }
 
-    pub fn trust(&self) -> &Trust {
+    pub fn trust(&self) -> &TrustedNamespaces {
         &self.trust
     }
 
@@ -98,14 +99,14 @@ impl Clusters {
         let account = |name: &str| format!("system:serviceaccount:{namespace}:{name}");
         let user = access.service_account_name.as_deref().map(account);
         let cluster = match &access.kube_config {
-            None if self.trust.covers(namespace) && user.is_none() => self.hub.clone(),
+            None if self.trust.contains(namespace) && user.is_none() => self.hub.clone(),
             None => self.hub_as(user.unwrap_or_else(|| account("default")))?,
             Some(KubeConfigRef { secret_ref: None }) => return Err(AccessError::NoSecretRef),
             Some(KubeConfigRef { secret_ref: Some(key) }) => {
                 self.site(observer, namespace, key, user).await?
             }
         };
-        observer.reach(&cluster).await?;
+        observer.check_reachable(&cluster).await?;
         Ok(cluster)
     }
 
@@ -115,28 +116,22 @@ impl Clusters {
         observer: &Observer,
         site: &ObjectRef,
     ) -> Result<Arc<Cluster>, AccessError> {
-        let name = farside_api::site::SiteSecret::Import.of(site).name;
-        let cluster = self.target(observer, &site.namespace, &Access::through(name)).await?;
+        let secret = SiteSecret::Import.object_ref(site);
+        let access = Access::with_kubeconfig(secret.name.clone());
+        let cluster = self.target(observer, &site.namespace, &access).await?;
         let user = &cluster.config().auth_info;
         // The proxy says who each caller is, and these would be added to that.
         if user.impersonate.is_some() || user.impersonate_groups.is_some() {
-            let name = farside_api::site::SiteSecret::Import.of(site);
-            return Err(AccessError::Unusable(
-                name,
-                "it sets as or as-groups; import one that does not".into(),
-            ));
+            let why = "it sets as or as-groups; import one that does not";
+            return Err(AccessError::Unusable(secret, why.into()));
         }
         Ok(cluster)
     }
 
-    fn hub_as(&self, user: String) -> Result<Arc<Cluster>, ClusterError> {
-        let connect = || {
-            Cluster::connect(
-                self.hub.name(),
-                acting_as(self.hub.config().clone(), Some(user.clone())),
-            )
-        };
-        self.share(Identity::OnHub { user: user.clone() }, connect)
+    fn hub_as(&self, user: String) -> Result<Arc<Cluster>> {
+        self.share(Identity::OnHub { user: user.clone() }, || {
+            Cluster::connect(self.hub.name(), impersonating(self.hub.config().clone(), Some(user)))
+        })
     }
 
     async fn site(
@@ -147,59 +142,54 @@ impl Clusters {
         user: Option<String>,
     ) -> Result<Arc<Cluster>, AccessError> {
         let name = ObjectRef::new(kinds::SECRET, namespace, &key.name);
-        if let Some(own) = self.own_ways.get(&name) {
-            let identity =
-                Identity::Kubeconfig { secret: name.clone(), digest: String::new(), user: None };
-            return Ok(self.share(identity, || {
-                Cluster::connect(format!("the cluster of {name}"), own.clone())
-            })?);
+        let identity = |digest, user| Identity::Kubeconfig { secret: name.clone(), digest, user };
+        let connect = |config| Cluster::connect(format!("the cluster of {name}"), config);
+        if let Some(config) = self.user_configs.get(&name) {
+            return Ok(self.share(identity(String::new(), None), || connect(config.clone()))?);
         }
-        let unusable = |why: String| AccessError::Unusable(name.clone(), why);
+        let unusable =
+            |why: &dyn std::fmt::Display| AccessError::Unusable(name.clone(), why.to_string());
         let secret = observer.get(&self.hub, &name).await?;
         let secret = secret.ok_or_else(|| AccessError::NoSecret(name.clone()))?;
-        let keys = given(&key.key).map_or(vec!["value", "value.yaml"], |key| vec![key]);
-        let bytes = keys.iter().find_map(|key| data_of(&secret, key));
+        let keys = non_empty(&key.key).map_or(vec!["value", "value.yaml"], |key| vec![key]);
+        let bytes = keys.iter().find_map(|key| data_value(&secret, key));
         let bytes =
-            bytes.ok_or_else(|| unusable(format!("it has no key {}", keys.join(" or "))))?;
+            bytes.ok_or_else(|| unusable(&format!("it has no key {}", keys.join(" or "))))?;
 
-        let identity = Identity::Kubeconfig {
-            secret: name.clone(),
-            digest: sha256_hex(&bytes),
-            user: user.clone(),
-        };
-        if let Some(open) = self.open.lock().get(&identity).and_then(Weak::upgrade) {
-            return Ok(open);
+        let identity = identity(sha256_hex(&bytes), user.clone());
+        if let Some(connected) = self.connected.lock().get(&identity).and_then(Weak::upgrade) {
+            return Ok(connected);
         }
-        let config = acting_as(kubeconfig::from_tenant(&bytes).await.map_err(unusable)?, user);
-        let connect = || {
-            let site = Cluster::connect(format!("the cluster of {name}"), config)?;
-            Reachability::start_probing(&site);
+        let config = kubeconfig::from_tenant(&bytes).await.map_err(|error| unusable(&error))?;
+        let connect_and_probe = || {
+            let site = connect(impersonating(config, user))?;
+            crate::probe::start(&site);
             *site.narrow_kinds.lock() = Some(BTreeSet::new());
             Ok(site)
         };
-        self.share(identity, connect).map_err(|error| unusable(error.to_string()))
+        self.share(identity, connect_and_probe).map_err(|error| unusable(&error))
     }
 
     fn share(
         &self,
         identity: Identity,
-        connect: impl FnOnce() -> Result<Arc<Cluster>, ClusterError>,
-    ) -> Result<Arc<Cluster>, ClusterError> {
-        let mut open = self.open.lock();
-        if let Some(cluster) = open.get(&identity).and_then(Weak::upgrade) {
+        connect: impl FnOnce() -> Result<Arc<Cluster>>,
+    ) -> Result<Arc<Cluster>> {
+        let mut connected = self.connected.lock();
+        if let Some(cluster) = connected.get(&identity).and_then(Weak::upgrade) {
             return Ok(cluster);
         }
-        open.retain(|_, cluster| cluster.strong_count() > 0);
+        connected.retain(|_, cluster| cluster.strong_count() > 0);
         let cluster = connect()?;
-        open.insert(identity, Arc::downgrade(&cluster));
+        connected.insert(identity, Arc::downgrade(&cluster));
         Ok(cluster)
     }
 }
 
 /// The bytes under one key of a Secret or ConfigMap.
-pub fn data_of(object: &Object, key: &str) -> Option<Vec<u8>> {
+pub fn data_value(object: &Object, key: &str) -> Option<Vec<u8>> {
     let text = object.body["data"][key].as_str()?;
-    if object.type_of().is(&kinds::SECRET) {
+    if object.gvk().is(&kinds::SECRET) {
         BASE64_STANDARD.decode(text).ok()
     } else {
         Some(text.into())

@@ -24,14 +24,14 @@ pub(crate) fn client(config: &Config, dead_after: Option<Duration>) -> Option<Cl
     if config.proxy_url.is_some() || config.auth_info.exec.is_some() {
         return None;
     }
-    let mut dialler = HttpConnector::new();
-    dialler.enforce_http(false);
-    dialler.set_nodelay(true);
-    dialler.set_connect_timeout(config.connect_timeout);
-    dialler.set_keepalive(dead_after.map(|time| time / 3));
-    dialler.set_keepalive_interval(dead_after.map(|time| time / 6));
-    dialler.set_tcp_user_timeout(dead_after);
-    let dialler = dialler.map_response(|stream| {
+    let mut connector = HttpConnector::new();
+    connector.enforce_http(false);
+    connector.set_nodelay(true);
+    connector.set_connect_timeout(config.connect_timeout);
+    connector.set_keepalive(dead_after.map(|time| time / 3));
+    connector.set_keepalive_interval(dead_after.map(|time| time / 6));
+    connector.set_tcp_user_timeout(dead_after);
+    let connector = connector.map_response(|stream| {
         TokioIo::new(Buffered(BufReader::with_capacity(READ_BYTES, stream.into_inner())))
     });
     let mut pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
@@ -41,7 +41,7 @@ pub(crate) fn client(config: &Config, dead_after: Option<Duration>) -> Option<Cl
         .option_layer(config.auth_layer().ok()?)
         .layer(config.extra_headers_layer().ok()?)
         .map_err(BoxError::from)
-        .service(pool.build(config.rustls_https_connector_with_connector(dialler).ok()?));
+        .service(pool.build(config.rustls_https_connector_with_connector(connector).ok()?));
     Some(Client::new(service, &config.default_namespace))
 }
 
@@ -56,35 +56,31 @@ impl Connection for Buffered {
 impl AsyncRead for Buffered {
     fn poll_read(
         mut self: Pin<&mut Self>,
-        context: &mut Context,
+        cx: &mut Context,
         into: &mut ReadBuf,
     ) -> Poll<Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, into)
+        Pin::new(&mut self.0).poll_read(cx, into)
     }
 }
 
 impl AsyncWrite for Buffered {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes)
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
-        context: &mut Context,
+        cx: &mut Context,
         pieces: &[IoSlice],
     ) -> Poll<Result<usize>> {
-        Pin::new(&mut self.0).poll_write_vectored(context, pieces)
+        Pin::new(&mut self.0).poll_write_vectored(cx, pieces)
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context)
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
     }
 }

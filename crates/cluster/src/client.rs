@@ -4,21 +4,24 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use farside_api::kinds::LEASE;
 use farside_api::{Kind, Object, ObjectRef};
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResource;
-use kube::api::{ApiResource, DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::api::{ApiResource, DeleteParams, ListParams, LogParams, Patch, PatchParams, PostParams};
 use kube::{Api, Client, Config};
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 
+use crate::fair_queue::{FairQueue, Verb};
+use crate::fence::check_leadership;
 use crate::informer::{Informer, Scope};
-use crate::lease::{LEASE, check_term};
 use crate::reachability::Reachability;
-use crate::turns::{Turns, Verb};
-use crate::{ClusterError, root_cause};
+use crate::{ClusterError, Result, root_cause};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
-const DEAD_LINK: Duration = Duration::from_secs(45);
+const DEAD_CONNECTION_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub struct Cluster {
     name: String,
@@ -26,8 +29,8 @@ pub struct Cluster {
     client: Client,
     bulk_client: OnceLock<Option<Client>>,
     resources: Mutex<HashMap<String, Vec<APIResource>>>,
-    informers: Mutex<HashMap<Scope, Weak<Informer>>>,
-    turns: OnceLock<Turns>,
+    pub(crate) informers: Mutex<HashMap<Scope, Weak<Informer>>>,
+    queue: OnceLock<FairQueue>,
     pub(crate) reachability: Reachability,
     /// Set for a site, where one watch of a kind serves every namespace. It holds the kinds that
     /// the credential may not watch so widely.
@@ -36,7 +39,7 @@ pub struct Cluster {
 
 impl Cluster {
     /// `name` is what messages call the cluster.
-    pub fn connect(name: impl Into<String>, mut config: Config) -> Result<Arc<Self>, ClusterError> {
+    pub fn connect(name: impl Into<String>, mut config: Config) -> Result<Arc<Self>> {
         if matches!(config.cluster_url.host(), Some("127.0.0.1" | "localhost" | "[::1]")) {
             config.proxy_url = None;
         }
@@ -54,7 +57,7 @@ impl Cluster {
             bulk_client: OnceLock::new(),
             resources: Mutex::default(),
             informers: Mutex::default(),
-            turns: OnceLock::new(),
+            queue: OnceLock::new(),
             reachability: Reachability::default(),
             narrow_kinds: Mutex::default(),
         }))
@@ -70,16 +73,15 @@ impl Cluster {
 
     /// The same, at more memory for each connection and less work for each byte.
     pub fn bulk_client(&self) -> &Client {
-        self.bulk_client
-            .get_or_init(|| crate::bulk::client(&self.config, None))
-            .as_ref()
-            .unwrap_or(&self.client)
+        let bulk = self.bulk_client.get_or_init(|| crate::bulk::client(&self.config, None));
+        bulk.as_ref().unwrap_or(&self.client)
     }
 
     /// The same, for one run of a program that times no request itself. Its connections end when
     /// it is dropped, or when their link goes silent.
-    pub fn passing_client(&self) -> Client {
-        crate::bulk::client(&self.config, Some(DEAD_LINK)).unwrap_or_else(|| self.client.clone())
+    pub fn untimed_client(&self) -> Client {
+        crate::bulk::client(&self.config, Some(DEAD_CONNECTION_TIMEOUT))
+            .unwrap_or_else(|| self.client.clone())
     }
 
     pub fn config(&self) -> &Config {
@@ -91,64 +93,56 @@ impl Cluster {
         crate::kubeconfig::from_config(&self.config)
     }
 
-    /// From now on its requests take turns. This is for the client that all controllers share.
-    pub fn take_turns(&self) {
-        self.turns.get_or_init(Turns::default);
+    /// From now on its requests go through a [`FairQueue`]. This is for the client that all controllers share.
+    pub fn enable_fair_queuing(&self) {
+        self.queue.get_or_init(FairQueue::default);
     }
 
     /// An API server answers a list's first page from its cache, and often the others from etcd, at
     /// twice the cost. So the controllers' own cluster is asked for a fleet's objects at once.
     pub(crate) fn page_size(&self) -> u32 {
-        if self.turns.get().is_some() { 25_000 } else { 500 }
+        if self.queue.get().is_some() { 25_000 } else { 500 }
     }
 
-    /// Like `send`, in its turn. A Lease waits for nothing, as all the rest depends on it.
-    pub(crate) async fn ask<T>(
+    /// Like `send`, through the queue. A Lease skips the queue, as all the rest depends on it.
+    async fn send_queued<T>(
         &self,
         verb: Verb,
         (kind, namespace): (&Kind, &str),
         request: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, ClusterError> {
-        let _turn = match self.turns.get().filter(|_| *kind != LEASE) {
-            Some(turns) => Some(turns.take(verb, kind, namespace).await),
+    ) -> Result<T> {
+        let _permit = match self.queue.get().filter(|_| *kind != LEASE) {
+            Some(queue) => Some(queue.acquire(verb, kind, namespace).await),
             None => None,
         };
         if verb != Verb::Read {
-            check_term()?;
+            check_leadership()?;
         }
         self.send(request).await
     }
 
     /// Runs a request with a deadline, and names this cluster if it fails.
-    pub async fn send<T>(
-        &self,
-        request: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, ClusterError> {
-        match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
-            Ok(result) => result.map_err(|error| ClusterError::of(&self.name, error)),
-            Err(_) => Err(self.silent()),
-        }
+    pub async fn send<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+        let answer =
+            tokio::time::timeout(REQUEST_TIMEOUT, self.send_without_timeout(request)).await;
+        answer.map_err(|_| ClusterError::timed_out(&self.name))?
     }
 
     /// Like `send`, with no deadline, for a transfer whose length depends on the link.
-    pub async fn send_slowly<T>(
+    pub async fn send_without_timeout<T>(
         &self,
         request: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, ClusterError> {
-        request.await.map_err(|error| ClusterError::of(&self.name, error))
+    ) -> Result<T> {
+        request.await.map_err(|error| ClusterError::from_kube(&self.name, error))
     }
 
     /// Fails unless the API server is ready to serve.
-    pub async fn readiness(&self) -> Result<(), ClusterError> {
+    pub async fn readiness(&self) -> Result<()> {
         let request = http::Request::get("/readyz").body(Vec::new()).unwrap_or_default();
         self.send(self.client.request_text(request)).await.map(drop)
     }
 
-    pub(crate) fn silent(&self) -> ClusterError {
-        ClusterError::Unreachable { cluster: self.name.clone(), cause: "no answer".into() }
-    }
-
-    async fn resource(&self, kind: &Kind) -> Result<APIResource, ClusterError> {
+    async fn resource(&self, kind: &Kind) -> Result<APIResource> {
         let find = |resources: &[APIResource]| {
             resources.iter().find(|r| r.kind == kind.name && !r.name.contains('/')).cloned()
         };
@@ -169,24 +163,12 @@ impl Cluster {
         found.ok_or_else(unknown)
     }
 
-    pub async fn is_namespaced(&self, kind: &Kind) -> Result<bool, ClusterError> {
+    pub async fn is_namespaced(&self, kind: &Kind) -> Result<bool> {
         Ok(self.resource(kind).await?.namespaced)
     }
 
     /// An empty namespace means all of them.
-    pub(crate) async fn api(
-        &self,
-        kind: &Kind,
-        namespace: &str,
-    ) -> Result<Api<Object>, ClusterError> {
-        self.api_of(kind, namespace).await
-    }
-
-    pub(crate) async fn api_of<T>(
-        &self,
-        kind: &Kind,
-        namespace: &str,
-    ) -> Result<Api<T>, ClusterError>
+    pub(crate) async fn api<T>(&self, kind: &Kind, namespace: &str) -> Result<Api<T>>
     where
         T: kube::Resource<DynamicType = ApiResource, Scope = kube::core::DynamicResourceScope>,
     {
@@ -207,14 +189,14 @@ impl Cluster {
         }
     }
 
-    pub(crate) async fn api_for(&self, object: &ObjectRef) -> Result<Api<Object>, ClusterError> {
+    pub(crate) async fn api_for(&self, object: &ObjectRef) -> Result<Api<Object>> {
         self.api(&object.kind, &object.namespace).await
     }
 
-    pub async fn get(&self, object: &ObjectRef) -> Result<Option<Object>, ClusterError> {
+    pub async fn get(&self, object: &ObjectRef) -> Result<Option<Object>> {
         let fetch = async {
             let api = self.api_for(object).await?;
-            self.ask(Verb::Read, lane(object), api.get(&object.name)).await
+            self.send_queued(Verb::Read, flow(object), api.get(&object.name)).await
         };
         match fetch.await {
             Err(error) if error.is_not_found() => Ok(None),
@@ -222,22 +204,17 @@ impl Cluster {
         }
     }
 
-    pub async fn list(
-        &self,
-        kind: &Kind,
-        namespace: &str,
-        labels: &str,
-    ) -> Result<Vec<Object>, ClusterError> {
+    pub async fn list(&self, kind: &Kind, namespace: &str, labels: &str) -> Result<Vec<Object>> {
         self.list_by(kind, namespace, ListParams::default().labels(labels)).await
     }
 
     /// The objects that match a field selector.
-    pub async fn list_where(
+    pub async fn list_by_fields(
         &self,
         kind: &Kind,
         namespace: &str,
         fields: &str,
-    ) -> Result<Vec<Object>, ClusterError> {
+    ) -> Result<Vec<Object>> {
         self.list_by(kind, namespace, ListParams::default().fields(fields)).await
     }
 
@@ -246,15 +223,13 @@ impl Cluster {
         pod: &ObjectRef,
         container: &str,
         lines: usize,
-        most_bytes: usize,
-    ) -> Result<String, ClusterError> {
-        let pods =
-            Api::<k8s_openapi::api::core::v1::Pod>::namespaced(self.client.clone(), &pod.namespace);
-        let (container, tail_lines) = (Some(container.into()), Some(lines as i64));
-        let params = kube::api::LogParams {
-            container,
-            tail_lines,
-            limit_bytes: Some(most_bytes as i64),
+        max_bytes: usize,
+    ) -> Result<String> {
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace);
+        let params = LogParams {
+            container: Some(container.into()),
+            tail_lines: Some(lines as i64),
+            limit_bytes: Some(max_bytes as i64),
             ..Default::default()
         };
         self.send(pods.logs(&pod.name, &params)).await
@@ -265,36 +240,37 @@ impl Cluster {
         kind: &Kind,
         namespace: &str,
         params: ListParams,
-    ) -> Result<Vec<Object>, ClusterError> {
-        let (api, mut pause) = (self.api(kind, namespace).await?, Duration::from_millis(100));
+    ) -> Result<Vec<Object>> {
+        let api = self.api::<Object>(kind, namespace).await?;
+        let mut delay = Duration::from_millis(100);
         let list = loop {
-            match self.ask(Verb::Read, (kind, namespace), api.list(&params)).await {
-                Err(error) if error.is_busy() && pause < REQUEST_TIMEOUT / 2 => {
-                    tokio::time::sleep(pause).await
+            match self.send_queued(Verb::Read, (kind, namespace), api.list(&params)).await {
+                Err(error) if error.is_throttled() && delay < REQUEST_TIMEOUT / 2 => {
+                    tokio::time::sleep(delay).await
                 }
                 answer => break answer?,
             }
-            pause *= 2;
+            delay *= 2;
         };
         Ok(list.items.into_iter().map(|object| with_kind(object, kind)).collect())
     }
 
     /// Server-side apply, taking over any field that another manager holds.
-    pub async fn apply(&self, manager: &str, manifest: &Value) -> Result<Object, ClusterError> {
-        self.apply_with(PatchParams::apply(manager).force(), manifest).await
+    pub async fn apply(&self, manager: &str, object: &(impl Serialize + Sync)) -> Result<Object> {
+        self.apply_with(PatchParams::apply(manager).force(), &json!(object)).await
     }
 
     /// What `apply` would do, with nothing stored.
-    pub async fn rehearse(&self, manager: &str, manifest: &Value) -> Result<Object, ClusterError> {
-        self.apply_with(PatchParams::apply(manager).force().dry_run(), manifest).await
+    pub async fn apply_dry_run(
+        &self,
+        manager: &str,
+        object: &(impl Serialize + Sync),
+    ) -> Result<Object> {
+        self.apply_with(PatchParams::apply(manager).force().dry_run(), &json!(object)).await
     }
 
-    async fn apply_with(
-        &self,
-        params: PatchParams,
-        manifest: &Value,
-    ) -> Result<Object, ClusterError> {
-        let object = ObjectRef::of_manifest(manifest);
+    async fn apply_with(&self, params: PatchParams, manifest: &Value) -> Result<Object> {
+        let object = ObjectRef::from_manifest(manifest);
         let folded = crate::fold_string_data(manifest);
         let api = self.api_for(&object).await?;
         let apply = async {
@@ -306,103 +282,80 @@ impl Cluster {
             *request.body_mut() = body.into_bytes();
             self.client.request(request).await
         };
-        self.ask(Verb::Change, lane(&object), apply).await
+        self.send_queued(Verb::Change, flow(&object), apply).await
     }
 
-    pub async fn create(&self, object: &Object) -> Result<Object, ClusterError> {
-        let name = object.reference();
+    pub async fn create(&self, object: &(impl Serialize + Sync)) -> Result<Object> {
+        let object = Object::from_value(json!(object)).map_err(ClusterError::invalid)?;
+        let name = object.object_ref();
         let api = self.api_for(&name).await?;
-        self.ask(Verb::Create, lane(&name), api.create(&PostParams::default(), object)).await
+        let params = PostParams::default();
+        self.send_queued(Verb::Create, flow(&name), api.create(&params, &object)).await
     }
 
     /// A JSON merge patch. Put a resourceVersion in it to make it conditional.
-    pub async fn merge(&self, object: &ObjectRef, patch: &Value) -> Result<Object, ClusterError> {
-        self.merge_with(PatchParams::default(), object, patch).await
+    pub async fn merge_patch(&self, object: &ObjectRef, patch: &Value) -> Result<Object> {
+        self.patch(object, PatchParams::default(), Patch::Merge(patch)).await
     }
 
-    /// What `merge` would do, with nothing stored.
-    pub async fn rehearse_merge(
+    /// What `merge_patch` would do, with nothing stored.
+    pub async fn merge_patch_dry_run(&self, object: &ObjectRef, patch: &Value) -> Result<Object> {
+        self.patch(object, PatchParams::default().dry_run(), Patch::Merge(patch)).await
+    }
+
+    async fn patch(
         &self,
         object: &ObjectRef,
-        patch: &Value,
-    ) -> Result<Object, ClusterError> {
-        self.merge_with(PatchParams::default().dry_run(), object, patch).await
-    }
-
-    async fn merge_with(
-        &self,
         params: PatchParams,
-        object: &ObjectRef,
-        patch: &Value,
-    ) -> Result<Object, ClusterError> {
-        let (api, patch) = (self.api_for(object).await?, Patch::Merge(patch));
-        self.ask(Verb::Change, lane(object), api.patch(&object.name, &params, &patch)).await
+        patch: Patch<&Value>,
+    ) -> Result<Object> {
+        let api = self.api_for(object).await?;
+        self.send_queued(Verb::Change, flow(object), api.patch(&object.name, &params, &patch)).await
     }
 
-    /// The same, of the status subresource.
-    pub async fn merge_status(
+    /// A JSON merge patch of the status subresource.
+    pub async fn merge_patch_status(&self, object: &ObjectRef, patch: &Value) -> Result<()> {
+        self.patch_status(object, PatchParams::default(), Patch::Merge(patch)).await.map(drop)
+    }
+
+    pub(crate) async fn patch_status(
         &self,
         object: &ObjectRef,
-        patch: &Value,
-    ) -> Result<(), ClusterError> {
-        let (api, patch) = (self.api_for(object).await?, Patch::Merge(patch));
-        self.ask(
-            Verb::Status,
-            lane(object),
-            api.patch_status(&object.name, &PatchParams::default(), &patch),
-        )
-        .await
-        .map(drop)
+        params: PatchParams,
+        patch: Patch<&Value>,
+    ) -> Result<Object> {
+        let api = self.api_for(object).await?;
+        let write = api.patch_status(&object.name, &params, &patch);
+        self.send_queued(Verb::Status, flow(object), write).await
     }
 
     /// A JSON patch, made as `manager`.
-    pub async fn patch(
+    pub async fn json_patch(
         &self,
         manager: &str,
         object: &ObjectRef,
         operations: Value,
-    ) -> Result<Object, ClusterError> {
-        let operations =
-            serde_json::from_value(operations).map_err(|e| ClusterError::Invalid(e.to_string()))?;
+    ) -> Result<Object> {
+        let operations = serde_json::from_value(operations).map_err(ClusterError::invalid)?;
         let params = PatchParams { field_manager: Some(manager.into()), ..Default::default() };
-        let api = self.api_for(object).await?;
-        let patch = Patch::<()>::Json(operations);
-        self.ask(Verb::Change, lane(object), api.patch(&object.name, &params, &patch)).await
+        self.patch(object, params, Patch::Json(operations)).await
     }
 
     /// Deletes in the background. An object that is already gone is no error.
-    pub async fn delete(&self, object: &ObjectRef) -> Result<(), ClusterError> {
+    pub async fn delete(&self, object: &ObjectRef) -> Result<()> {
         let params = DeleteParams::background();
         let delete = async {
             let api = self.api_for(object).await?;
-            self.ask(Verb::Change, lane(object), api.delete(&object.name, &params)).await
+            self.send_queued(Verb::Change, flow(object), api.delete(&object.name, &params)).await
         };
         match delete.await {
             Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         }
     }
-
-    /// The shared watch that covers `scope`. It runs for as long as anyone holds it.
-    pub(crate) fn informer(self: &Arc<Self>, scope: Scope) -> Arc<Informer> {
-        let mut informers = self.informers.lock();
-        let everywhere = Scope { namespace: String::new(), ..scope.clone() };
-        let is_narrow =
-            self.narrow_kinds.lock().as_ref().is_some_and(|kinds| kinds.contains(&scope.kind));
-        let running = |scope| informers.get(scope)?.upgrade();
-        if let Some(running) =
-            running(&everywhere).filter(|_| !is_narrow).or_else(|| running(&scope))
-        {
-            return running;
-        }
-        informers.retain(|_, informer| informer.strong_count() > 0);
-        let informer = Informer::start(self.clone(), scope.clone());
-        informers.insert(scope, Arc::downgrade(&informer));
-        informer
-    }
 }
 
-pub(crate) fn lane(object: &ObjectRef) -> (&Kind, &str) {
+fn flow(object: &ObjectRef) -> (&Kind, &str) {
     (&object.kind, &object.namespace)
 }
 

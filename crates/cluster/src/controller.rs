@@ -12,60 +12,36 @@ use tokio::time::Instant;
 
 use crate::informer::Scope;
 use crate::metrics::METRICS;
-use crate::{Cluster, ClusterError, Lanes, Observer, Subject};
+use crate::{Backoff, Cluster, KeyedSemaphore, ObjectHandle, Observer, Result};
 
-/// In each namespace, of a kind that takes turns.
-const PASSES_AT_ONCE: usize = 32;
+/// In each namespace, for a kind whose concurrency is limited.
+const MAX_CONCURRENT_RECONCILES: usize = 32;
 
-/// When to make another pass, besides whenever something that was read changes.
+/// When to reconcile again, besides whenever something that was read changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Next {
+pub enum Requeue {
     OnChange,
     At(Instant),
 }
 
-/// The controller of one object. Its fields are a memory that a restart loses.
+/// Reconciles one object. Its fields are state in memory, which a restart loses.
 pub trait Reconciler: Send + 'static {
     /// An error is one that could not even be reported, and is retried with backoff.
-    fn pass(
+    fn reconcile(
         &mut self,
-        subject: &mut Subject,
+        handle: &mut ObjectHandle,
         observer: &Observer,
-    ) -> impl Future<Output = Result<Next, ClusterError>> + Send;
+    ) -> impl Future<Output = Result<Requeue>> + Send;
 
-    /// Whether its passes take turns with others in its namespace. This is for objects that come in
-    /// thousands, and whose passes wait for nothing but the hub's own API server. A pass that has yet
-    /// to start holds no memory, and sees all that has happened meanwhile at once.
-    fn takes_turns(_object: &Object) -> bool {
+    /// Whether only a few objects of a namespace are reconciled at once. This is for objects that
+    /// come in thousands and wait for nothing but the hub's API server: one that is queued holds no
+    /// memory, and then sees every change at once.
+    fn is_concurrency_limited(_object: &Object) -> bool {
         false
     }
 
     /// The object no longer exists.
-    fn gone(&mut self, _last_seen: &Object) {}
-}
-
-/// Pauses that double up to a ceiling.
-#[derive(Debug, Clone)]
-pub struct Backoff {
-    first: Duration,
-    ceiling: Duration,
-    next: Duration,
-}
-
-impl Backoff {
-    pub const fn new(first: Duration, ceiling: Duration) -> Self {
-        Self { first, ceiling, next: first }
-    }
-
-    pub fn step(&mut self) -> Duration {
-        let pause = self.next;
-        self.next = (pause * 2).min(self.ceiling);
-        pause
-    }
-
-    pub fn reset(&mut self) {
-        self.next = self.first;
-    }
+    fn on_deleted(&mut self, _last_seen: &Object) {}
 }
 
 /// Runs until dropped, which ends every task.
@@ -75,68 +51,76 @@ pub async fn run_controller<R: Reconciler>(
     new: impl Fn() -> R + Send + Sync + 'static,
 ) {
     let informer = cluster.informer(Scope { kind, namespace: String::new(), labels: "" });
-    let mut arrivals = informer.arrivals();
-    let (new, mut tasks) = (Arc::new(new), JoinSet::new());
-    let lanes = Lanes::new(PASSES_AT_ONCE);
-    while let Some(object) = arrivals.recv().await {
+    let mut added = informer.added_objects();
+    let new = Arc::new(new);
+    let mut tasks = JoinSet::new();
+    let limits = KeyedSemaphore::new(MAX_CONCURRENT_RECONCILES);
+    while let Some(object) = added.recv().await {
         while tasks.try_join_next().is_some() {}
-        let lane = lanes.of(object.namespace().to_owned());
-        let (subject, new) = (Subject::new(cluster.clone(), object), new.clone());
-        tasks.spawn(async move { tend(subject, &*new, &lane).await });
+        let limit = limits.get(object.namespace().to_owned());
+        let handle = ObjectHandle::new(cluster.clone(), object);
+        let new = new.clone();
+        tasks.spawn(async move { reconcile_until_deleted(handle, &*new, &limit).await });
     }
 }
 
-async fn tend<R: Reconciler>(mut subject: Subject, new: &impl Fn() -> R, lane: &Semaphore) {
-    let (observer, mut reconciler) = (Observer::default(), new());
+async fn reconcile_until_deleted<R: Reconciler>(
+    mut handle: ObjectHandle,
+    new: &impl Fn() -> R,
+    limit: &Semaphore,
+) {
+    let observer = Observer::default();
+    let mut reconciler = new();
     let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
-    let (name, mut counted) = (subject.object().reference(), None);
+    let name = handle.object().object_ref();
+    let mut _gauge = None;
     let kind = || ("kind", name.kind.name.to_string());
     loop {
-        let turn = match R::takes_turns(subject.object()) {
-            true => lane.acquire().await.ok(),
+        let permit = match R::is_concurrency_limited(handle.object()) {
+            true => limit.acquire().await.ok(),
             false => None,
         };
         let started = Instant::now();
         // Boxed, so that a task which waits is small.
-        let pass = Box::pin(observer.round(async {
-            if !subject.refresh(&observer).await? {
+        let reconcile = Box::pin(observer.track_reads(async {
+            if !handle.refresh(&observer).await? {
                 return Ok(None);
             }
-            Box::pin(reconciler.pass(&mut subject, &observer)).await.map(Some)
+            Box::pin(reconciler.reconcile(&mut handle, &observer)).await.map(Some)
         }));
-        let outcome = AssertUnwindSafe(pass).catch_unwind().await;
-        drop(turn);
-        let word = match &outcome {
+        let outcome = AssertUnwindSafe(reconcile).catch_unwind().await;
+        drop(permit);
+        let result_label = match &outcome {
             Ok(Ok(_)) => "ok",
             Ok(Err(error)) if error.is_conflict() || error.is_not_found() => "conflict",
             Ok(Err(_)) => "error",
             Err(_) => "panic",
         };
-        METRICS.passes.get_or_create(&[kind(), ("outcome", word.into())]).inc();
-        METRICS.pass_seconds.get_or_create(&[kind()]).observe(started.elapsed().as_secs_f64());
-        counted.replace(METRICS.count(subject.object()));
+        METRICS.reconciles.get_or_create(&[kind(), ("outcome", result_label.into())]).inc();
+        METRICS.reconcile_seconds.get_or_create(&[kind()]).observe(started.elapsed().as_secs_f64());
+        _gauge.replace(METRICS.count(handle.object()));
         let next = match outcome {
-            Ok(Ok(None)) => return reconciler.gone(subject.object()),
+            Ok(Ok(None)) => return reconciler.on_deleted(handle.object()),
             Ok(Ok(Some(next))) => {
                 backoff.reset();
                 next
             }
             Ok(Err(error)) => {
                 if !error.is_conflict() && !error.is_not_found() {
-                    tracing::warn!(object = %name, %error, "pass failed; retrying");
+                    tracing::warn!(object = %name, %error, "reconcile failed; retrying");
                 }
-                Next::At(Instant::now() + backoff.step())
+                Requeue::At(Instant::now() + backoff.next_delay())
             }
             Err(_) => {
-                tracing::error!(object = %name, "pass panicked, which is a bug; starting over");
+                tracing::error!(object = %name, "reconcile panicked, which is a bug; starting over");
                 reconciler = new();
-                tokio::time::sleep(backoff.step()).await;
+                tokio::time::sleep(backoff.next_delay()).await;
                 continue;
             }
         };
         match next {
-            Next::OnChange => observer.changed().await,
-            Next::At(due) => drop(tokio::time::timeout_at(due, observer.changed()).await),
+            Requeue::OnChange => observer.changed().await,
+            Requeue::At(due) => drop(tokio::time::timeout_at(due, observer.changed()).await),
         }
     }
 }

@@ -5,7 +5,9 @@ use farside_api::Kind;
 /// The reason in the Status with which the hub's proxy answers for a site that it cannot reach.
 pub const SITE_UNREACHABLE: &str = "SiteUnreachable";
 /// How that Status's message begins, for a client such as helm that shows no reason.
-pub const SITE_UNREACHABLE_LEAD: &str = "the hub cannot reach the site: ";
+pub const SITE_UNREACHABLE_PREFIX: &str = "the hub cannot reach the site: ";
+
+pub type Result<T, E = ClusterError> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ClusterError {
@@ -23,10 +25,10 @@ pub enum ClusterError {
 }
 
 impl ClusterError {
-    pub(crate) fn of(cluster: &str, error: kube::Error) -> Self {
+    pub(crate) fn from_kube(cluster: &str, error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) if status.reason == SITE_UNREACHABLE => {
-                let cause = status.message.trim_start_matches(SITE_UNREACHABLE_LEAD).into();
+                let cause = status.message.trim_start_matches(SITE_UNREACHABLE_PREFIX).into();
                 Self::Unreachable { cluster: cluster.into(), cause }
             }
             kube::Error::Api(status) => {
@@ -43,17 +45,35 @@ impl ClusterError {
         }
     }
 
+    pub fn invalid(message: impl ToString) -> Self {
+        Self::Invalid(message.to_string())
+    }
+
+    pub(crate) fn timed_out(cluster: &str) -> Self {
+        Self::Unreachable { cluster: cluster.into(), cause: "no answer".into() }
+    }
+
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Refused { code: 404, .. } | Self::UnknownKind(_))
     }
 
     /// The server asks to be tried again, as it does while a new kind's cache fills.
-    pub(crate) fn is_busy(&self) -> bool {
+    pub(crate) fn is_throttled(&self) -> bool {
         matches!(self, Self::Refused { code: 429, .. })
     }
 
     pub fn is_conflict(&self) -> bool {
         matches!(self, Self::Refused { code: 409, .. })
+    }
+}
+
+/// The one place that says which failures of a request are permanent.
+impl From<ClusterError> for farside_api::Error {
+    fn from(error: ClusterError) -> Self {
+        match error {
+            ClusterError::Refused { code: 400 | 413 | 422, .. } => Self::permanent(error),
+            _ => Self::transient(error),
+        }
     }
 }
 

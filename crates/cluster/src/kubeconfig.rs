@@ -1,6 +1,7 @@
 //! Kubeconfigs: a tenant's, which must be self-contained, and ours, for other programs.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use farside_api::{Error, Result, permanent};
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Map, Value, json};
@@ -20,50 +21,48 @@ const USER_FIELDS: &[&str] = &[
 ];
 
 /// Reads a tenant's kubeconfig. Errors never quote it.
-pub async fn from_tenant(bytes: &[u8]) -> Result<Config, String> {
-    let document = farside_manifest::parse_document(bytes).map_err(|e| e.to_string())?;
-    let kubeconfig: Kubeconfig = serde_json::from_value(confine(&document)?)
-        .map_err(|_| "a field of its cluster or user has the wrong type")?;
+pub async fn from_tenant(bytes: &[u8]) -> Result<Config> {
+    let document = farside_manifest::parse_document(bytes).map_err(Error::permanent)?;
+    let kubeconfig: Kubeconfig = serde_json::from_value(sanitize(&document)?)
+        .map_err(|_| permanent!("a field of its cluster or user has the wrong type"))?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
         .await
-        .map_err(|_| "its server address or certificate data does not decode")?;
+        .map_err(|_| permanent!("its server address or certificate data does not decode"))?;
     // A site is dialled directly, whatever proxy this process's environment names.
     config.proxy_url = None;
     Ok(config)
 }
 
 /// The current context alone, refusing any field that would read a file or run a program.
-fn confine(document: &Value) -> Result<Value, String> {
-    let context =
-        match (document["contexts"].as_array().map(Vec::as_slice), &document["current-context"]) {
-            (Some([only]), current) if current.as_str().is_none_or(str::is_empty) => {
-                &only["context"]
-            }
-            (_, current) => entry(document, "context", current)?,
-        };
-    let cluster = only(entry(document, "cluster", &context["cluster"])?, CLUSTER_FIELDS)?;
-    let user = only(entry(document, "user", &context["user"])?, USER_FIELDS)?;
+fn sanitize(document: &Value) -> Result<Value> {
+    let current = &document["current-context"];
+    let context = match document["contexts"].as_array().map(Vec::as_slice) {
+        Some([only]) if current.as_str().is_none_or(str::is_empty) => &only["context"],
+        _ => entry(document, "context", current)?,
+    };
+    let cluster = allowed_fields(entry(document, "cluster", &context["cluster"])?, CLUSTER_FIELDS)?;
+    let user = allowed_fields(entry(document, "user", &context["user"])?, USER_FIELDS)?;
     let server = cluster["server"].as_str().unwrap_or_default();
     if !server.starts_with("https://") || server.contains('@') {
-        return Err("its server must be an https:// address with no user in it".into());
+        return Err(permanent!("its server must be an https:// address with no user in it"));
     }
     Ok(single_context("target", &cluster, &user))
 }
 
-fn entry<'a>(document: &'a Value, section: &str, name: &Value) -> Result<&'a Value, String> {
+fn entry<'a>(document: &'a Value, section: &str, name: &Value) -> Result<&'a Value> {
     let mut entries = document[format!("{section}s")].as_array().into_iter().flatten();
     let found = entries.find(|entry| entry["name"] == *name).map(|entry| &entry[section]);
-    found.ok_or_else(|| format!("it has no current {section}; `kubectl config view --minify --flatten` writes a whole one"))
+    found.ok_or_else(|| permanent!("it has no current {section}; `kubectl config view --minify --flatten` writes a complete one"))
 }
 
-fn only(section: &Value, allowed: &[&str]) -> Result<Value, String> {
+fn allowed_fields(section: &Value, allowed: &[&str]) -> Result<Value> {
     let mut kept = Map::new();
     for (field, value) in section.as_object().into_iter().flatten() {
         let unset = value.is_null() || *value == false || *value == "";
         if allowed.contains(&field.as_str()) {
             kept.insert(field.clone(), value.clone());
         } else if !unset && field != "extensions" {
-            return Err(format!(
+            return Err(permanent!(
                 "it sets {field}, which is refused; give the CA, and a token or a client certificate, inline"
             ));
         }
@@ -85,10 +84,8 @@ pub fn single_context(name: &str, cluster: &Value, user: &Value) -> Value {
 
 pub(crate) fn from_config(config: &Config) -> Value {
     let pem = |der: &Vec<u8>| {
-        format!(
-            "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
-            BASE64_STANDARD.encode(der)
-        )
+        let body = BASE64_STANDARD.encode(der);
+        format!("-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n")
     };
     let authority =
         config.root_cert.as_ref().map(|certs| certs.iter().map(pem).collect::<String>());
@@ -108,10 +105,6 @@ pub(crate) fn from_config(config: &Config) -> Value {
 mod tests {
     use super::*;
 
-    fn kubeconfig(cluster: Value, user: Value) -> Value {
-        single_context("target", &cluster, &user)
-    }
-
     #[test]
     fn a_tenant_cannot_reach_for_files_programs_or_plain_http() {
         let server = json!({"server": "https://site"});
@@ -126,11 +119,11 @@ mod tests {
             (with("insecure-skip-tls-verify", json!(true)), json!({}), "insecure-skip-tls-verify"),
             (json!({"server": "http://127.0.0.1:8001"}), json!({}), "https://"),
         ] {
-            let error = confine(&kubeconfig(cluster, user)).unwrap_err();
-            assert!(error.contains(refused), "{error}");
+            let error = sanitize(&single_context("target", &cluster, &user)).unwrap_err();
+            assert!(error.message().contains(refused), "{error}");
         }
-        let plain = kubeconfig(server, json!({"token": "t"}));
-        assert_eq!(confine(&plain), Ok(plain));
-        assert!(confine(&json!("words")).unwrap_err().contains("no current context"));
+        let plain = single_context("target", &server, &json!({"token": "t"}));
+        assert_eq!(sanitize(&plain), Ok(plain));
+        assert!(sanitize(&json!("words")).unwrap_err().message().contains("no current context"));
     }
 }

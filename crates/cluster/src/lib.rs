@@ -5,12 +5,16 @@
 //! changes. So waiting is just returning, and nobody declares what to watch.
 
 mod access;
+mod background;
+mod backoff;
 mod bulk;
 mod client;
 mod controller;
 mod crds;
-mod errand;
 mod error;
+mod fair_queue;
+mod fence;
+mod handle;
 pub mod health;
 pub mod helm_storage;
 mod informer;
@@ -21,29 +25,32 @@ mod logins;
 pub mod metrics;
 mod objects;
 mod observer;
+mod probe;
 mod reachability;
+mod readiness;
+mod reflector;
 pub mod replicas;
-mod report;
 mod string_data;
-mod subject;
-mod turns;
+mod wakers;
 mod watched;
 
-pub use access::{AccessError, Clusters, Trust, data_of};
+pub use access::{AccessError, Clusters, TrustedNamespaces, data_value};
+pub use background::BackgroundTask;
+pub use backoff::Backoff;
 pub use client::Cluster;
-pub use controller::{Backoff, Next, Reconciler, run_controller};
+pub use controller::{Reconciler, Requeue, run_controller};
 pub use crds::{ensure_crds, is_current_crd, update_crd};
-pub use errand::Errand;
-pub use error::{ClusterError, SITE_UNREACHABLE, SITE_UNREACHABLE_LEAD, root_cause};
+pub use error::{ClusterError, Result, SITE_UNREACHABLE, SITE_UNREACHABLE_PREFIX, root_cause};
+pub use fair_queue::KeyedSemaphore;
+pub use handle::{EventPolicy, ObjectHandle, drop_nulls};
 pub use keys::new_key;
 pub use kubeconfig::{from_tenant, single_context};
 pub use logins::registry_login;
-pub use objects::{Files, Live, Objects};
-pub use observer::{Observer, Signal, sweep};
-pub use report::Report;
+pub use objects::{ClusterReader, FileReader, ObjectReader};
+pub use observer::Observer;
+pub use readiness::Readiness;
 pub use string_data::fold_string_data;
-pub use subject::{Notice, Subject, drop_nulls};
-pub use turns::Lanes;
+pub use wakers::{Signal, evict_when_full};
 
 /// Where Farside keeps its own objects.
 pub const SYSTEM_NAMESPACE: &str = "farside-system";

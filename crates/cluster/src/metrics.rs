@@ -13,7 +13,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 /// Whoever may write a status may make up a reason.
-const MOST_REASONS: usize = 200;
+const MAX_REASONS: usize = 200;
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -24,8 +24,8 @@ pub struct Metrics {
     pub tunnels: Gauge,
     pub proxy_requests: Family<Labels<1>, Counter>,
     pub program_exits: Family<Labels<1>, Counter>,
-    pub(crate) passes: Family<Labels<2>, Counter>,
-    pub(crate) pass_seconds: Family<Labels<1>, Histogram, fn() -> Histogram>,
+    pub(crate) reconciles: Family<Labels<2>, Counter>,
+    pub(crate) reconcile_seconds: Family<Labels<1>, Histogram, fn() -> Histogram>,
     pub(crate) status_writes: Family<Labels<1>, Counter>,
     objects: Family<Labels<3>, Gauge>,
     reasons: Mutex<BTreeSet<String>>,
@@ -37,9 +37,11 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         ($name:literal, $help:literal) => {
             add!($name, $help, Default::default())
         };
-        ($name:literal, $help:literal, $metric:expr) => {
-            registered(&mut registry, $name, $help, $metric)
-        };
+        ($name:literal, $help:literal, $metric:expr) => {{
+            let metric = $metric;
+            registry.register($name, $help, Clone::clone(&metric));
+            metric
+        }};
     }
     let buckets: fn() -> Histogram = || Histogram::new([0.001, 0.01, 0.1, 1.0, 10.0, 100.0]);
     Metrics {
@@ -49,30 +51,23 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(|| {
         proxy_requests: add!("proxy_requests", "Requests for sites, by the class of their answer"),
         program_exits: add!(
             "program_exits",
-            "How often each of a node's programs has ended unasked"
+            "How often each of a node's programs has exited unexpectedly"
         ),
-        passes: add!("passes", "Controllers' passes, by kind and outcome"),
-        pass_seconds: add!(
+        reconciles: add!("passes", "Reconciliations, by kind and outcome"),
+        reconcile_seconds: add!(
             "pass_seconds",
-            "How long a pass takes, by kind",
+            "How long a reconciliation takes, by kind",
             Family::new_with_constructor(buckets)
         ),
         status_writes: add!("status_writes", "Writes of a status, by kind"),
-        objects: add!("objects", "The objects that it tends, by kind and by their Ready condition"),
+        objects: add!(
+            "objects",
+            "The objects that it reconciles, by kind and by their Ready condition"
+        ),
         reasons: Mutex::default(),
         registry,
     }
 });
-
-fn registered<M: prometheus_client::registry::Metric + Clone>(
-    registry: &mut Registry,
-    name: &str,
-    help: &str,
-    metric: M,
-) -> M {
-    registry.register(name, help, metric.clone());
-    metric
-}
 
 impl Metrics {
     /// In OpenMetrics' text form.
@@ -84,34 +79,32 @@ impl Metrics {
     }
 
     /// Counts an object as it is now.
-    pub(crate) fn count(&self, object: &Object) -> Counted {
-        let (conditions, mut known) = (object.conditions(), self.reasons.lock());
-        let (ready, reason) = conditions
-            .get(READY)
-            .map_or(("Unknown".into(), ""), |own| (format!("{:?}", own.status), &own.reason));
+    pub(crate) fn count(&self, object: &Object) -> GaugeGuard {
+        let conditions = object.conditions();
+        let mut known = self.reasons.lock();
+        let ready = conditions.get(READY);
+        let status = ready.map_or("Unknown".into(), |ready| format!("{:?}", ready.status));
+        let reason = ready.map_or("", |ready| &ready.reason);
         let is_word = reason.len() <= 64 && reason.chars().all(|c| c.is_ascii_alphanumeric());
         let fits = known.contains(reason)
-            || (is_word && known.len() < MOST_REASONS && known.insert(reason.into()));
-        let labels = [
-            ("kind", object.kind.clone()),
-            ("ready", ready),
-            ("reason", if fits { reason } else { "Other" }.into()),
-        ];
-        Counted::new(&self.objects.get_or_create(&labels))
+            || (is_word && known.len() < MAX_REASONS && known.insert(reason.into()));
+        let reason = if fits { reason } else { "Other" };
+        let labels = [("kind", object.kind.clone()), ("ready", status), ("reason", reason.into())];
+        GaugeGuard::new(&self.objects.get_or_create(&labels))
     }
 }
 
 /// One more on a gauge, for as long as it lives.
-pub struct Counted(Gauge);
+pub struct GaugeGuard(Gauge);
 
-impl Counted {
+impl GaugeGuard {
     pub fn new(gauge: &Gauge) -> Self {
         gauge.inc();
         Self(gauge.clone())
     }
 }
 
-impl Drop for Counted {
+impl Drop for GaugeGuard {
     fn drop(&mut self) {
         self.0.dec();
     }
@@ -125,16 +118,12 @@ mod tests {
     fn made_up_reasons_make_no_endless_series() {
         let count = |reason: String| {
             let status = serde_json::json!({"conditions": [{"type": "Ready", "status": "False", "reason": reason}]});
-            METRICS.count(
-                &Object::from_value(serde_json::json!({"kind": "Odd", "status": status})).unwrap(),
-            )
+            let object = serde_json::json!({"kind": "Odd", "status": status});
+            METRICS.count(&Object::from_value(object).unwrap())
         };
-        let all: Vec<_> = ["\"} 1\n".into()]
-            .into_iter()
-            .chain((0..999).map(|at| format!("R{at}")))
-            .map(count)
-            .collect();
-        assert_eq!(METRICS.page().matches("kind=\"Odd\"").count(), MOST_REASONS + 1);
+        let words = (0..999).map(|at| format!("R{at}"));
+        let all: Vec<_> = ["\"} 1\n".into()].into_iter().chain(words).map(count).collect();
+        assert_eq!(METRICS.page().matches("kind=\"Odd\"").count(), MAX_REASONS + 1);
         assert!(METRICS.page().contains("reason=\"Other\"} 800\n"));
         drop(all);
         assert!(METRICS.page().contains("reason=\"Other\"} 0\n"));

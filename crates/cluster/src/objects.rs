@@ -1,19 +1,19 @@
-//! One way to read objects, live or from files, so that the same code judges both.
+//! One way to read objects, live or from files, so that the same code assesses both.
 
 use std::sync::Arc;
 
 use farside_api::flux::Access;
 use farside_api::{Kind, Object, ObjectRef};
 
-use crate::{AccessError, Cluster, ClusterError, Clusters, Observer};
+use crate::{AccessError, Cluster, Clusters, Observer, Result};
 
-type Found<T> = Result<T, ClusterError>;
+type Objects = Vec<Arc<Object>>;
 
-pub trait Objects: Sized + Send + Sync {
+pub trait ObjectReader: Sized + Send + Sync {
     /// Whether an object that is not found is known not to exist.
     const COMPLETE: bool;
 
-    fn get(&self, object: &ObjectRef) -> impl Future<Output = Found<Option<Arc<Object>>>> + Send;
+    fn get(&self, object: &ObjectRef) -> impl Future<Output = Result<Option<Arc<Object>>>> + Send;
 
     /// `labels` only spares a live cluster some work: callers check what they need of it.
     fn list(
@@ -21,7 +21,7 @@ pub trait Objects: Sized + Send + Sync {
         kind: &Kind,
         namespace: &str,
         labels: &'static str,
-    ) -> impl Future<Output = Found<Vec<Arc<Object>>>> + Send;
+    ) -> impl Future<Output = Result<Objects>> + Send;
 
     /// The objects of the cluster that a Flux object of `namespace` delivers to.
     fn target(
@@ -34,26 +34,26 @@ pub trait Objects: Sized + Send + Sync {
     fn may_refer(&self, from: &ObjectRef, to: &ObjectRef) -> bool;
 
     /// The cluster, if the reader wants events and logs from it too.
-    fn witness(&self) -> Option<&Cluster> {
+    fn cluster_for_logs(&self) -> Option<&Cluster> {
         None
     }
 }
 
 /// A running cluster.
-pub struct Live<'a> {
+pub struct ClusterReader<'a> {
     clusters: &'a Clusters,
     observer: &'a Observer,
     cluster: Arc<Cluster>,
-    is_witness: bool,
+    reads_logs: bool,
 }
 
-impl<'a> Live<'a> {
+impl<'a> ClusterReader<'a> {
     pub fn hub(clusters: &'a Clusters, observer: &'a Observer) -> Self {
-        Self { clusters, observer, cluster: clusters.hub().clone(), is_witness: false }
+        Self { clusters, observer, cluster: clusters.hub().clone(), reads_logs: false }
     }
 
     pub fn with_events_and_logs(self) -> Self {
-        Self { is_witness: true, ..self }
+        Self { reads_logs: true, ..self }
     }
 
     fn is_hub(&self) -> bool {
@@ -66,19 +66,14 @@ impl<'a> Live<'a> {
     }
 }
 
-impl Objects for Live<'_> {
+impl ObjectReader for ClusterReader<'_> {
     const COMPLETE: bool = true;
 
-    async fn get(&self, object: &ObjectRef) -> Found<Option<Arc<Object>>> {
+    async fn get(&self, object: &ObjectRef) -> Result<Option<Arc<Object>>> {
         self.observer.get(&self.cluster, object).await
     }
 
-    async fn list(
-        &self,
-        kind: &Kind,
-        namespace: &str,
-        labels: &'static str,
-    ) -> Found<Vec<Arc<Object>>> {
+    async fn list(&self, kind: &Kind, namespace: &str, labels: &'static str) -> Result<Objects> {
         self.observer.list(&self.cluster, kind, namespace, labels).await
     }
 
@@ -95,22 +90,22 @@ impl Objects for Live<'_> {
         !self.is_hub() || self.clusters.trust().may_refer(from, to)
     }
 
-    fn witness(&self) -> Option<&Cluster> {
-        self.is_witness.then_some(&self.cluster)
+    fn cluster_for_logs(&self) -> Option<&Cluster> {
+        self.reads_logs.then_some(&self.cluster)
     }
 }
 
 /// Objects from files, standing for the hub and its sites alike.
 #[derive(Clone)]
-pub struct Files(Arc<[Arc<Object>]>);
+pub struct FileReader(Arc<[Arc<Object>]>);
 
-impl FromIterator<Object> for Files {
+impl FromIterator<Object> for FileReader {
     fn from_iter<I: IntoIterator<Item = Object>>(objects: I) -> Self {
         Self(objects.into_iter().map(Arc::new).collect())
     }
 }
 
-impl Files {
+impl FileReader {
     /// An object that names no namespace is in `default`, as kubectl would put it.
     fn matching(
         &self,
@@ -119,20 +114,20 @@ impl Files {
     ) -> impl DoubleEndedIterator<Item = &Arc<Object>> {
         self.0.iter().filter(move |object| {
             let found = Some(object.namespace()).filter(|n| !n.is_empty()).unwrap_or("default");
-            object.type_of().is(kind) && (namespace.is_empty() || found == namespace)
+            object.gvk().is(kind) && (namespace.is_empty() || found == namespace)
         })
     }
 }
 
-impl Objects for Files {
+impl ObjectReader for FileReader {
     const COMPLETE: bool = false;
 
-    async fn get(&self, object: &ObjectRef) -> Found<Option<Arc<Object>>> {
+    async fn get(&self, object: &ObjectRef) -> Result<Option<Arc<Object>>> {
         let mut candidates = self.matching(&object.kind, &object.namespace);
         Ok(candidates.rfind(|found| found.name() == object.name).cloned())
     }
 
-    async fn list(&self, kind: &Kind, namespace: &str, _: &'static str) -> Found<Vec<Arc<Object>>> {
+    async fn list(&self, kind: &Kind, namespace: &str, _: &'static str) -> Result<Objects> {
         Ok(self.matching(kind, namespace).cloned().collect())
     }
 

@@ -4,31 +4,37 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use farside_api::kinds::LEASE;
 use farside_api::{ObjectRef, sha256_hex};
 use jiff::Timestamp;
-use serde_json::json;
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
-use crate::lease::{HubState, LEASE, judge};
-use crate::{Cluster, ClusterError, Observer, SYSTEM_NAMESPACE};
+use crate::lease::{HubState, holder, lease_state};
+use crate::{Cluster, ClusterError, Observer, Result, SYSTEM_NAMESPACE};
 
 const LABEL: &str = "farside.dev/replica";
 const RENEW_EVERY: Duration = Duration::from_secs(30);
 /// Long, as the others learn of a death from their connections, and clocks may differ.
-const DURATION: Duration = Duration::from_secs(180);
+const LEASE_SECONDS: i32 = 180;
 
-/// Keeps this replica's Lease, and deletes those that have lapsed.
+/// Keeps this replica's Lease, and deletes those that have expired.
 pub async fn announce(cluster: &Cluster, address: &str) -> std::convert::Infallible {
     let name = format!("farside-replica-{}", &sha256_hex(address.as_bytes())[..12]);
     let renew = async || {
         let now = Timestamp::now();
-        let spec = json!({"holderIdentity": address, "leaseDurationSeconds": DURATION.as_secs(), "renewTime": format!("{now:.6}")});
-        let body = json!({"metadata": {"labels": {LABEL: "hub"}}, "spec": spec});
-        cluster
-            .apply("farside", &ObjectRef::new(LEASE, SYSTEM_NAMESPACE, &name).manifest(body))
-            .await?;
+        let mut metadata = ObjectRef::new(LEASE, SYSTEM_NAMESPACE, &name).metadata();
+        metadata.labels = Some([(LABEL.into(), "hub".into())].into());
+        let spec = LeaseSpec {
+            holder_identity: Some(address.into()),
+            lease_duration_seconds: Some(LEASE_SECONDS),
+            renew_time: Some(MicroTime(now)),
+            ..Default::default()
+        };
+        cluster.apply("farside", &Lease { metadata, spec: Some(spec) }).await?;
         for lease in cluster.list(&LEASE, SYSTEM_NAMESPACE, LABEL).await? {
-            if judge(&lease, now) != HubState::Running {
-                cluster.delete(&lease.reference()).await?;
+            if lease_state(&lease, now) != HubState::Running {
+                cluster.delete(&lease.object_ref()).await?;
             }
         }
         Ok::<_, ClusterError>(())
@@ -40,10 +46,7 @@ pub async fn announce(cluster: &Cluster, address: &str) -> std::convert::Infalli
     }
 }
 
-pub async fn addresses(
-    observer: &Observer,
-    cluster: &Arc<Cluster>,
-) -> Result<BTreeSet<String>, ClusterError> {
+pub async fn addresses(observer: &Observer, cluster: &Arc<Cluster>) -> Result<BTreeSet<String>> {
     let leases = observer.list(cluster, &LEASE, SYSTEM_NAMESPACE, LABEL).await?;
-    Ok(leases.iter().filter_map(|own| own.text("/spec/holderIdentity")).map(String::from).collect())
+    Ok(leases.iter().filter_map(|lease| holder(lease)).collect())
 }

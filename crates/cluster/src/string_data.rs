@@ -10,7 +10,7 @@ use serde_json::Value;
 pub fn fold_string_data(manifest: &Value) -> Option<Value> {
     let strings = manifest["stringData"].as_object()?;
     let has_map = manifest["data"].is_object() || manifest["data"].is_null();
-    if !ObjectRef::of_manifest(manifest).kind.is(&kinds::SECRET) || !has_map {
+    if !ObjectRef::from_manifest(manifest).kind.is(&kinds::SECRET) || !has_map {
         return None;
     }
     let mut folded = manifest.clone();
@@ -31,13 +31,9 @@ mod tests {
     #[test]
     fn strings_win_over_data_and_a_malformed_secret_is_left_alone() {
         let secret = |body| ObjectRef::new(kinds::SECRET, "n", "a").manifest(body);
-        let both = secret(
-            json!({"data": {"a": "eA==", "b": "eA=="}, "stringData": {"b": "y", "c": null}}),
-        );
-        assert_eq!(
-            fold_string_data(&both),
-            Some(secret(json!({"data": {"a": "eA==", "b": "eQ==", "c": ""}})))
-        );
+        let both = json!({"data": {"a": "eA==", "b": "eA=="}, "stringData": {"b": "y", "c": null}});
+        let folded = json!({"data": {"a": "eA==", "b": "eQ==", "c": ""}});
+        assert_eq!(fold_string_data(&secret(both)), Some(secret(folded)));
         for body in [json!({"stringData": {"a": 1}}), json!({"stringData": {"a": "x"}, "data": 1})]
         {
             assert_eq!(fold_string_data(&secret(body)), None);

@@ -3,65 +3,53 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use farside_api::gnmic::rest::{
-    Config, Entries, PROCESSORS_KEY, Section, SubscriptionConfig, TargetConfig,
-};
+use farside_api::gnmic::rest::{Config, Section, SubscriptionConfig, TargetConfig};
+use farside_api::{Result, permanent};
 use futures::future::join_all;
 use parking_lot::Mutex;
-use serde_json::Value;
 use tokio::sync::watch;
 
-use crate::board::Board;
-use crate::event::Origin;
+use crate::config::{PluginConfig, decode, unsupported};
+use crate::event::EventMeta;
 use crate::outputs::{Queue, Queues};
-use crate::settings::{decode, lacks};
-use crate::targets::{Request, Target, Wish};
+use crate::state::StateStore;
+use crate::targets::{Request, Target, TargetSubscription};
 use crate::worker::Worker;
 use crate::{input, outputs};
 
-/// An output's or an input's entry, and those of its processors.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Recipe {
-    pub entry: Value,
-    pub processors: Vec<(String, Option<Value>)>,
-}
-
-impl Recipe {
-    fn new(entry: &Value, processors: &Entries) -> Self {
-        let names =
-            entry[PROCESSORS_KEY].as_array().into_iter().flatten().filter_map(Value::as_str);
-        Self {
-            entry: entry.clone(),
-            processors: names.map(|name| (name.into(), processors.get(name).cloned())).collect(),
-        }
-    }
+/// An output or an input that runs. `sender` is an output's queue, or tells an input of its queues.
+struct Started<T> {
+    plugin: PluginConfig,
+    sender: T,
+    worker: Worker,
 }
 
 #[derive(Default)]
 struct Running {
     targets: BTreeMap<String, Target>,
-    outputs: BTreeMap<String, (Recipe, Arc<Queue>, Worker)>,
-    inputs: BTreeMap<String, (Recipe, watch::Sender<Queues>, Worker)>,
+    outputs: BTreeMap<String, Started<Arc<Queue>>>,
+    inputs: BTreeMap<String, Started<watch::Sender<Queues>>>,
 }
 
 /// What the API shows.
 #[derive(Default)]
-pub(crate) struct View {
+pub(crate) struct Snapshot {
     pub config: Config,
-    pub origins: Vec<Arc<Origin>>,
-    pub gauges: Vec<(String, Arc<outputs::Gauge>)>,
+    pub event_metas: Vec<Arc<EventMeta>>,
+    pub output_metrics: Vec<(String, Arc<outputs::OutputMetrics>)>,
 }
 
+#[derive(Default)]
 pub(crate) struct Engine {
-    pub board: Arc<Board>,
-    pub view: Mutex<Arc<View>>,
+    pub store: Arc<StateStore>,
+    pub snapshot: Mutex<Arc<Snapshot>>,
     running: tokio::sync::Mutex<Running>,
     /// What was refused at the start, which each answer repeats.
-    standing: Vec<String>,
+    startup_errors: Vec<String>,
 }
 
 /// Those that are named, or with no name, all.
-fn pick(queues: &BTreeMap<String, Arc<Queue>>, names: &[String]) -> Queues {
+fn select_queues(queues: &BTreeMap<String, Arc<Queue>>, names: &[String]) -> Queues {
     match names {
         [] => queues.values().cloned().collect(),
         names => names.iter().filter_map(|name| queues.get(name).cloned()).collect(),
@@ -69,72 +57,64 @@ fn pick(queues: &BTreeMap<String, Arc<Queue>>, names: &[String]) -> Queues {
 }
 
 impl Engine {
-    pub fn new(standing: Vec<String>) -> Self {
-        Self {
-            board: Arc::default(),
-            view: Mutex::default(),
-            running: Default::default(),
-            standing,
-        }
+    pub fn new(startup_errors: Vec<String>) -> Self {
+        Self { startup_errors, ..Self::default() }
     }
 
     /// Gives why each entry that it left out was so. After an error nothing has changed.
-    pub async fn apply(&self, config: Config) -> Result<Vec<String>, String> {
-        if config.subscriptions.is_empty()
-            && !(config.targets.is_empty() && config.tunnel_target_matches.is_empty())
-        {
-            return Err("targets need a subscription".into());
+    pub async fn apply(&self, config: Config) -> Result<Vec<String>> {
+        let has_targets = !config.targets.is_empty() || !config.tunnel_target_matches.is_empty();
+        if has_targets && config.subscriptions.is_empty() {
+            return Err(permanent!("targets need a subscription"));
         }
         if config.outputs.is_empty() && !config.inputs.is_empty() {
-            return Err("inputs need an output".into());
+            return Err(permanent!("inputs need an output"));
         }
         let running = &mut *self.running.lock().await;
-        let mut refused = self.standing.clone();
-        refused.extend(
-            config
-                .tunnel_target_matches
-                .keys()
-                .map(|name| format!("tunnel-target-matches {name}: {}", lacks("dial-in tunnels"))),
-        );
+        let mut rejected = self.startup_errors.clone();
+        for name in config.tunnel_target_matches.keys() {
+            let cause = unsupported("dial-in tunnels");
+            rejected.push(format!("tunnel-target-matches {name}: {cause}"));
+        }
 
         // A new queue fills while the output that it replaces lets go of its port.
-        let (mut queues, mut arriving) = (BTreeMap::new(), Vec::new());
-        let mut leaving = std::mem::take(&mut running.outputs);
+        let mut queues = BTreeMap::new();
+        let mut added = Vec::new();
+        let mut removed = std::mem::take(&mut running.outputs);
         for (name, entry) in &config.outputs {
-            let recipe = Recipe::new(entry, &config.processors);
-            let queue = if leaving.get(name).is_some_and(|(known, ..)| *known == recipe) {
-                running.outputs.extend(leaving.remove_entry(name));
-                running.outputs[name].1.clone()
+            let plugin = PluginConfig::new(entry, &config.processors);
+            let queue = if removed.get(name).is_some_and(|output| output.plugin == plugin) {
+                running.outputs.extend(removed.remove_entry(name));
+                running.outputs[name].sender.clone()
             } else {
-                let (queue, inbox) = Queue::new(entry);
-                arriving.push((name, recipe, queue.clone(), inbox));
+                let (queue, receiver) = Queue::new(entry);
+                added.push((name, plugin, queue.clone(), receiver));
                 queue
             };
             queues.insert(name.clone(), queue);
         }
-        let origins = self.apply_targets(running, &config, &queues, &mut refused).await;
-        self.apply_inputs(running, &config, &queues, &mut refused).await;
-        let stop = |(name, (_, _, worker)): (String, (Recipe, Arc<Queue>, Worker))| async move {
+        let event_metas = self.apply_targets(running, &config, &queues, &mut rejected).await;
+        self.apply_inputs(running, &config, &queues, &mut rejected).await;
+        let stop = |(name, Started { worker, .. }): (String, Started<Arc<Queue>>)| async move {
             worker.stop().await;
-            self.board.slot(Section::Outputs, &name).clear();
+            self.store.handle(Section::Outputs, &name).clear();
         };
-        join_all(leaving.into_iter().map(stop)).await;
-        for (name, recipe, queue, inbox) in arriving {
-            match outputs::start(recipe.clone(), inbox, self.board.slot(Section::Outputs, name))
-                .await
-            {
-                Ok(worker) => drop(running.outputs.insert(name.clone(), (recipe, queue, worker))),
-                Err(why) => refused.push(format!("outputs {name}: {why}")),
+        join_all(removed.into_iter().map(stop)).await;
+        for (name, plugin, sender, receiver) in added {
+            let handle = self.store.handle(Section::Outputs, name);
+            match outputs::start(plugin.clone(), receiver, handle).await {
+                Ok(worker) => {
+                    _ = running.outputs.insert(name.clone(), Started { plugin, sender, worker })
+                }
+                Err(cause) => rejected.push(format!("outputs {name}: {cause}")),
             }
         }
-        let gauges = running
-            .outputs
-            .iter()
-            .map(|(name, (_, queue, _))| (name.clone(), queue.gauge.clone()))
-            .collect();
-        *self.view.lock() = Arc::new(View { config, origins, gauges });
-        refused.iter().for_each(|why| tracing::warn!(?why, "refused"));
-        Ok(refused)
+        let outputs = running.outputs.iter();
+        let output_metrics =
+            outputs.map(|(name, output)| (name.clone(), output.sender.metrics.clone())).collect();
+        *self.snapshot.lock() = Arc::new(Snapshot { config, event_metas, output_metrics });
+        rejected.iter().for_each(|cause| tracing::warn!(?cause, "refused"));
+        Ok(rejected)
     }
 
     async fn apply_targets(
@@ -142,67 +122,60 @@ impl Engine {
         running: &mut Running,
         config: &Config,
         queues: &BTreeMap<String, Arc<Queue>>,
-        refused: &mut Vec<String>,
-    ) -> Vec<Arc<Origin>> {
+        rejected: &mut Vec<String>,
+    ) -> Vec<Arc<EventMeta>> {
         let mut subscriptions = BTreeMap::new();
         for (name, entry) in &config.subscriptions {
-            match decode::<SubscriptionConfig>(entry)
-                .and_then(|own| Ok((Arc::new(Request::new(&own)?), own.outputs)))
-            {
-                Ok(read) => drop(subscriptions.insert(name, read)),
-                Err(why) => refused.push(format!("subscriptions {name}: {why}")),
+            let parsed = decode::<SubscriptionConfig>(entry);
+            match parsed.and_then(|parsed| Ok((Arc::new(Request::new(&parsed)?), parsed.outputs))) {
+                Ok(parsed) => drop(subscriptions.insert(name, parsed)),
+                Err(cause) => rejected.push(format!("subscriptions {name}: {cause}")),
             }
         }
-        let (mut leaving, mut origins) = (std::mem::take(&mut running.targets), Vec::new());
+        let mut removed = std::mem::take(&mut running.targets);
+        let mut event_metas = Vec::new();
         for (name, entry) in &config.targets {
-            let (slot, known) = (self.board.slot(Section::Targets, name), leaving.remove(name));
-            let read = decode::<TargetConfig>(entry).and_then(|own| {
-                let names: Vec<_> = if own.subscriptions.is_empty() {
-                    config.subscriptions.keys().collect()
-                } else {
-                    own.subscriptions.iter().collect()
+            let handle = self.store.handle(Section::Targets, name);
+            let existing = removed.remove(name);
+            let parsed = decode::<TargetConfig>(entry).and_then(|target| {
+                let names: Vec<_> = match &target.subscriptions[..] {
+                    [] => config.subscriptions.keys().collect(),
+                    names => names.iter().collect(),
                 };
-                let wish = |wanted: &String| {
-                    let (request, outputs) = subscriptions.get(wanted)?;
-                    let fresh = || {
-                        Arc::new(Origin {
-                            source: name.clone(),
-                            subscription: wanted.as_str().into(),
-                            tags: own.event_tags.clone(),
-                            ..Origin::default()
-                        })
+                let mut desired = BTreeMap::new();
+                for key in names {
+                    let Some((request, outputs)) = subscriptions.get(key) else { continue };
+                    let old = existing.as_ref().and_then(|existing| existing.meta(key));
+                    let meta = match old {
+                        Some(old) if old.tags == target.event_tags => old,
+                        _ => Arc::new(EventMeta::new(name.clone(), key, target.event_tags.clone())),
                     };
-                    let origin = known
-                        .as_ref()
-                        .and_then(|known| known.origin(wanted))
-                        .filter(|old| old.tags == own.event_tags)
-                        .unwrap_or_else(fresh);
-                    origins.push(origin.clone());
-                    let queues =
-                        pick(queues, if outputs.is_empty() { &own.outputs } else { outputs });
-                    Some((wanted.clone(), Wish { request: request.clone(), origin, queues }))
-                };
-                let wishes: BTreeMap<_, _> = names.into_iter().filter_map(wish).collect();
-                if wishes.is_empty() {
-                    return Err("each of its subscriptions is missing, or was refused".into());
+                    event_metas.push(meta.clone());
+                    let outputs = if outputs.is_empty() { &target.outputs } else { outputs };
+                    let queues = select_queues(queues, outputs);
+                    let request = request.clone();
+                    desired.insert(key.clone(), TargetSubscription { request, meta, queues });
                 }
-                Ok((own, wishes))
+                if desired.is_empty() {
+                    return Err(permanent!("each of its subscriptions is missing, or was refused"));
+                }
+                Ok((target, desired))
             });
-            match Target::update(known, name, read, &slot).await {
+            match Target::update(existing, name, parsed, &handle).await {
                 Ok(target) => drop(running.targets.insert(name.clone(), target)),
-                Err(why) => {
-                    refused.push(format!("targets {name}: {why}"));
-                    slot.report(Some(why));
+                Err(cause) => {
+                    rejected.push(format!("targets {name}: {cause}"));
+                    handle.report(Some(cause.to_string()));
                 }
             }
         }
-        join_all(leaving.into_values().map(Target::stop)).await;
-        let before = self.view.lock().clone();
+        join_all(removed.into_values().map(Target::stop)).await;
+        let before = self.snapshot.lock().clone();
         for name in before.config.targets.keys().filter(|name| !config.targets.contains_key(*name))
         {
-            self.board.slot(Section::Targets, name).clear();
+            self.store.handle(Section::Targets, name).clear();
         }
-        origins
+        event_metas
     }
 
     async fn apply_inputs(
@@ -210,32 +183,32 @@ impl Engine {
         running: &mut Running,
         config: &Config,
         queues: &BTreeMap<String, Arc<Queue>>,
-        refused: &mut Vec<String>,
+        rejected: &mut Vec<String>,
     ) {
-        let recipe = |entry| Recipe::new(entry, &config.processors);
+        let plugin = |entry| PluginConfig::new(entry, &config.processors);
         for (name, input) in std::mem::take(&mut running.inputs) {
-            if config.inputs.get(&name).is_some_and(|entry| recipe(entry) == input.0) {
+            if config.inputs.get(&name).is_some_and(|entry| plugin(entry) == input.plugin) {
                 running.inputs.insert(name, input);
             } else {
-                input.2.stop().await;
-                self.board.slot(Section::Inputs, &name).clear();
+                input.worker.stop().await;
+                self.store.handle(Section::Inputs, &name).clear();
             }
         }
         for (name, entry) in &config.inputs {
-            let queues =
-                pick(queues, &decode::<Vec<String>>(&entry["outputs"]).unwrap_or_default());
-            if let Some((_, sender, _)) = running.inputs.get(name) {
-                sender.send_replace(queues);
+            let outputs: Vec<String> = decode(&entry["outputs"]).unwrap_or_default();
+            let queues = select_queues(queues, &outputs);
+            if let Some(input) = running.inputs.get(name) {
+                input.sender.send_replace(queues);
                 continue;
             }
             let (sender, receiver) = watch::channel(queues);
-            match input::start(recipe(entry), receiver, self.board.slot(Section::Inputs, name))
-                .await
-            {
+            let plugin = plugin(entry);
+            let handle = self.store.handle(Section::Inputs, name);
+            match input::start(plugin.clone(), receiver, handle).await {
                 Ok(worker) => {
-                    drop(running.inputs.insert(name.clone(), (recipe(entry), sender, worker)))
+                    _ = running.inputs.insert(name.clone(), Started { plugin, sender, worker })
                 }
-                Err(why) => refused.push(format!("inputs {name}: {why}")),
+                Err(cause) => rejected.push(format!("inputs {name}: {cause}")),
             }
         }
     }

@@ -5,19 +5,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_nats::connection::State;
+use farside_api::{Result, permanent, transient};
 use futures::{FutureExt, StreamExt};
 use tokio::sync::watch;
 use tokio::task::unconstrained;
 
-use crate::board::Slot;
-use crate::engine::Recipe;
-use crate::event::{Event, Origin};
+use crate::config::{PluginConfig, unsupported};
+use crate::event::{Event, EventMeta};
 use crate::gnmi::{MAX_MESSAGE_BYTES, SubscribeResponse};
-use crate::losses::Losses;
+use crate::losses::LossTracker;
 use crate::nats::Nats;
 use crate::outputs::{Message, Queues};
 use crate::processors::Processors;
-use crate::settings::lacks;
+use crate::state::StateHandle;
 use crate::worker::Worker;
 
 struct Input {
@@ -27,24 +27,24 @@ struct Input {
     is_proto: bool,
     processors: Processors,
     queues: watch::Receiver<Queues>,
-    slot: Slot,
+    handle: StateHandle,
 }
 
 pub(crate) async fn start(
-    recipe: Recipe,
+    plugin: PluginConfig,
     queues: watch::Receiver<Queues>,
-    slot: Slot,
-) -> Result<Worker, String> {
+    handle: StateHandle,
+) -> Result<Worker> {
     let prepare = move || {
-        let (processors, mut keys) = Processors::of(&recipe)?;
+        let (processors, mut keys) = Processors::new(&plugin)?;
         match keys.text("type", "")?.as_str() {
             "nats" => keys.take::<Vec<String>>("outputs")?,
-            other => return Err(lacks(&format!("the type {other:?}"))),
+            other => return Err(unsupported(&format!("the type {other:?}"))),
         };
         let is_proto = match keys.text("format", "event")?.to_lowercase().as_str() {
             "event" => false,
             "proto" => true,
-            _ => return Err("format: it must be event or proto".into()),
+            _ => return Err(permanent!("format: it must be event or proto")),
         };
         let input = Input {
             nats: Nats::read(&mut keys)?,
@@ -53,14 +53,14 @@ pub(crate) async fn start(
             is_proto,
             processors,
             queues,
-            slot,
+            handle,
         };
         keys.finish()?;
         let run = async move {
             loop {
-                let Err(why) = input.listen().await;
-                input.slot.report(Some(why));
-                tokio::time::sleep(input.nats.pause).await;
+                let Err(cause) = input.listen().await;
+                input.handle.report(Some(cause.to_string()));
+                tokio::time::sleep(input.nats.interval).await;
             }
         };
         Ok(run.boxed_local())
@@ -78,64 +78,66 @@ impl Input {
             return Some((Event::read_all(payload)?, 0));
         }
         // As an output with a subject-prefix names it.
-        let origin = match subject.splitn(3, '.').collect::<Vec<_>>()[..] {
-            [_, source, name] => Origin {
-                source: source.replace('-', "."),
-                subscription: name.into(),
-                ..Origin::default()
-            },
-            _ => Origin::default(),
+        let meta = match subject.splitn(3, '.').collect::<Vec<_>>()[..] {
+            [_, source, name] => EventMeta::new(source.replace('-', "."), name, [].into()),
+            _ => EventMeta::default(),
         };
-        Some(origin.events(SubscribeResponse::read(payload)?.update.unwrap_or_default()))
+        Some(meta.events(SubscribeResponse::read(payload)?.update.unwrap_or_default()))
     }
 
-    fn pass_on(&self, mut events: Vec<Event>, lost: u64) {
+    fn forward(&self, mut events: Vec<Event>, lost: u64) {
         self.processors.apply(&mut events);
-        let (weight, events) = (events.iter().map(Event::weight).sum(), Arc::new(events));
+        let bytes = events.iter().map(Event::estimated_bytes).sum();
+        let events = Arc::new(events);
         for queue in self.queues.borrow().iter() {
-            queue.gauge.lost.fetch_add(lost, Relaxed);
+            queue.metrics.lost.fetch_add(lost, Relaxed);
             if !events.is_empty() {
-                queue.offer(Message::Events(events.clone()), weight);
+                queue.try_send(Message::Events(events.clone()), bytes);
             }
         }
     }
 
-    async fn listen(&self) -> Result<std::convert::Infallible, String> {
-        let (client, subject) = (self.nats.connect().await?, self.subject.clone());
+    async fn listen(&self) -> Result<std::convert::Infallible> {
+        let client = self.nats.connect().await?;
+        let subject = self.subject.clone();
         let messages = if self.group.is_empty() {
             client.subscribe(subject).await
         } else {
             client.queue_subscribe(subject, self.group.clone()).await
         };
-        let mut messages = messages.map_err(|error| format!("cannot subscribe: {error}"))?;
+        let mut messages = messages.map_err(|error| transient!("cannot subscribe: {error}"))?;
         let _ = client.flush().await;
-        let (mut look, mut is_unread) = (tokio::time::interval(Duration::from_secs(1)), false);
-        let (counts, mut taken, mut gaps) = (client.statistics(), 0, Losses::default());
+        let mut ticks = tokio::time::interval(Duration::from_secs(1));
+        let mut is_undecodable = false;
+        let counts = client.statistics();
+        let mut received = 0;
+        let mut gaps = LossTracker::default();
         loop {
             tokio::select! {
                 biased;
                 // The client reads on this thread, with no limit of bytes. If all that it has read
                 // is dealt with before it reads again, a backlog stays at the server.
                 message = unconstrained(messages.next()) => {
-                    let message = message.ok_or("NATS ended the subscription")?;
+                    let message = message.ok_or_else(|| transient!("NATS ended the subscription"))?;
                     let read = self.read(&message.subject, &message.payload);
-                    (is_unread, taken) = (read.is_none(), taken + 1);
+                    is_undecodable = read.is_none();
+                    received += 1;
                     let (events, lost) = read.unwrap_or((Vec::new(), 1));
-                    self.pass_on(events, lost);
+                    self.forward(events, lost);
                 }
-                _ = look.tick() => {
-                    let dropped = counts.in_messages.load(Relaxed).saturating_sub(taken);
+                _ = ticks.tick() => {
+                    let dropped = counts.in_messages.load(Relaxed).saturating_sub(received);
                     let reconnections = counts.connects.load(Relaxed).saturating_sub(1);
-                    let fault = match client.connection_state() {
+                    let error = match client.connection_state() {
                         State::Connected if gaps.are_recent(dropped + reconnections) => {
                             Some("it fell behind or was cut off, and may have missed messages")
                         }
                         State::Connected => {
-                            is_unread.then_some("its last message was too large, or not in its format")
+                            is_undecodable.then_some("its last message was too large, or not in its format")
                         }
                         _ => Some("the connection to NATS was lost"),
                     };
-                    self.slot.report(fault.map(Into::into));
+                    self.handle.report(error.map(Into::into));
                 }
             }
         }

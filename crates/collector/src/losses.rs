@@ -4,20 +4,20 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-const MEMORY: Duration = Duration::from_secs(30);
+const REPORT_FOR: Duration = Duration::from_secs(30);
 
 /// Follows one count of losses.
 #[derive(Default)]
-pub(crate) struct Losses {
+pub(crate) struct LossTracker {
     seen: u64,
     last: Option<Instant>,
 }
 
-impl Losses {
+impl LossTracker {
     pub fn are_recent(&mut self, count: u64) -> bool {
         if std::mem::replace(&mut self.seen, count) != count {
             self.last = Some(Instant::now());
         }
-        self.last.is_some_and(|since| since.elapsed() < MEMORY)
+        self.last.is_some_and(|since| since.elapsed() < REPORT_FOR)
     }
 }

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use async_nats::{Client, ConnectOptions, ServerAddr};
-use farside_api::gnmic::Span;
+use farside_api::gnmic::GnmicDuration;
+use farside_api::{Result, permanent, transient};
 
-use crate::settings::Keys;
-use crate::tls::{Limits, TlsFiles};
+use crate::config::ConfigKeys;
+use crate::tls::{TlsFiles, TlsLimits};
 
 /// Enough for what the client usually reads in one turn. It drops the rest.
-const MOST_UNREAD_MESSAGES: usize = 1 << 20;
+const MAX_UNREAD_MESSAGES: usize = 1 << 20;
 
 pub(crate) struct Nats {
     servers: Vec<ServerAddr>,
@@ -17,17 +18,16 @@ pub(crate) struct Nats {
     password: String,
     tls: Option<TlsFiles>,
     /// Between tries.
-    pub pause: Duration,
+    pub interval: Duration,
 }
 
 impl Nats {
-    pub fn read(keys: &mut Keys) -> Result<Self, String> {
-        let servers: Result<Vec<ServerAddr>, _> = keys
-            .text("address", "localhost:4222")?
-            .split(',')
-            .map(|own| own.trim().parse())
-            .collect();
-        let servers = servers.map_err(|_| "address: it must be like nats://HOST:4222")?;
+    pub fn read(keys: &mut ConfigKeys) -> Result<Self> {
+        let address = keys.text("address", "localhost:4222")?;
+        let servers: Result<Vec<ServerAddr>, _> =
+            address.split(',').map(|server| server.trim().parse()).collect();
+        let servers =
+            servers.map_err(|_| permanent!("address: it must be like nats://HOST:4222"))?;
         let in_address = |part: fn(&ServerAddr) -> Option<&str>| {
             servers.iter().find_map(part).unwrap_or_default()
         };
@@ -35,28 +35,28 @@ impl Nats {
             username: keys.text("username", in_address(ServerAddr::username))?,
             password: keys.text("password", in_address(ServerAddr::password))?,
             tls: keys.take("tls")?,
-            pause: Span::or(keys.take("connect-time-wait")?, 2),
+            interval: GnmicDuration::or(keys.take("connect-time-wait")?, 2),
             servers,
         })
     }
 
     /// Once made, it connects again by itself.
-    pub async fn connect(&self) -> Result<Client, String> {
-        let pause = self.pause;
-        let mut options =
-            ConnectOptions::new().name("farside").ping_interval(Duration::from_secs(10));
-        options = options
-            .subscription_capacity(MOST_UNREAD_MESSAGES)
-            .reconnect_delay_callback(move |tries| if tries > 1 { pause } else { Duration::ZERO });
+    pub async fn connect(&self) -> Result<Client> {
+        let interval = self.interval;
+        let delay = move |tries| if tries > 1 { interval } else { Duration::ZERO };
+        let mut options = ConnectOptions::new()
+            .name("farside")
+            .ping_interval(Duration::from_secs(10))
+            .subscription_capacity(MAX_UNREAD_MESSAGES)
+            .reconnect_delay_callback(delay);
         if !self.username.is_empty() {
             options = options.user_and_password(self.username.clone(), self.password.clone());
         }
         if let Some(files) = &self.tls {
-            options = options.require_tls(true).tls_client_config(files.client(Limits::default())?);
+            options =
+                options.require_tls(true).tls_client_config(files.client(TlsLimits::default())?);
         }
-        options
-            .connect(&self.servers)
-            .await
-            .map_err(|error| format!("cannot connect to NATS: {error}"))
+        let client = options.connect(&self.servers).await;
+        client.map_err(|error| transient!("cannot connect to NATS: {error}"))
     }
 }

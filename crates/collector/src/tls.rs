@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use farside_api::{Error, Result, permanent, transient};
 use farside_link::tls::{any_server, provider};
 use serde::Deserialize;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -10,9 +11,9 @@ use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::version::{TLS12, TLS13};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use crate::settings::lacks;
+use crate::config::unsupported;
 
-const REVIEW: std::time::Duration = std::time::Duration::from_secs(5);
+const RELOAD_INTERVAL: std::time::Duration = std::time::Duration::from_secs(5);
 
 type Contents = [Option<Vec<u8>>; 3];
 
@@ -39,22 +40,22 @@ pub(crate) enum ClientAuth {
 
 /// The versions and ciphers that a client may use.
 #[derive(Default)]
-pub(crate) struct Limits<'a> {
-    pub least: &'a str,
-    pub most: &'a str,
+pub(crate) struct TlsLimits<'a> {
+    pub min_version: &'a str,
+    pub max_version: &'a str,
     pub ciphers: &'a [String],
 }
 
-fn certificates(file: &str) -> Result<Vec<CertificateDer<'static>>, String> {
+fn certificates(file: &str) -> Result<Vec<CertificateDer<'static>>> {
     let all: Result<Vec<_>, _> = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
-    match all.map_err(|error| format!("cannot read {file}: {error}"))? {
-        none if none.is_empty() => Err(format!("{file} holds no certificate in PEM")),
+    match all.map_err(|error| transient!("cannot read {file}: {error}"))? {
+        none if none.is_empty() => Err(permanent!("{file} holds no certificate in PEM")),
         all => Ok(all),
     }
 }
 
 impl TlsFiles {
-    fn roots(&self) -> Result<Arc<RootCertStore>, String> {
+    fn roots(&self) -> Result<Arc<RootCertStore>> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match self.ca_file.as_str() {
             "" => rustls_native_certs::load_native_certs().certs,
@@ -63,26 +64,28 @@ impl TlsFiles {
         Ok(roots.into())
     }
 
-    fn key(&self) -> Result<PrivateKeyDer<'static>, String> {
+    fn key(&self) -> Result<PrivateKeyDer<'static>> {
         PrivateKeyDer::from_pem_file(&self.key_file)
-            .map_err(|_| format!("cannot read a private key in PEM from {:?}", self.key_file))
+            .map_err(|_| transient!("cannot read a private key in PEM from {:?}", self.key_file))
     }
 
-    pub fn client(&self, Limits { least, most, ciphers }: Limits) -> Result<ClientConfig, String> {
+    pub fn client(&self, limits: TlsLimits) -> Result<ClientConfig> {
+        let TlsLimits { min_version, max_version, ciphers } = limits;
         let mut versions = vec![("1.2", &TLS12), ("1.3", &TLS13)];
-        versions.retain(|(name, _)| *name >= least && (most.is_empty() || *name <= most));
+        versions.retain(|(name, _)| {
+            *name >= min_version && (max_version.is_empty() || *name <= max_version)
+        });
         let mut provider = (*provider()).clone();
         // As in Go, the list has no say in TLS 1.3.
-        provider.cipher_suites.retain(|own| {
-            ciphers.is_empty()
-                || own.tls13().is_some()
-                || ciphers.contains(&format!("{:?}", own.suite()))
+        provider.cipher_suites.retain(|suite| {
+            let name = format!("{:?}", suite.suite());
+            ciphers.is_empty() || suite.tls13().is_some() || ciphers.contains(&name)
         });
-        let builder = ClientConfig::builder_with_provider(provider.into())
-            .with_protocol_versions(&versions.iter().map(|(_, own)| *own).collect::<Vec<_>>())
-            .map_err(|_| {
-                lacks("TLS before 1.2, and ciphers other than ECDHE with GCM or ChaCha20")
-            })?;
+        let versions: Vec<_> = versions.into_iter().map(|(_, version)| version).collect();
+        let builder = ClientConfig::builder_with_provider(provider.into());
+        let builder = builder.with_protocol_versions(&versions).map_err(|_| {
+            unsupported("TLS before 1.2, and ciphers other than ECDHE with GCM or ChaCha20")
+        })?;
         let builder = match self.skip_verify {
             true => builder.dangerous().with_custom_certificate_verifier(any_server()),
             false => builder.with_root_certificates(self.roots()?),
@@ -92,7 +95,7 @@ impl TlsFiles {
         }
         builder
             .with_client_auth_cert(certificates(&self.cert_file)?, self.key()?)
-            .map_err(|error| format!("{}: {error}", self.cert_file))
+            .map_err(|error| permanent!("{}: {error}", self.cert_file))
     }
 
     pub fn contents(&self) -> Contents {
@@ -100,11 +103,11 @@ impl TlsFiles {
     }
 
     /// Waits until the files have changed, and agree with each other.
-    pub async fn renewed(&self, known: &Contents) -> (Contents, ServerConfig) {
+    pub async fn renewed(&self, previous: &Contents) -> (Contents, ServerConfig) {
         loop {
-            tokio::time::sleep(REVIEW).await;
+            tokio::time::sleep(RELOAD_INTERVAL).await;
             let now = self.contents();
-            if now != *known
+            if now != *previous
                 && let Ok(config) = self.server()
             {
                 return (now, config);
@@ -112,28 +115,26 @@ impl TlsFiles {
         }
     }
 
-    pub fn server(&self) -> Result<ServerConfig, String> {
+    pub fn server(&self) -> Result<ServerConfig> {
         let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .map_err(|error| error.to_string())?;
+            .map_err(Error::permanent)?;
         let builder = match (self.client_auth, self.ca_file.is_empty()) {
             (ClientAuth::Unset, true) => builder.with_no_client_auth(),
-            (_, true) => return Err("client-auth needs a ca-file".into()),
+            (_, true) => return Err(permanent!("client-auth needs a ca-file")),
             (mode, false) => {
-                let verifier =
+                let mut verifier =
                     WebPkiClientVerifier::builder_with_provider(self.roots()?, provider());
-                let verifier = if matches!(mode, ClientAuth::VerifyIfGiven) {
-                    verifier.allow_unauthenticated()
-                } else {
-                    verifier
-                };
-                builder.with_client_cert_verifier(
-                    verifier.build().map_err(|error| format!("{}: {error}", self.ca_file))?,
-                )
+                if matches!(mode, ClientAuth::VerifyIfGiven) {
+                    verifier = verifier.allow_unauthenticated();
+                }
+                let verifier =
+                    verifier.build().map_err(|error| permanent!("{}: {error}", self.ca_file))?;
+                builder.with_client_cert_verifier(verifier)
             }
         };
         builder
             .with_single_cert(certificates(&self.cert_file)?, self.key()?)
-            .map_err(|error| format!("{}: {error}", self.cert_file))
+            .map_err(|error| permanent!("{}: {error}", self.cert_file))
     }
 }

@@ -31,7 +31,8 @@ function draw() {
 
 async function follow() {
   following?.abort();
-  const { signal } = (following = new AbortController());
+  following = new AbortController();
+  const { signal } = following;
   [page, answer, fault, refusal] = [location.pathname.slice(1) || "fleet"];
   for (const link of document.querySelectorAll("nav a")) {
     const section = /^(rollout|telemetry)/.exec(page)?.[0] ?? "fleet";
@@ -52,7 +53,10 @@ async function follow() {
       }
     } catch (error) {
       if (signal.aborted) return;
-      fault = error instanceof TypeError && /fetch|network|load/i.test(error.message) ? "The console does not answer; is `farside console` still running?" : String(error);
+      fault =
+        error instanceof TypeError && /fetch|network|load/i.test(error.message)
+          ? "The console does not answer; is `farside console` still running?"
+          : String(error);
     }
     tick();
   }
@@ -79,7 +83,8 @@ document.addEventListener("click", async (event) => {
 });
 
 main.addEventListener("input", ({ target }) => {
-  if (target.name === "site") return target.list.querySelector(`[value="${CSS.escape(target.value)}"]`) && go(`/telemetry/${target.value}`);
+  if (target.name === "site")
+    return target.list.querySelector(`[value="${CSS.escape(target.value)}"]`) && go(`/telemetry/${target.value}`);
   const query = new URLSearchParams(location.search);
   target.value ? query.set(target.name, target.value) : query.delete(target.name);
   history.replaceState(null, "", query.size ? `?${query}` : location.pathname);
@@ -98,7 +103,14 @@ document.addEventListener("keydown", (event) => {
   const cells = [...target.parentNode.children];
   const [at, across] = [cells.indexOf(target), cells.findIndex((cell) => cell.offsetTop > cells[0].offsetTop)];
   const down = across < 0 ? cells.length : across;
-  const to = { ArrowLeft: at - 1, ArrowRight: at + 1, ArrowUp: at - down, ArrowDown: at + down, Home: 0, End: cells.length - 1 }[key];
+  const to = {
+    ArrowLeft: at - 1,
+    ArrowRight: at + 1,
+    ArrowUp: at - down,
+    ArrowDown: at + down,
+    Home: 0,
+    End: cells.length - 1,
+  }[key];
   if (to === undefined) return;
   event.preventDefault();
   cells[to]?.focus();

@@ -14,15 +14,17 @@ export function h(tag, attributes, ...children) {
 // Changes only what differs, so that an update moves neither the focus nor what is being typed.
 export function morph(shown, wanted) {
   const [old, fresh] = [[...shown.childNodes], [...wanted.childNodes]];
-  old.slice(fresh.length).forEach((node) => node.remove());
+  for (const node of old.slice(fresh.length)) node.remove();
   fresh.forEach((node, at) => {
     const there = old[at];
     if (!there) shown.append(node);
     // A button that means something else must not inherit the focus, and a key press with it.
-    else if (there.nodeName !== node.nodeName || there.dataset?.action !== node.dataset?.action) there.replaceWith(node);
-    else if (node.nodeType === Node.TEXT_NODE) there.data === node.data || (there.data = node.data);
-    else if (!there.isEqualNode(node)) {
-      there.getAttributeNames().filter((name) => !node.hasAttribute(name)).forEach((name) => there.removeAttribute(name));
+    else if (there.nodeName !== node.nodeName || there.dataset?.action !== node.dataset?.action)
+      there.replaceWith(node);
+    else if (node.nodeType === Node.TEXT_NODE) {
+      if (there.data !== node.data) there.data = node.data;
+    } else if (!there.isEqualNode(node)) {
+      for (const name of there.getAttributeNames()) if (!node.hasAttribute(name)) there.removeAttribute(name);
       for (const { name, value } of node.attributes) there.setAttribute(name, value);
       morph(there, node);
     }
@@ -30,7 +32,11 @@ export function morph(shown, wanted) {
 }
 
 export function span(seconds) {
-  const [size, unit] = [[172800, "d"], [7200, "h"], [120, "min"]].find(([least]) => seconds >= least) ?? [2, "s"];
+  const [size, unit] = [
+    [172800, "d"],
+    [7200, "h"],
+    [120, "min"],
+  ].find(([least]) => seconds >= least) ?? [2, "s"];
   return `${Math.max(0, Math.floor(seconds / (size / 2)))} ${unit}`;
 }
 
@@ -41,7 +47,28 @@ export const ago = (time) => time && h("time", { datetime: time, title: time }, 
 
 export function table(header, rows, none) {
   if (!rows.length) return h("p", { class: "quiet" }, none);
-  return h("table", {},
-    h("thead", {}, h("tr", {}, header.map((name) => h("th", { scope: "col" }, name)))),
-    h("tbody", {}, rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell))))));
+  return h(
+    "table",
+    {},
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        header.map((name) => h("th", { scope: "col" }, name)),
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      rows.map((row) =>
+        h(
+          "tr",
+          {},
+          row.map((cell) => h("td", {}, cell)),
+        ),
+      ),
+    ),
+  );
 }

@@ -57,22 +57,18 @@ impl Guard {
     }
 
     fn refusal(&self, request: &Request) -> Option<(StatusCode, &'static str)> {
-        let text = |name| {
-            request.headers().get(name).map(|own: &HeaderValue| own.to_str().unwrap_or_default())
-        };
-        let (host, path) = (text(header::HOST).unwrap_or_default(), request.uri().path());
+        let text = |name| Some(request.headers().get(name)?.to_str().unwrap_or_default());
+        let host = text(header::HOST).unwrap_or_default();
+        let path = request.uri().path();
         if !["127.0.0.1", "localhost"].iter().any(|name| host == format!("{name}:{}", self.port)) {
-            return Some((
-                StatusCode::FORBIDDEN,
-                "The console answers only to its address on loopback.",
-            ));
+            let message = "The console answers only to its address on loopback.";
+            return Some((StatusCode::FORBIDDEN, message));
         }
-        if text(header::ORIGIN)
-            .map_or(request.method() != Method::GET, |own| own != format!("http://{host}"))
-        {
+        let is_foreign = |origin| origin != format!("http://{host}");
+        if text(header::ORIGIN).map_or(request.method() != Method::GET, is_foreign) {
             return Some((StatusCode::FORBIDDEN, "The console answers only to its own pages."));
         }
-        let key = text(header::AUTHORIZATION).and_then(|own| own.strip_prefix("Bearer "));
+        let key = text(header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
         let is_known =
             key.is_some_and(|key| self.keys.lock().contains(&sha256_hex(key.as_bytes())));
         (path.starts_with("/api") && path != SESSION && !is_known).then_some((
@@ -91,8 +87,7 @@ pub(crate) async fn check(
         Some(refusal) => refusal.into_response(),
         None => next.run(request).await,
     };
-    response
-        .headers_mut()
-        .extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    let headers = HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value)));
+    response.headers_mut().extend(headers);
     response
 }

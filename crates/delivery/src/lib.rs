@@ -1,20 +1,20 @@
 //! The embedded engine for Flux's API.
 //!
-//! `driver` holds what every kind shares: decoding, suspension, finalizers, timers and conditions.
-//! `source`, `kustomization` and `release` each supply the work of one kind.
+//! `controller` holds what every kind shares: decoding, suspension, finalizers, timers and
+//! conditions. `source`, `kustomization` and `release` hold the reconcilers.
 
+mod context;
+mod controller;
 mod dependencies;
-mod driver;
-mod fetcher;
-mod fields;
-mod halt;
+mod error;
 mod kustomization;
 mod ordering;
-mod pass;
 mod release;
 mod source;
+mod status;
 mod target;
 mod tool;
+mod unsupported_fields;
 mod wait;
 
 use std::sync::Arc;
@@ -22,18 +22,18 @@ use std::sync::Arc;
 use farside_api::kinds;
 use farside_artifacts::Store;
 use farside_cluster::{Cluster, ClusterError, Clusters, Observer};
-
-pub use fetcher::Fetcher;
+pub use kustomization::kustomize_build;
 pub use release::{post_render, preview};
 pub use tool::Tools;
 
+/// What all the reconcilers share.
 struct Engine {
     clusters: Arc<Clusters>,
     store: Store,
-    losses: source::Losses,
-    last_passes: ordering::LastPasses,
+    lost_artifacts: source::LostArtifacts,
+    last_reconciles: ordering::LastReconciles,
     tools: Tools,
-    web: source::Web,
+    fetcher: farside_fetch::Fetcher,
 }
 
 /// Reconciles all of Flux's kinds, until dropped.
@@ -42,16 +42,16 @@ pub async fn run(clusters: Arc<Clusters>, store: Store, tools: Tools) {
         clusters,
         store,
         tools,
-        losses: Default::default(),
-        last_passes: Default::default(),
-        web: Default::default(),
+        lost_artifacts: Default::default(),
+        last_reconciles: Default::default(),
+        fetcher: Default::default(),
     });
     tokio::join!(
-        driver::run::<source::GitRepository>(&engine),
-        driver::run::<source::HelmRepository>(&engine),
-        driver::run::<source::OciRepository>(&engine),
-        driver::run::<kustomization::Kustomization>(&engine),
-        driver::run::<release::HelmRelease>(&engine),
+        controller::run::<source::GitRepositoryReconciler>(engine.clone()),
+        controller::run::<source::HelmRepositoryReconciler>(engine.clone()),
+        controller::run::<source::OciRepositoryReconciler>(engine.clone()),
+        controller::run::<kustomization::KustomizationReconciler>(engine.clone()),
+        controller::run::<release::HelmReleaseReconciler>(engine.clone()),
     );
 }
 
@@ -60,7 +60,6 @@ pub async fn flux_is_deployed(
     observer: &Observer,
     cluster: &Arc<Cluster>,
 ) -> Result<bool, ClusterError> {
-    let deployed =
-        observer.list(cluster, &kinds::DEPLOYMENT, "", "app.kubernetes.io/part-of=flux").await?;
-    Ok(!deployed.is_empty())
+    let selector = "app.kubernetes.io/part-of=flux";
+    Ok(!observer.list(cluster, &kinds::DEPLOYMENT, "", selector).await?.is_empty())
 }

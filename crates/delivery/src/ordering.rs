@@ -12,46 +12,44 @@ use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::{Observer, Signal};
 use parking_lot::Mutex;
 
-use crate::driver::Status;
-use crate::halt::Halt;
-use crate::pass::Pass;
-
-/// The objects on the hub that one pass has read.
-pub(crate) type Reads = BTreeMap<ObjectRef, Option<Arc<Object>>>;
+use crate::context::{Context, Reads};
+use crate::error::{ReconcileError, ReconcileResult};
+use crate::status::FluxStatus;
 
 /// What each Kustomization and HelmRelease last acted on, by its uid.
 #[derive(Default)]
-pub(crate) struct LastPasses(Mutex<HashMap<String, Entry>>);
+pub(crate) struct LastReconciles(Mutex<HashMap<String, Entry>>);
 
 #[derive(Default)]
 struct Entry {
-    last: Option<Arc<LastPass>>,
+    last: Option<Arc<LastReconcile>>,
     /// The uid of the object that it is deferred for.
     waits_for: Option<String>,
     changed: Signal,
 }
 
-struct LastPass {
+struct LastReconcile {
     generation: i64,
-    /// Its resourceVersion, with the status of that pass.
+    /// Its resourceVersion, with the status of that reconcile.
     version: Option<u128>,
     reads: Vec<(ObjectRef, Option<u128>)>,
 }
 
 fn version_of(found: Option<&Object>) -> Option<u128> {
-    found?.version()
+    found?.resource_version()
 }
 
-impl LastPasses {
-    /// `generation` is the one that the pass acted on, and `stored` the object as it left it.
+impl LastReconciles {
+    /// `generation` is the one that the reconcile acted on, and `stored` the object as it left it.
     pub fn record(&self, generation: i64, stored: &Object, reads: &Reads) {
         let reads = reads.iter().map(|(name, found)| (name.clone(), version_of(found.as_deref())));
-        let last = LastPass { generation, version: stored.version(), reads: reads.collect() };
+        let version = stored.resource_version();
+        let last = LastReconcile { generation, version, reads: reads.collect() };
         let mut entries = self.0.lock();
         let entry = entries.entry(stored.uid().into()).or_default();
         entry.last = Some(last.into());
         entry.waits_for = None;
-        entry.changed.raise();
+        entry.changed.notify();
     }
 
     /// It has work to do that none of its inputs shows.
@@ -60,13 +58,13 @@ impl LastPasses {
     }
 
     pub fn forget(&self, object: &Object) {
-        self.0.lock().remove(object.uid()).inspect(|entry| entry.changed.raise());
+        self.0.lock().remove(object.uid()).inspect(|entry| entry.changed.notify());
     }
 
-    fn follow(&self, observer: &Observer, object: &Object) -> Option<Arc<LastPass>> {
+    fn subscribe(&self, observer: &Observer, object: &Object) -> Option<Arc<LastReconcile>> {
         let mut entries = self.0.lock();
         let entry = entries.entry(object.uid().into()).or_default();
-        observer.follow(&entry.changed);
+        observer.subscribe(&entry.changed);
         entry.last.clone()
     }
 
@@ -83,50 +81,49 @@ impl LastPasses {
     }
 }
 
-impl<S: Status> Pass<'_, S> {
-    /// Defers this pass until the status of `other` describes all that `other` reads.
-    pub async fn wait_until_reconciled(&self, other: &Object) -> Result<(), Halt> {
+impl<S: FluxStatus> Context<'_, S> {
+    /// Defers this reconcile until the status of `other` describes all that `other` reads.
+    pub async fn wait_until_reconciled(&self, other: &Object) -> ReconcileResult<()> {
         if other.is_suspended() {
             return Ok(());
         }
-        let passes = &self.engine.last_passes;
-        let last = passes.follow(self.observer, other);
+        let reconciles = &self.engine.last_reconciles;
+        let last = reconciles.subscribe(self.observer, other);
         let last = last.filter(|last| {
-            last.generation == other.generation() && last.version <= other.version()
+            last.generation == other.generation() && last.version <= other.resource_version()
         });
         let mut is_current = last.is_some();
         for (name, version) in last.iter().flat_map(|last| &last.reads) {
-            let found = self.observer.get(self.engine.clusters.hub(), name).await?;
+            let found = self.observer.get(self.hub(), name).await?;
             is_current &= version_of(found.as_deref()) == *version;
         }
-        match is_current || !passes.start_waiting(self.object.uid(), other.uid()) {
+        match is_current || !reconciles.start_waiting(self.object.uid(), other.uid()) {
             true => Ok(()),
-            false => Err(Halt::Deferred(None)),
+            false => Err(ReconcileError::Deferred(None)),
         }
     }
 
     /// The Kustomization on this cluster that applies `object`, unless that is this very one.
-    pub async fn manager_of(&self, object: &Object) -> Result<Option<Arc<Object>>, Halt> {
+    pub async fn manager_of(&self, object: &Object) -> ReconcileResult<Option<Arc<Object>>> {
         let labels = object.label(KUSTOMIZATION_NAMESPACE).zip(object.label(KUSTOMIZATION_NAME));
-        let name =
-            labels.map(|(namespace, name)| ObjectRef::new(kinds::KUSTOMIZATION, namespace, name));
-        let trust = self.engine.clusters.trust();
-        let Some(name) = name.filter(|name| trust.may_refer(name, &object.reference())) else {
+        let Some((namespace, name)) = labels else { return Ok(None) };
+        let name = ObjectRef::new(kinds::KUSTOMIZATION, namespace, name);
+        if !self.engine.clusters.trust().may_refer(&name, &object.object_ref()) {
             return Ok(None);
-        };
-        let manager = self.observer.get(self.engine.clusters.hub(), &name).await?;
+        }
+        let manager = self.observer.get(self.hub(), &name).await?;
         Ok(manager.filter(|manager| manager.uid() != self.object.uid()))
     }
 
-    /// Defers this pass while a Kustomization is applying this object or one that the pass has read.
-    pub async fn wait_for_managers(&self) -> Result<(), Halt> {
+    /// Defers this reconcile while a Kustomization is applying this object or one that the reconcile has read.
+    pub async fn wait_for_managers(&self) -> ReconcileResult<()> {
         let mut reads = self.reads.lock().clone();
-        reads.insert(self.object.reference(), Some(self.object.clone()));
+        reads.insert(self.object.object_ref(), Some(self.object.clone()));
         let mut managers = BTreeMap::new();
         for object in reads.values().flatten() {
-            managers.extend(
-                self.manager_of(object).await?.map(|manager| (manager.reference(), manager)),
-            );
+            if let Some(manager) = self.manager_of(object).await? {
+                managers.insert(manager.object_ref(), manager);
+            }
         }
         if managers.is_empty() {
             return Ok(());
@@ -136,9 +133,9 @@ impl<S: Status> Pass<'_, S> {
         }
         // Each kind has a watch of its own, and one may not show yet what they have applied.
         for (name, read) in &reads {
-            let stored = self.engine.clusters.hub().get(name).await?;
+            let stored = self.hub().get(name).await?;
             if version_of(stored.as_ref()) != version_of(read.as_deref()) {
-                return Err(Halt::Deferred(None));
+                return Err(ReconcileError::Deferred(None));
             }
         }
         Ok(())
@@ -151,8 +148,8 @@ mod tests {
 
     #[test]
     fn objects_that_manage_each_other_do_not_all_wait() {
-        let passes = LastPasses::default();
-        assert!(passes.start_waiting("a", "b") && passes.start_waiting("b", "c"));
-        assert!(!passes.start_waiting("c", "a") && passes.start_waiting("d", "a"));
+        let reconciles = LastReconciles::default();
+        assert!(reconciles.start_waiting("a", "b") && reconciles.start_waiting("b", "c"));
+        assert!(!reconciles.start_waiting("c", "a") && reconciles.start_waiting("d", "a"));
     }
 }

@@ -3,129 +3,115 @@
 use std::sync::Arc;
 
 use farside_api::flux::{Access, DeliveredTo, ORPHANED, Reason};
-use farside_api::{ObjectRef, Truth};
-use farside_cluster::{AccessError, Cluster};
+use farside_api::{ConditionStatus, Error, ObjectRef, transient};
+use farside_cluster::{AccessError, Cluster, ClusterReader};
 
-use crate::driver::Status;
-use crate::halt::Halt;
-use crate::pass::Pass;
+use crate::context::Context;
+use crate::error::{ReconcileResult, access_error, target_error};
+use crate::status::FluxStatus;
 
-/// Where the objects of an earlier round are, seen from the cluster that the spec names now.
-pub(crate) enum Delivered {
+/// Where the objects of an earlier reconcile are, seen from the cluster that the spec names now.
+pub(crate) enum DeliveryLocation {
     Here,
     Nowhere,
     On(Arc<Cluster>),
     /// With the cause.
-    OutOfReach(String),
+    Unreachable(String),
 }
 
-pub(crate) fn cluster_name(access: &Access) -> String {
+fn cluster_name(access: &Access) -> String {
     match access.kube_config.as_ref().and_then(|config| config.secret_ref.as_ref()) {
         Some(secret) => format!("the cluster of the Secret {}", secret.name),
         None => "this cluster".into(),
     }
 }
 
-impl<S: Status> Pass<'_, S> {
+impl<'a, S: FluxStatus> Context<'a, S> {
     /// What to record of the cluster that the spec names.
     pub fn delivered_to(&self, cluster: &Cluster) -> DeliveredTo {
-        let Access { kube_config, service_account_name } = Access::of(&self.object);
+        let Access { kube_config, service_account_name } = Access::from_object(&self.object);
         let url = &cluster.config().cluster_url;
-        let server = format!("{}{}", url.host().unwrap_or_default(), url.path());
-        let server =
-            url.port().map_or(server.clone(), |port| server.replacen('/', &format!(":{port}/"), 1));
-        DeliveredTo {
-            server: kube_config.is_some().then_some(server),
-            kube_config,
-            service_account_name,
-        }
+        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        let server = format!("{}{port}{}", url.host().unwrap_or_default(), url.path());
+        let server = kube_config.is_some().then_some(server);
+        DeliveredTo { server, kube_config, service_account_name }
     }
 
     /// Two kubeconfigs may lead to one cluster, so clusters are told apart by the uids of `objects`.
-    pub async fn locate(
+    pub async fn locate_delivered(
         &mut self,
         cluster: &Cluster,
         objects: &[ObjectRef],
-    ) -> Result<Delivered, Halt> {
+    ) -> ReconcileResult<DeliveryLocation> {
         if self.condition(ORPHANED).is_none() {
-            self.clear(ORPHANED);
+            self.remove_condition(ORPHANED);
         }
-        let now = self.delivered_to(cluster);
-        let differs =
-            |old: &&DeliveredTo| old.kube_config != now.kube_config || old.server != now.server;
-        let Some(old) = self.status.delivered_to().filter(differs) else {
-            return Ok(Delivered::Here);
+        let current = self.delivered_to(cluster);
+        let differs = |old: &&DeliveredTo| {
+            old.kube_config != current.kube_config || old.server != current.server
         };
-        let here = async |name| {
-            let unreadable = |error| {
-                Halt::at_target(
-                    Reason::ReconciliationFailed,
-                    format_args!("cannot read {name}"),
-                    &error,
-                )
-            };
-            cluster.get(name).await.map_err(unreadable)
+        let Some(old) = self.status.delivered_to().filter(differs) else {
+            return Ok(DeliveryLocation::Here);
+        };
+        let live = async |name| {
+            let step = format!("cannot read {name}");
+            let found = cluster.get(name).await;
+            found.map_err(|error| target_error(Reason::ReconciliationFailed, &step, error))
         };
         let compare = async {
-            if old.kube_config == now.kube_config {
-                return Err("that Secret now names another server".into());
+            if old.kube_config == current.kube_config {
+                return Err(transient!("that Secret now names another server"));
             }
-            let old = self.cluster_of(&old.access()).await.map_err(|error| error.to_string())?;
+            let old = self.connect(&old.access()).await.map_err(Error::transient)?;
+            let old = old.cluster().clone();
             for name in objects {
-                if let Some(there) = old.get(name).await.map_err(|error| error.to_string())? {
-                    return Ok(Some((old, name, there)));
+                if let Some(old_live) = old.get(name).await.map_err(Error::transient)? {
+                    return Ok(Some((old, name, old_live)));
                 }
             }
             Ok(None)
         };
         match compare.await {
-            Ok(None) => Ok(Delivered::Nowhere),
-            Ok(Some((old, name, there))) => Ok(match here(name).await? {
-                Some(here) if here.uid() == there.uid() => Delivered::Here,
-                _ => Delivered::On(old),
+            Ok(None) => Ok(DeliveryLocation::Nowhere),
+            Ok(Some((old, name, old_live))) => Ok(match live(name).await? {
+                Some(live) if live.uid() == old_live.uid() => DeliveryLocation::Here,
+                _ => DeliveryLocation::On(old),
             }),
-            Err(why) => {
+            Err(cause) => {
                 for name in objects {
-                    if here(name).await?.is_none() {
-                        return Ok(Delivered::OutOfReach(why));
+                    if live(name).await?.is_none() {
+                        return Ok(DeliveryLocation::Unreachable(cause.to_string()));
                     }
                 }
-                Ok(Delivered::Here)
+                Ok(DeliveryLocation::Here)
             }
         }
     }
 
-    async fn cluster_of(&self, access: &Access) -> Result<Arc<Cluster>, AccessError> {
-        self.engine.clusters.target(self.observer, self.object.namespace(), access).await
-    }
-
-    /// The way to what was delivered, for a deletion. `None` once no kubeconfig leads there.
-    pub async fn access_for_deletion(&self) -> Result<Option<Access>, Halt> {
-        let now = Access::of(&self.object);
+    /// The cluster that holds what was delivered, for a deletion. Once no kubeconfig leads there,
+    /// that is reported as orphaned.
+    pub async fn cluster_for_deletion(&mut self) -> ReconcileResult<Option<ClusterReader<'a>>> {
+        let current = Access::from_object(&self.object);
         let old = self.status.delivered_to().map(DeliveredTo::access);
-        for access in old.filter(|old| old.kube_config != now.kube_config).into_iter().chain([now])
-        {
-            match self.cluster_of(&access).await {
-                Ok(_) => return Ok(Some(access)),
+        let old = old.filter(|old| old.kube_config != current.kube_config);
+        for access in old.into_iter().chain([current]) {
+            match self.connect(&access).await {
+                Ok(site) => return Ok(Some(site)),
                 Err(AccessError::NoSecret(_)) => {}
-                Err(error) => return Err(Halt::no_access(Reason::RESTClientError, &error)),
+                Err(error) => return Err(access_error(Reason::RESTClientError, &error)),
             }
         }
+        self.report_orphaned("that Secret is gone").await;
         Ok(None)
     }
 
     /// Says in the status, the log and an Event that what was delivered stays where it is.
-    pub async fn leave_behind(&mut self, why: &str) {
-        let access = self
-            .status
-            .delivered_to()
-            .map_or_else(|| Access::of(&self.object), DeliveredTo::access);
-        let message = format!(
-            "left {} on {}: {why}",
-            self.status.describe_delivered(),
-            cluster_name(&access)
-        );
-        self.set(ORPHANED, Truth::True, Reason::LeftBehind, &message);
-        self.subject.report_left_behind(self.observer, &message).await;
+    pub async fn report_orphaned(&mut self, cause: &str) {
+        let access = self.status.delivered_to().map(DeliveredTo::access);
+        let cluster = cluster_name(&access.unwrap_or_else(|| Access::from_object(&self.object)));
+        let delivered = self.status.describe_delivered().unwrap_or_default();
+        let message = format!("left {delivered} on {cluster}: {cause}");
+        self.set_condition(ORPHANED, ConditionStatus::True, Reason::LeftBehind, &message);
+        self.handle.report_left_behind(self.observer, &message).await;
     }
 }

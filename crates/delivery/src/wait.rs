@@ -1,23 +1,27 @@
 //! Waiting for health. A wait is a list and a deadline; watches do the rest.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use farside_api::flux::Reason;
-use farside_api::{GoDuration, Object, ObjectRef, kinds};
+use farside_api::{Cause, GoDuration, ObjectRef, kinds};
 use farside_cluster::health::Status;
-use farside_cluster::{ClusterError, Live, Objects};
-use farside_diagnose::{HealthRules, examine, health};
+use farside_cluster::{ClusterError, ClusterReader, ObjectReader};
+use farside_diagnose::{HealthRules, assess_object, health};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::halt::Halt;
+use crate::error::{ReconcileError, ReconcileResult, target_error};
 
 const NAMES_SHOWN: usize = 3;
 
-pub(crate) struct Wait {
-    /// What was not healthy at first. The rest needs no watch.
-    pending: Vec<Pending>,
+pub(crate) struct HealthWait {
+    /// What was not healthy at first, each with its generation then: a watch that shows an older
+    /// one is behind. The rest needs no watch.
+    pending: Vec<(HealthTarget, i64)>,
+    /// For objects that cannot be read.
+    reason: Reason,
     rules: HealthRules,
     timeout: Duration,
     pub deadline: Instant,
@@ -25,32 +29,28 @@ pub(crate) struct Wait {
 
 /// An object whose health is awaited.
 #[derive(Clone)]
-pub(crate) struct Checked {
+pub(crate) struct HealthTarget {
     pub name: ObjectRef,
     /// It is a Job that its TTL removes once it has ended, which may be before anyone looks.
     may_vanish: bool,
 }
 
-impl Checked {
-    pub fn named(name: ObjectRef) -> Self {
+impl HealthTarget {
+    pub fn new(name: ObjectRef) -> Self {
         Self { name, may_vanish: false }
     }
 
-    pub fn of_manifest(manifest: &serde_json::Value) -> Self {
-        let name = ObjectRef::of_manifest(manifest);
-        let has_ttl = !manifest["spec"]["ttlSecondsAfterFinished"].is_null();
-        Self { may_vanish: has_ttl && name.kind.is(&kinds::JOB), name }
+    pub fn from_manifest(manifest: &serde_json::Value) -> Self {
+        let name = ObjectRef::from_manifest(manifest);
+        Self { may_vanish: has_ttl(&name, manifest), name }
     }
 }
 
-struct Pending {
-    name: ObjectRef,
-    /// A watch that shows an older generation is behind.
-    generation: i64,
-    may_vanish: bool,
+fn has_ttl(name: &ObjectRef, manifest: &serde_json::Value) -> bool {
+    name.kind.is(&kinds::JOB) && !manifest["spec"]["ttlSecondsAfterFinished"].is_null()
 }
 
-pub(crate) enum Progress {
+pub(crate) enum HealthState {
     Healthy,
     /// Names what is awaited.
     Waiting(String),
@@ -58,77 +58,66 @@ pub(crate) enum Progress {
     Failed(String),
 }
 
-fn unreadable(reason: Reason, name: &ObjectRef) -> impl Fn(ClusterError) -> Halt {
-    move |error| Halt::at_target(reason, format_args!("cannot check the health of {name}"), &error)
+fn unreadable(reason: Reason, name: &ObjectRef) -> impl Fn(ClusterError) -> ReconcileError {
+    move |error| target_error(reason, &format!("cannot check the health of {name}"), error)
 }
 
-impl Wait {
-    /// `reason` is for objects that cannot be read.
-    pub async fn begin(
-        site: &Live<'_>,
-        checked: Vec<Checked>,
+impl HealthWait {
+    pub async fn start(
+        site: &ClusterReader<'_>,
+        targets: Vec<HealthTarget>,
         rules: HealthRules,
         timeout: Duration,
         reason: Reason,
-    ) -> Result<Self, Halt> {
+    ) -> ReconcileResult<Self> {
         let fetch =
-            |checked: Checked| async move { (site.cluster().get(&checked.name).await, checked) };
-        let mut fetched = stream::iter(checked).map(fetch).buffered(8);
+            |target: HealthTarget| async move { (site.cluster().get(&target.name).await, target) };
+        let mut fetched = stream::iter(targets).map(fetch).buffered(8);
         let mut pending = Vec::new();
-        while let Some((found, Checked { name, may_vanish })) = fetched.next().await {
+        while let Some((found, HealthTarget { name, may_vanish })) = fetched.next().await {
             let found = found.map_err(unreadable(reason, &name))?;
-            let is_healthy = match &found {
-                Some(found) => health(site, found, &rules, Timestamp::now()).await.is_current(),
-                None => false,
-            };
-            if !is_healthy {
-                let generation = found.as_ref().map_or(0, Object::generation);
-                let has_ttl =
-                    found.is_some_and(|found| found.at("/spec/ttlSecondsAfterFinished").is_some());
-                pending.push(Pending {
-                    may_vanish: may_vanish || (has_ttl && name.kind.is(&kinds::JOB)),
-                    name,
-                    generation,
-                });
+            match found {
+                None => pending.push((HealthTarget { name, may_vanish }, 0)),
+                Some(found)
+                    if health(site, &found, &rules, Timestamp::now()).await.is_current() => {}
+                Some(found) => {
+                    let may_vanish = may_vanish || has_ttl(&name, &found.body);
+                    pending.push((HealthTarget { name, may_vanish }, found.generation()));
+                }
             }
         }
-        Ok(Self { pending, rules, timeout, deadline: Instant::now() + timeout })
+        Ok(Self { pending, reason, rules, timeout, deadline: Instant::now() + timeout })
     }
 
-    pub async fn look(&self, site: &Live<'_>, reason: Reason) -> Result<Progress, Halt> {
-        let (now, mut unhealthy) = (Timestamp::now(), Vec::new());
-        for Pending { name, generation, may_vanish } in &self.pending {
-            let mut found = site.get(name).await.map_err(unreadable(reason, name))?;
+    pub async fn check(&self, site: &ClusterReader<'_>) -> ReconcileResult<HealthState> {
+        let now = Timestamp::now();
+        let mut unhealthy = Vec::new();
+        for (HealthTarget { name, may_vanish }, generation) in &self.pending {
+            let unreadable = unreadable(self.reason, name);
+            let mut found = site.get(name).await.map_err(&unreadable)?;
             if found.as_ref().is_none_or(|found| found.generation() < *generation) {
-                found = site
-                    .cluster()
-                    .get(name)
-                    .await
-                    .map_err(unreadable(reason, name))?
-                    .map(Into::into);
+                found = site.cluster().get(name).await.map_err(&unreadable)?.map(Into::into);
             }
             match found {
                 None if *may_vanish => {
                     if let Some(cause) = farside_diagnose::job_failure(site.cluster(), name).await {
-                        return Ok(Progress::Failed(format!(
-                            "{name} failed, and its TTL removed it: {cause}"
-                        )));
+                        let message = format!("{name} failed, and its TTL removed it: {cause}");
+                        return Ok(HealthState::Failed(message));
                     }
                 }
                 None => unhealthy.push((name, None)),
                 Some(found) => match health(site, &found, &self.rules, now).await.status {
                     Status::Current => {}
                     Status::Failed => {
-                        return Ok(Progress::Failed(
-                            examine(site, &found, &self.rules, now).await.summary(),
-                        ));
+                        let finding = assess_object(site, &found, &self.rules, now).await;
+                        return Ok(HealthState::Failed(finding.summary()));
                     }
                     _ => unhealthy.push((name, Some(found))),
                 },
             }
         }
         if unhealthy.is_empty() {
-            return Ok(Progress::Healthy);
+            return Ok(HealthState::Healthy);
         }
         let more = match unhealthy.len().saturating_sub(NAMES_SHOWN) {
             0 => String::new(),
@@ -137,19 +126,21 @@ impl Wait {
         let shown = unhealthy.iter().take(NAMES_SHOWN);
         if Instant::now() < self.deadline {
             let names: Vec<_> = shown.map(|(name, _)| name.to_string()).collect();
-            return Ok(Progress::Waiting(format!("waiting for {}{more}", names.join(", "))));
+            return Ok(HealthState::Waiting(format!("waiting for {}{more}", names.join(", "))));
         }
         let mut causes = Vec::new();
         for (name, found) in shown {
             causes.push(match found {
-                Some(found) => examine(site, found, &self.rules, now).await.summary(),
-                None => format!("{name} does not exist"),
+                Some(found) => assess_object(site, found, &self.rules, now).await.cause(),
+                None => Cause::new("it does not exist", name, Vec::new()),
             });
         }
-        Ok(Progress::Failed(format!(
-            "not healthy after {}: {}{more}",
-            GoDuration(self.timeout),
-            causes.join("; ")
-        )))
+        // One that leads to a pod says more than one that is only slow.
+        causes.sort_by_key(|cause| cause.chain.is_empty());
+        let mut keys = HashSet::new();
+        causes.retain(|cause| keys.insert(cause.key.clone()) || cause.chain.is_empty());
+        let causes = Vec::from_iter(causes.iter().map(Cause::to_string)).join("; ");
+        let timeout = GoDuration(self.timeout);
+        Ok(HealthState::Failed(format!("{causes}{more}; not healthy after {timeout}")))
     }
 }

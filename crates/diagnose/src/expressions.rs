@@ -1,11 +1,15 @@
 //! `healthCheckExprs`: a user's own rules for kinds that do not follow kstatus.
 
-use farside_api::flux::{HealthExpression, given};
-use farside_api::{Kind, Object};
+use farside_api::flux::{HealthExpression, non_empty};
+use farside_api::{Kind, Object, Result, permanent};
 use farside_cluster::health::{Health, Status};
 use farside_expression::Expression;
 use serde::Deserialize;
 use serde_json::json;
+
+farside_api::views! {
+    struct OwnerSpec { health_check_exprs: Vec<serde_json::Value> }
+}
 
 #[derive(Default)]
 pub struct HealthRules(Vec<Rule>);
@@ -19,29 +23,27 @@ struct Rule {
 
 impl HealthRules {
     /// Those of a Kustomization or a HelmRelease.
-    pub fn of(owner: &Object) -> Result<Self, String> {
+    pub fn from_object(owner: &Object) -> Result<Self> {
         let compile = |(index, item)| {
-            let place = format!("spec.healthCheckExprs[{index}]");
-            let written =
-                HealthExpression::deserialize(item).map_err(|error| format!("{place}: {error}"))?;
+            let path = format!("spec.healthCheckExprs[{index}]");
+            let expressions = HealthExpression::deserialize(item)
+                .map_err(|error| permanent!("{path}: {error}"))?;
             let mut tests = Vec::new();
             for (field, text, status) in [
-                ("inProgress", given(&written.in_progress), Status::InProgress),
-                ("failed", given(&written.failed), Status::Failed),
-                ("current", Some(&written.current), Status::Current),
+                ("inProgress", non_empty(&expressions.in_progress), Status::InProgress),
+                ("failed", non_empty(&expressions.failed), Status::Failed),
+                ("current", Some(&expressions.current), Status::Current),
             ] {
                 let Some(text) = text else { continue };
                 let test =
-                    Expression::compile(text).map_err(|why| format!("{place}.{field}: {why}"))?;
+                    Expression::compile(text).map_err(|why| permanent!("{path}.{field}: {why}"))?;
                 tests.push((field, test, status));
             }
-            Ok(Rule {
-                kind: Kind::new(written.api_version, written.kind.unwrap_or_default()),
-                tests,
-            })
+            let kind = Kind::new(expressions.api_version, expressions.kind.unwrap_or_default());
+            Ok(Rule { kind, tests })
         };
-        let rules = owner.items("/spec/healthCheckExprs").iter().enumerate();
-        rules.map(compile).collect::<Result<_, String>>().map(Self)
+        let rules = owner.spec_view::<OwnerSpec>().health_check_exprs.into_iter().enumerate();
+        rules.map(compile).collect::<Result<_>>().map(Self)
     }
 
     fn rule(&self, kind: &Kind) -> Option<&Rule> {
@@ -55,29 +57,26 @@ impl HealthRules {
     }
 
     /// `None` if no rule is for its kind.
-    pub(crate) fn judge(&self, object: &Object) -> Option<Health> {
-        let rule = self.rule(&object.type_of())?;
-        let verdict =
+    pub(crate) fn health(&self, object: &Object) -> Option<Health> {
+        let rule = self.rule(&object.gvk())?;
+        let result =
             |status, message: String| Some(Health::new(status, "HealthCheckExprs", message));
-        if object
-            .integer("/status/observedGeneration")
-            .is_some_and(|seen| seen != object.generation())
-        {
+        if object.observed_generation().is_some_and(|observed| observed != object.generation()) {
             let message = format!("generation {} is not observed yet", object.generation());
-            return verdict(Status::InProgress, message);
+            return result(Status::InProgress, message);
         }
         let variables = json!(object);
         for (field, test, status) in &rule.tests {
-            match test.holds(&variables) {
+            match test.evaluate_bool(&variables) {
                 Ok(false) => {}
-                Ok(true) => return verdict(*status, format!("its {field} expression is true")),
+                Ok(true) => return result(*status, format!("its {field} expression is true")),
                 // A new object often lacks the fields that are read.
                 Err(why) => {
-                    return verdict(Status::InProgress, format!("its {field} expression: {why}"));
+                    return result(Status::InProgress, format!("its {field} expression: {why}"));
                 }
             }
         }
-        verdict(Status::InProgress, "its current expression is false".into())
+        result(Status::InProgress, "its current expression is false".into())
     }
 }
 
@@ -92,7 +91,8 @@ mod tests {
             {"apiVersion": "vendor.example/v9", "kind": "Upf", "inProgress": "status.busy", "failed": "status.broken", "current": "status.up"},
         ]);
         let object = |value| Object::from_value(value).unwrap();
-        let rules = HealthRules::of(&object(json!({"spec": {"healthCheckExprs": rules}}))).unwrap();
+        let rules = HealthRules::from_object(&object(json!({"spec": {"healthCheckExprs": rules}})))
+            .unwrap();
         let state = |busy, broken, up| json!({"busy": busy, "broken": broken, "up": up});
         let behind = json!({"observedGeneration": 1, "busy": false, "broken": false, "up": true});
         for (api_version, kind, status, expected) in [
@@ -105,12 +105,9 @@ mod tests {
             ("vendor.example/v1", "Amf", state(false, false, true), Some(Status::InProgress)),
             ("other.example/v1", "Upf", state(false, false, true), None),
         ] {
-            let judged = json!({"apiVersion": api_version, "kind": kind, "metadata": {"generation": 2}, "status": status});
-            assert_eq!(
-                rules.judge(&object(judged)).map(|health| health.status),
-                expected,
-                "{kind} {status}"
-            );
+            let manifest = json!({"apiVersion": api_version, "kind": kind, "metadata": {"generation": 2}, "status": status});
+            let found = rules.health(&object(manifest)).map(|health| health.status);
+            assert_eq!(found, expected, "{kind} {status}");
         }
     }
 }

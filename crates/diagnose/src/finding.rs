@@ -2,8 +2,11 @@
 
 use std::fmt;
 
-use farside_api::ObjectRef;
+use farside_api::app::AppState;
 use farside_api::nephio::NfState;
+use farside_api::rollout::Phase;
+use farside_api::site::SiteState;
+use farside_api::{Cause, Kind, Object, ObjectRef};
 use farside_cluster::health::Status;
 use serde::{Serialize, Serializer};
 
@@ -12,9 +15,21 @@ use serde::{Serialize, Serializer};
 pub enum State {
     Delivery(NfState),
     Health(Status),
-    App(farside_api::app::AppState),
-    Site(farside_api::site::SiteState),
-    Rollout(farside_api::rollout::Phase),
+    App(AppState),
+    Site(SiteState),
+    Rollout(Phase),
+}
+
+impl State {
+    fn is_healthy(self) -> bool {
+        match self {
+            Self::Delivery(state) => state == NfState::Ready,
+            Self::Health(status) => status == Status::Current,
+            Self::App(state) => matches!(state, AppState::Applied | AppState::Uploaded),
+            Self::Site(state) => state == SiteState::Ready,
+            Self::Rollout(phase) => phase == Phase::Completed,
+        }
+    }
 }
 
 impl fmt::Display for State {
@@ -34,13 +49,19 @@ pub struct Finding {
     #[serde(serialize_with = "as_text")]
     pub object: ObjectRef,
     pub state: State,
-    /// Stays the same for as long as the trouble does, so that storing it is one write.
+    /// Stays the same for as long as the failure does, so that storing it is one write.
     pub message: String,
-    /// What may differ from one look to the next. It is shown and never stored.
+    /// More about it, which may change at any time. It is shown and never stored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
-    /// The most telling comes first.
+    /// The likeliest comes first.
     pub causes: Vec<Finding>,
+    /// Its own message is the root cause, and `causes` are only what else is wrong.
+    #[serde(skip)]
+    pub is_root_cause: bool,
+    /// A command that acts on this object.
+    #[serde(skip)]
+    pub advice: Option<String>,
 }
 
 fn as_text<S: Serializer>(object: &ObjectRef, serializer: S) -> Result<S::Ok, S::Error> {
@@ -49,20 +70,133 @@ fn as_text<S: Serializer>(object: &ObjectRef, serializer: S) -> Result<S::Ok, S:
 
 impl Finding {
     pub fn new(object: ObjectRef, state: State, message: impl ToString) -> Self {
-        Self { object, state, message: message.to_string(), detail: None, causes: Vec::new() }
+        let message = message.to_string();
+        Self {
+            object,
+            state,
+            message,
+            detail: None,
+            causes: Vec::new(),
+            is_root_cause: false,
+            advice: None,
+        }
     }
 
-    fn root(&self) -> &Self {
-        self.causes.first().map_or(self, Self::root)
+    pub(crate) fn health(object: &Object, status: Status, message: impl ToString) -> Self {
+        Self::new(object.object_ref(), State::Health(status), message)
     }
 
-    /// One line that names the object and the root cause.
-    pub fn summary(&self) -> String {
-        let (own, root) = (format!("{}: {}", self.object, self.message), self.root());
-        if self.message.contains(&root.message) {
-            own
+    pub fn with_causes(self, causes: Vec<Finding>) -> Self {
+        Self { causes, ..self }
+    }
+
+    pub(crate) fn add_detail(&mut self, line: &str) {
+        self.detail =
+            Some(self.detail.take().map_or(line.into(), |detail| format!("{detail}\n{line}")));
+    }
+
+    /// Whether it, or anything below it, is not healthy.
+    pub fn has_cause(&self) -> bool {
+        self.is_root_cause || !self.state.is_healthy() || self.causes.iter().any(Self::has_cause)
+    }
+
+    /// A stored message starts with the root cause, which outlasts the pods. This moves it to
+    /// `causes`, unless they show it already, and returns whether there was one.
+    pub fn extract_recorded_cause(&mut self) -> bool {
+        let Some((mut recorded, rest)) = Cause::parse(&self.message) else { return false };
+        self.message = rest.trim_start_matches("; ").into();
+        recorded.chain.retain(|name| *name != self.object.to_string());
+        if recorded.object == self.object.to_string() {
+            self.message = [recorded.message, self.message.clone()].join("; ");
+            self.is_root_cause = true;
+        } else if let Some(index) =
+            self.causes.iter().position(|live| live.cause().key == recorded.key)
+        {
+            self.causes[..=index].rotate_right(1);
         } else {
-            format!("{own}; {}: {}", root.object, root.message)
+            self.causes.insert(0, Self::from_cause(recorded));
+        }
+        true
+    }
+
+    /// Follows the likeliest causes down to the root. The advice is that of the outermost object
+    /// that has any, as that is the one which the user owns.
+    pub fn cause(&self) -> Cause {
+        let mut cause =
+            match self.causes.iter().find(|below| !self.is_root_cause && below.has_cause()) {
+                Some(below) => below.cause(),
+                None => Cause::new(&self.message, &self.object, Vec::new()),
+            };
+        let object = self.object.to_string();
+        if cause.object != object {
+            cause.chain.push(object);
+        }
+        cause.advice = self.advice.clone().or(cause.advice);
+        cause
+    }
+
+    /// One line, with the root cause first.
+    pub fn summary(&self) -> String {
+        self.cause().to_string()
+    }
+
+    /// A cause that was stored as text, as findings again.
+    fn from_cause(cause: Cause) -> Self {
+        let failed = |name: &str, message: &str| {
+            let (kind, name) = name.split_once('/').unwrap_or_default();
+            let (namespace, name) = name.split_once('/').unwrap_or(("", name));
+            let object = ObjectRef::new(Kind::new("", kind), namespace, name);
+            Self::new(object, State::Health(Status::Failed), message)
+        };
+        let root = failed(&cause.object, &cause.message);
+        let mut top =
+            cause.chain.iter().fold(root, |below, name| failed(name, "").with_causes(vec![below]));
+        top.add_detail("as recorded when it failed");
+        top
+    }
+}
+
+/// What `farside why` shows.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    /// Absent if all is healthy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub root_cause: Option<Cause>,
+    #[serde(flatten)]
+    pub finding: Finding,
+}
+
+impl From<Finding> for Explanation {
+    fn from(finding: Finding) -> Self {
+        Self { root_cause: finding.has_cause().then(|| finding.cause()), finding }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farside_api::kinds;
+
+    use super::*;
+
+    #[test]
+    fn a_recorded_cause_comes_first_and_once_whether_or_not_its_pod_is_left() {
+        let finding = |kind, name, status, message| {
+            Finding::new(ObjectRef::new(kind, "a", name), State::Health(status), message)
+        };
+        let release =
+            |status, causes| finding(kinds::HELM_RELEASE, "web", status, "").with_causes(causes);
+        let pod = finding(kinds::POD, "web-new", Status::Failed, "it crashes");
+        let recorded = "it crashes (Pod/a/web-old; affects HelmRelease/a/web); the update failed";
+        for (live, object, count) in [
+            (release(Status::Failed, vec![pod]), "Pod/a/web-new", 1),
+            (release(Status::Current, Vec::new()), "Pod/a/web-old", 2),
+        ] {
+            let mut app =
+                finding(kinds::APP, "web", Status::Failed, recorded).with_causes(vec![live]);
+            assert!(app.extract_recorded_cause());
+            assert_eq!(app.summary(), format!("it crashes ({object}; affects App/a/web)"));
+            assert_eq!((&*app.message, app.causes.len()), ("the update failed", count));
         }
     }
 }

@@ -7,64 +7,67 @@
 
 use std::sync::Arc;
 
-use farside_api::flux::KUSTOMIZATION_NAME;
 use farside_api::nephio::NfDeploymentSpec;
-use farside_api::{
-    Condition, Conditions, Object, ObjectRef, READY, RECONCILING, STALLED, Truth, kinds,
-};
+use farside_api::nephio::NfReason::{JudgedByReport, JudgedByWorkloads};
+use farside_api::{Condition, Conditions, Object, ObjectRef, READY, RECONCILING, STALLED, kinds};
 use farside_cluster::health::{Health, Status, delivered, kstatus};
-use farside_cluster::{ClusterError, Objects};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::json;
 
 use crate::Finding;
-use crate::workload::{controllers_in, is_owner};
 
-/// The reason of a verdict that rests on workloads.
-pub const BY_WORKLOADS: &str = "JudgedByWorkloads";
-/// The reason of one that rests on the word of a controller that does not follow kstatus.
-pub const BY_REPORT: &str = "JudgedByReport";
+farside_api::views! {
+    struct LocalStatus { local_nf_deployment_status: Vec<serde_json::Value> }
+}
+
 const OAI_CREATED: &str = "resourceCreation";
-const FREE5GC_SHORT: &str = "MinimumReplicasNotAvailable";
+const FREE5GC_UNAVAILABLE: &str = "MinimumReplicasNotAvailable";
 
 #[derive(Debug, Clone)]
 pub struct LocalFunction {
     pub name: ObjectRef,
     pub generation: i64,
     /// Its controller has not yet seen this generation.
-    pub is_unseen: bool,
+    pub is_generation_unobserved: bool,
     pub finding: Finding,
     /// Its kstatus conditions, or a Ready of our own where it has none to trust.
     pub conditions: Vec<Condition>,
 }
 
 impl LocalFunction {
-    pub(crate) fn of(object: &Object, health: &Health, finding: Finding) -> Self {
-        let (own, generation) = (conditions(object), object.generation());
+    pub(crate) fn new(object: &Object, health: &Health, finding: Finding) -> Self {
+        let reported = conditions(object);
+        let generation = object.generation();
         let is_kstatus = |c: &&Condition| [READY, RECONCILING, STALLED].contains(&&*c.type_);
-        let conditions = if follows_kstatus(&own) {
-            own.iter().filter(is_kstatus).cloned().collect()
+        let conditions = if follows_kstatus(&reported) {
+            reported.iter().filter(is_kstatus).cloned().collect()
         } else {
-            let truth = if health.is_current() { Truth::True } else { Truth::False };
-            let ready = Condition::new(READY, truth, &health.reason, &health.message);
-            vec![Condition { observed_generation: Some(generation), ..ready }]
+            vec![Condition {
+                type_: READY.into(),
+                status: health.is_current().into(),
+                reason: health.reason.clone(),
+                message: health.message.clone(),
+                observed_generation: Some(generation),
+                last_transition_time: None,
+            }]
         };
-        let is_unseen = health.reason == "LatestGenerationNotObserved";
-        Self { name: object.reference(), generation, is_unseen, finding, conditions }
+        let name = object.object_ref();
+        let is_generation_unobserved = health.is_generation_unobserved();
+        Self { name, generation, is_generation_unobserved, finding, conditions }
     }
 }
 
 pub(crate) fn is_local(object: &Object) -> bool {
-    object.type_of().is(&kinds::NF_DEPLOYMENT)
+    object.gvk().is(&kinds::NF_DEPLOYMENT)
         && !object.spec::<NfDeploymentSpec>().is_ok_and(|spec| spec.is_delivered_by_flux())
 }
 
 fn conditions(object: &Object) -> Conditions {
-    let apart = object.items("/status/localNfDeploymentStatus").iter();
-    let apart: Conditions = apart.filter_map(|item| Condition::deserialize(item).ok()).collect();
-    let own = object.conditions();
-    if follows_kstatus(&apart) && !follows_kstatus(&own) { apart } else { own }
+    let local = object.status_view::<LocalStatus>().local_nf_deployment_status.into_iter();
+    let local: Conditions = local.filter_map(|item| Condition::deserialize(item).ok()).collect();
+    let standard = object.conditions();
+    if follows_kstatus(&local) && !follows_kstatus(&standard) { local } else { standard }
 }
 
 fn follows_kstatus(conditions: &Conditions) -> bool {
@@ -73,28 +76,15 @@ fn follows_kstatus(conditions: &Conditions) -> bool {
         || conditions.is_true(STALLED)
 }
 
-/// OAI's controller leaves no mark on its workloads, so they are those that nothing else claims.
-pub(crate) async fn workloads(
-    site: &impl Objects,
-    object: &Object,
-) -> Result<Vec<Arc<Object>>, ClusterError> {
-    let all = controllers_in(site, object.namespace()).await?;
-    let (owned, mut rest): (Vec<_>, Vec<_>) = all.into_iter().partition(|w| is_owner(object, w));
-    if !owned.is_empty() || object.conditions().get(OAI_CREATED).is_none() {
-        return Ok(owned);
-    }
-    rest.retain(|workload| {
-        workload.metadata.owner_references.as_ref().is_none_or(Vec::is_empty)
-            && workload.label(KUSTOMIZATION_NAME).is_none()
-            && workload.annotation("meta.helm.sh/release-name").is_none()
-    });
-    Ok(rest)
+pub(crate) fn is_run_by_oai(object: &Object) -> bool {
+    is_local(object) && object.conditions().get(OAI_CREATED).is_some()
 }
 
-pub(crate) fn judge(object: &Object, workloads: &[Arc<Object>], now: Timestamp) -> Health {
-    let (conditions, generation) = (conditions(object), object.generation());
+pub(crate) fn local_health(object: &Object, workloads: &[Arc<Object>], now: Timestamp) -> Health {
+    let conditions = conditions(object);
+    let generation = object.generation();
     // Go writes 0 for one that was never set.
-    let observed = object.integer("/status/observedGeneration").filter(|observed| *observed != 0);
+    let observed = object.observed_generation().filter(|observed| *observed != 0);
     if object.is_deleting() || follows_kstatus(&conditions) {
         let observed = observed.or_else(|| conditions.get(READY)?.observed_generation);
         let mut object = object.clone();
@@ -103,54 +93,48 @@ pub(crate) fn judge(object: &Object, workloads: &[Arc<Object>], now: Timestamp) 
     }
     // Neither controller takes a condition back, so only the last that it wrote counts.
     let last = conditions.iter().max_by_key(|condition| condition.last_transition_time);
-    let said = last.map(|last| format!("{}: {}", last.type_, last.message)).unwrap_or_default();
-    let refuses = |last: &Condition| match &*last.type_ {
+    let message = last.map(|last| format!("{}: {}", last.type_, last.message)).unwrap_or_default();
+    let is_failure = |last: &Condition| match &*last.type_ {
         OAI_CREATED => !last.is_true(),
         "Failed" | "Error" => last.is_true(),
         other => other.starts_with("invalid"),
     };
-    if last.is_some_and(refuses) {
-        return Health::new(Status::Failed, BY_REPORT, said);
+    if last.is_some_and(is_failure) {
+        return Health::new(Status::Failed, JudgedByReport, message);
     }
-    let is_stalled = last.is_some_and(|last| last.type_ == STALLED && last.reason == FREE5GC_SHORT);
-    let judged = workloads.iter().map(|workload| (workload, delivered(workload, now)));
-    let sick = judged.filter(|(_, health)| !health.is_current());
-    if let Some((workload, health)) = sick.min_by_key(|(_, health)| health.status != Status::Failed)
+    let is_stalled =
+        last.is_some_and(|last| last.type_ == STALLED && last.reason == FREE5GC_UNAVAILABLE);
+    let with_health = workloads.iter().map(|workload| (workload, delivered(workload, now)));
+    let unhealthy = with_health.filter(|(_, health)| !health.is_current());
+    if let Some((workload, health)) =
+        unhealthy.min_by_key(|(_, health)| health.status != Status::Failed)
     {
-        let status = if is_stalled || health.status == Status::Failed {
-            Status::Failed
-        } else {
-            Status::InProgress
-        };
-        return Health::new(
-            status,
-            BY_WORKLOADS,
-            format!("{}: {}", workload.reference(), health.message),
-        );
+        let has_failed = is_stalled || health.status == Status::Failed;
+        let status = if has_failed { Status::Failed } else { Status::InProgress };
+        let message = format!("{}: {}", workload.object_ref(), health.message);
+        return Health::new(status, JudgedByWorkloads, message);
     }
     if !workloads.is_empty() {
-        return Health::new(Status::Current, BY_WORKLOADS, "its workloads are healthy");
+        return Health::new(Status::Current, JudgedByWorkloads, "its workloads are healthy");
     }
     let status = match last {
         _ if is_stalled => Status::Failed,
-        Some(last)
-            if last.type_ == OAI_CREATED || (last.type_ == "Available" && last.is_true()) =>
-        {
-            Status::Current
-        }
-        Some(last) if last.type_ == "Available" || last.reason == FREE5GC_SHORT => {
+        Some(last) if last.type_ == OAI_CREATED => Status::Current,
+        Some(last) if last.type_ == "Available" && last.is_true() => Status::Current,
+        Some(last) if last.type_ == "Available" || last.reason == FREE5GC_UNAVAILABLE => {
             Status::InProgress
         }
         _ if observed == Some(generation) => Status::Current,
         Some(_) => Status::InProgress,
         None => {
-            let provider = object.text("/spec/provider").unwrap_or_default();
+            let provider = object.spec_view::<NfDeploymentSpec>().provider.unwrap_or_default();
             let message =
                 format!("no controller has taken it up; run the one for the provider {provider:?}");
-            return Health::new(Status::InProgress, BY_REPORT, message);
+            return Health::new(Status::InProgress, JudgedByReport, message);
         }
     };
-    Health::new(status, BY_REPORT, if said.is_empty() { "up to date".into() } else { said })
+    let message = if message.is_empty() { "up to date".into() } else { message };
+    Health::new(status, JudgedByReport, message)
 }
 
 #[cfg(test)]
@@ -162,9 +146,8 @@ mod tests {
     fn deployment(ready: i64) -> Arc<Object> {
         let available = json!([{"type": "Available", "status": "True"}]);
         let status = json!({"replicas": 1, "updatedReplicas": 1, "readyReplicas": ready, "availableReplicas": ready, "conditions": available});
-        Object::from_value(json!({"apiVersion": "apps/v1", "kind": "Deployment", "status": status}))
-            .unwrap()
-            .into()
+        let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "status": status});
+        Object::from_value(deployment).unwrap().into()
     }
 
     #[test]
@@ -200,11 +183,10 @@ mod tests {
             };
             let listed: Vec<_> = conditions.split_whitespace().map(condition).collect();
             let status = json!({"observedGeneration": observed, "conditions": listed});
-            let object =
-                Object::from_value(json!({"metadata": {"generation": 2}, "status": status}))
-                    .unwrap();
+            let object = json!({"metadata": {"generation": 2}, "status": status});
+            let object = Object::from_value(object).unwrap();
             let workloads: Vec<_> = ready_pods.map(deployment).into_iter().collect();
-            let health = judge(&object, &workloads, Timestamp::UNIX_EPOCH);
+            let health = local_health(&object, &workloads, Timestamp::UNIX_EPOCH);
             assert_eq!(health.status, expected, "{conditions} {observed} {ready_pods:?}");
         }
     }

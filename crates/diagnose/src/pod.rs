@@ -1,86 +1,98 @@
 //! Why a pod does not run.
 
-use farside_api::{Object, Truth};
+use farside_api::{ConditionStatus, Object};
 use farside_cluster::health::Status;
-use serde_json::Value;
+use k8s_openapi::api::core::v1::ContainerStatus;
 
-use crate::{Finding, State};
+use crate::Finding;
 
-/// What holds a pod back, unless it is only starting.
-pub fn trouble(pod: &Object) -> Option<Finding> {
+farside_api::views! {
+    struct PodSpec { restart_policy: String }
+    pub(crate) struct PodStatus {
+        phase: String,
+        reason: Option<String>,
+        message: String,
+        init_container_statuses: Vec<ContainerStatus>,
+        container_statuses: Vec<ContainerStatus>,
+    }
+}
+
+impl PodStatus {
+    pub fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
+        self.init_container_statuses.iter().chain(&self.container_statuses)
+    }
+}
+
+/// Why a pod does not run, unless it is only starting.
+pub fn pod_failure(pod: &Object) -> Option<Finding> {
     if pod.is_deleting() {
         return None;
     }
-    let statuses = ["/status/initContainerStatuses", "/status/containerStatuses"];
-    let mut containers = statuses.iter().flat_map(|pointer| pod.items(pointer));
-    let restarts = pod.text("/spec/restartPolicy") != Some("Never");
-    let (message, detail) = unscheduled(pod)
-        .or_else(|| containers.find_map(|container| container_trouble(container, restarts)))
-        .or_else(|| ended(pod))?;
-    let finding = Finding::new(pod.reference(), State::Health(Status::Failed), message);
-    Some(Finding { detail: Some(detail).filter(|detail| !detail.is_empty()), ..finding })
+    let status: PodStatus = pod.status_view();
+    let restarts = pod.spec_view::<PodSpec>().restart_policy != "Never";
+    let in_container = || status.containers().find_map(|found| container_failure(found, restarts));
+    let reason = status.reason.as_deref().unwrap_or("Failed");
+    let ended = || (format!("{reason}: the pod has ended"), Some(status.message.clone()));
+    let (message, detail) = unschedulable(pod)
+        .or_else(in_container)
+        .or_else(|| (status.phase == "Failed").then(ended))?;
+    let finding = Finding::health(pod, Status::Failed, message);
+    Some(Finding { detail: detail.filter(|detail| !detail.is_empty()), ..finding })
 }
 
-fn unscheduled(pod: &Object) -> Option<(String, String)> {
+/// A finding's message and its detail.
+type Failure = (String, Option<String>);
+
+fn unschedulable(pod: &Object) -> Option<Failure> {
     let conditions = pod.conditions();
-    let refusal = conditions.get("PodScheduled").filter(|c| c.status == Truth::False)?;
-    let why = refusal.message.split(" preemption:").next().unwrap_or_default();
-    Some((format!("{}: the pod cannot be scheduled: {why}", refusal.reason), String::new()))
+    let scheduled =
+        conditions.get("PodScheduled").filter(|c| c.status == ConditionStatus::False)?;
+    let why = scheduled.message.split(" preemption:").next().unwrap_or_default();
+    Some((format!("{}: the pod cannot be scheduled: {why}", scheduled.reason), None))
 }
 
-fn ended(pod: &Object) -> Option<(String, String)> {
-    let said = |pointer| pod.text(pointer).unwrap_or_default();
-    let reason = pod.text("/status/reason").unwrap_or("Failed");
-    (said("/status/phase") == "Failed")
-        .then(|| (format!("{reason}: the pod has ended"), said("/status/message").into()))
-}
-
-/// The kubelet moves a container through several states for one trouble; each gets one message.
-fn container_trouble(container: &Value, restarts: bool) -> Option<(String, String)> {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let (name, state) = (text(&container["name"]), &container["state"]);
-    let (reason, said) = (text(&state["waiting"]["reason"]), text(&state["waiting"]["message"]));
-    let crashes = match reason.as_str() {
+/// The kubelet moves a container through several states for one failure, which gets one message.
+fn container_failure(container: &ContainerStatus, restarts: bool) -> Option<Failure> {
+    let ContainerStatus { name, image, .. } = container;
+    let state = container.state.clone().unwrap_or_default();
+    let waiting = state.waiting.unwrap_or_default();
+    let crashes = match waiting.reason.as_deref().unwrap_or_default() {
         "ErrImagePull" | "ImagePullBackOff" => {
-            let image = text(&container["image"]);
             let message =
                 format!("ImagePullBackOff: container {name} cannot pull the image {image}");
-            return Some((message, said));
+            return Some((message, waiting.message));
         }
         "CrashLoopBackOff" | "RunContainerError" => true,
         "" | "ContainerCreating" | "PodInitializing" => {
-            let again = container["restartCount"].as_i64() >= Some(2) && container["ready"] != true;
-            again || state["terminated"]["exitCode"].as_i64().is_some_and(|code| code != 0)
+            (container.restart_count >= 2 && !container.ready)
+                || state.terminated.as_ref().is_some_and(|exit| exit.exit_code != 0)
         }
-        _ => {
-            return Some((
-                format!("{reason}: container {name} cannot start: {said}"),
-                String::new(),
-            ));
+        reason => {
+            let why = waiting.message.unwrap_or_default();
+            return Some((format!("{reason}: container {name} cannot start: {why}"), None));
         }
     };
-    let exit = state.get("terminated").unwrap_or(&container["lastState"]["terminated"]);
-    let how = match exit["exitCode"].as_i64() {
-        Some(code) => format!(" with code {code} ({})", text(&exit["reason"])),
-        None => String::new(),
-    };
+    let exit = state.terminated.or_else(|| container.last_state.clone()?.terminated);
+    let how = exit.as_ref().map_or(String::new(), |exit| {
+        format!(" with code {} ({})", exit.exit_code, exit.reason.as_deref().unwrap_or_default())
+    });
     let message = if restarts {
         format!("CrashLoopBackOff: container {name} crashes, exiting{how}")
     } else {
         format!("container {name} exited{how}")
     };
-    crashes.then(|| (message, text(&exit["message"])))
+    crashes.then(|| (message, exit.and_then(|exit| exit.message)))
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
     fn message(status: Value) -> Option<String> {
         let pod = json!({"apiVersion": "v1", "kind": "Pod", "status": status});
-        trouble(&Object::from_value(pod).unwrap()).map(|finding| finding.message)
+        pod_failure(&Object::from_value(pod).unwrap()).map(|finding| finding.message)
     }
 
     fn of_container(state: Value, restarts: i64) -> Option<String> {
@@ -90,7 +102,7 @@ mod tests {
     }
 
     #[test]
-    fn one_trouble_keeps_one_message() {
+    fn one_failure_keeps_one_message() {
         let waiting = |reason: &str| json!({"waiting": {"reason": reason, "message": reason}});
         for reason in ["ErrImagePull", "ImagePullBackOff"] {
             let expected = "ImagePullBackOff: container web cannot pull the image web:2";
@@ -104,7 +116,7 @@ mod tests {
     }
 
     #[test]
-    fn starting_is_no_trouble() {
+    fn starting_is_no_failure() {
         assert_eq!(of_container(json!({"waiting": {"reason": "ContainerCreating"}}), 0), None);
         assert_eq!(of_container(json!({"running": {}}), 1), None);
         assert_eq!(message(json!({"phase": "Pending"})), None);

@@ -21,17 +21,15 @@ pub struct SiteSummary {
 }
 
 impl SiteSummary {
-    pub fn of(site: &Object, hub: HubState) -> Self {
-        let (spec, status) = (
-            SiteSpec::in_effect(site).unwrap_or_default(),
-            site.status::<SiteStatus>().unwrap_or_default(),
-        );
+    pub fn new(site: &Object, hub: HubState) -> Self {
+        let spec = SiteSpec::effective(site).unwrap_or_default();
+        let status = site.status::<SiteStatus>().unwrap_or_default();
         let (state, message) = match status.conditions.get(READY) {
             _ if hub.is_absent() => {
                 (None, format!("no hub is running ({hub}); start `farside hub`"))
             }
             Some(ready) => (status.state, ready.message.clone()),
-            None => (status.state, "the hub has not looked at it yet".into()),
+            None => (status.state, "the hub has not reconciled it yet".into()),
         };
         Self {
             namespace: site.namespace().into(),
@@ -46,12 +44,10 @@ impl SiteSummary {
     }
 
     /// With the age of the last contact in its message.
-    pub fn aged(mut self) -> Self {
+    pub fn with_age(mut self) -> Self {
         if let Some(since) = self.last_contact {
-            self.message += &format!(
-                " ({:#} ago)",
-                SignedDuration::from_secs(Timestamp::now().duration_since(since).as_secs())
-            );
+            let age = SignedDuration::from_secs(Timestamp::now().duration_since(since).as_secs());
+            self.message += &format!(" ({age:#} ago)");
         }
         self
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use farside_api::gnmic::{self, TargetStatus};
 use farside_api::{Object, READY};
-use farside_cluster::{Cluster, ClusterError};
+use farside_cluster::{Cluster, Result};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -35,24 +35,28 @@ pub struct Pod {
     pub failing: BTreeMap<String, String>,
 }
 
+farside_api::views! {
+    struct Counts { targets_count: i64, clusters: i64 }
+}
+
 fn summary(object: &Object) -> Summary {
     let conditions = object.conditions();
-    let ready = conditions.get(READY).filter(|own| own.describes(object.generation()));
+    let ready = conditions.get(READY).filter(|ready| ready.is_for_generation(object.generation()));
     Summary {
         namespace: object.namespace().into(),
         name: object.name().into(),
-        targets: object.integer("/status/targetsCount").unwrap_or_default(),
-        ready: ready.is_some_and(|own| own.is_true()),
-        message: ready.map_or("waiting for `farside operator`".into(), |own| own.message.clone()),
+        targets: object.status_view::<Counts>().targets_count,
+        ready: ready.is_some_and(|ready| ready.is_true()),
+        message: ready
+            .map_or("waiting for `farside operator`".into(), |ready| ready.message.clone()),
     }
 }
 
 fn pods(targets: &[Object]) -> Vec<Pod> {
     let mut all = BTreeMap::new();
     for target in targets {
-        for state in
-            target.status::<TargetStatus>().unwrap_or_default().cluster_states.into_values()
-        {
+        let status: TargetStatus = target.status().unwrap_or_default();
+        for state in status.cluster_states.into_values() {
             let pod = all.entry((target.namespace(), state.pod.clone())).or_insert_with(|| Pod {
                 namespace: target.namespace().into(),
                 name: state.pod.clone(),
@@ -61,10 +65,8 @@ fn pods(targets: &[Object]) -> Vec<Pod> {
             if state.is_ready() && state.failed_reason.is_none() {
                 pod.ready.push(target.name().into());
             } else {
-                pod.failing.insert(
-                    target.name().into(),
-                    state.failed_reason.or(state.state).unwrap_or_default(),
-                );
+                let why = state.failed_reason.or(state.state).unwrap_or_default();
+                pod.failing.insert(target.name().into(), why);
             }
         }
     }
@@ -73,7 +75,7 @@ fn pods(targets: &[Object]) -> Vec<Pod> {
 
 impl TelemetryOverview {
     /// Of one namespace, or with none, of all. A cluster that lacks the kinds has nothing.
-    pub async fn read(cluster: &Cluster, namespace: &str) -> Result<Self, ClusterError> {
+    pub async fn read(cluster: &Cluster, namespace: &str) -> Result<Self> {
         let list = async |kind| match cluster.list(&kind, namespace, "").await {
             Err(error) if error.is_not_found() => Ok(Vec::new()),
             listed => listed,
@@ -86,9 +88,9 @@ impl TelemetryOverview {
         )?;
         let [clusters, pipelines, sources] =
             [clusters, pipelines, sources].map(|all| all.iter().map(summary).collect());
-        let idle =
-            targets.iter().filter(|own| own.integer("/status/clusters").unwrap_or_default() == 0);
-        let uncollected = idle.map(|own| format!("{}/{}", own.namespace(), own.name())).collect();
+        let idle = targets.iter().filter(|target| target.status_view::<Counts>().clusters == 0);
+        let uncollected =
+            idle.map(|target| format!("{}/{}", target.namespace(), target.name())).collect();
         Ok(Self { clusters, pipelines, sources, pods: pods(&targets), uncollected })
     }
 }

@@ -67,20 +67,21 @@ impl Expression {
 
     fn resolve(&self, variables: &Value) -> Result<Value, Error> {
         let failed = |error: &dyn std::fmt::Display| Error::Failed(error.to_string());
-        let (mut context, meter) = (Context::with_env(FUNCTIONS.clone()), Meter::start());
+        let mut context = Context::with_env(FUNCTIONS.clone());
+        let meter = Meter::start();
         meter.attach(&mut context).map_err(|error| failed(&error))?;
         for (name, value) in variables.as_object().into_iter().flatten() {
             context.add_variable_from_value(name, to_cel(value));
         }
         let result = context.resolve(&self.0);
         // `||` passes over an error, so a result proves nothing.
-        if meter.is_spent() {
+        if meter.is_exhausted() {
             return Err(Error::TooCostly);
         }
         result.map_err(|error| failed(&brief(&error)))?.json().map_err(|error| failed(&error))
     }
 
-    pub fn holds(&self, variables: &Value) -> Result<bool, Error> {
+    pub fn evaluate_bool(&self, variables: &Value) -> Result<bool, Error> {
         let result = self.evaluate(variables)?;
         result.as_bool().ok_or_else(|| Error::Failed("it gives neither true nor false".into()))
     }

@@ -84,7 +84,8 @@ fn size(value: &dyn Val) -> u64 {
         return 1 + value.as_sizer().map_or(0, |text| text.size().inner().unsigned_abs() / 8);
     };
     let map = value.as_indexer().filter(|_| value.get_type().name() == "map");
-    let (mut items, mut total) = (collection.iter(), 1);
+    let mut items = collection.iter();
+    let mut total = 1;
     while let Some(item) = items.next() {
         let field = map.and_then(|map| map.get(item).ok());
         total += size(item) + field.map_or(0, |field| size(field.as_ref()));
@@ -103,7 +104,7 @@ impl Meter {
         Self { spent: Arc::default(), started: Instant::now() }
     }
 
-    pub fn is_spent(&self) -> bool {
+    pub fn is_exhausted(&self) -> bool {
         self.spent.load(Ordering::Relaxed) > BUDGET || self.started.elapsed() > DEADLINE
     }
 
@@ -121,11 +122,11 @@ impl Meter {
         call: &mut FunctionContext<'a, 'v>,
         power: u32,
     ) -> Result<CowVal<'a, 'v>, ExecutionError> {
-        let operand = call.args.pop().filter(|_| !self.is_spent()).inspect(|operand| {
+        let operand = call.args.pop().filter(|_| !self.is_exhausted()).inspect(|operand| {
             let cost = size(operand.as_ref()).saturating_pow(power).min(BUDGET + 1);
             self.spent.fetch_add(cost, Ordering::Relaxed);
         });
-        operand.filter(|_| !self.is_spent()).ok_or(ExecutionError::MissingArgumentOrTarget)
+        operand.filter(|_| !self.is_exhausted()).ok_or(ExecutionError::MissingArgumentOrTarget)
     }
 }
 

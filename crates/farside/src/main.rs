@@ -1,22 +1,23 @@
-//! The `farside` command: parses arguments, wires the parts together, and prints.
+//! The `farside` binary: its table of commands, and the wiring of the long-running roles.
 
-mod bench;
-mod commands;
-mod connection;
-mod demo;
+mod collector;
+mod controllers;
 mod help;
-mod output;
-mod signals;
+mod hub;
+mod kustomize;
+mod node;
+mod operator;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-
-use crate::commands::{
-    app, app_set, collector, console, crds, doctor, health, hub, image, install, nf, node,
-    operator, product, programs, release, rollout, sandbox, site, status, telemetry, why,
+use farside_cli::commands::{
+    app, app_set, console, crds, doctor, health, image, install, nf, product, programs, release,
+    rollout, sandbox, site, status, telemetry, why,
 };
+use farside_cli::{connection, output};
+use farside_lab::{bench, demo};
 
 /// Runs network functions on a fleet of edge Kubernetes sites.
 #[derive(Parser)]
@@ -25,7 +26,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    connection: connection::Connection,
+    connection: connection::ClusterArgs,
 }
 
 #[derive(Subcommand)]
@@ -37,11 +38,11 @@ enum Command {
     Sandbox(sandbox::Command),
     /// Show the fleet at a glance
     Status(status::Args),
-    /// Follow an object down to the cause of its state
+    /// Show the root cause of an object's state
     Why(why::Args),
     /// Serve web pages of the fleet on loopback, with your own rights
     Console(console::Args),
-    /// Check this machine or a cluster, and say what to mend
+    /// Check this machine or a cluster, and say what to fix
     Doctor(doctor::Args),
     /// Work with sites and their nodes
     #[command(subcommand)]
@@ -68,7 +69,7 @@ enum Command {
     /// Work with network functions
     #[command(subcommand)]
     Nf(nf::Command),
-    /// Judge the objects in files by kstatus
+    /// Compute the kstatus health of the objects in files
     Health(health::Args),
     /// Run the hub's controllers against a cluster
     Hub(hub::Args),
@@ -77,15 +78,15 @@ enum Command {
     /// Collect gNMI telemetry, as `gnmic collector` does
     #[command(alias = "collect")]
     Collector(collector::Args),
-    /// Put the hub or the operator on a cluster, or upgrade it
+    /// Install the hub or the operator on a cluster, or upgrade it
     Install(install::Args),
-    /// Take the hub or the operator off a cluster, and leave what it made running
-    Uninstall(install::remove::Args),
+    /// Uninstall the hub or the operator from a cluster, and leave what it made running
+    Uninstall(install::uninstall::Args),
     #[command(hide = true)]
     PostRender,
     /// Make this machine a node: set up its network, and keep its programs running
     Node(node::NodeArgs),
-    /// Hold a node's or an attached cluster's tunnel; `farside node` starts it
+    /// Connect a node or an attached cluster to the hub; `farside node` starts it
     Agent(node::AgentArgs),
     #[command(hide = true)]
     Balance { controls: Vec<std::net::Ipv4Addr> },
@@ -116,7 +117,7 @@ fn command() -> clap::Command {
 
 fn main() -> ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
-    if arguments.first().is_some_and(|own| std::path::Path::new(own).ends_with("system")) {
+    if arguments.first().is_some_and(|program| std::path::Path::new(program).ends_with("system")) {
         arguments.insert(0, "farside".into());
         arguments[1] = "system".into();
     }
@@ -124,7 +125,7 @@ fn main() -> ExitCode {
     let Cli { command, connection } = parsed.unwrap_or_else(|error| error.exit());
     let outcome = match command {
         Command::Sandbox(sandbox::Command::Process(role)) => {
-            output::start_log();
+            output::init_logging();
             role.run()
         }
         command => {
@@ -166,7 +167,7 @@ fn runtime_for(command: &Command) -> Result<tokio::runtime::Runtime> {
     Ok(builder.enable_all().build()?)
 }
 
-async fn run(command: Command, connection: &connection::Connection) -> Result<()> {
+async fn run(command: Command, connection: &connection::ClusterArgs) -> Result<()> {
     match command {
         Command::Demo(args) => demo::run(args).await,
         Command::Sandbox(command) => sandbox::run(command).await,
@@ -191,14 +192,14 @@ async fn run(command: Command, connection: &connection::Connection) -> Result<()
         Command::Agent(args) => node::run_agent(args, connection).await,
         Command::Balance { controls } => farside_agent::balance(controls).await,
         Command::LoadFleet { folder, agent } => {
-            output::start_log();
-            commands::controllers::allow_all_files();
+            output::init_logging();
+            controllers::raise_open_file_limit();
             farside_agent::simulate(&folder, agent.try_into().map_err(anyhow::Error::msg)?).await
         }
         Command::Image(args) => image::run(args).await,
         Command::Console(args) => console::run(args, connection).await,
         Command::Doctor(args) => doctor::run(args, connection).await,
-        Command::Uninstall(args) => install::remove::run(args, connection).await,
+        Command::Uninstall(args) => install::uninstall::run(args, connection).await,
         Command::Reference => output::print(&help::reference(self::command())),
         Command::Completions { shell } => {
             let mut script = Vec::new();

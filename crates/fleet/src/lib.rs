@@ -1,67 +1,82 @@
-//! The hub's side of sites: enrolment, roles, each node's orders, and their status.
+//! The hub's side of sites: enrolment, roles, each node's config, and their status.
 //!
-//! `endpoint` answers nodes and notes what they say on the switchboard. `site` and `registration`
-//! are the controllers that turn that into status; `roster` and `verdict` are their decisions.
+//! `endpoint` answers nodes and records their reports in the connection table. `site` and
+//! `registration` are the controllers that turn those into status; `membership` and `health` are
+//! their decisions.
 
-mod access;
-mod bootstrap;
+mod credentials;
 mod endpoint;
+mod health;
+pub mod inventory;
+mod membership;
+mod node_removal;
 mod registration;
 mod registries;
-mod releases;
-mod roster;
+mod release_cache;
+mod setup;
 mod site;
 mod upgrade;
-mod verdict;
+mod upgrade_plan;
 mod watches;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use farside_api::{Object, ObjectRef, kinds};
-use farside_artifacts::Depot;
-use farside_cluster::{Cluster, ClusterError, Clusters, Observer, run_controller};
-use farside_link::{HubAuthority, HubInfo, Switchboard};
-use tokio::net::TcpListener;
-
-pub use bootstrap::{AUTHORITY, authority, publish};
 pub use endpoint::openapi;
+use farside_api::{Object, ObjectRef, kinds};
+use farside_artifacts::UploadStore;
+use farside_cluster::{Cluster, ClusterError, Clusters, Observer, run_controller};
+use farside_link::{ConnectionTable, HubAuthority, HubInfo};
+pub use node_removal::{RegisteredNode, plan_node_removal};
+pub use setup::{AUTHORITY, authority, publish};
+use tokio::net::TcpListener;
+pub use upgrade_plan::{UpgradePlanner, UpgradeStep};
 
 pub struct Fleet {
     pub clusters: Arc<Clusters>,
     pub authority: Arc<HubAuthority>,
     pub info: HubInfo,
-    pub switchboard: Arc<Switchboard>,
-    pub depot: Depot,
+    pub connections: Arc<ConnectionTable>,
+    pub uploads: UploadStore,
     pub certificate_lifetime: Duration,
     /// Starts as its default.
-    pub releases: releases::Releases,
+    pub releases: release_cache::ReleaseCache,
 }
+
+/// One Site, and what its reconcile reads through.
+#[derive(Clone, Copy)]
+struct SiteContext<'a> {
+    fleet: &'a Fleet,
+    observer: &'a Observer,
+    site: &'a Object,
+}
+
+type Result<T, E = ClusterError> = std::result::Result<T, E>;
 
 impl Fleet {
     /// Serves nodes on `listener`, until dropped. Any replica may.
     pub async fn serve(self: &Arc<Self>, listener: TcpListener) -> anyhow::Result<()> {
         tokio::select! {
             biased;
-            never = self.hold_watches() => match never {},
+            never = self.run_watches() => match never {},
             outcome = endpoint::serve(self.clone(), listener) => outcome,
         }
     }
 
-    /// Keeps every Site and Registration, until dropped.
-    pub async fn keep(self: &Arc<Self>) {
-        // Each pass that waits for a first list takes more memory than all the rest of its Site.
-        let (held, passing) = (Observer::default(), Observer::default());
+    /// Reconciles every Site and Registration, until dropped.
+    pub async fn run(self: &Arc<Self>) {
+        // Each reconcile that waits for a first list takes more memory than all the rest of its Site.
+        let held = Observer::default();
+        let temporary = Observer::default();
         let clusters = async { held.list(self.hub(), &kinds::WORKLOAD_CLUSTER, "", "").await };
-        drop((tokio::join!(clusters, self.watch(&passing)), passing));
-        let (for_sites, for_nodes) = (self.clone(), self.clone());
+        drop((tokio::join!(clusters, self.start_watches(&temporary)), temporary));
+        let fleet = self.clone();
+        let sites = move || site::SiteReconciler::new(fleet.clone());
+        let fleet = self.clone();
+        let registrations = move || registration::RegistrationReconciler(fleet.clone());
         tokio::join!(
-            run_controller(self.hub().clone(), kinds::SITE, move || site::Keeper::new(
-                for_sites.clone()
-            )),
-            run_controller(self.hub().clone(), kinds::REGISTRATION, move || {
-                registration::Reporter(for_nodes.clone())
-            }),
+            run_controller(self.hub().clone(), kinds::SITE, sites),
+            run_controller(self.hub().clone(), kinds::REGISTRATION, registrations),
         );
     }
 
@@ -69,13 +84,13 @@ impl Fleet {
         self.clusters.hub()
     }
 
-    /// An object is called missing only on the server's word, as a watch may lag.
-    async fn find(
+    /// Reads from the watch, and asks the API server before calling an object missing: a watch may lag.
+    async fn get_confirmed(
         &self,
-        observer: &Observer,
+        watch: &Observer,
         name: &ObjectRef,
-    ) -> Result<Option<Arc<Object>>, ClusterError> {
-        match observer.get(self.hub(), name).await? {
+    ) -> Result<Option<Arc<Object>>> {
+        match watch.get(self.hub(), name).await? {
             Some(found) => Ok(Some(found)),
             None => Ok(self.hub().get(name).await?.map(Arc::new)),
         }

@@ -1,182 +1,174 @@
-//! The Site's controller: keeps its access and its roster, and says how it is.
+//! The Site's controller: reconciles its credentials, its members and its upgrade, and reports its state.
 
 use std::sync::Arc;
 
+use farside_api::site::SiteState::*;
 use farside_api::site::{Mode, RegistrationSpec, SiteSpec, SiteState, SiteStatus};
 use farside_api::{Condition, Object, ObjectRef, READY, kinds};
-use farside_cluster::{AccessError, ClusterError, Next, Notice, Observer, Reconciler, Subject};
+use farside_cluster::{
+    AccessError, ClusterError, EventPolicy, ObjectHandle, Observer, Reconciler, Requeue,
+};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::access::{self, Access};
-use crate::{Fleet, roster, upgrade, verdict};
+use crate::credentials::{self, Credentials};
+use crate::{Fleet, Result, SiteContext, health, membership, upgrade};
 
-pub(crate) struct Keeper {
+pub(crate) struct SiteReconciler {
     fleet: Arc<Fleet>,
-    access: Option<access::Checked>,
+    verified: Option<credentials::Verified>,
 }
 
-impl Keeper {
+impl SiteReconciler {
     pub fn new(fleet: Arc<Fleet>) -> Self {
-        Self { fleet, access: None }
+        Self { fleet, verified: None }
     }
 }
 
-/// The Registrations of a site that decode.
-pub(crate) async fn registrations(
-    fleet: &Fleet,
-    observer: &Observer,
-    site: &Object,
-) -> Result<Vec<RegistrationSpec>, ClusterError> {
-    let all = observer.owned_by(fleet.hub(), &kinds::REGISTRATION, site).await?;
-    Ok(all.iter().filter_map(|node| node.spec().ok()).collect())
+impl SiteContext<'_> {
+    /// Those that decode.
+    pub async fn registrations(self) -> Result<Vec<RegistrationSpec>> {
+        let all = self.observer.owned_by(self.fleet.hub(), &kinds::REGISTRATION, self.site).await?;
+        Ok(all.iter().filter_map(|node| node.spec().ok()).collect())
+    }
 }
 
-impl Reconciler for Keeper {
-    async fn pass(
+impl Reconciler for SiteReconciler {
+    async fn reconcile(
         &mut self,
-        subject: &mut Subject,
+        handle: &mut ObjectHandle,
         observer: &Observer,
-    ) -> Result<Next, ClusterError> {
-        let (fleet, site, now) = (&*self.fleet, subject.object().clone(), Timestamp::now());
+    ) -> Result<Requeue> {
+        let fleet = &*self.fleet;
+        let site = handle.object().clone();
+        let now = Timestamp::now();
         if site.is_deleting() {
-            return Ok(Next::OnChange);
+            return Ok(Requeue::OnChange);
         }
         let invalid = |error: farside_api::DecodeError| ClusterError::Invalid(error.to_string());
-        // Roles must never be given out anew because the roster could not be read.
-        let (spec, mut status): (SiteSpec, SiteStatus) =
-            (SiteSpec::in_effect(&site).map_err(invalid)?, site.status().map_err(invalid)?);
-        let access = access::keep(fleet, observer, &site, spec.mode, &mut self.access).await?;
-        let registered = registrations(fleet, observer, &site).await?;
-        status.nodes = roster::assign(&spec, status.nodes, registered.iter().collect());
+        // Roles must never be given out anew because the members could not be read.
+        let spec: SiteSpec = SiteSpec::effective(&site).map_err(invalid)?;
+        let mut status: SiteStatus = site.status().map_err(invalid)?;
+        let is_new = status.state.is_none();
+        let context = SiteContext { fleet, observer, site: &site };
+        let credentials =
+            credentials::reconcile(context, spec.mode, is_new, &mut self.verified).await?;
+        let registered = context.registrations().await?;
+        status.nodes = membership::assign_members(&spec, status.nodes, registered.iter().collect());
 
-        let lines = fleet.switchboard.lines(&site).read(observer);
+        let connections = fleet.connections.site(&site).read(observer);
         let members = status.nodes.clone();
         let present = members.iter().filter(|member| !member.removed);
-        let heard: Vec<_> = present
-            .map(|member| (member, lines.get(&member.key_id).and_then(|line| line.report.as_ref())))
-            .collect();
+        let report_of =
+            |key| connections.get(key).and_then(|connection| connection.report.as_ref());
+        let reports: Vec<_> = present.map(|member| (member, report_of(&member.key_id))).collect();
         let unapproved = registered.iter().filter(|node| !node.approved && !node.revoked).count();
-        let delay = upgrade::advance(fleet, observer, &site, &spec, &mut status, &heard).await?;
+        let wait = upgrade::advance(context, &spec, &mut status, &reports).await?;
         let release = spec.release.as_ref().map(|name| ObjectRef::new(kinds::RELEASE, "", name));
-        let (state, mut message) = match (&access, release) {
-            (Access::Taken(name), _) => (
-                SiteState::Blocked,
+        let (state, mut message) = match (&credentials, release) {
+            (Credentials::NameConflict(name), _) => (
+                Blocked,
                 format!("{name} belongs to something else; delete it, or name the Site otherwise"),
             ),
-            _ if spec.mode == Mode::Imported => imported(fleet, observer, &site).await,
-            (_, Some(release)) if fleet.find(observer, &release).await?.is_none() => (
-                SiteState::Blocked,
-                format!("{release} does not exist; run `farside release push`"),
-            ),
-            (_, None) if spec.mode == Mode::Managed => {
-                (SiteState::Waiting, "waiting for spec.initialRelease to name a Release".into())
+            _ if spec.mode == Mode::Imported => imported_state(fleet, observer, &site).await,
+            (_, Some(release)) if fleet.get_confirmed(observer, &release).await?.is_none() => {
+                (Blocked, format!("{release} does not exist; run `farside release push`"))
             }
-            _ => match (
-                verdict::of_site(&upgrade::judged(&spec, &status), &heard, unapproved),
-                delay.verdict,
-            ) {
-                (
-                    (SiteState::Ready | SiteState::Upgrading | SiteState::Provisioning, _),
-                    Some(verdict),
-                )
-                | (verdict, _) => verdict,
-            },
+            (_, None) if spec.mode == Mode::Managed => {
+                (Waiting, "waiting for spec.initialRelease to name a Release".into())
+            }
+            _ => {
+                let checked_spec = upgrade::spec_for_health_check(&spec, &status);
+                let health =
+                    health::site_state(&site.object_ref(), &checked_spec, &reports, unapproved);
+                match (health, wait.state) {
+                    ((Ready | Upgrading | Provisioning, _), Some(state)) | (state, _) => state,
+                }
+            }
         };
-        if let Some((opens, upgrade)) = delay.until.zip(status.upgrade.as_ref()) {
+        if let Some((opens, upgrade)) = wait.window_opens_at.zip(status.upgrade.as_ref()) {
             message = format!("{message}; the upgrade to {} starts at {opens}", upgrade.release);
         }
 
-        if let (_, Some(fault)) = fleet.pulling(observer, &site, &spec).await? {
-            message = format!("{message}; spec.registries: {fault}");
+        if let (_, Some(error)) = context.image_pull(&spec).await? {
+            message = format!("{message}; spec.registries: {error}");
         }
-        let files =
-            upgrade::bootstrap::keep(fleet, observer, &site, &spec.variables, &mut status).await?;
-        for turn in delay.turn.iter().chain(&files) {
-            message = format!("{message}; {turn}");
+        let files = upgrade::bootstrap::reconcile(context, &spec.variables, &mut status).await?;
+        for waits_for in wait.rollout_message.iter().chain(&files) {
+            message = format!("{message}; {waits_for}");
         }
         let cordoned =
-            heard.iter().filter(|(_, report)| report.is_some_and(|report| report.is_cordoned));
+            reports.iter().filter(|(_, report)| report.is_some_and(|report| report.is_cordoned));
         status.cordoned = cordoned.map(|(member, _)| member.name.clone()).collect();
         if !status.cordoned.is_empty() {
             message = format!("{message}; cordoned: {}", status.cordoned.join(", "));
         }
-        let assigned = farside_api::rollout::Assignment::of_release(&site);
-        status.assignment = assigned.as_ref().map(|assigned| assigned.attempt);
+        let assignment = farside_api::rollout::Assignment::for_release(&site);
+        status.assignment = assignment.as_ref().map(|assignment| assignment.attempt);
 
         // Nodes that have not yet found a hub that has just started are not gone.
-        let is_unheard = status.state.is_some()
+        let awaits_reconnect = status.state.is_some()
             && status.nodes == site.status::<SiteStatus>().map_err(invalid)?.nodes
-            && matches!(state, SiteState::Unknown | SiteState::Degraded)
-            && heard
-                .iter()
-                .any(|(member, _)| lines.get(&member.key_id).is_none_or(|line| line.is_new()));
-        if let Some(settles) = fleet.switchboard.settles().filter(|_| is_unheard) {
-            return Ok(Next::At(settles));
+            && matches!(state, Unknown | Degraded)
+            && reports.iter().any(|(member, _)| {
+                connections.get(&member.key_id).is_none_or(|connection| connection.is_new())
+            });
+        if let Some(settles) = fleet.connections.grace_period_end().filter(|_| awaits_reconnect) {
+            return Ok(Requeue::At(settles));
         }
-        let last_heard = lines.values().filter_map(|line| line.last_heard).max();
-        status.last_contact = last_heard
-            .or(status.last_contact)
-            .or(Some(now))
-            .filter(|_| state == SiteState::Unknown);
+        let last_heard = connections.values().filter_map(|connection| connection.last_heard).max();
+        let last_contact = last_heard.or(status.last_contact).unwrap_or(now);
         status.last_contact =
-            status.last_contact.and_then(|time| Timestamp::from_second(time.as_second()).ok());
+            Timestamp::from_second(last_contact.as_second()).ok().filter(|_| state == Unknown);
         if let Some(since) = status.last_contact {
             message = format!("{message}; nothing is known since {since}");
         }
         // The Rollout has the Events of an upgrade that goes well.
-        let notice = match (status.state, state) {
-            (None | Some(SiteState::Waiting), SiteState::Waiting | SiteState::Provisioning) => {
-                Notice::LogOnly
+        let in_rollout = assignment.is_some_and(|assignment| assignment.is_open());
+        let event_policy = match (status.state, state) {
+            (None | Some(Waiting), Waiting | Provisioning) => EventPolicy::LogOnly,
+            (Some(Ready), Upgrading) | (Some(Upgrading), Ready) if in_rollout => {
+                EventPolicy::LogOnly
             }
-            (Some(SiteState::Ready), SiteState::Upgrading)
-            | (Some(SiteState::Upgrading), SiteState::Ready)
-                if assigned.as_ref().is_some_and(|own| own.outcome.is_none()) =>
-            {
-                Notice::LogOnly
-            }
-            _ => Notice::Event,
+            _ => EventPolicy::Event,
         };
-        (status.observed_generation, status.state) = (site.generation(), Some(state));
-        status.conditions.set(
-            Condition::new(READY, verdict::truth(state), state, message),
-            site.generation(),
-            now,
-        );
-        subject.write_status_with(&status, notice).await?;
-        if delay.is_confirmed {
+        status.observed_generation = site.generation();
+        status.state = Some(state);
+        let ready = Condition::new(READY, health::condition_status(state), state, message);
+        status.conditions.set(ready, site.generation(), now);
+        handle.write_status_with(&status, event_policy).await?;
+        if wait.is_confirmed {
             let confirmed = serde_json::json!({"metadata": {"annotations": {farside_api::restored::UNCONFIRMED: null}}});
-            fleet.hub().merge(&site.reference(), &confirmed).await?;
+            fleet.hub().merge_patch(&site.object_ref(), &confirmed).await?;
         }
-        Ok(match access {
-            Access::Kept(until_rotation) => {
+        Ok(match credentials {
+            Credentials::Ready(until_rotation) => {
                 let until_window =
-                    delay.until.map(|opens| opens.duration_since(now).unsigned_abs());
-                Next::At(
-                    Instant::now() + until_rotation.min(until_window.unwrap_or(until_rotation)),
-                )
+                    wait.window_opens_at.map(|opens| opens.duration_since(now).unsigned_abs());
+                let delay = until_rotation.min(until_window.unwrap_or(until_rotation));
+                Requeue::At(Instant::now() + delay)
             }
-            Access::Taken(_) => Next::OnChange,
+            Credentials::NameConflict(_) => Requeue::OnChange,
         })
     }
 
     /// An imported one waits for its own API server.
-    fn takes_turns(site: &Object) -> bool {
-        site.text("/spec/mode") != Some("Imported")
+    fn is_concurrency_limited(site: &Object) -> bool {
+        Mode::from_site(site) != Some(Mode::Imported)
     }
 
-    fn gone(&mut self, site: &Object) {
-        self.fleet.switchboard.forget(site);
+    fn on_deleted(&mut self, site: &Object) {
+        self.fleet.connections.forget(site);
     }
 }
 
-async fn imported(fleet: &Fleet, observer: &Observer, site: &Object) -> (SiteState, String) {
-    match fleet.clusters.imported(observer, &site.reference()).await {
-        Ok(_) => (SiteState::Ready, "its API server answers".into()),
-        Err(error @ AccessError::Cluster(_)) => (SiteState::Unknown, error.to_string()),
+async fn imported_state(fleet: &Fleet, observer: &Observer, site: &Object) -> (SiteState, String) {
+    match fleet.clusters.imported(observer, &site.object_ref()).await {
+        Ok(_) => (Ready, "its API server answers".into()),
+        Err(error @ AccessError::Cluster(_)) => (Unknown, error.to_string()),
         Err(AccessError::NoSecret(name)) => {
-            (SiteState::Waiting, format!("waiting for {name}; `farside site import` makes it"))
+            (Waiting, format!("waiting for {name}; `farside site import` makes it"))
         }
-        Err(error) => (SiteState::Blocked, error.to_string()),
+        Err(error) => (Blocked, error.to_string()),
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream};
 use axum::http::{HeaderMap, Response, StatusCode, header};
-use farside_artifacts::Incoming;
+use farside_artifacts::BlobWriter;
 use futures::StreamExt;
 
 /// An upload is sent in pieces of this size.
@@ -17,13 +17,13 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How much of a blob the hub has.
 #[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Held {
+pub enum UploadProgress {
     Whole,
     Bytes(u64),
 }
 
 /// A file from `offset` on, and how many bytes that is.
-fn read(file: &Path, offset: u64) -> io::Result<(Body, u64)> {
+fn body_from(file: &Path, offset: u64) -> io::Result<(Body, u64)> {
     let mut file = std::fs::File::open(file)?;
     let length = file.metadata()?.len().saturating_sub(offset);
     file.seek(SeekFrom::Start(offset))?;
@@ -38,7 +38,7 @@ pub fn answer(file: &Path, request: &HeaderMap) -> io::Result<Response<Body>> {
     let offset =
         range.and_then(|range| range.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok());
     let offset = offset.filter(|offset| file.metadata().is_ok_and(|file| *offset < file.len()));
-    let (body, length) = read(file, offset.unwrap_or(0))?;
+    let (body, length) = body_from(file, offset.unwrap_or(0))?;
     let mut response = Response::builder().header(header::CONTENT_LENGTH, length);
     if let Some(offset) = offset {
         let range = format!("bytes {offset}-{}/{}", offset + length - 1, offset + length);
@@ -51,30 +51,30 @@ pub fn answer(file: &Path, request: &HeaderMap) -> io::Result<Response<Body>> {
 /// Reads on to the end of a piece that is refused. Its sender would otherwise find the connection
 /// broken, and never learn why.
 pub async fn discard(chunks: &mut BodyDataStream) {
-    let mut left = 2 * PIECE_BYTES;
+    let mut remaining = 2 * PIECE_BYTES;
     while let Ok(Some(Ok(chunk))) = tokio::time::timeout(STALL_TIMEOUT, chunks.next()).await
-        && let Some(rest) = left.checked_sub(chunk.len() as u64)
+        && let Some(rest) = remaining.checked_sub(chunk.len() as u64)
     {
-        left = rest;
+        remaining = rest;
     }
 }
 
-/// Adds a body to a blob, and puts the blob in place once it has `size` bytes. What arrives before
-/// a break is kept. `whole` says that the body is all that there is.
+/// Appends a body to a blob, and commits the blob once it has `size` bytes or this is the last
+/// piece. What arrives before an interruption is kept.
 pub async fn write(
-    mut blob: Incoming,
+    mut blob: BlobWriter,
     chunks: &mut BodyDataStream,
     size: u64,
-    whole: bool,
-) -> io::Result<Held> {
+    is_last_piece: bool,
+) -> io::Result<UploadProgress> {
     while let Some(chunk) = tokio::time::timeout(STALL_TIMEOUT, chunks.next()).await? {
         blob.write(&chunk.map_err(io::Error::other)?)?;
         if blob.received() > size {
             break;
         }
     }
-    if blob.received() < size && !whole {
-        return Ok(Held::Bytes(blob.received()));
+    if blob.received() < size && !is_last_piece {
+        return Ok(UploadProgress::Bytes(blob.received()));
     }
-    tokio::task::spawn_blocking(move || blob.finish()).await?.map(|()| Held::Whole)
+    tokio::task::spawn_blocking(move || blob.finish()).await?.map(|()| UploadProgress::Whole)
 }

@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use url::Url;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_ANSWER_BYTES: usize = 16 << 10;
+const MAX_RESPONSE_BYTES: usize = 16 << 10;
 
 /// It may hold a password, so it has no `Debug`.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +38,8 @@ pub async fn dial(endpoint: &str, proxy: Option<&HttpProxy>) -> Result<TcpStream
         let Some(HttpProxy(url)) = proxy else { return Ok(TcpStream::connect(endpoint).await?) };
         let address =
             format!("{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or(80));
-        through(url, &address, endpoint).await.with_context(|| format!("the proxy {address}"))
+        let stream = connect_by_proxy(url, &address, endpoint).await;
+        stream.with_context(|| format!("the proxy {address}"))
     };
     let stream =
         tokio::time::timeout(TIMEOUT, connect).await.map_err(|_| anyhow!("no answer"))??;
@@ -46,19 +47,18 @@ pub async fn dial(endpoint: &str, proxy: Option<&HttpProxy>) -> Result<TcpStream
     Ok(stream)
 }
 
-/// From one address of loopback to another, for a load fleet.
+/// From one loopback address to another, for a simulated fleet.
 pub async fn dial_from(source: std::net::Ipv4Addr, endpoint: &str) -> Result<TcpStream> {
-    let (endpoint, socket) =
-        (endpoint.parse::<std::net::SocketAddr>()?, tokio::net::TcpSocket::new_v4()?);
+    let endpoint = endpoint.parse::<std::net::SocketAddr>()?;
+    let socket = tokio::net::TcpSocket::new_v4()?;
     ensure!(endpoint.ip().is_loopback(), "a simulated node dials only loopback");
     socket.bind((source, 0).into())?;
     socket.set_nodelay(true)?;
-    Ok(tokio::time::timeout(TIMEOUT, socket.connect(endpoint))
-        .await
-        .map_err(|_| anyhow!("no answer"))??)
+    let stream = tokio::time::timeout(TIMEOUT, socket.connect(endpoint)).await;
+    Ok(stream.map_err(|_| anyhow!("no answer"))??)
 }
 
-async fn through(proxy: &Url, address: &str, endpoint: &str) -> Result<TcpStream> {
+async fn connect_by_proxy(proxy: &Url, address: &str, endpoint: &str) -> Result<TcpStream> {
     let endpoint: axum::http::uri::Authority = endpoint.parse()?;
     let mut request = format!("CONNECT {endpoint} HTTP/1.1\r\nHost: {endpoint}\r\n");
     if let Some(password) = proxy.password() {
@@ -66,19 +66,17 @@ async fn through(proxy: &Url, address: &str, endpoint: &str) -> Result<TcpStream
         let pair: Vec<u8> = percent_encoding::percent_decode_str(&pair).collect();
         request += &format!("Proxy-Authorization: Basic {}\r\n", BASE64_STANDARD.encode(pair));
     }
-    let (mut stream, mut answer) = (TcpStream::connect(address).await?, Vec::new());
+    let mut stream = TcpStream::connect(address).await?;
+    let mut response = Vec::new();
     stream.write_all(format!("{request}\r\n").as_bytes()).await?;
     // Byte by byte, as whatever follows the answer is the hub's.
-    while !answer.ends_with(b"\r\n\r\n") {
-        ensure!(answer.len() < MAX_ANSWER_BYTES, "its answer is not HTTP");
-        answer.push(stream.read_u8().await?);
+    while !response.ends_with(b"\r\n\r\n") {
+        ensure!(response.len() < MAX_RESPONSE_BYTES, "its answer is not HTTP");
+        response.push(stream.read_u8().await?);
     }
-    let answer = String::from_utf8_lossy(&answer);
-    let status = answer
-        .lines()
-        .next()
-        .and_then(|line| line.split_once(' '))
-        .map_or("", |(_, status)| status);
+    let response = String::from_utf8_lossy(&response);
+    let status_line = response.lines().next().unwrap_or_default();
+    let status = status_line.split_once(' ').map_or("", |(_, status)| status);
     ensure!(status.starts_with('2'), "it refused with {status:?}");
     Ok(stream)
 }

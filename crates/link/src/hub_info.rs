@@ -4,10 +4,11 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::{ObjectRef, kinds};
 use farside_cluster::{Cluster, SYSTEM_NAMESPACE};
+use k8s_openapi::api::core::v1::ConfigMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::tls::DOMAIN;
+use crate::protocol::{DOMAIN, HUB_NAME, Report};
 
 /// The data of a ConfigMap.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -21,11 +22,10 @@ pub struct HubInfo {
     pub authority: String,
 }
 
-/// What each node of a site has last said, by its name. One with no tunnel has said nothing.
-pub async fn node_reports(
-    proxy: &Cluster,
-    site: &ObjectRef,
-) -> Result<std::collections::BTreeMap<String, Option<crate::protocol::Report>>> {
+/// The last report of each node of a site, by name. A node with no tunnel has none.
+type NodeReports = std::collections::BTreeMap<String, Option<Report>>;
+
+pub async fn node_reports(proxy: &Cluster, site: &ObjectRef) -> Result<NodeReports> {
     let request = axum::http::Request::get(format!("/nodes/{}/{}", site.namespace, site.name));
     Ok(proxy.send(proxy.client().request(request.body(Vec::new())?)).await?)
 }
@@ -35,35 +35,33 @@ impl HubInfo {
         ObjectRef::new(kinds::CONFIG_MAP, SYSTEM_NAMESPACE, "farside-hub")
     }
 
-    /// For a person, who may have a way of their own to the proxy, such as a forwarded port.
+    /// For a user, who may reach the proxy at another address, such as a forwarded port.
     pub async fn read(hub: &Cluster) -> Result<Self> {
-        let found =
-            hub.get(&Self::name()).await?.and_then(|map| Self::deserialize(&map.body["data"]).ok());
-        let own = std::env::var("FARSIDE_PROXY_ADDRESS").ok().filter(|own| !own.is_empty());
-        found
-            .map(|info| Self { proxy_address: own.unwrap_or(info.proxy_address), ..info })
-            .with_context(|| {
-                format!("there is no {}; start `farside hub` on this cluster", Self::name())
-            })
+        let name = Self::name();
+        let map = hub.get(&name).await?.and_then(|map| map.parse::<ConfigMap>().ok());
+        let found = map.and_then(|map| Self::deserialize(json!(map.data)).ok());
+        let missing = || format!("there is no {name}; start `farside hub` on this cluster");
+        let info = found.with_context(missing)?;
+        let address = std::env::var("FARSIDE_PROXY_ADDRESS").ok().filter(|text| !text.is_empty());
+        Ok(Self { proxy_address: address.unwrap_or(info.proxy_address), ..info })
     }
 
     /// The proxy itself, with the credentials of `hub`.
     pub fn proxy(&self, hub: &Cluster) -> Result<std::sync::Arc<Cluster>> {
-        Ok(Cluster::connect(
-            format!("the hub's proxy at {}", self.proxy_address),
-            self.config(hub, None)?,
-        )?)
+        let name = format!("the hub's proxy at {}", self.proxy_address);
+        Ok(Cluster::connect(name, self.config(hub, None)?)?)
     }
 
-    /// The way to a site, or to the proxy itself, with the credentials of `hub`.
+    /// The client config for a site, or for the proxy itself, with the credentials of `hub`.
     pub fn config(&self, hub: &Cluster, site: Option<&ObjectRef>) -> Result<kube::Config> {
-        use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
+        use tokio_rustls::rustls::pki_types::CertificateDer;
+        use tokio_rustls::rustls::pki_types::pem::PemObject;
         let mut config = hub.config().clone();
         config.cluster_url = self.url(site).parse()?;
         config.root_cert =
             Some(vec![CertificateDer::from_pem_slice(self.authority.as_bytes())?.to_vec()]);
         (config.root_cert_file, config.accept_invalid_certs) = (None, false);
-        config.tls_server_name = Some(crate::tls::HUB_NAME.into());
+        config.tls_server_name = Some(HUB_NAME.into());
         Ok(config)
     }
 

@@ -1,33 +1,43 @@
 //! Keys and certificates: a node's own, the hub's authority, and whoever is on the other end.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farside_api::site::KeyId;
-use farside_api::{Object, ObjectRef, kinds, sha256_hex};
-use farside_cluster::new_key;
-use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_of};
+use farside_api::{ObjectRef, kinds, sha256_hex};
+use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_value, new_key};
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SubjectPublicKeyInfo,
 };
-use serde_json::json;
-use tokio_rustls::rustls::RootCertStore;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject};
+use tokio_rustls::rustls::crypto::{self, CryptoProvider};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::sign::CertifiedKey;
-
-use crate::tls::provider;
+use tokio_rustls::rustls::{CipherSuite, RootCertStore};
 
 /// The name in a replica's certificate. A node's is in hex, so it can never be this.
-const REPLICA: &str = "farside-replica";
+const REPLICA_NAME: &str = "farside-replica";
+
+pub fn provider() -> Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        let mut provider = crypto::aws_lc_rs::default_provider();
+        // As Kubernetes itself prefers. It takes a quarter less processor time than AES-256.
+        let preferred = CipherSuite::TLS13_AES_128_GCM_SHA256;
+        provider.cipher_suites.sort_by_key(|suite| suite.suite() != preferred);
+        Arc::new(provider)
+    });
+    PROVIDER.clone()
+}
 
 /// Unless dates are set, a certificate is good at any time. A node's clock may be far out, and
 /// it must still know its hub, whose key lives only as long as its process.
-fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
+fn certificate_params(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
     let mut params = CertificateParams::new(names)?;
     params.not_before = rcgen::date_time_ymd(1970, 1, 1);
     params.distinguished_name = DistinguishedName::new();
@@ -35,16 +45,15 @@ fn params(common_name: &str, names: Vec<String>) -> Result<CertificateParams> {
     Ok(params)
 }
 
-fn certified(chain: Vec<CertificateDer<'static>>, key: &KeyPair) -> Result<Arc<CertifiedKey>> {
+fn certified_key(chain: Vec<CertificateDer<'static>>, key: &KeyPair) -> Result<Arc<CertifiedKey>> {
     let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
     Ok(Arc::new(CertifiedKey::from_der(chain, key, &provider())?))
 }
 
-fn verifier_for(authorities: &str) -> Result<Arc<dyn ClientCertVerifier>> {
+fn client_verifier(authorities: &str) -> Result<Arc<dyn ClientCertVerifier>> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(
-        CertificateDer::pem_slice_iter(authorities.as_bytes()).flatten(),
-    );
+    let certificates = CertificateDer::pem_slice_iter(authorities.as_bytes());
+    roots.add_parsable_certificates(certificates.flatten());
     Ok(WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build()?)
 }
 
@@ -69,19 +78,19 @@ impl NodeKey {
     }
 
     pub fn id(&self) -> KeyId {
-        KeyId::of(&self.public_key())
+        KeyId::from_public_key(&self.public_key())
     }
 
-    /// What to show in TLS: the hub's certificate if there is a usable one, else the bare key.
+    /// The TLS client certificate: the one that the hub issued if it is usable, else a self-signed
+    /// one.
     pub fn proof(&self, certificate: Option<&str>) -> Result<Arc<CertifiedKey>> {
         let issued =
             certificate.and_then(|pem| CertificateDer::from_pem_slice(pem.as_bytes()).ok());
-        match issued.and_then(|issued| certified(vec![issued], &self.0).ok()) {
-            Some(proof) => Ok(proof),
-            None => {
-                certified(vec![params("node", Vec::new())?.self_signed(&self.0)?.into()], &self.0)
-            }
+        if let Some(issued) = issued.and_then(|issued| certified_key(vec![issued], &self.0).ok()) {
+            return Ok(issued);
         }
+        let self_signed = certificate_params("node", Vec::new())?.self_signed(&self.0)?;
+        certified_key(vec![self_signed.into()], &self.0)
     }
 }
 
@@ -95,7 +104,8 @@ pub struct HubAuthority {
 impl HubAuthority {
     /// A new key and its certificate, in PEM.
     pub fn generate() -> Result<(String, String)> {
-        let (key, mut params) = (new_key()?, params("farside-hub-ca", Vec::new())?);
+        let key = new_key()?;
+        let mut params = certificate_params("farside-hub-ca", Vec::new())?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
         Ok((key.serialize_pem(), params.self_signed(&key)?.pem()))
@@ -103,23 +113,25 @@ impl HubAuthority {
 
     pub fn from_pem(key: &str, certificate: &str) -> Result<Self> {
         let issuer = Issuer::from_ca_cert_pem(certificate, NodeKey::from_pem(key)?.0)?;
-        Ok(Self {
-            issuer,
-            certificate: certificate.into(),
-            verifier: verifier_for(certificate)?,
-            serving_key: new_key()?,
-        })
+        let verifier = client_verifier(certificate)?;
+        Ok(Self { issuer, certificate: certificate.into(), verifier, serving_key: new_key()? })
     }
 
     /// The authority in a Secret of our own namespace, made on first use.
-    pub async fn kept_in(cluster: &Cluster, secret: &str) -> Result<Self> {
+    pub async fn load_or_create(cluster: &Cluster, secret: &str) -> Result<Self> {
         let name = ObjectRef::new(kinds::SECRET, SYSTEM_NAMESPACE, secret);
         let secret = match cluster.get(&name).await? {
             Some(secret) => secret,
             None => {
                 let (key, certificate) = Self::generate()?;
-                let data = json!({"type": "kubernetes.io/tls", "stringData": {"tls.key": key, "tls.crt": certificate}});
-                match cluster.create(&Object::from_value(name.manifest(data))?).await {
+                let data = [("tls.key".into(), key), ("tls.crt".into(), certificate)];
+                let secret = Secret {
+                    metadata: name.metadata(),
+                    type_: Some("kubernetes.io/tls".into()),
+                    string_data: Some(data.into()),
+                    ..Secret::default()
+                };
+                match cluster.create(&secret).await {
                     // Another replica has just made it.
                     Err(error) if error.is_conflict() => {
                         cluster.get(&name).await?.context(error)?
@@ -128,8 +140,9 @@ impl HubAuthority {
                 }
             }
         };
-        let text =
-            |key| String::from_utf8_lossy(&data_of(&secret, key).unwrap_or_default()).into_owned();
+        let text = |key| {
+            String::from_utf8_lossy(&data_value(&secret, key).unwrap_or_default()).into_owned()
+        };
         Self::from_pem(&text("tls.key"), &text("tls.crt"))
             .with_context(|| format!("{name} is damaged; restore it"))
     }
@@ -138,30 +151,27 @@ impl HubAuthority {
         &self.certificate
     }
 
-    pub fn hash_of(certificate: &str) -> Result<String> {
+    pub fn ca_hash(certificate: &str) -> Result<String> {
         Ok(sha256_hex(&CertificateDer::from_pem_slice(certificate.as_bytes())?))
     }
 
     /// A certificate for a node's key, good from `from` for `lifetime`.
     pub fn issue(&self, public_key: &[u8], from: Timestamp, lifetime: Duration) -> Result<String> {
-        let mut params = params(KeyId::of(public_key).short(), Vec::new())?;
+        let mut params =
+            certificate_params(KeyId::from_public_key(public_key).short(), Vec::new())?;
         params.not_before = time::OffsetDateTime::from_unix_timestamp(from.as_second())?;
-        params.not_after = params
-            .not_before
-            .checked_add(lifetime.try_into()?)
-            .context("the lifetime is too long")?;
+        let not_after = params.not_before.checked_add(lifetime.try_into()?);
+        params.not_after = not_after.context("the lifetime is too long")?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         Ok(params.signed_by(&SubjectPublicKeyInfo::from_der(public_key)?, &self.issuer)?.pem())
     }
 
-    /// What one replica of the hub shows another.
-    pub(crate) fn replica_proof(&self) -> Result<Arc<CertifiedKey>> {
-        let mut params = params(REPLICA, Vec::new())?;
+    /// The client certificate with which one replica of the hub calls another.
+    pub(crate) fn replica_key(&self) -> Result<Arc<CertifiedKey>> {
+        let mut params = certificate_params(REPLICA_NAME, Vec::new())?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        certified(
-            vec![params.signed_by(&self.serving_key, &self.issuer)?.into()],
-            &self.serving_key,
-        )
+        let certificate = params.signed_by(&self.serving_key, &self.issuer)?;
+        certified_key(vec![certificate.into()], &self.serving_key)
     }
 
     /// Checks that this authority vouches for the client now.
@@ -170,23 +180,22 @@ impl HubAuthority {
     }
 
     pub(crate) fn is_replica(&self, peer: &Peer) -> bool {
-        peer.common_name == REPLICA && self.verify(peer).is_ok()
+        peer.common_name == REPLICA_NAME && self.verify(peer).is_ok()
     }
 
     /// The CA goes along, as a node has only its hash.
-    pub(crate) fn serving(&self, names: Vec<String>) -> Result<Arc<CertifiedKey>> {
-        let mut params = params("farside-hub", names)?;
+    pub(crate) fn server_key(&self, name: &str, alias: Option<&str>) -> Result<Arc<CertifiedKey>> {
+        let names = [name].into_iter().chain(alias).map(String::from).collect();
+        let mut params = certificate_params("farside-hub", names)?;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        let own = params.signed_by(&self.serving_key, &self.issuer)?;
-        certified(
-            vec![own.into(), CertificateDer::from_pem_slice(self.certificate.as_bytes())?],
-            &self.serving_key,
-        )
+        let leaf = params.signed_by(&self.serving_key, &self.issuer)?;
+        let authority = CertificateDer::from_pem_slice(self.certificate.as_bytes())?;
+        certified_key(vec![leaf.into(), authority], &self.serving_key)
     }
 }
 
-/// Someone who has proved a key in TLS. What their certificate claims is not yet checked.
+/// A TLS peer that has proved that it holds a key. Its certificate is not yet verified.
 #[derive(Debug, Clone)]
 pub struct Peer {
     chain: Vec<CertificateDer<'static>>,
@@ -197,8 +206,8 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn of(chain: &[CertificateDer<'_>]) -> Option<Self> {
-        let (_, own) = x509_parser::parse_x509_certificate(chain.first()?).ok()?;
+    pub fn from_chain(chain: &[CertificateDer<'_>]) -> Option<Self> {
+        let (_, leaf) = x509_parser::parse_x509_certificate(chain.first()?).ok()?;
         let text = |attribute: &x509_parser::x509::AttributeTypeAndValue| {
             attribute.as_str().ok().map(String::from)
         };
@@ -207,25 +216,25 @@ impl Peer {
         };
         Some(Self {
             chain: chain.iter().map(|certificate| certificate.clone().into_owned()).collect(),
-            public_key: own.public_key().raw.into(),
-            common_name: own.subject().iter_common_name().find_map(text).unwrap_or_default(),
-            organisations: own.subject().iter_organization().filter_map(text).collect(),
-            valid: time(own.validity().not_before)..time(own.validity().not_after),
+            public_key: leaf.public_key().raw.into(),
+            common_name: leaf.subject().iter_common_name().find_map(text).unwrap_or_default(),
+            organisations: leaf.subject().iter_organization().filter_map(text).collect(),
+            valid: time(leaf.validity().not_before)..time(leaf.validity().not_after),
         })
     }
 
     pub fn key_id(&self) -> KeyId {
-        KeyId::of(&self.public_key)
+        KeyId::from_public_key(&self.public_key)
     }
 
     /// Checks that one of the authorities in a PEM text vouches for this client now.
     pub fn verify(&self, authorities: &str) -> Result<()> {
-        self.verify_with(&*verifier_for(authorities)?)
+        self.verify_with(&*client_verifier(authorities)?)
     }
 
     fn verify_with(&self, verifier: &dyn ClientCertVerifier) -> Result<()> {
-        let (own, intermediates) = self.chain.split_first().context("no certificate")?;
-        verifier.verify_client_cert(own, intermediates, UnixTime::now())?;
+        let (leaf, intermediates) = self.chain.split_first().context("no certificate")?;
+        verifier.verify_client_cert(leaf, intermediates, UnixTime::now())?;
         Ok(())
     }
 }

@@ -5,29 +5,29 @@
 //! connection to a tunnel, in which either side opens streams, each carrying one HTTP exchange.
 
 pub mod blobs;
+mod coalescing_writer;
+mod connections;
 mod dial;
-mod gather;
 pub mod http;
 mod hub_info;
 mod identity;
-mod intake;
-mod limit;
+mod log_throttle;
+mod pooled_reader;
 mod probes;
 pub mod protocol;
-mod seldom;
-mod switchboard;
+mod rate_limit;
 #[cfg(test)]
 mod tests;
 pub mod tls;
 pub mod token;
 mod tunnel;
 
+pub use connections::{ConnectionTable, NodeConnection, NodeRoute, Replicas, SiteConnections};
 pub use dial::{HttpProxy, dial, dial_from};
 pub use hub_info::{HubInfo, node_reports};
 pub use identity::{HubAuthority, NodeKey, Peer};
-pub use limit::Limiter;
 pub use probes::answer_probes;
-pub use switchboard::{Line, Lines, Replicas, Switchboard, Way};
+pub use rate_limit::RateLimiter;
 pub use tunnel::{HEARTBEAT, Side, Tunnel};
 
 /// How the token in a `<site>-kubeconfig` starts.

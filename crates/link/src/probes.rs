@@ -16,10 +16,8 @@ pub async fn answer_probes(
     is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
 ) -> Result<()> {
     let Some(port) = port else { return Ok(()) };
-    METRICS
-        .info
-        .get_or_create(&[("role", role.into()), ("version", env!("CARGO_PKG_VERSION").into())])
-        .set(1);
+    let labels = [("role", role.into()), ("version", env!("CARGO_PKG_VERSION").into())];
+    METRICS.info.get_or_create(&labels).set(1);
     let listener = tokio::net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await;
     let listener =
         listener.with_context(|| format!("cannot listen on {port}; change --health-port"))?;

@@ -1,23 +1,24 @@
 //! The messages between a node and its hub. `docs/openapi.json` is generated from these types.
 //!
-//! Unknown fields are passed over, as a node and its hub are of different versions.
+//! Unknown fields are ignored, as a node and its hub may be of different versions.
 
 use std::time::{Duration, Instant};
 
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
 use farside_api::ObjectRef;
 use farside_api::release::Signature;
 use farside_api::site::{Facts, Member, Progress, Stage};
 use farside_api::upgrade::{BackupSchedule, Restore, Versions};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::http::Json;
-use crate::seldom::Seldom;
+use crate::log_throttle::LogThrottle;
 
+/// The hub's certificates are for names under this, so they fit whatever address it has.
+pub const DOMAIN: &str = "farside.internal";
+pub const HUB_NAME: &str = "hub.farside.internal";
 /// The value of the Upgrade header that opens a tunnel.
 pub const TUNNEL: &str = "farside-tunnel/1";
 /// A node that serves its site's API answers 200 here.
@@ -25,7 +26,7 @@ pub const PING: &str = "/farside/ping";
 /// Under this, a node gives the hub its snapshots and logs.
 pub const MAINTENANCE: &str = "/farside/maintenance";
 pub const MAX_MESSAGE_BYTES: usize = 64 << 10;
-const LEAST_PAUSE: Duration = Duration::from_secs(2);
+pub(crate) const MIN_RETRY_AFTER: Duration = Duration::from_secs(2);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// The path of one of a site's resources on the hub.
@@ -35,7 +36,8 @@ pub fn path(site: &ObjectRef, resource: &str) -> String {
 
 /// A node's request to join a site.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Application {
+#[schemars(rename = "Application")]
+pub struct EnrolRequest {
     pub facts: Facts,
     /// The node's clock.
     #[schemars(with = "String")]
@@ -55,10 +57,11 @@ pub struct SignedRelease {
     pub spec: Value,
 }
 
-/// A node's manifests: what it is to be.
+/// A node's desired configuration.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Orders {
+#[schemars(rename = "Orders")]
+pub struct NodeConfig {
     pub high_availability: bool,
     /// Every node of the site that has a role, this one among them.
     pub nodes: Vec<Member>,
@@ -77,19 +80,21 @@ pub struct Orders {
     pub download_limit: Option<u64>,
     pub backup: Option<BackupSchedule>,
     pub restore: Option<Restore>,
-    #[serde(default)]
-    pub pulling: Pulling,
+    #[serde(default, rename = "pulling")]
+    pub image_pull: ImagePullConfig,
 }
 
 /// Where a node gets images.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Pulling {
+#[schemars(rename = "Pulling")]
+pub struct ImagePullConfig {
     pub registries: Vec<RegistryAccess>,
     /// It asks the hub first.
     pub from_hub: bool,
     /// Images to pull from the hub now, for a change that waits for the site's window.
-    pub ahead: Vec<String>,
+    #[serde(rename = "ahead")]
+    pub prefetch: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -114,7 +119,7 @@ impl std::fmt::Debug for Login {
     }
 }
 
-/// How a node is.
+/// A node's status.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Report {
@@ -122,29 +127,36 @@ pub struct Report {
     /// Its tunnel leads to the site's API server.
     pub serves_api: bool,
     /// Why it is not healthy.
-    pub trouble: Option<String>,
+    #[serde(rename = "trouble")]
+    pub health_error: Option<String>,
     /// Someone other than an upgrade has cordoned its Node.
     pub is_cordoned: bool,
-    /// A workload of its Release that is not healthy, with the cause. Control nodes look at those.
+    /// A workload of its Release that is not healthy, with the cause. Only control nodes check
+    /// those.
     pub failing_workload: Option<String>,
-    /// Why it does not follow its orders.
-    pub objection: Option<String>,
+    /// Why it rejects its node config.
+    #[serde(rename = "objection")]
+    pub config_error: Option<String>,
     pub versions: Option<Versions>,
     /// What its present stage is waiting for.
-    pub doing: Option<String>,
-    /// The last order to restore etcd that it has carried out.
+    #[serde(rename = "doing")]
+    pub waiting_for: Option<String>,
+    /// The id of the last etcd restore that it has handled.
     pub restored: Option<String>,
-    /// Why it could not, and left etcd as it was.
+    /// Why that restore failed, leaving etcd as it was.
     pub restore_failure: Option<String>,
 }
 
-/// A report, and a request for orders. The hub answers when it has news, or after some minutes.
+/// A report, and a long poll for the node config. The hub responds when something has changed, or
+/// after some minutes.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Sync {
+#[schemars(rename = "Sync")]
+pub struct SyncRequest {
     pub report: Report,
-    /// The hash of the orders that the node last got.
-    pub orders_hash: Option<String>,
+    /// The hash of the node config that the node last got.
+    #[serde(rename = "ordersHash")]
+    pub config_hash: Option<String>,
     /// How many certificates it has got through this tunnel. One that is lost is sent again.
     #[serde(default)]
     pub renewals: u32,
@@ -155,11 +167,14 @@ pub struct Sync {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct News {
-    /// Present when they differ from the node's.
-    pub orders: Option<Orders>,
-    pub orders_hash: Option<String>,
-    /// Present when the node's certificate is half spent.
+#[schemars(rename = "News")]
+pub struct SyncResponse {
+    /// The node config. Present when it differs from the node's.
+    #[serde(rename = "orders")]
+    pub node_config: Option<NodeConfig>,
+    #[serde(rename = "ordersHash")]
+    pub config_hash: Option<String>,
+    /// Present when the node's certificate is half way through its life.
     pub certificate: Option<String>,
 }
 
@@ -191,7 +206,8 @@ pub enum Reason {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
 #[error("{reason:?}: {message}")]
-pub struct Refusal {
+#[schemars(rename = "Refusal")]
+pub struct HubError {
     pub reason: Reason,
     pub message: String,
     /// With `AgentVersion`, the Release that names the right agent.
@@ -202,30 +218,28 @@ pub struct Refusal {
     pub retry_after: Option<Duration>,
 }
 
-impl Refusal {
+impl HubError {
     pub fn new(reason: Reason, message: impl ToString) -> Self {
         Self { reason, message: message.to_string(), release: None, retry_after: None }
     }
 
-    pub fn put_off(why: &str, pause: Duration) -> Self {
-        let retry_after = Some(pause.clamp(LEAST_PAUSE, LONGEST_PAUSE));
-        Self {
-            retry_after,
-            ..Self::new(Reason::TooManyRequests, format!("{why}; try again shortly"))
-        }
+    pub fn too_many_requests(cause: &str, delay: Duration) -> Self {
+        let refusal = Self::new(Reason::TooManyRequests, format!("{cause}; try again shortly"));
+        Self { retry_after: Some(delay.clamp(MIN_RETRY_AFTER, LONGEST_PAUSE)), ..refusal }
     }
 
     /// The reason, if an error is a refusal.
-    pub fn reason_in(error: &anyhow::Error) -> Option<Reason> {
+    pub fn reason_of(error: &anyhow::Error) -> Option<Reason> {
         error.downcast_ref::<Self>().map(|refusal| refusal.reason)
     }
 }
 
-impl From<farside_cluster::ClusterError> for Refusal {
+impl From<farside_cluster::ClusterError> for HubError {
     fn from(error: farside_cluster::ClusterError) -> Self {
-        static LOGGED: Seldom = Seldom::new();
-        // The caller may be a stranger, so the cause stays in the log.
-        match LOGGED.count(Instant::now()) {
+        static THROTTLE: Mutex<LogThrottle> = Mutex::new(LogThrottle::new());
+        // The caller may not be authenticated, so the cause stays in the log.
+        let times = THROTTLE.lock().count(Instant::now());
+        match times {
             Some(times) => tracing::warn!(%error, times, "cannot answer a node"),
             None => tracing::debug!(%error, "cannot answer a node"),
         }
@@ -233,36 +247,8 @@ impl From<farside_cluster::ClusterError> for Refusal {
     }
 }
 
-impl From<anyhow::Error> for Refusal {
+impl From<anyhow::Error> for HubError {
     fn from(error: anyhow::Error) -> Self {
         Self::new(Reason::Unavailable, format!("{error:#}"))
-    }
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        use Reason::*;
-        let status = match self.reason {
-            BadRequest | Other => StatusCode::BAD_REQUEST,
-            TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            TooManyRequests => {
-                let seconds = self.retry_after.unwrap_or(LEAST_PAUSE).as_secs();
-                return (
-                    StatusCode::TOO_MANY_REQUESTS,
-                    [(header::RETRY_AFTER, seconds)],
-                    Json(self),
-                )
-                    .into_response();
-            }
-            TokenMalformed | TokenUnsigned | TokenAltered | TokenExpired | TokenRevoked => {
-                StatusCode::UNAUTHORIZED
-            }
-            NotRegistered | CertificateInvalid => StatusCode::UNAUTHORIZED,
-            WrongSite | AwaitingApproval | Revoked => StatusCode::FORBIDDEN,
-            NoSuchSite | NotFound => StatusCode::NOT_FOUND,
-            SiteFull | ClockOffset | AgentVersion => StatusCode::CONFLICT,
-            Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-        };
-        (status, Json(self)).into_response()
     }
 }

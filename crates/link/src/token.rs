@@ -1,18 +1,21 @@
 //! The enrolment token: a JWT, signed with a key that belongs to one site.
 //!
-//! The key lies in the site's own namespace, so a tenant makes tokens with no rights beyond it.
+//! The key is stored in the site's own namespace, so a tenant makes tokens with no rights beyond
+//! it.
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use anyhow::Context;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use farside_api::{ObjectRef, kinds, sha256_hex};
+use farside_api::release::ReleaseSpec;
+use farside_api::{ObjectRef, kinds, permanent, sha256_hex};
 use farside_artifacts::PublicKey;
 use jiff::Timestamp;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use serde::{Deserialize, Serialize};
 
 use crate::HttpProxy;
-use crate::protocol::{Reason, Refusal};
+use crate::protocol::{HubError, Reason, SignedRelease};
 
 const VERSION: u32 = 1;
 /// Each place where a token may start costs a pass over the text.
@@ -23,7 +26,7 @@ const SIGNATURE_LENGTH: usize = 43;
 /// What a token tells a node. The node keeps this for life, and the token only until it enrols.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Ticket {
+pub struct EnrolmentConfig {
     pub site: String,
     pub tenant: String,
     /// The hub's host and port.
@@ -43,9 +46,16 @@ pub struct Ticket {
     pub dns: Vec<IpAddr>,
 }
 
-impl Ticket {
+impl EnrolmentConfig {
     pub fn site_name(&self) -> ObjectRef {
         ObjectRef::new(kinds::SITE, &self.tenant, &self.site)
+    }
+
+    /// Checks that the pinned key signed the Release.
+    pub fn verify_release(&self, release: &SignedRelease) -> anyhow::Result<ReleaseSpec> {
+        let key = self.release_key.as_ref();
+        let key = key.context("the node's token has no release key, so it installs nothing")?;
+        key.verify(&release.name, &release.spec)
     }
 }
 
@@ -61,7 +71,7 @@ pub struct Claims {
     /// Tells a key that was replaced from a signature that was forged.
     kid: String,
     #[serde(flatten)]
-    pub ticket: Ticket,
+    pub enrolment: EnrolmentConfig,
 }
 
 /// A secret, so it has no `Debug` and no `Display`.
@@ -77,51 +87,43 @@ fn key_id(key: &[u8]) -> String {
 
 impl Token {
     pub fn mint(
-        ticket: Ticket,
+        enrolment: EnrolmentConfig,
         key: &[u8],
         issued: Timestamp,
         expires: Timestamp,
     ) -> anyhow::Result<Self> {
-        let claims = Claims {
-            v: VERSION,
-            id: crate::random_hex(6),
-            issued,
-            expires,
-            kid: key_id(key),
-            ticket,
-        };
-        let text = jsonwebtoken::encode(
-            &Header::new(Algorithm::HS256),
-            &claims,
-            &EncodingKey::from_secret(key)?,
-        )?;
+        let id = crate::random_hex(6);
+        let claims = Claims { v: VERSION, id, issued, expires, kid: key_id(key), enrolment };
+        let key = EncodingKey::from_secret(key)?;
+        let text = jsonwebtoken::encode(&Header::new(Algorithm::HS256), &claims, &key)?;
         Ok(Self { text, claims })
     }
 
     /// The token in a text, bare or within user data, however it was wrapped. It is not verified.
-    pub fn find_in(text: &str) -> Result<Self, String> {
+    pub fn find_in(text: &str) -> farside_api::Result<Self> {
         let text: String = text.chars().filter(|c| !c.is_whitespace()).collect();
-        let mut failure = "it holds no token; `farside site token` prints one".to_owned();
+        let mut failure = "it holds no token; `farside site token` prints one";
         for (start, _) in text.match_indices("eyJ").take(MAX_CANDIDATES) {
             let is_base64 = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
-            let run = text[start..].split(|c| !is_base64(c)).next().unwrap_or_default();
-            let [header, payload, signature, ..] = run.split('.').collect::<Vec<_>>()[..] else {
-                failure = "its token is cut short; copy all of it".into();
+            let candidate = text[start..].split(|c| !is_base64(c)).next().unwrap_or_default();
+            let [header, payload, signature, ..] = candidate.split('.').collect::<Vec<_>>()[..]
+            else {
+                failure = "its token is cut short; copy all of it";
                 continue;
             };
             let decoded = BASE64_URL_SAFE_NO_PAD.decode(payload).ok();
             match decoded.and_then(|json| serde_json::from_slice::<Claims>(&json).ok()) {
                 Some(claims) if claims.v > VERSION => {
-                    return Err("its token is for a later Farside; use a newer image".into());
+                    return Err(permanent!("its token is for a later Farside; use a newer image"));
                 }
                 Some(claims) => {
                     let signature = signature.get(..SIGNATURE_LENGTH).unwrap_or(signature);
                     return Ok(Self { text: format!("{header}.{payload}.{signature}"), claims });
                 }
-                None => failure = "its token is damaged; copy it again".into(),
+                None => failure = "its token is damaged; copy it again",
             }
         }
-        Err(failure)
+        Err(permanent!("{failure}"))
     }
 
     pub fn expose(&self) -> &str {
@@ -129,9 +131,9 @@ impl Token {
     }
 
     /// Checks that `key` signed this token, and that it is still good.
-    pub fn verify(&self, key: &[u8], revoked: &str, now: Timestamp) -> Result<(), Refusal> {
-        let refuse = |reason, why: &str| {
-            Err(Refusal::new(reason, format!("{why}; make a new one with `farside site token`")))
+    pub fn verify(&self, key: &[u8], revoked: &str, now: Timestamp) -> Result<(), HubError> {
+        let refuse = |reason, cause: &str| {
+            Err(HubError::new(reason, format!("{cause}; make a new one with `farside site token`")))
         };
         let mut validation = Validation::new(Algorithm::HS256);
         validation.validate_exp = false;
@@ -151,10 +153,8 @@ impl Token {
         } else if revoked.split_whitespace().any(|revoked| revoked == id) {
             refuse(Reason::TokenRevoked, &format!("the token {id} was revoked"))
         } else if now >= *expires {
-            refuse(
-                Reason::TokenExpired,
-                &format!("the token {id} expired at {expires:.0}, by the hub's clock"),
-            )
+            let message = format!("the token {id} expired at {expires:.0}, by the hub's clock");
+            refuse(Reason::TokenExpired, &message)
         } else {
             Ok(())
         }

@@ -12,7 +12,7 @@ fn assignments() {
         let set = |mode| {
             let mut values = json!({"a": {"b": [1, {}]}, "d": "text"});
             set_values(&mut values, &String::from_utf8_lossy(input), mode)
-                .map_err(|own| own.to_string())
+                .map_err(|it| it.to_string())
         };
         format!("{:?}", [SetMode::Typed, SetMode::Text].map(set)).replace('"', "")
     });
@@ -24,15 +24,16 @@ fn version_ranges() {
     fuzz(5000, &samples, |input| match VersionRange::parse(&String::from_utf8_lossy(input)) {
         Ok(range) => format!(
             "{:?}",
-            range.highest(["0.0.1", "1.3.0", "v3.1.0-a"].map(String::from), |own| own)
+            range.highest(["0.0.1", "1.3.0", "v3.1.0-a"].map(String::from), |it| it)
         ),
-        Err(why) => why,
+        Err(error) => error.to_string(),
     });
 }
 
 #[test]
 fn archives() {
-    let (mut files, mut sample) = (Tree::default(), Vec::new());
+    let mut files = Tree::default();
+    let mut sample = Vec::new();
     files.insert("a/b.yaml", "c: d").unwrap();
     files.insert(&format!("{}/e", "long".repeat(30)), "").unwrap();
     flate2::read::GzDecoder::new(&files.pack().unwrap()[..]).read_to_end(&mut sample).unwrap();
@@ -47,9 +48,9 @@ fn archives() {
         }
         let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
         packed.write_all(&input).unwrap();
-        Tree::unpack_whole(&packed.finish().unwrap())
+        Tree::unpack_following_links(&packed.finish().unwrap())
             .err()
-            .map(|own| own.to_string())
+            .map(|it| it.to_string())
             .unwrap_or_default()
     });
 }

@@ -20,21 +20,21 @@ pub struct Integers(BTreeMap<String, i64>);
 
 impl Integers {
     /// Every integer in `values` that `--set` can name.
-    pub fn of(values: &Value) -> Self {
+    pub fn all(values: &Value) -> Self {
         let mut integers = Self::default();
         integers.collect(values, "", 0);
         integers
     }
 
     /// Those that a float would garble, and those whose paths are `typed`.
-    pub fn large_or(values: &Value, typed: impl Fn(&str) -> bool) -> Self {
-        let mut integers = Self::of(values);
+    pub fn large_or_typed(values: &Value, typed: impl Fn(&str) -> bool) -> Self {
+        let mut integers = Self::all(values);
         integers.0.retain(|path, n| n.unsigned_abs() >= LEAST_WITH_EXPONENT || typed(path));
         integers
     }
 
     pub fn large(values: &Value) -> Self {
-        Self::large_or(values, |_| false)
+        Self::large_or_typed(values, |_| false)
     }
 
     fn collect(&mut self, value: &Value, path: &str, depth: usize) {
@@ -113,7 +113,7 @@ mod tests {
     fn only_what_a_float_garbles_is_large() {
         let values = json!({"a.b": [999_999, -1_000_000], "c": {"d": 1e6, "e": "1000000", "f": 7}});
         assert!(Integers::large(&values).flags().eq([r"--set=a\.b[1]=-1000000"]));
-        let with_typed = Integers::large_or(&values, |path| path == "c.f");
+        let with_typed = Integers::large_or_typed(&values, |path| path == "c.f");
         assert_eq!(with_typed.target_path(), Some((r"a\.b[1]", "-1000000,c.f=7".into())));
     }
 
@@ -130,7 +130,7 @@ mod tests {
         #[test]
         fn one_target_path_restores_every_integer(values in values()) {
             let mut read = with_floats(&values);
-            if let Some((path, text)) = Integers::of(&values).target_path() {
+            if let Some((path, text)) = Integers::all(&values).target_path() {
                 set_values(&mut read, &format!("{path}={text}"), SetMode::Typed).unwrap();
             }
             prop_assert_eq!(read, values);

@@ -40,7 +40,8 @@ fn collect<'a>(
             for (key, field) in fields {
                 let is_secret =
                     is_secret || suggests_secret(key) || (is_secret_variable && key == "value");
-                let (dot, key) = (if path.is_empty() { "" } else { "." }, key.replace('.', "\\."));
+                let dot = if path.is_empty() { "" } else { "." };
+                let key = key.replace('.', "\\.");
                 collect(field, format!("{path}{dot}{key}"), is_secret, found);
             }
         }
@@ -50,13 +51,12 @@ fn collect<'a>(
             }
         }
         Value::String(text) => {
-            // The second is an address such as mysql://user:password@host.
-            let has_login = text
-                .split_once("://")
-                .and_then(|(_, rest)| rest.split(['/', '\n', ' ']).next()?.split_once('@'));
-            let shows_one = text.contains("PRIVATE KEY")
-                || (!text.contains('\n')
-                    && has_login.is_some_and(|(login, _)| login.contains(':')));
+            // An address such as mysql://user:password@host.
+            let authority =
+                text.split_once("://").and_then(|(_, rest)| rest.split(['/', ' ']).next());
+            let login = authority.and_then(|authority| authority.split_once('@'));
+            let has_password = login.is_some_and(|(login, _)| login.contains(':'));
+            let shows_one = text.contains("PRIVATE KEY") || (has_password && !text.contains('\n'));
             found.insert(path, Leaf { value, is_secret: is_secret || shows_one });
         }
         _ => drop(found.insert(path, Leaf { value, is_secret: is_secret && value.is_number() })),

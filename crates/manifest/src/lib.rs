@@ -17,11 +17,11 @@ pub use input::{Document, InputError, objects_in, read_inputs};
 pub use integers::{Integers, with_floats};
 pub use leaves::{Leaf, leaves};
 pub use order::dependency_order;
-pub use secrets::Secrets;
+pub use secrets::Redactor;
 pub use set::{SetError, SetMode, set_value, set_values};
 pub use tree::{Tree, TreeError, clean_path};
 pub use values::{merge_values, same_values};
-pub use version_range::VersionRange;
+pub use version_range::{VersionRange, VersionRangeError};
 pub use yaml::{
     YamlError, parse_as, parse_document, parse_documents, parse_rendered, to_flow_yaml, to_yaml,
 };

@@ -4,13 +4,14 @@
 /// is a cycle, which starts and ends with the same place.
 pub fn dependency_order<'a>(
     count: usize,
-    needs: impl Fn(usize) -> &'a [usize],
+    dependencies: impl Fn(usize) -> &'a [usize],
 ) -> Result<Vec<usize>, Vec<usize>> {
-    let (mut order, mut is_placed) = (Vec::new(), vec![false; count]);
+    let mut order = Vec::new();
+    let mut is_placed = vec![false; count];
     for first in 0..count {
         let mut path = vec![first];
         while let Some(&at) = path.last().filter(|_| !is_placed[first]) {
-            let Some(&next) = needs(at).iter().find(|next| !is_placed[**next]) else {
+            let Some(&next) = dependencies(at).iter().find(|next| !is_placed[**next]) else {
                 is_placed[at] = true;
                 order.extend(path.pop());
                 continue;

@@ -8,23 +8,21 @@ const SHORTEST: usize = 4;
 
 /// Longest first, so that one which holds another is hidden whole.
 #[derive(Default, Clone)]
-pub struct Secrets(Vec<String>);
+pub struct Redactor(Vec<String>);
 
-impl Secrets {
+impl Redactor {
     /// Line by line, as a message may wrap or escape a text of several.
-    pub fn note(&mut self, value: &Value) {
+    pub fn add_secret(&mut self, value: &Value) {
         match value {
             Value::String(text) => {
                 for line in text.lines().map(str::trim).filter(|line| line.len() >= SHORTEST) {
-                    self.0.insert(
-                        self.0.partition_point(|other| other.len() > line.len()),
-                        line.into(),
-                    );
+                    let place = self.0.partition_point(|other| other.len() > line.len());
+                    self.0.insert(place, line.into());
                 }
             }
-            Value::Number(number) => self.note(&number.to_string().into()),
-            Value::Array(items) => items.iter().for_each(|item| self.note(item)),
-            Value::Object(fields) => fields.values().for_each(|field| self.note(field)),
+            Value::Number(number) => self.add_secret(&number.to_string().into()),
+            Value::Array(items) => items.iter().for_each(|item| self.add_secret(item)),
+            Value::Object(fields) => fields.values().for_each(|field| self.add_secret(field)),
             Value::Null | Value::Bool(_) => {}
         }
     }

@@ -52,9 +52,10 @@ fn until(input: &mut Input, stops: &str) -> (String, Option<char>) {
 }
 
 pub fn set_values(values: &mut Value, assignments: &str, mode: SetMode) -> Result<(), SetError> {
-    let (input, skipped) = (&mut assignments.chars().peekable(), &mut 0);
+    let input = &mut assignments.chars().peekable();
+    let skipped = &mut 0;
     while input.peek().is_some() {
-        let slot = place(values, input, skipped)?;
+        let slot = slot_at(values, input, skipped)?;
         *slot = match mode {
             SetMode::Literal => input.collect::<String>().into(),
             _ if input.next_if_eq(&'{').is_some() => list(input, mode)?,
@@ -66,12 +67,12 @@ pub fn set_values(values: &mut Value, assignments: &str, mode: SetMode) -> Resul
 
 /// `path` is written as the left side of `--set`.
 pub fn set_value(values: &mut Value, path: &str, value: Value) -> Result<(), SetError> {
-    *place(values, &mut format!("{path}=").chars().peekable(), &mut 0)? = value;
+    *slot_at(values, &mut format!("{path}=").chars().peekable(), &mut 0)? = value;
     Ok(())
 }
 
 /// Reads a path and its `=`, making whatever lies along it.
-fn place<'a>(
+fn slot_at<'a>(
     mut at: &'a mut Value,
     input: &mut Input,
     skipped: &mut usize,
@@ -92,12 +93,8 @@ fn place<'a>(
                 at = &mut at[key];
             }
             Some('[') => {
-                let index = until(input, "]")
-                    .0
-                    .parse::<usize>()
-                    .ok()
-                    .filter(|index| *index <= MAX_INDEX)
-                    .ok_or(SetError::Index)?;
+                let index = until(input, "]").0.parse::<usize>().ok();
+                let index = index.filter(|index| *index <= MAX_INDEX).ok_or(SetError::Index)?;
                 *skipped += index.saturating_sub(at.as_array().map_or(0, Vec::len));
                 if *skipped > MAX_SKIPPED {
                     return Err(SetError::TooSparse);

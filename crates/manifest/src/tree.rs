@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::Path;
 
-use flate2::{Compression, read::GzDecoder, write::GzEncoder};
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
 
 const MAX_BYTES: usize = 256 << 20;
 const MAX_FILES: usize = 100_000;
@@ -93,7 +95,7 @@ impl Tree {
     }
 
     /// The files of one folder, with that as their root.
-    pub fn within(&self, folder: &str) -> Self {
+    pub fn subtree(&self, folder: &str) -> Self {
         let inner = |(path, content): (&str, &[u8])| {
             (path[folder.len()..].trim_start_matches('/').to_owned(), content.to_vec())
         };
@@ -102,10 +104,9 @@ impl Tree {
     }
 
     /// Copies another tree into `folder`.
-    pub fn graft(&mut self, folder: &str, other: &Self) -> Result<(), TreeError> {
-        other
-            .under("")
-            .try_for_each(|(path, content)| self.insert(&format!("./{folder}/{path}"), content))
+    pub fn insert_tree(&mut self, folder: &str, other: &Self) -> Result<(), TreeError> {
+        let mut files = other.under("");
+        files.try_for_each(|(path, content)| self.insert(&format!("./{folder}/{path}"), content))
     }
 
     /// Reads a `.tar.gz`, leaving out links and devices.
@@ -114,22 +115,22 @@ impl Tree {
     }
 
     /// The same, but a link becomes a copy of what it leads to, which must be in the archive.
-    pub fn unpack_whole(archive: &[u8]) -> Result<Self, TreeError> {
+    pub fn unpack_following_links(archive: &[u8]) -> Result<Self, TreeError> {
         let (tree, links) = Self::files_and_links(archive)?;
         tree.with_copies(links)
     }
 
-    /// Reads a folder as `unpack_whole` would its archive, less any `.git`.
+    /// Reads a folder as `unpack_following_links` would its archive, less any `.git`.
     pub fn read_folder(root: &Path) -> Result<Self, TreeError> {
-        let (mut tree, mut links, mut folders) =
-            (Self::default(), Links::new(), vec![String::new()]);
+        let mut tree = Self::default();
+        let mut links = Links::new();
+        let mut folders = vec![String::new()];
         while let Some(folder) = folders.pop() {
             let unreadable = |path: &str, error| {
                 TreeError::File(if path.is_empty() { "." } else { path }.into(), error)
             };
-            for entry in
-                std::fs::read_dir(root.join(&folder)).map_err(|e| unreadable(&folder, e))?
-            {
+            let entries = std::fs::read_dir(root.join(&folder));
+            for entry in entries.map_err(|e| unreadable(&folder, e))? {
                 let entry = entry.map_err(|e| unreadable(&folder, e))?;
                 let path = format!("{folder}{}", entry.file_name().to_string_lossy());
                 let about = entry.metadata().map_err(|e| unreadable(&path, e))?;
@@ -141,10 +142,8 @@ impl Tree {
                 } else if about.len() > MAX_BYTES as u64 {
                     return Err(TreeError::TooLarge);
                 } else if about.is_file() {
-                    tree.insert(
-                        &path,
-                        std::fs::read(entry.path()).map_err(|e| unreadable(&path, e))?,
-                    )?;
+                    let content = std::fs::read(entry.path()).map_err(|e| unreadable(&path, e))?;
+                    tree.insert(&path, content)?;
                 }
             }
         }
@@ -159,7 +158,9 @@ impl Tree {
                 Some(file) if let Some(content) = self.get(file) => {
                     self.insert(path, content.to_vec())?
                 }
-                Some(folder) if self.is_folder(folder) => self.graft(path, &self.within(folder))?,
+                Some(folder) if self.is_folder(folder) => {
+                    self.insert_tree(path, &self.subtree(folder))?
+                }
                 _ => return Err(TreeError::Link(path.clone())),
             }
         }
@@ -167,23 +168,19 @@ impl Tree {
     }
 
     fn files_and_links(archive: &[u8]) -> Result<(Self, Links), TreeError> {
-        let (mut tree, mut links) = (Self::default(), Links::new());
+        let mut tree = Self::default();
+        let mut links = Links::new();
         // The outer limit also covers what the tar reader buffers by itself, such as long names.
         let mut archive = tar::Archive::new(GzDecoder::new(archive).take(2 * MAX_BYTES as u64));
         for entry in archive.entries()? {
             let mut entry = entry?;
-            let (kind, path) = (
-                entry.header().entry_type(),
-                String::from_utf8_lossy(&entry.path_bytes()).into_owned(),
-            );
+            let kind = entry.header().entry_type();
+            let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             let clean = clean_path("", &path).ok_or_else(|| TreeError::Escapes(path.clone()))?;
-            if let Some(target) =
-                entry.link_name_bytes().filter(|_| kind.is_symlink() || kind.is_hard_link())
-            {
-                let folder = clean
-                    .rsplit_once('/')
-                    .filter(|_| kind.is_symlink())
-                    .map_or("", |(folder, _)| folder);
+            let is_link = kind.is_symlink() || kind.is_hard_link();
+            if is_link && let Some(target) = entry.link_name_bytes() {
+                let parent = clean.rsplit_once('/').filter(|_| kind.is_symlink());
+                let folder = parent.map_or("", |(folder, _)| folder);
                 links.insert(clean.clone(), clean_path(folder, &String::from_utf8_lossy(&target)));
             }
             if links.len() > MAX_FILES {
@@ -226,8 +223,9 @@ impl Tree {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
+
+    use super::*;
 
     fn archive_with(name: &str, kind: tar::EntryType, size: u64) -> Vec<u8> {
         let mut header = tar::Header::new_gnu();

@@ -30,21 +30,18 @@ pub fn same_values(a: &Value, b: &Value) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
     use serde_json::json;
+
+    use super::*;
 
     #[test]
     fn maps_merge_and_all_else_is_replaced() {
         let mut base = json!({"a": {"x": 1, "y": 2}, "list": [1, 2], "gone": 1, "flat": 1});
-        merge_values(
-            &mut base,
-            json!({"a": {"y": 3}, "list": [9], "gone": null, "flat": {"z": 1}}),
-        );
-        assert_eq!(
-            base,
-            json!({"a": {"x": 1, "y": 3}, "list": [9], "gone": null, "flat": {"z": 1}})
-        );
+        let over = json!({"a": {"y": 3}, "list": [9], "gone": null, "flat": {"z": 1}});
+        merge_values(&mut base, over);
+        let merged = json!({"a": {"x": 1, "y": 3}, "list": [9], "gone": null, "flat": {"z": 1}});
+        assert_eq!(base, merged);
     }
 
     #[test]

@@ -52,22 +52,26 @@ fn partial(text: &str) -> Option<(Version, usize)> {
     let parts: Vec<_> = core.split('.').collect();
     let given = parts.iter().take_while(|part| !matches!(**part, "x" | "X" | "*")).count();
     let number = |index: usize| if index < given { parts[index].parse().ok() } else { Some(0) };
-    let version = Version {
-        pre: Prerelease::new(pre).ok()?,
-        ..Version::new(number(0)?, number(1)?, number(2)?)
-    };
+    let mut version = Version::new(number(0)?, number(1)?, number(2)?);
+    version.pre = Prerelease::new(pre).ok()?;
     (parts.len() <= 3).then_some((version, given))
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum VersionRangeError {
+    #[error("a version range may have 1,024 characters; shorten it")]
+    TooLong,
+    #[error("{0:?} is not a version range; write it like 1.2.3, 1.x or >=1.0.0 <2.0.0")]
+    Invalid(String),
+}
+
 impl VersionRange {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, VersionRangeError> {
         if text.len() > MAX_BYTES {
-            return Err("a version range may have 1,024 characters; shorten it".into());
+            return Err(VersionRangeError::TooLong);
         }
         let alternatives: Option<_> = text.split("||").map(tests).collect();
-        alternatives.map(Self).ok_or_else(|| {
-            format!("{text:?} is not a version range; write it like 1.2.3, 1.x or >=1.0.0 <2.0.0")
-        })
+        alternatives.map(Self).ok_or_else(|| VersionRangeError::Invalid(text.into()))
     }
 
     /// The item with the highest version in the range.
@@ -106,13 +110,11 @@ impl VersionRange {
 fn tests(text: &str) -> Option<Vec<Test>> {
     let test = |operator, text| partial(text).map(|(floor, given)| Test { operator, floor, given });
     if let Some((low, high)) = text.split_once(" - ") {
-        return Some(vec![
-            test(Operator::AtLeast, low.trim())?,
-            test(Operator::AtMost, high.trim())?,
-        ]);
+        let low = test(Operator::AtLeast, low.trim())?;
+        return Some(vec![low, test(Operator::AtMost, high.trim())?]);
     }
-    let (mut words, mut tests) =
-        (text.split([' ', ',']).filter(|word| !word.is_empty()), Vec::new());
+    let mut words = text.split([' ', ',']).filter(|word| !word.is_empty());
+    let mut tests = Vec::new();
     while let Some(word) = words.next() {
         let (rest, operator) =
             OPERATORS.iter().find_map(|(sign, op)| Some((word.strip_prefix(sign)?, *op)))?;
@@ -182,11 +184,8 @@ mod tests {
             ("!=2.x", Some("1.9")),
             (">=1.0.0-0", Some("3.0.0-rc.1")),
         ] {
-            assert_eq!(
-                VersionRange::parse(range).unwrap().highest(versions, |v| v),
-                expected,
-                "{range}"
-            );
+            let highest = VersionRange::parse(range).unwrap().highest(versions, |v| v);
+            assert_eq!(highest, expected, "{range}");
         }
         for bad in ["", "latest", ">=", "1.2.3.4", "1 ||"] {
             assert!(VersionRange::parse(bad).is_err(), "{bad}");
@@ -196,17 +195,15 @@ mod tests {
     #[test]
     fn a_tag_with_fewer_than_three_numbers_is_no_version() {
         let tags = ["8123456", "v2", "1.9", "20270102-1.2.3", "1.x.x", "v1.2.3", "1.2.0"];
-        assert_eq!(
-            VersionRange::parse(">=1.0.0-0").unwrap().highest_semver(tags, |tag| tag),
-            Some("v1.2.3")
-        );
+        let range = VersionRange::parse(">=1.0.0-0").unwrap();
+        assert_eq!(range.highest_semver(tags, |tag| tag), Some("v1.2.3"));
     }
 
     #[test]
     fn a_range_has_a_greatest_length() {
         let range = |length| VersionRange::parse(&format!("{:<length$}", "1.x"));
         assert!(range(MAX_BYTES).is_ok());
-        assert!(range(MAX_BYTES + 1).unwrap_err().contains("1,024 characters"));
+        assert!(range(MAX_BYTES + 1).unwrap_err().to_string().contains("1,024 characters"));
     }
 
     proptest! {

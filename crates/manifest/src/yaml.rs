@@ -98,16 +98,12 @@ pub fn to_yaml(value: &impl Serialize) -> std::io::Result<String> {
 pub fn to_flow_yaml(value: &Value) -> String {
     let mut text = String::new();
     for c in value.to_string().chars() {
-        match c {
-            '\u{7f}'..='\u{9f}'
-            | '\u{2028}'
-            | '\u{2029}'
-            | '\u{feff}'
-            | '\u{fffe}'
-            | '\u{ffff}' => {
-                text += &format!("\\u{:04x}", u32::from(c));
-            }
-            plain => text.push(plain),
+        let is_line_break = matches!(c, '\u{2028}' | '\u{2029}');
+        if is_line_break || matches!(c, '\u{7f}'..='\u{9f}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+        {
+            text += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            text.push(c);
         }
     }
     text + "\n"
@@ -132,18 +128,18 @@ fn explain(error: &serde_saphyr::Error) -> YamlError {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
     use serde_json::json;
+
+    use super::*;
 
     #[test]
     fn reads_scalars_as_kubernetes_does() {
         let value =
             parse_document(b"mode: 0644\nflag: yes\nquoted: 'yes'\nb: &b {x: 1}\nc: {<<: *b}");
-        assert_eq!(
-            value.unwrap(),
-            json!({"mode": 420, "flag": true, "quoted": "yes", "b": {"x": 1}, "c": {"x": 1}})
-        );
+        let expected =
+            json!({"mode": 420, "flag": true, "quoted": "yes", "b": {"x": 1}, "c": {"x": 1}});
+        assert_eq!(value.unwrap(), expected);
     }
 
     #[test]

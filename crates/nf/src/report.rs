@@ -1,86 +1,65 @@
-//! From the verdicts on a function's objects to its status. No I/O.
+//! From the health of a function's objects to its status. No I/O.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use farside_api::nephio::NfDeploymentSpec;
-use farside_api::nephio::{FluxCondition, GitOpsStatus, NfDeploymentStatus, NfState};
-use farside_api::{Condition, Object, READY, RECONCILING, STALLED, Truth};
+use farside_api::app::OWNER;
+use farside_api::nephio::{
+    FluxCondition, GitOpsStatus, NfDeploymentSpec, NfDeploymentStatus, NfReason, NfState,
+};
+use farside_api::{
+    Cause, Condition, ConditionStatus, Object, READY, RECONCILING, STALLED, command_in,
+};
 use farside_cluster::lease::HubState;
 use farside_diagnose::{Finding, State};
 use jiff::Timestamp;
 
-use crate::Assessment;
-use crate::assess::Member;
 use crate::locals::locals;
+use crate::selection::{SelectedObject, Selection};
 
-pub(crate) enum Survey {
-    /// The function's own spec is at fault.
-    Invalid(String),
-    Found {
-        members: Vec<Member>,
-        missing: Vec<Finding>,
-        /// Sites that should hold Flux objects, and cannot be seen.
-        hidden: Vec<Finding>,
-        /// The App that it belongs to, while that has more to deliver.
-        coming: Option<Box<Finding>>,
-    },
-}
-
-impl Survey {
-    pub fn members(&self) -> &[Member] {
-        match self {
-            Self::Found { members, .. } => members,
-            Self::Invalid(_) => &[],
-        }
-    }
-
-    pub fn hidden(&self) -> &[Finding] {
-        match self {
-            Self::Found { hidden, .. } => hidden,
-            Self::Invalid(_) => &[],
-        }
-    }
+pub struct Assessment {
+    pub status: NfDeploymentStatus,
+    /// The function, with each of its objects as a cause, the worst first.
+    pub finding: Finding,
+    /// One of its sources has a change that it has not fetched yet.
+    pub awaits_source: bool,
+    pub(crate) workloads: Vec<farside_diagnose::WorkloadRef>,
+    /// `workloads` is all there is: it has objects, none is going, and their sites are in view.
+    pub(crate) knows_all_workloads: bool,
+    /// It is being deleted, and nothing of it remains.
+    pub(crate) is_gone: bool,
 }
 
 /// `remains` says what is left of a function that is being deleted.
 pub(crate) fn report(
     function: &Object,
-    survey: &Survey,
+    selection: &Selection,
     remains: Option<String>,
-    earlier: &NfDeploymentStatus,
+    previous: &NfDeploymentStatus,
     now: Timestamp,
 ) -> Assessment {
-    let (members, hidden) = (survey.members(), survey.hidden());
-    let (missing, coming) = match survey {
-        Survey::Found { missing, coming, .. } => (missing.as_slice(), coming.as_deref()),
-        Survey::Invalid(_) => (&[][..], None),
-    };
-    let locals = locals(survey, earlier, now);
-    let mut causes: Vec<_> = (locals.verdicts.iter().map(|(state, finding)| (*state, finding)))
-        .chain(members.iter().map(|member| (member.verdict.state, &member.verdict.finding)))
-        .chain(hidden.iter().chain(missing).map(|finding| (NfState::Unknown, finding)))
-        .chain(coming.map(|finding| (NfState::Deploying, finding)))
+    let Selection { spec_error, members, missing, unreachable_sites, applying_app } = selection;
+    let locals = locals(selection, previous, now);
+    let mut causes: Vec<_> = (locals.findings.iter().map(|(state, finding)| (*state, finding)))
+        .chain(members.iter().map(|member| (member.health.state, &member.health.finding)))
+        .chain(unreachable_sites.iter().chain(missing).map(|finding| (NfState::Unknown, finding)))
+        .chain(applying_app.iter().map(|finding| (NfState::Deploying, finding)))
         .collect();
     // Among equals, the one that leads to a cause goes first.
     causes.sort_by_key(|(state, finding)| (Reverse(*state), finding.causes.is_empty()));
-    let names = || {
-        members
-            .iter()
-            .map(|member| member.object.reference().to_string())
-            .reduce(|all, name| format!("{all}, {name}"))
-    };
+    let names = members.iter().map(|member| member.object.object_ref().to_string());
+    let names = names.reduce(|all, name| format!("{all}, {name}"));
     let all_deleting =
-        hidden.is_empty() && members.iter().all(|member| member.object.is_deleting());
+        unreachable_sites.is_empty() && members.iter().all(|member| member.object.is_deleting());
 
-    let (state, own) = match (survey, causes.first(), names()) {
+    let (state, own_message) = match (spec_error, causes.first(), names) {
         _ if function.is_deleting() => {
             (NfState::Terminating, remains.clone().or(Some("it is being deleted".into())))
         }
         (_, _, Some(names)) if all_deleting => {
             (NfState::Terminating, Some(format!("being deleted: {names}")))
         }
-        (Survey::Invalid(why), ..) => (NfState::Stalled, Some(why.clone())),
+        (Some(why), ..) => (NfState::Stalled, Some(why.clone())),
         (_, None, _) => {
             let message = "the selector matches no HelmRelease or Kustomization in this namespace; label them, or correct spec.selector";
             (NfState::Unknown, Some(message.into()))
@@ -90,10 +69,15 @@ pub(crate) fn report(
         }
         (_, Some((worst, _)), _) => (*worst, None),
     };
-    let mut finding =
-        Finding::new(function.reference(), State::Delivery(state), own.clone().unwrap_or_default());
+    let text = own_message.as_deref().unwrap_or_default();
+    let mut finding = Finding::new(function.object_ref(), State::Delivery(state), text);
     finding.causes = causes.into_iter().map(|(_, cause)| cause.clone()).collect();
-    let message = own.or_else(|| finding.causes.first().map(Finding::summary)).unwrap_or_default();
+    finding.is_root_cause = own_message.is_some();
+    let cause = match own_message {
+        Some(message) => Cause::new(&message, "", Vec::new()),
+        None => finding.causes.first().map(Finding::cause).unwrap_or_default(),
+    };
+    let message = cause.to_string();
 
     let mut copied = Vec::new();
     for (place, member) in members.iter().enumerate() {
@@ -101,68 +85,80 @@ pub(crate) fn report(
         let namesakes = members[..place].iter().filter(|other| {
             other.object.kind == member.object.kind && other.object.name() == member.object.name()
         });
-        copied.extend(flux_conditions(member, namesakes.count(), earlier));
+        copied.extend(flux_conditions(member, namesakes.count(), previous));
     }
     let mut status = NfDeploymentStatus {
         observed_generation: function.generation(),
         deployed_cluster: joined(
             (members.iter().filter_map(|member| member.cluster.clone()))
-                .chain(hidden.iter().map(|site| site.object.name.clone())),
+                .chain(unreachable_sites.iter().map(|site| site.object.name.clone())),
         ),
-        deployed_namespace: match hidden {
-            [] => joined(members.iter().flat_map(|member| member.verdict.namespaces.clone())),
-            _ => earlier.deployed_namespace.clone(),
+        deployed_namespace: match unreachable_sites[..] {
+            [] => joined(members.iter().flat_map(|member| member.health.namespaces.clone())),
+            _ => previous.deployed_namespace.clone(),
         },
         nfo_nf_deployment_status: Some(state),
         local_nf_deployment_status: Some(locals.conditions).filter(|copies| !copies.is_empty()),
         git_ops_specific_status: (!members.is_empty())
             .then(|| vec![GitOpsStatus { flux_conditions: copied }]),
-        conditions: earlier.conditions.clone(),
+        root_cause: None,
+        conditions: previous.conditions.clone(),
     };
+    if state != NfState::Ready {
+        let advice = Some(advice(function, &cause));
+        let site = status.deployed_cluster.as_deref().unwrap_or_default();
+        status.root_cause = Some(Cause { advice, ..cause }.at_site(site));
+    }
     set_conditions(&mut status, state, &message, now);
     // Ready has been Unknown since the last fact, which tells the reader its age.
     if let Some(since) = status.conditions.get(READY).and_then(|ready| ready.last_transition_time)
-        && (!hidden.is_empty()
-            || members.iter().any(|member| member.verdict.state == NfState::Unknown))
+        && (!unreachable_sites.is_empty()
+            || members.iter().any(|member| member.health.state == NfState::Unknown))
         && state == NfState::Unknown
     {
-        set_conditions(
-            &mut status,
-            state,
-            &format!("{message} (nothing is known since {since})"),
-            now,
-        );
+        let message = format!("{message} (nothing is known since {since})");
+        set_conditions(&mut status, state, &message, now);
     }
     let in_view =
-        |member: &Member| member.verdict.footprints.is_some() && !member.object.is_deleting();
+        |member: &SelectedObject| member.health.workloads.is_some() && !member.object.is_deleting();
+    let workloads = members.iter().flat_map(|member| member.health.workloads.iter().flatten());
     Assessment {
         status,
         finding,
-        awaits_source: members.iter().any(|member| member.verdict.awaits_source),
-        footprints: members
-            .iter()
-            .flat_map(|member| member.verdict.footprints.iter().flatten().cloned())
-            .collect(),
-        sees_all: !members.is_empty() && hidden.is_empty() && members.iter().all(in_view),
+        awaits_source: members.iter().any(|member| member.health.awaits_source),
+        workloads: workloads.cloned().collect(),
+        knows_all_workloads: !members.is_empty()
+            && unreachable_sites.is_empty()
+            && members.iter().all(in_view),
         is_gone: function.is_deleting() && remains.is_none(),
     }
 }
 
+/// An App's function is the App's to change.
+fn advice(function: &Object, cause: &Cause) -> String {
+    let why = |kind, name| command_in(function.namespace(), format_args!("why {kind}/{name}"));
+    match function.label(OWNER) {
+        Some(app) => why("app", app),
+        None => cause.advice.clone().unwrap_or_else(|| why("nfdeployment", function.name())),
+    }
+}
+
 /// The status to show in place of a stored one that no hub is keeping true.
-pub fn unattended(function: &Object, hub: HubState, now: Timestamp) -> Option<NfDeploymentStatus> {
+pub fn status_without_hub(
+    function: &Object,
+    hub: HubState,
+    now: Timestamp,
+) -> Option<NfDeploymentStatus> {
     let is_ours = function.spec::<NfDeploymentSpec>().is_ok_and(|spec| spec.is_delivered_by_flux());
-    if !is_ours || matches!(hub, HubState::Running | HubState::Hidden) {
+    if !is_ours || !hub.is_absent() {
         return None;
     }
     let mut status: NfDeploymentStatus = function.status().unwrap_or_default();
+    status.root_cause = None;
     let last = status.nfo_nf_deployment_status.replace(NfState::Unknown);
     let last = last.map(|state| format!("; it last said {state}")).unwrap_or_default();
-    set_conditions(
-        &mut status,
-        NfState::Unknown,
-        &format!("no hub is running ({hub}){last}; start `farside hub`"),
-        now,
-    );
+    let message = format!("no hub is running ({hub}){last}; start `farside hub`");
+    set_conditions(&mut status, NfState::Unknown, &message, now);
     Some(status)
 }
 
@@ -170,26 +166,25 @@ fn joined(names: impl Iterator<Item = String>) -> Option<String> {
     names.collect::<BTreeSet<_>>().into_iter().reduce(|all, name| format!("{all},{name}"))
 }
 
-/// A routine pass keeps what was copied before, or every interval would cost two writes.
+/// A routine reconciliation keeps what was copied before, or every interval would cost two writes.
 fn flux_conditions(
-    member: &Member,
+    member: &SelectedObject,
     namesakes_before: usize,
-    earlier: &NfDeploymentStatus,
+    previous: &NfDeploymentStatus,
 ) -> Vec<FluxCondition> {
     let object = &member.object;
-    let before = earlier.git_ops_specific_status.iter().flatten().flat_map(|s| &s.flux_conditions);
-    let (mut types, mut place) = (BTreeSet::new(), 0);
+    let before = previous.git_ops_specific_status.iter().flatten().flat_map(|s| &s.flux_conditions);
+    let mut types = BTreeSet::new();
+    let mut place = 0;
     let is_its = |c: &&FluxCondition| {
         if !types.insert(c.type_.clone()) {
             (types, place) = ([c.type_.clone()].into(), place + 1);
         }
         place == namesakes_before
     };
-    let before: Vec<_> = before
-        .filter(|c| c.kind == object.kind && c.name == object.name())
-        .filter(is_its)
-        .collect();
-    if member.verdict.is_routine && !before.is_empty() {
+    let same_name = before.filter(|c| c.kind == object.kind && c.name == object.name());
+    let before: Vec<_> = same_name.filter(is_its).collect();
+    if member.health.is_routine && !before.is_empty() {
         return before.into_iter().cloned().collect();
     }
     let copy = |condition: &Condition| {
@@ -197,7 +192,7 @@ fn flux_conditions(
             (&old.type_, old.status, &old.reason)
                 == (&condition.type_, condition.status, &condition.reason)
         };
-        // Flux's message says how long each pass took.
+        // Flux's message says how long each reconcile took.
         let is_same_pass = before.iter().find(same).filter(|old| {
             old.message == condition.message
                 || (old.type_ == farside_api::flux::HEALTHY && condition.is_true())
@@ -222,24 +217,13 @@ pub(crate) fn set_conditions(
     message: &str,
     now: Timestamp,
 ) {
-    let (ready, beside) = match state {
-        NfState::Ready => (Truth::True, None),
-        NfState::Unknown => (Truth::Unknown, None),
-        NfState::Deploying => (Truth::False, Some(RECONCILING)),
-        NfState::Failed | NfState::Stalled => (Truth::False, Some(STALLED)),
-        NfState::NotReady | NfState::Terminating => (Truth::False, None),
+    let (ready, abnormal) = match state {
+        NfState::Ready => (ConditionStatus::True, None),
+        NfState::Unknown => (ConditionStatus::Unknown, None),
+        NfState::Deploying => (ConditionStatus::False, Some(RECONCILING)),
+        NfState::Failed | NfState::Stalled => (ConditionStatus::False, Some(STALLED)),
+        NfState::NotReady | NfState::Terminating => (ConditionStatus::False, None),
     };
-    let (generation, reason) = (status.observed_generation, format!("{state:?}"));
-    status.conditions.set(Condition::new(READY, ready, &reason, message), generation, now);
-    for type_ in [RECONCILING, STALLED] {
-        if beside == Some(type_) {
-            status.conditions.set(
-                Condition::new(type_, Truth::True, &reason, message),
-                generation,
-                now,
-            );
-        } else {
-            status.conditions.remove(type_);
-        }
-    }
+    let ready = Condition::new(READY, ready, NfReason::from(state), message);
+    status.conditions.set_ready(ready, abnormal, status.observed_generation, now);
 }

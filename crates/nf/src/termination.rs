@@ -1,89 +1,69 @@
 //! A deleted function stays, as Terminating, until what it selected is gone from its sites. Nothing
 //! here deletes anything: that is for whoever owns it.
 
-use farside_api::{Object, kinds};
-use farside_cluster::Objects;
-use farside_diagnose::Footprint;
+use std::sync::Arc;
 
-use crate::report::Survey;
+use farside_api::{Object, ObjectRef, kinds};
+use farside_cluster::ObjectReader;
+use farside_diagnose::WorkloadRef;
+
+use crate::selection::Selection;
 
 pub(crate) const FINALIZER: &str = "farside.dev/workloads";
 /// The workloads that are awaited, which outlive the Flux objects that named them.
 pub(crate) const AWAITED: &str = "farside.dev/awaited";
 const NAMES_SHOWN: usize = 3;
 
-pub(crate) fn awaited(function: &Object) -> Vec<Footprint> {
-    function
-        .annotation(AWAITED)
-        .and_then(|text| serde_json::from_str(text).ok())
-        .unwrap_or_default()
+pub(crate) fn awaited(function: &Object) -> Vec<WorkloadRef> {
+    serde_json::from_str(function.annotation(AWAITED).unwrap_or_default()).unwrap_or_default()
 }
 
-fn listed(names: &[String]) -> String {
-    let more = names
-        .len()
-        .checked_sub(NAMES_SHOWN)
-        .filter(|more| *more > 0)
-        .map(|more| format!(", and {more} more"));
-    names[..names.len().min(NAMES_SHOWN)].join(", ") + &more.unwrap_or_default()
+fn listed(objects: &[Arc<Object>]) -> String {
+    let names = objects.iter().take(NAMES_SHOWN).map(|object| object.object_ref().to_string());
+    farside_api::abbreviated_list(&Vec::from_iter(names), objects.len())
 }
 
 /// What remains and how to get past it; `None` once nothing does.
 pub(crate) async fn remains(
-    hub: &impl Objects,
+    hub: &impl ObjectReader,
     function: &Object,
-    survey: &Survey,
+    selection: &Selection,
 ) -> Option<String> {
-    let members: Vec<_> = survey.members().iter().map(|member| &member.object).collect();
-    let way_out = format!(
-        "or let the function go with `kubectl -n {} patch nfdeployment {} --type merge -p '{{\"metadata\":{{\"finalizers\":null}}}}'`",
-        function.namespace(),
-        function.name()
+    let ObjectRef { namespace, name, .. } = function.object_ref();
+    let advice = format!(
+        "or let the function go with `kubectl -n {namespace} patch nfdeployment {name} --type merge -p '{{\"metadata\":{{\"finalizers\":null}}}}'`"
     );
-    let names = |is_deleting: bool| {
-        members
-            .iter()
-            .filter(|member| member.is_deleting() == is_deleting)
-            .map(|member| member.reference().to_string())
-            .collect::<Vec<_>>()
-    };
     let unseen = |why: &dyn std::fmt::Display| {
         Some(format!(
-            "cannot tell what remains: {why}. If the site is gone for good, delete its Site and Flux objects, {way_out}"
+            "cannot tell what remains: {why}. If the site is gone for good, delete its Site and Flux objects, {advice}"
         ))
     };
-    if let Some(site) = survey.hidden().first() {
+    if let Some(site) = selection.unreachable_sites.first() {
         return unseen(&site.message);
     }
-    let (mut untouched, mut going) = (names(false), names(true));
-    for footprint in awaited(function) {
+    let members = selection.members.iter().map(|member| member.object.clone());
+    let (mut going, mut untouched): (Vec<_>, Vec<_>) = members.partition(|o| o.is_deleting());
+    for workload_ref in awaited(function) {
         let look = async {
-            let site = hub.target(function.namespace(), &footprint.access).await?;
-            let workload = site.get(&footprint.workload()).await?;
-            let pods = site.list(&kinds::POD, &footprint.workload().namespace, "").await?;
-            let pods = pods.into_iter().filter(|pod| {
-                footprint.pods.as_ref().is_some_and(|selector| selector.matches(pod))
-            });
-            Ok::<_, farside_cluster::AccessError>((workload, pods.collect::<Vec<_>>()))
+            let site = hub.target(function.namespace(), &workload_ref.access).await?;
+            let workload = site.get(&workload_ref.workload()).await?;
+            let mut pods = site.list(&kinds::POD, &workload_ref.workload().namespace, "").await?;
+            pods.retain(|pod| workload_ref.pods.as_ref().is_some_and(|pods| pods.matches(pod)));
+            Ok::<_, farside_cluster::AccessError>((workload, pods))
         };
         match look.await {
             // With its Site deleted, nothing more will be seen of it.
             Err(farside_cluster::AccessError::NoSecret(_)) => {}
             Err(error) => return unseen(&error),
             // While its Flux object is there, that is the one to name.
-            Ok(_) if !members.is_empty() => {}
-            Ok((Some(workload), _)) => {
-                if workload.is_deleting() { &mut going } else { &mut untouched }
-                    .push(workload.reference().to_string())
-            }
-            Ok((None, pods)) => going.extend(pods.iter().map(|pod| pod.reference().to_string())),
+            Ok(_) if !selection.members.is_empty() => {}
+            Ok((Some(workload), _)) if workload.is_deleting() => going.push(workload),
+            Ok((Some(workload), _)) => untouched.push(workload),
+            Ok((None, pods)) => going.extend(pods),
         }
     }
-    match (untouched.as_slice(), going.as_slice()) {
-        ([], []) => None,
-        ([], going) => Some(format!("waiting for these to go: {}", listed(going))),
-        (untouched, _) => {
-            Some(format!("nobody is deleting {}; delete them, {way_out}", listed(untouched)))
-        }
+    if !untouched.is_empty() {
+        return Some(format!("nobody is deleting {}; delete them, {advice}", listed(&untouched)));
     }
+    (!going.is_empty()).then(|| format!("waiting for the deletion of {}", listed(&going)))
 }

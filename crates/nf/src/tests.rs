@@ -1,6 +1,6 @@
 use farside_api::nephio::{NfDeploymentStatus, NfState};
 use farside_api::{Object, READY};
-use farside_cluster::Files;
+use farside_cluster::FileReader;
 use farside_cluster::health::{Status, kstatus};
 use futures::FutureExt;
 use jiff::Timestamp;
@@ -40,21 +40,16 @@ fn member(name: &str, state: NfState) -> Value {
 
 fn status(function: &Value, others: &[Value], second: i64) -> Option<NfDeploymentStatus> {
     let object = |value: &Value| Object::from_value(value.clone()).unwrap();
-    let (files, now): (Files, _) =
-        (others.iter().map(object).collect(), Timestamp::from_second(second).unwrap());
-    assess(&files, &object(function), now)
-        .now_or_never()
-        .unwrap()
-        .unwrap()
-        .map(|found| found.status)
+    let files: FileReader = others.iter().map(object).collect();
+    let now = Timestamp::from_second(second).unwrap();
+    let assessment = assess(&files, &object(function), now).now_or_never().unwrap().unwrap();
+    assessment.map(|found| found.status)
 }
 
 fn verdict(function: &Value, others: &[Value]) -> (NfState, String) {
     let status = status(function, others, 0).unwrap();
-    (
-        status.nfo_nf_deployment_status.unwrap(),
-        status.conditions.get(READY).unwrap().message.clone(),
-    )
+    let message = status.conditions.get(READY).unwrap().message.clone();
+    (status.nfo_nf_deployment_status.unwrap(), message)
 }
 
 fn deleting(mut object: Value) -> Value {
@@ -64,37 +59,44 @@ fn deleting(mut object: Value) -> Value {
 
 #[test]
 fn the_function_itself_decides_these() {
-    let ready = |name| member(name, NfState::Ready);
+    use NfState::{Failed, Ready, Stalled, Terminating, Unknown};
+    let ready = |name| member(name, Ready);
     let names =
         |name| function(json!({"parametersRefs": [{"kind": "Kustomization", "name": name}]}));
+    let going = || deleting(selecting());
+    let misspelt = function(json!({"selector": {"nf": "upf"}}));
     for (function, others, expected, says) in [
-        (selecting(), vec![], NfState::Unknown, "matches no"),
-        (
-            deleting(selecting()),
-            vec![ready("a")],
-            NfState::Terminating,
-            "nobody is deleting Kustomization/ns/a",
-        ),
-        (
-            deleting(selecting()),
-            vec![deleting(ready("a"))],
-            NfState::Terminating,
-            "to go: Kustomization/ns/a",
-        ),
-        (selecting(), vec![deleting(ready("a"))], NfState::Terminating, "Kustomization/ns/a"),
-        (selecting(), vec![deleting(ready("a")), ready("b")], NfState::Ready, "healthy"),
-        (names("a"), vec![ready("a"), member("b", NfState::Failed)], NfState::Ready, "ns/a"),
-        (names("c"), vec![ready("a")], NfState::Unknown, "ns/c: it does not exist"),
-        (
-            function(json!({"selector": {"nf": "upf"}})),
-            vec![ready("a")],
-            NfState::Stalled,
-            "spec.selector.nf",
-        ),
+        (selecting(), vec![], Unknown, "matches no"),
+        (going(), vec![ready("a")], Terminating, "nobody is deleting Kustomization/ns/a"),
+        (going(), vec![deleting(ready("a"))], Terminating, "the deletion of Kustomization/ns/a"),
+        (selecting(), vec![deleting(ready("a"))], Terminating, "Kustomization/ns/a"),
+        (selecting(), vec![deleting(ready("a")), ready("b")], Ready, "healthy"),
+        (names("a"), vec![ready("a"), member("b", Failed)], Ready, "ns/a"),
+        (names("c"), vec![ready("a")], Unknown, "parametersRefs (Kustomization/ns/c)"),
+        (misspelt, vec![ready("a")], Stalled, "spec.selector.nf"),
     ] {
         let (state, message) = verdict(&function, &others);
         assert!(state == expected && message.contains(says), "{function}: {state} {message}");
     }
+}
+
+#[test]
+fn the_root_cause_comes_first_and_once_and_keeps_its_key() {
+    let pull = "ImagePullBackOff: container web cannot pull the image web:2";
+    let failed = |pod: &str| {
+        let message =
+            format!("{pull} (Pod/a/{pod}; affects Deployment/a/web); not healthy after 15s");
+        let mut member = member("a", NfState::NotReady);
+        member["status"]["conditions"][0]["message"] = message.into();
+        status(&selecting(), &[member], 0).unwrap()
+    };
+    let status = failed("web-x1");
+    let line = format!("{pull} (Pod/a/web-x1; affects Kustomization/ns/a)");
+    assert_eq!(status.conditions.get(READY).unwrap().message, line);
+    let cause = status.root_cause.unwrap();
+    assert_eq!(cause.chain, ["Deployment/a/web", "Kustomization/ns/a"]);
+    assert_eq!(cause.advice.unwrap(), "farside why nfdeployment/upf -n ns");
+    assert_eq!(failed("web-y2").root_cause.unwrap().key, cause.key);
 }
 
 #[test]
@@ -112,7 +114,7 @@ fn topology_lists_every_place() {
 }
 
 #[test]
-fn a_routine_pass_changes_nothing() {
+fn a_routine_reconciliation_changes_nothing() {
     let mut function = selecting();
     let settled = status(&function, &[member("a", NfState::Ready)], 0);
     function["status"] = json!(settled);

@@ -1,4 +1,4 @@
-//! A certificate authority whose key lies in a folder.
+//! A certificate authority whose key is stored in a folder.
 
 use std::path::{Path, PathBuf};
 
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use crate::write_private;
 
+pub(crate) const KUBERNETES_CA: &str = "kubernetes-ca";
 const YEAR: time::Duration = time::Duration::days(365);
 
 pub struct Authority {
@@ -47,15 +48,15 @@ pub struct Credential {
 
 impl Authority {
     /// The authority of the Kubernetes cluster whose state is in `state`.
-    pub fn of_cluster(state: &Path) -> Result<Self> {
-        Self::open(state, crate::pki::KUBERNETES_CA)
+    pub fn from_state_dir(state: &Path) -> Result<Self> {
+        Self::open(state, KUBERNETES_CA)
     }
 
     /// Opens the authority `name`, making it on first use.
     pub fn open(state: &Path, name: &str) -> Result<Self> {
         let folder = state.join("pki");
-        let key = stored_key(folder.join(format!("{name}.key")))?;
-        let mut params = subject(Identity::user(name), Vec::new(), Timestamp::now(), YEAR * 20)?;
+        let key = load_or_create_key(folder.join(format!("{name}.key")))?;
+        let mut params = certificate_params(Identity::user(name), Timestamp::now(), 20)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
         let file = folder.join(format!("{name}.crt"));
@@ -66,59 +67,52 @@ impl Authority {
         Ok(Self { folder, issuer: Issuer::new(params, key), certificate })
     }
 
-    /// A certificate for a key, in PEM. One that has `names` can serve as well as call.
-    pub(crate) fn certify(
+    /// A certificate for a key, in PEM. One that has `names` is for a server as well as a client.
+    pub(crate) fn sign_certificate(
         &self,
         key: &impl PublicKeyData,
         identity: Identity,
         names: Vec<String>,
         now: Timestamp,
     ) -> Result<String> {
-        let serves = (!names.is_empty()).then_some(ExtendedKeyUsagePurpose::ServerAuth);
-        let mut params = subject(identity, names, now, YEAR)?;
+        let server_auth = (!names.is_empty()).then_some(ExtendedKeyUsagePurpose::ServerAuth);
+        let mut params = certificate_params(identity, now, 1)?;
+        params.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;
         params.extended_key_usages =
-            serves.into_iter().chain([ExtendedKeyUsagePurpose::ClientAuth]).collect();
+            server_auth.into_iter().chain([ExtendedKeyUsagePurpose::ClientAuth]).collect();
         params.use_authority_key_identifier_extension = true;
         Ok(params.signed_by(key, &self.issuer)?.pem())
     }
 
-    /// A certificate and its new key, in PEM.
-    fn sign(&self, identity: Identity, names: Vec<String>) -> Result<(String, String)> {
-        let key = new_key()?;
-        Ok((self.certify(&key, identity, names, Timestamp::now())?, key.serialize_pem()))
-    }
-
     pub fn issue(&self, file: &str, identity: Identity, names: Vec<String>) -> Result<Credential> {
-        let (certificate, key) = self.sign(identity, names)?;
+        let key = new_key()?;
+        let certificate = self.sign_certificate(&key, identity, names, Timestamp::now())?;
         Ok(Credential {
             certificate: write_private(self.folder.join(format!("{file}.crt")), certificate)?,
-            key: write_private(self.folder.join(format!("{file}.key")), key)?,
+            key: write_private(self.folder.join(format!("{file}.key")), key.serialize_pem())?,
         })
     }
 
     /// A self-contained kubeconfig, with the context `cluster`, for an API server on loopback.
     pub fn kubeconfig(&self, cluster: &str, port: u16, identity: Identity) -> Result<String> {
-        let (certificate, key) = self.sign(identity, Vec::new())?;
+        let key = new_key()?;
+        let certificate = self.sign_certificate(&key, identity, Vec::new(), Timestamp::now())?;
+        let key = key.serialize_pem();
         let inline = |pem: &str| BASE64_STANDARD.encode(pem);
         let trust = json!({"certificate-authority-data": inline(&self.certificate)});
         let user = json!({"client-certificate-data": inline(&certificate), "client-key-data": inline(&key)});
-        Ok(serde_json::to_string_pretty(&loopback_kubeconfig(cluster, port, trust, &user))?)
+        Ok(serde_json::to_string_pretty(&loopback_kubeconfig(cluster, port, trust, user))?)
     }
 }
 
 /// `cluster` holds how the server is trusted.
-pub(crate) fn loopback_kubeconfig(
-    name: &str,
-    port: u16,
-    mut cluster: Value,
-    user: &Value,
-) -> Value {
+pub(crate) fn loopback_kubeconfig(name: &str, port: u16, mut cluster: Value, user: Value) -> Value {
     cluster["server"] = format!("https://127.0.0.1:{port}").into();
-    farside_cluster::single_context(name, &cluster, user)
+    farside_cluster::single_context(name, &cluster, &user)
 }
 
 /// The key in `file`, made on first use.
-pub(crate) fn stored_key(file: PathBuf) -> Result<KeyPair> {
+pub(crate) fn load_or_create_key(file: PathBuf) -> Result<KeyPair> {
     if !file.exists() {
         write_private(file.clone(), new_key()?.serialize_pem())?;
     }
@@ -126,19 +120,12 @@ pub(crate) fn stored_key(file: PathBuf) -> Result<KeyPair> {
         .with_context(|| format!("{} is not a private key; restore it", file.display()))
 }
 
-/// Valid from a year ago, so that a slow clock accepts it.
-fn subject(
-    identity: Identity,
-    names: Vec<String>,
-    now: Timestamp,
-    lifetime: time::Duration,
-) -> Result<CertificateParams> {
-    let (mut params, now) = (
-        CertificateParams::new(names)?,
-        time::OffsetDateTime::from_unix_timestamp(now.as_second())?,
-    );
-    (params.not_before, params.not_after) =
-        (now.saturating_sub(YEAR), now.saturating_add(lifetime));
+/// Valid from a year ago, so that a slow clock accepts it, until `years` from now.
+fn certificate_params(identity: Identity, now: Timestamp, years: i32) -> Result<CertificateParams> {
+    let mut params = CertificateParams::default();
+    let now = time::OffsetDateTime::from_unix_timestamp(now.as_second())?;
+    params.not_before = now.saturating_sub(YEAR);
+    params.not_after = now.saturating_add(YEAR * years);
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, identity.user);
     if let Some(group) = identity.group {

@@ -12,17 +12,13 @@ pub fn facts() -> Facts {
     let field = |text: &str, name: &str| {
         Some(text.lines().find(|line| line.starts_with(name))?.split_once(':')?.1.trim().to_owned())
     };
-    let (processors, memory) = (read("/proc/cpuinfo"), field(&read("/proc/meminfo"), "MemTotal"));
+    let processors = read("/proc/cpuinfo");
+    let memory = field(&read("/proc/meminfo"), "MemTotal");
     let kibibytes = memory.and_then(|memory| memory.trim_end_matches(" kB").parse::<u64>().ok());
 
     let blocks = std::fs::read_dir("/sys/block").into_iter().flatten().flatten();
-    let disk = |name: String| Disk {
-        bytes: read(&format!("/sys/block/{name}/size"))
-            .parse::<u64>()
-            .unwrap_or(0)
-            .saturating_mul(SECTOR_BYTES),
-        name,
-    };
+    let sectors = |name: &str| read(&format!("/sys/block/{name}/size")).parse().unwrap_or(0);
+    let disk = |name: String| Disk { bytes: SECTOR_BYTES.saturating_mul(sectors(&name)), name };
     let real = blocks.filter(|block| block.path().join("device").exists());
     let mut disks: Vec<_> =
         real.map(|block| disk(block.file_name().to_string_lossy().into())).collect();
@@ -36,7 +32,10 @@ pub fn facts() -> Facts {
         cpus: processors.lines().filter(|line| line.starts_with("processor")).count() as u32,
         memory_bytes: kibibytes.unwrap_or(0).saturating_mul(1024),
         disks,
-        interfaces: crate::network::physical(Path::new("/")).into_iter().map(interface).collect(),
+        interfaces: crate::network::physical_interfaces(Path::new("/"))
+            .into_iter()
+            .map(interface)
+            .collect(),
         ..Facts::default()
     }
 }

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use crate::{Service, write_private};
 
 /// A changed command is what restarts a program, so this variable follows its file.
-const CONFIGURED_AT: &str = "FARSIDE_CONFIGURED_AT";
+const CONFIGURED_AT_ENV: &str = "FARSIDE_CONFIGURED_AT";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Launch {
+pub struct LaunchSpec {
     service: Service,
     file: Option<ConfigFile>,
 }
@@ -21,11 +21,12 @@ pub struct Launch {
 pub(crate) struct ConfigFile {
     pub path: PathBuf,
     pub text: String,
-    /// From these words on, the text follows the Site's spec or the machine, and not the agent's code.
+    /// From this marker on, the text follows the Site's spec or the machine, and not the agent's
+    /// code.
     pub live_from: Option<String>,
 }
 
-impl From<Command> for Launch {
+impl From<Command> for LaunchSpec {
     fn from(command: Command) -> Self {
         Self { service: (&command).into(), file: None }
     }
@@ -33,24 +34,24 @@ impl From<Command> for Launch {
 
 impl ConfigFile {
     fn fixed_part(&self) -> &str {
-        let end = self.live_from.as_ref().and_then(|words| self.text.find(words));
+        let end = self.live_from.as_ref().and_then(|marker| self.text.find(marker));
         &self.text[..end.unwrap_or(self.text.len())]
     }
 }
 
-impl Launch {
+impl LaunchSpec {
     pub(crate) fn with_file(command: Command, file: ConfigFile) -> Self {
         Self { file: Some(file), ..command.into() }
     }
 
-    /// What runs in its place now, as `service`.
+    /// The launch spec of `service` as it runs now, with the file that is on disk.
     pub fn running(&self, service: &Service) -> Self {
         let read = |file: &ConfigFile| ConfigFile {
             text: std::fs::read_to_string(&file.path).unwrap_or_default(),
             ..file.clone()
         };
         let mut service = service.clone();
-        service.env.remove(CONFIGURED_AT);
+        service.env.remove(CONFIGURED_AT_ENV);
         Self { service, file: self.file.as_ref().map(read) }
     }
 
@@ -61,18 +62,18 @@ impl Launch {
                 != other.file.as_ref().map(ConfigFile::fixed_part)
     }
 
-    /// Writes its file, and gives the service that is to run in place of `running`. That is the same
+    /// Writes its file, and gives the service that should run in place of `running`. That is the same
     /// one if nothing has changed.
     pub fn install(&self, running: Option<&Service>) -> Result<Service> {
         let mut service = self.service.clone();
         let Some(file) = &self.file else { return Ok(service) };
-        let is_followed = running.is_none_or(|running| {
-            running.env.contains_key(CONFIGURED_AT) || self.running(running) != *self
+        let needs_timestamp = running.is_none_or(|running| {
+            running.env.contains_key(CONFIGURED_AT_ENV) || self.running(running) != *self
         });
         let written = write_private(file.path.clone(), &file.text)?.metadata()?.modified()?;
-        if is_followed {
+        if needs_timestamp {
             let time = written.duration_since(std::time::UNIX_EPOCH)?.as_millis();
-            service.env.insert(CONFIGURED_AT.into(), time.to_string());
+            service.env.insert(CONFIGURED_AT_ENV.into(), time.to_string());
         }
         Ok(service)
     }
@@ -88,14 +89,9 @@ mod tests {
         let launch = |flag: &str, text: &str| {
             let mut command = Command::new("program");
             command.arg(flag);
-            Launch::with_file(
-                command,
-                ConfigFile {
-                    path: folder.path().join("file"),
-                    text: text.into(),
-                    live_from: Some("login".into()),
-                },
-            )
+            let path = folder.path().join("file");
+            let file = ConfigFile { path, text: text.into(), live_from: Some("login".into()) };
+            LaunchSpec::with_file(command, file)
         };
         // As the first release left a kubelet.
         let running = launch("a", "").service;
@@ -107,8 +103,8 @@ mod tests {
             ("a", "y login 1", true),
             ("a", "", true),
         ] {
-            let wanted = launch(flag, text);
-            assert_eq!(wanted.differs_from(&wanted.running(&running)), differs, "{flag} {text}");
+            let desired = launch(flag, text);
+            assert_eq!(desired.differs_from(&desired.running(&running)), differs, "{flag} {text}");
         }
         assert_eq!(launch("a", "x login 1").install(Some(&running)).unwrap(), running);
         let changed = launch("a", "y").install(Some(&running)).unwrap();

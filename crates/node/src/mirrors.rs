@@ -23,18 +23,14 @@ impl Mirrors {
         state.join("config/registries")
     }
 
-    /// Makes these all that there are.
+    /// Writes these, and removes the files of any other registry.
     pub fn write(state: &Path, all: &[Self]) -> Result<()> {
         for Self { host, urls, authority } in all {
-            ensure!(
-                !host.contains('/') && !host.starts_with('.'),
-                "{host:?} is not a registry's host"
-            );
+            let is_host = !host.contains('/') && !host.starts_with('.');
+            ensure!(is_host, "{host:?} is not a registry's host");
             let folder = Self::folder(state).join(host);
-            let file = authority
-                .as_ref()
-                .map(|text| write_private(folder.join("ca.pem"), text))
-                .transpose()?;
+            let write = |pem| write_private(folder.join("ca.pem"), pem);
+            let file = authority.as_ref().map(write).transpose()?;
             // A JSON string is a TOML string.
             let trust = file.map(|file| format!("ca = {}\n", json!(file))).unwrap_or_default();
             let mut text = format!("{trust}[host]\n");
@@ -49,7 +45,7 @@ impl Mirrors {
             write_private(folder.join("hosts.toml"), text)?;
         }
         for entry in Self::folder(state).read_dir().into_iter().flatten().flatten() {
-            if !all.iter().any(|own| entry.file_name() == own.host.as_str()) {
+            if !all.iter().any(|mirrors| entry.file_name() == mirrors.host.as_str()) {
                 std::fs::remove_dir_all(entry.path())?;
             }
         }

@@ -11,14 +11,16 @@ use serde::{Deserialize, Serialize};
 use crate::{output_of, write_private};
 
 /// A program that an OS may bring, which must succeed for it to count as healthy.
-const CHECK: &str = "/etc/farside/check-health";
+const HEALTH_CHECK: &str = "/etc/farside/check-health";
+const BOOTC_STATUS: &str = "bootc status --json --format-version=1";
 const CHECK_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 
 /// IMAGE_VERSION, or else VERSION_ID.
 pub fn version() -> String {
-    let facts = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-    let fact = |key| facts.lines().find_map(|line| Some(line.strip_prefix(key)?.trim_matches('"')));
-    fact("IMAGE_VERSION=").or(fact("VERSION_ID=")).unwrap_or("unknown").into()
+    let os_release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let field =
+        |key| os_release.lines().find_map(|line| Some(line.strip_prefix(key)?.trim_matches('"')));
+    field("IMAGE_VERSION=").or(field("VERSION_ID=")).unwrap_or("unknown").into()
 }
 
 /// Made on first use, in a folder that a reboot empties.
@@ -30,10 +32,11 @@ pub fn boot_id() -> Result<String> {
     Ok(std::fs::read_to_string(file)?)
 }
 
-pub async fn check() -> Result<()> {
-    if Path::new(CHECK).exists() {
-        let checked = tokio::time::timeout(CHECK_TIMEOUT, output_of(Command::new(CHECK))).await;
-        checked.context("its OS's own check does not end")?.context("its OS's own check fails")?;
+pub async fn check_health() -> Result<()> {
+    if Path::new(HEALTH_CHECK).exists() {
+        let checked =
+            tokio::time::timeout(CHECK_TIMEOUT, output_of(Command::new(HEALTH_CHECK))).await;
+        checked.context("its OS's own check timed out")?.context("its OS's own check fails")?;
     }
     Ok(())
 }
@@ -48,7 +51,7 @@ pub struct Slots(PathBuf);
 
 /// `boot.json`. With no slot, the machine boots the OS that it came with.
 #[derive(Default, Serialize, Deserialize)]
-struct Choice {
+struct BootConfig {
     version: u32,
     default: Option<String>,
     /// What was the default before the last one was confirmed.
@@ -63,41 +66,39 @@ impl Slots {
         Self(state.join("os"))
     }
 
-    fn choose<T>(&self, change: impl FnOnce(&mut Choice) -> T) -> Result<T> {
+    fn update<T>(&self, change: impl FnOnce(&mut BootConfig) -> T) -> Result<T> {
         let file = self.0.join("boot.json");
-        let mut choice = match std::fs::read(&file) {
+        let mut boot = match std::fs::read(&file) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-                Choice { version: 1, ..Choice::default() }
+                BootConfig { version: 1, ..BootConfig::default() }
             }
             text => serde_json::from_slice(&text?)?,
         };
-        ensure!(
-            choice.version == 1,
-            "{} has a format that this Farside does not know",
-            file.display()
-        );
-        let result = change(&mut choice);
-        write_private(file, serde_json::to_vec(&choice)?).map(|_| result)
+        let name = file.display();
+        ensure!(boot.version == 1, "{name} has a format that this Farside does not know");
+        let result = change(&mut boot);
+        write_private(file, serde_json::to_vec(&boot)?).map(|_| result)
     }
 
-    fn other(choice: &Choice) -> String {
-        if choice.default.as_deref() == Some("a") { "b" } else { "a" }.into()
+    fn other_slot(boot: &BootConfig) -> String {
+        if boot.default.as_deref() == Some("a") { "b" } else { "a" }.into()
     }
 
     /// The folder to boot. A trial is used up before it starts, so one that fails is not repeated.
     pub fn boot(&self) -> Result<Option<PathBuf>> {
-        let slot = self.choose(|choice| {
-            choice.booted = choice.trial.take().or(choice.default.clone());
-            choice.booted.clone()
+        let slot = self.update(|boot| {
+            boot.booted = boot.trial.take().or(boot.default.clone());
+            boot.booted.clone()
         })?;
         Ok(slot.map(|slot| self.0.join(slot)))
     }
 
     async fn stage(&self, image: &Path) -> Result<()> {
         let (other, is_running) =
-            self.choose(|choice| (Self::other(choice), choice.booted != choice.default))?;
+            self.update(|boot| (Self::other_slot(boot), boot.booted != boot.default))?;
         ensure!(!is_running, "it runs from a slot that was never confirmed; reboot it");
-        let (slot, image) = (self.0.join(other), image.to_owned());
+        let slot = self.0.join(other);
+        let image = image.to_owned();
         let unpack = move || {
             let _ = std::fs::remove_dir_all(&slot);
             tar::Archive::new(flate2::read::GzDecoder::new(std::fs::File::open(image)?))
@@ -109,7 +110,18 @@ impl Slots {
     }
 }
 
-pub struct System<'a> {
+#[derive(Deserialize)]
+struct BootcHost {
+    status: Option<BootcStatus>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct BootcStatus {
+    rollback_queued: Option<bool>,
+}
+
+pub struct Updater<'a> {
     pub driver: OsDriver,
     pub state: &'a Path,
 }
@@ -121,13 +133,13 @@ async fn run(line: &str, file: Option<&Path>) -> Result<String> {
     output_of(command).await
 }
 
-impl System<'_> {
-    /// Writes the other slot. A reboot that comes unasked still boots this one.
+impl Updater<'_> {
+    /// Writes the other slot. An unplanned reboot still boots this one.
     pub async fn stage(&self, image: &Path) -> Result<()> {
         match self.driver {
             OsDriver::Slots => Slots::at(self.state).stage(image).await,
             // What bootc has staged goes live at any reboot, so that waits until the node is drained.
-            OsDriver::Bootc => run("bootc status --json --format-version=1", None).await.map(drop),
+            OsDriver::Bootc => run(BOOTC_STATUS, None).await.map(drop),
             OsDriver::Rauc => {
                 run("rauc install", Some(image)).await?;
                 run("rauc status mark-active booted", None).await.map(drop)
@@ -139,7 +151,7 @@ impl System<'_> {
     pub async fn activate(&self, image: &Path) -> Result<()> {
         match self.driver {
             OsDriver::Slots => {
-                Slots::at(self.state).choose(|choice| choice.trial = Some(Slots::other(choice)))
+                Slots::at(self.state).update(|boot| boot.trial = Some(Slots::other_slot(boot)))
             }
             OsDriver::Bootc => {
                 run("bootc switch --transport oci-archive", Some(image)).await.map(drop)
@@ -150,9 +162,9 @@ impl System<'_> {
 
     pub async fn confirm(&self) -> Result<()> {
         match self.driver {
-            OsDriver::Slots => Slots::at(self.state).choose(|choice| {
-                if choice.default != choice.booted {
-                    choice.previous = std::mem::replace(&mut choice.default, choice.booted.clone());
+            OsDriver::Slots => Slots::at(self.state).update(|boot| {
+                if boot.default != boot.booted {
+                    boot.previous = std::mem::replace(&mut boot.default, boot.booted.clone());
                 }
             }),
             OsDriver::Bootc => Ok(()),
@@ -161,19 +173,17 @@ impl System<'_> {
     }
 
     /// Has the next boot go back to the slot that ran before this one.
-    pub async fn fall_back(&self) -> Result<()> {
+    pub async fn roll_back(&self) -> Result<()> {
         match self.driver {
-            OsDriver::Slots => Slots::at(self.state).choose(|choice| {
-                if choice.default == choice.booted {
-                    choice.default = choice.previous.take();
+            OsDriver::Slots => Slots::at(self.state).update(|boot| {
+                if boot.default == boot.booted {
+                    boot.default = boot.previous.take();
                 }
             }),
             OsDriver::Bootc => {
                 // It swaps the order, so a second one would undo the first.
-                let status: serde_json::Value = serde_json::from_str(
-                    &run("bootc status --json --format-version=1", None).await?,
-                )?;
-                if status["status"]["rollbackQueued"] != true {
+                let host: BootcHost = serde_json::from_str(&run(BOOTC_STATUS, None).await?)?;
+                if host.status.and_then(|status| status.rollback_queued) != Some(true) {
                     run("bootc rollback", None).await?;
                 }
                 Ok(())

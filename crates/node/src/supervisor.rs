@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farside_cluster::Backoff;
+use farside_cluster::metrics::METRICS;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,25 +18,26 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
 const MAX_LOG_BYTES: u64 = 32 << 20;
-const LOG_CHECK: Duration = Duration::from_secs(300);
+const LOG_CHECK_INTERVAL: Duration = Duration::from_secs(300);
 
 /// Dropping it kills every program. They all survive that, as they must survive a power cut.
+#[derive(Default)]
 pub struct Supervisor {
     logs: PathBuf,
     tasks: JoinSet<()>,
-    running: BTreeMap<String, Kept>,
-    /// What ran before this process took on new code, until it is asked for.
+    running: BTreeMap<String, Supervised>,
+    /// The children from before an exec, until each is claimed.
     inherited: BTreeMap<String, (Child, Service)>,
 }
 
-struct Kept {
+struct Supervised {
     task: AbortHandle,
     service: Service,
-    record: Arc<watch::Sender<Record>>,
+    status: Arc<watch::Sender<ProcessStatus>>,
 }
 
 #[derive(Default)]
-struct Record {
+struct ProcessStatus {
     pid: Option<u32>,
     exits: u32,
     last_exit: String,
@@ -63,11 +65,11 @@ impl Child {
         };
         let mut ended = signal(SignalKind::child())?;
         loop {
-            let own = pid.take().ok_or(std::io::ErrorKind::NotFound)?;
-            if let Some((_, status)) = waitpid(Some(own), WaitOptions::NOHANG)? {
+            let alive = pid.take().ok_or(std::io::ErrorKind::NotFound)?;
+            if let Some((_, status)) = waitpid(Some(alive), WaitOptions::NOHANG)? {
                 return Ok(std::os::unix::process::ExitStatusExt::from_raw(status.as_raw()));
             }
-            *pid = Some(own);
+            *pid = Some(alive);
             ended.recv().await;
         }
     }
@@ -93,15 +95,9 @@ pub struct Service {
 impl From<&Command> for Service {
     fn from(command: &Command) -> Self {
         let text = |text: &std::ffi::OsStr| text.to_string_lossy().into_owned();
-        let env = command
-            .get_envs()
-            .filter_map(|(name, value)| Some((text(name), text(value?))))
-            .collect();
-        Self {
-            program: command.get_program().into(),
-            args: command.get_args().map(text).collect(),
-            env,
-        }
+        let env = command.get_envs().filter_map(|(name, value)| Some((text(name), text(value?))));
+        let args = command.get_args().map(text).collect();
+        Self { program: command.get_program().into(), args, env: env.collect() }
     }
 }
 
@@ -120,7 +116,7 @@ impl Service {
     }
 
     pub fn command(&self) -> Command {
-        let mut command = farside_artifacts::tied_command(&self.program);
+        let mut command = farside_artifacts::child_command(&self.program);
         command.args(&self.args).envs(&self.env);
         command
     }
@@ -130,60 +126,52 @@ impl Supervisor {
     pub fn new(logs: &Path) -> Result<Self> {
         std::fs::create_dir_all(logs)
             .with_context(|| format!("cannot create {}", logs.display()))?;
-        Ok(Self {
-            logs: logs.into(),
-            tasks: JoinSet::new(),
-            running: BTreeMap::new(),
-            inherited: BTreeMap::new(),
-        })
+        Ok(Self { logs: logs.into(), ..Self::default() })
     }
 
     /// What runs, for `inherit` after an exec.
     pub fn handover(&self) -> String {
-        let running = self
-            .running
-            .iter()
-            .filter_map(|(name, kept)| Some((name, (kept.record.borrow().pid?, &kept.service))));
+        let running = self.running.iter();
+        let running = running.filter_map(|(name, supervised)| {
+            Some((name, (supervised.status.borrow().pid?, &supervised.service)))
+        });
         serde_json::json!(running.collect::<BTreeMap<_, _>>()).to_string()
     }
 
-    /// `keep` then takes on each that is unchanged, with no restart.
+    /// Adopts the children from before an exec. Starting one that is unchanged does not restart it.
     pub fn inherit(&mut self, handover: &str) -> Result<()> {
-        for (name, (pid, service)) in
-            serde_json::from_str::<BTreeMap<String, (u32, Service)>>(handover)?
-        {
-            let own = i32::try_from(pid)
-                .ok()
-                .and_then(Pid::from_raw)
-                .filter(|pid| matches!(waitpid(Some(*pid), WaitOptions::NOHANG), Ok(None)));
-            self.inherited.extend(own.map(|pid| (name, (Child::Inherited(Some(pid)), service))));
+        let running: BTreeMap<String, (u32, Service)> = serde_json::from_str(handover)?;
+        let is_alive = |pid: &Pid| matches!(waitpid(Some(*pid), WaitOptions::NOHANG), Ok(None));
+        for (name, (pid, service)) in running {
+            let alive = i32::try_from(pid).ok().and_then(Pid::from_raw).filter(is_alive);
+            self.inherited.extend(alive.map(|pid| (name, (Child::Inherited(Some(pid)), service))));
         }
         Ok(())
     }
 
-    /// Ends what was inherited and has not been asked for.
-    pub fn disinherit(&mut self) {
+    /// Kills the inherited children that nothing has claimed.
+    pub fn stop_unclaimed(&mut self) {
         self.inherited.clear();
     }
 
     /// How often a program has exited, and how it last did.
-    pub fn exits(&self, name: &str) -> (u32, String) {
-        let record = self.running.get(name).map(|kept| kept.record.borrow());
-        record.map(|record| (record.exits, record.last_exit.clone())).unwrap_or_default()
+    pub fn exit_history(&self, name: &str) -> (u32, String) {
+        let status = self.running.get(name).map(|supervised| supervised.status.borrow());
+        status.map(|status| (status.exits, status.last_exit.clone())).unwrap_or_default()
     }
 
     pub fn stop(&mut self, name: &str) {
-        self.running.remove(name).inspect(|kept| kept.task.abort());
+        self.running.remove(name).inspect(|supervised| supervised.task.abort());
         while self.tasks.try_join_next().is_some() {}
     }
 
     /// Starts a program now, in place of any of that name, and again whenever it exits.
-    pub fn keep(&mut self, name: &str, command: Command) -> Result<()> {
-        self.keep_while(name, command, || true)
+    pub fn start(&mut self, name: &str, command: Command) -> Result<()> {
+        self.start_gated(name, command, || true)
     }
 
-    /// Like `keep`, but a restart waits until `allowed`.
-    pub fn keep_while(
+    /// The same, but a restart waits until `allowed`.
+    pub fn start_gated(
         &mut self,
         name: &str,
         command: Command,
@@ -192,34 +180,36 @@ impl Supervisor {
         self.stop(name);
         let log_file = self.logs.join(format!("{name}.log"));
         let log = File::options().create(true).append(true).open(&log_file)?;
-        let (service, record) =
-            (Service::from(&command), Arc::new(watch::Sender::new(Record::default())));
+        let service = Service::from(&command);
+        let status = Arc::new(watch::Sender::new(ProcessStatus::default()));
         let mut command = tokio::process::Command::from(command);
         command.stdout(log.try_clone()?).stderr(log).kill_on_drop(true);
-        let (pid_file, noted) = (self.logs.join(format!("{name}.pid")), record.clone());
+        let pid_file = self.logs.join(format!("{name}.pid"));
         let mut spawn = {
-            let (pid_file, noted) = (pid_file.clone(), noted.clone());
+            let pid_file = pid_file.clone();
+            let status = status.clone();
             move || {
                 let child = Child::Spawned(command.spawn()?.into());
                 let _ = std::fs::write(&pid_file, child.id().unwrap_or_default().to_string());
-                noted.send_modify(|record| record.pid = child.id());
+                status.send_modify(|status| status.pid = child.id());
                 std::io::Result::Ok(child)
             }
         };
+        let shared_status = status.clone();
         let inherited =
             self.inherited.remove(name).filter(|(_, old)| *old == service).map(|(child, _)| child);
-        noted.send_modify(|record| record.pid = inherited.as_ref().and_then(Child::id));
-        let (key, name, mut spawned) =
-            (name.to_owned(), name.to_owned(), inherited.map_or_else(&mut spawn, Ok));
+        shared_status.send_modify(|status| status.pid = inherited.as_ref().and_then(Child::id));
+        let program = name.to_owned();
+        let mut spawned = inherited.map_or_else(&mut spawn, Ok);
         let task = self.tasks.spawn(async move {
             let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
             loop {
                 let started = Instant::now();
                 let outcome = match spawned {
                     Ok(mut child) => loop {
-                        match tokio::time::timeout(LOG_CHECK, child.wait()).await {
+                        match tokio::time::timeout(LOG_CHECK_INTERVAL, child.wait()).await {
                             Ok(outcome) => break outcome,
-                            Err(_) => drop(trim(&log_file)),
+                            Err(_) => drop(rotate_log(&log_file)),
                         }
                     },
                     Err(error) => Err(error),
@@ -227,30 +217,29 @@ impl Supervisor {
                 let _ = std::fs::remove_file(&pid_file);
                 let last_exit =
                     outcome.as_ref().map_or_else(ToString::to_string, ToString::to_string);
-                noted.send_modify(|record| {
-                    *record = Record { pid: None, exits: record.exits.saturating_add(1), last_exit }
+                shared_status.send_modify(|status| {
+                    status.pid = None;
+                    status.exits = status.exits.saturating_add(1);
+                    status.last_exit = last_exit;
                 });
-                let _ = trim(&log_file);
-                farside_cluster::metrics::METRICS
-                    .program_exits
-                    .get_or_create(&[("program", name.clone())])
-                    .inc();
-                tracing::warn!(program = name, ?outcome, "exited; restarting");
+                let _ = rotate_log(&log_file);
+                METRICS.program_exits.get_or_create(&[("program", program.clone())]).inc();
+                tracing::warn!(program, ?outcome, "exited; restarting");
                 if started.elapsed() > Duration::from_secs(10) {
                     backoff.reset();
                 }
-                sleep(backoff.step()).await;
+                sleep(backoff.next_delay()).await;
                 until(|| async { allowed().then_some(()) }).await;
                 spawned = spawn();
             }
         });
-        self.running.insert(key, Kept { task, service, record });
+        self.running.insert(name.into(), Supervised { task, service, status });
         Ok(())
     }
 }
 
 /// Moves a full log to `<name>.log.1`. It is copied, as its program keeps it open.
-fn trim(log: &Path) -> std::io::Result<()> {
+fn rotate_log(log: &Path) -> std::io::Result<()> {
     if log.metadata()?.len() > MAX_LOG_BYTES {
         std::fs::copy(log, log.with_extension("log.1"))?;
         File::options().write(true).open(log)?.set_len(0)?;
@@ -258,26 +247,30 @@ fn trim(log: &Path) -> std::io::Result<()> {
     Ok(())
 }
 
-/// Runs a program to its end. The error of one that fails holds what it said.
+/// Runs a program to its end. If it fails, the error holds its standard error.
 pub async fn output_of(command: Command) -> Result<String> {
     let name =
         Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
     let output = tokio::process::Command::from(command).kill_on_drop(true).output().await;
     let output = output.with_context(|| format!("cannot run {name}"))?;
-    anyhow::ensure!(
-        output.status.success(),
-        "{name}: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    anyhow::ensure!(output.status.success(), "{name}: {}", stderr.trim());
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
-/// Asks until there is an answer. For what cannot be watched, such as a server that is starting.
-pub async fn until<T, F: Future<Output = Option<T>>>(mut ask: impl FnMut() -> F) -> T {
+/// Polls until there is a value. For what cannot be watched, such as a server that is starting.
+pub async fn until<T, F: Future<Output = Option<T>>>(mut poll: impl FnMut() -> F) -> T {
     loop {
-        if let Some(answer) = ask().await {
-            return answer;
+        if let Some(value) = poll().await {
+            return value;
         }
         sleep(Duration::from_millis(100)).await;
     }
+}
+
+/// `--name=path`, whatever bytes the path holds.
+pub fn flag(name: &str, path: impl AsRef<Path>) -> std::ffi::OsString {
+    let mut flag = std::ffi::OsString::from(format!("--{name}="));
+    flag.push(path.as_ref());
+    flag
 }

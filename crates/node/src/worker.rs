@@ -1,17 +1,19 @@
 //! What runs pods: containerd, the kubelet, the pod network, kube-proxy and cluster DNS.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use farside_api::{Kind, ObjectRef};
 use farside_artifacts::{Program, Programs, RUNTIME_PREFIX};
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, RoleRef, Subject};
+use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 
-use crate::launch::{ConfigFile, Launch};
-use crate::network::ip;
-use crate::pki::KUBERNETES_CA;
+use crate::authority::KUBERNETES_CA;
+use crate::launch::{ConfigFile, LaunchSpec};
+use crate::network::{DEFAULT_PATH, ip};
 use crate::{Component, Host, Mirrors, Pki, Ports, SERVICE_RANGE, flag, output_of, write_private};
 
 pub const PAUSE_IMAGE: &str = "localhost/farside/pause:1";
@@ -21,7 +23,7 @@ const API_PORT: u16 = Ports::STANDARD.api;
 
 /// Every component reaches the API server on this machine's loopback.
 pub struct Worker<'a> {
-    pub programs: &'a Programs,
+    pub programs: Programs,
     pub state: &'a Path,
     pub host: &'a Host,
 }
@@ -40,29 +42,25 @@ impl Worker<'_> {
         Pki::at(self.state)
     }
 
-    /// `argument` gives what tells the program of its file.
     fn config_file(&self, name: &str, text: impl ToString, live_from: Option<&str>) -> ConfigFile {
-        ConfigFile {
-            path: self.state.join("config").join(name),
-            text: text.to_string(),
-            live_from: live_from.map(String::from),
-        }
+        let path = self.state.join("config").join(name);
+        ConfigFile { path, text: text.to_string(), live_from: live_from.map(String::from) }
     }
 
-    fn helpers(&self) -> Result<&Path> {
+    fn runtime_bin_folder(&self) -> Result<&Path> {
         self.programs.path(Program::Runc)?.parent().context("runc has no folder")
     }
 
     /// A daemon that starts runc, iptables and the like by name.
     fn daemon(&self, program: Program) -> Result<Command> {
         let mut command = self.programs.command(program)?;
-        self.programs.lend_libraries(Program::Iptables, &mut command)?;
-        command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", self.helpers()?.display()));
+        self.programs.set_library_path(Program::Iptables, &mut command)?;
+        command.env("PATH", format!("{}:{DEFAULT_PATH}", self.runtime_bin_folder()?.display()));
         Ok(command)
     }
 
     /// Routes to the pods of another node.
-    pub async fn route_to(subnet: u8, node: Ipv4Addr) -> Result<()> {
+    pub async fn add_pod_route(subnet: u8, node: Ipv4Addr) -> Result<()> {
         let route = ip(&format!("route replace {} via {node}", Self::pod_subnet(subnet))).await;
         route.map(drop).context("a site's nodes must share one subnet")
     }
@@ -79,20 +77,8 @@ impl Worker<'_> {
         ip(&format!("route replace {SERVICE_RANGE} dev {interface}")).await?;
         let masquerade = |verb| {
             let mut iptables = self.programs.command(Program::Iptables)?;
-            iptables.args([
-                "-w",
-                "-t",
-                "nat",
-                verb,
-                "POSTROUTING",
-                "-s",
-                POD_RANGE,
-                "!",
-                "-d",
-                POD_RANGE,
-                "-j",
-                "MASQUERADE",
-            ]);
+            iptables.args(["-w", "-t", "nat", verb, "POSTROUTING"]);
+            iptables.args(["-s", POD_RANGE, "!", "-d", POD_RANGE, "-j", "MASQUERADE"]);
             anyhow::Ok(output_of(iptables))
         };
         if masquerade("-C")?.await.is_err() {
@@ -102,22 +88,20 @@ impl Worker<'_> {
     }
 
     /// Each login is a registry's host, a user and a password.
-    pub fn containerd<'l>(&self, logins: impl Iterator<Item = [&'l str; 3]>) -> Result<Launch> {
+    pub fn containerd<'l>(&self, logins: impl Iterator<Item = [&'l str; 3]>) -> Result<LaunchSpec> {
         let link = Path::new(RUNTIME_PREFIX).join("lib");
-        if let Some(libraries) = self
-            .programs
-            .libraries(Program::Runc)?
-            .pop()
-            .filter(|to| link.read_link().ok().as_ref() != Some(to))
+        if let Some(libraries) = self.programs.libraries(Program::Runc)?.pop()
+            && link.read_link().ok().as_ref() != Some(&libraries)
         {
             std::fs::create_dir_all(RUNTIME_PREFIX)?;
             let _ = std::fs::remove_file(&link);
             std::os::unix::fs::symlink(libraries, link)?;
         }
         // A JSON string is a TOML string.
-        let (plugins, networks, rootless) =
-            (json!(self.helpers()?), json!(self.state.join("config/cni")), is_rootless());
-        let config = format!(
+        let plugins = json!(self.runtime_bin_folder()?);
+        let networks = json!(self.state.join("config/cni"));
+        let rootless = is_rootless();
+        let mut config = format!(
             r#"version = 2
 [plugins."io.containerd.internal.v1.opt"]
 path = "/var/lib/containerd-opt"
@@ -133,24 +117,19 @@ config_path = {mirrors}
 "#,
             mirrors = json!(Mirrors::folder(self.state))
         );
-        let logins: std::collections::BTreeMap<_, _> = logins
-            .map(|[host, user, password]| (host, [user, password].map(Value::from)))
-            .collect();
-        let login = |(host, [user, password]): (&str, [Value; 2])| {
-            format!(
-                "configs.{}.auth = {{ username = {user}, password = {password} }}\n",
-                json!(host)
-            )
-        };
-        let config = config + &logins.into_iter().map(login).collect::<String>();
+        let logins = BTreeMap::from_iter(logins.map(|login| (login[0], login)));
+        for [host, user, password] in logins.into_values().map(|login| login.map(Value::from)) {
+            config +=
+                &format!("configs.{host}.auth = {{ username = {user}, password = {password} }}\n");
+        }
         let mut containerd = self.daemon(Program::Containerd)?;
         // It reads logins only as it starts. Pods run on through that.
         let file = self.config_file("containerd.toml", config, Some("configs.\""));
         containerd.arg(flag("config", &file.path));
-        Ok(Launch::with_file(containerd, file))
+        Ok(LaunchSpec::with_file(containerd, file))
     }
 
-    async fn images(&self, arguments: &[&std::ffi::OsStr]) -> Result<String> {
+    async fn ctr_images(&self, arguments: &[&std::ffi::OsStr]) -> Result<String> {
         tokio::net::UnixStream::connect(CONTAINERD_SOCKET).await.context("containerd is not up")?;
         let mut ctr = self.programs.command(Program::Ctr)?;
         ctr.args(["-n", "k8s.io", "images"]).args(arguments);
@@ -158,26 +137,21 @@ config_path = {mirrors}
     }
 
     pub async fn image_names(&self) -> Result<Vec<String>> {
-        Ok(self
-            .images(&["list".as_ref(), "-q".as_ref()])
-            .await?
-            .lines()
-            .map(String::from)
-            .collect())
+        let names = self.ctr_images(&["list".as_ref(), "-q".as_ref()]).await?;
+        Ok(names.lines().map(String::from).collect())
     }
 
     pub async fn load_image(&self, archive: &Path) -> Result<()> {
-        self.images(&["import".as_ref(), archive.as_os_str()]).await.map(drop)
+        self.ctr_images(&["import".as_ref(), archive.as_os_str()]).await.map(drop)
     }
 
     pub async fn pull_image(&self, name: &str) -> Result<()> {
         let mirrors = flag("hosts-dir", Mirrors::folder(self.state));
-        self.images(&["pull".as_ref(), mirrors.as_ref(), "--".as_ref(), name.as_ref()])
-            .await
-            .map(drop)
+        let arguments = ["pull".as_ref(), mirrors.as_ref(), "--".as_ref(), name.as_ref()];
+        self.ctr_images(&arguments).await.map(drop)
     }
 
-    pub fn kubelet(&self) -> Result<Launch> {
+    pub fn kubelet(&self) -> Result<LaunchSpec> {
         let pki = self.pki();
         let mut config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -196,7 +170,7 @@ config_path = {mirrors}
             "evictionHard": {"memory.available": "0%", "nodefs.available": "0%", "nodefs.inodesFree": "0%", "imagefs.available": "0%"},
             "tlsCertFile": pki.certificate(Component::Kubelet),
             "tlsPrivateKeyFile": pki.key(Component::Kubelet),
-            "authentication": {"x509": {"clientCAFile": pki.authority(KUBERNETES_CA)}},
+            "authentication": {"x509": {"clientCAFile": pki.ca_file(KUBERNETES_CA)}},
         });
         if is_rootless() {
             config["featureGates"] = json!({"KubeletInUserNamespace": true});
@@ -207,14 +181,12 @@ config_path = {mirrors}
         let file = self.config_file("kubelet.json", config, None);
         kubelet.arg(flag("config", &file.path));
         kubelet.arg(flag("kubeconfig", pki.kubeconfig(Component::Kubelet, API_PORT)?));
-        kubelet.args([
-            format!("--node-ip={}", self.host.address),
-            format!("--hostname-override={}", self.host.name),
-        ]);
-        Ok(Launch::with_file(kubelet, file))
+        kubelet.arg(format!("--node-ip={}", self.host.address));
+        kubelet.arg(format!("--hostname-override={}", self.host.name));
+        Ok(LaunchSpec::with_file(kubelet, file))
     }
 
-    pub fn proxy(&self) -> Result<Launch> {
+    pub fn proxy(&self) -> Result<LaunchSpec> {
         let config = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
             "kind": "KubeProxyConfiguration",
@@ -229,19 +201,18 @@ config_path = {mirrors}
         let mut proxy = self.daemon(Program::KubeProxy)?;
         let file = self.config_file("kube-proxy.json", config, None);
         proxy.arg(flag("config", &file.path));
-        Ok(Launch::with_file(proxy, file))
+        Ok(LaunchSpec::with_file(proxy, file))
     }
 
     /// DNS runs beside the kubelet, not in a pod, so it needs no image and is up with the node.
-    pub fn dns(&self) -> Result<Launch> {
-        let (kubeconfig, address) =
-            (json!(self.pki().kubeconfig(Component::Dns, API_PORT)?), self.host.address);
+    pub fn dns(&self) -> Result<LaunchSpec> {
+        let kubeconfig = json!(self.pki().kubeconfig(Component::Dns, API_PORT)?);
+        let address = self.host.address;
         let mut corefile = format!(
             "cluster.local:53 {{\n  bind {address}\n  errors\n  reload\n  kubernetes cluster.local {{\n    kubeconfig {kubeconfig} local\n  }}\n}}\n"
         );
-        if std::fs::read_to_string("/etc/resolv.conf")
-            .is_ok_and(|text| text.lines().any(|line| line.starts_with("nameserver")))
-        {
+        let resolv_conf = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+        if resolv_conf.lines().any(|line| line.starts_with("nameserver")) {
             corefile += &format!(
                 ".:53 {{\n  bind {address}\n  cache 30\n  forward . /etc/resolv.conf\n}}\n"
             );
@@ -249,25 +220,54 @@ config_path = {mirrors}
         let mut dns = self.programs.command(Program::CoreDns)?;
         let file = self.config_file("Corefile", corefile, Some(".:53 {"));
         dns.arg("-conf").arg(&file.path);
-        Ok(Launch::with_file(dns, file))
+        Ok(LaunchSpec::with_file(dns, file))
     }
 
-    /// The rights that DNS needs in the cluster.
-    pub fn dns_rights() -> [Value; 2] {
-        let (rbac, name) = ("rbac.authorization.k8s.io", Component::DNS_USER);
-        let object = |kind| ObjectRef::new(Kind::new(format!("{rbac}/v1"), kind), "", name);
-        let reads = |group, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["list", "watch"]});
-        let rules = [
-            reads("", &["services", "endpoints", "namespaces"]),
-            reads("discovery.k8s.io", &["endpointslices"]),
-        ];
-        let binding = json!({
-            "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": name},
-            "subjects": [{"apiGroup": rbac, "kind": "User", "name": name}],
-        });
-        [
-            object("ClusterRole").manifest(json!({"rules": rules})),
-            object("ClusterRoleBinding").manifest(binding),
-        ]
+    /// The permissions that DNS needs in the cluster.
+    pub fn dns_rbac() -> (ClusterRole, ClusterRoleBinding) {
+        let api_group = String::from("rbac.authorization.k8s.io");
+        let name = String::from(Component::DNS_USER);
+        let metadata = ObjectMeta { name: Some(name.clone()), ..Default::default() };
+        let read = |group: &str, resources: &[&str]| PolicyRule {
+            api_groups: Some(vec![group.into()]),
+            resources: Some(resources.iter().map(ToString::to_string).collect()),
+            verbs: vec!["list".into(), "watch".into()],
+            ..Default::default()
+        };
+        let rules = Some(vec![
+            read("", &["services", "endpoints", "namespaces"]),
+            read("discovery.k8s.io", &["endpointslices"]),
+        ]);
+        let role = ClusterRole { metadata: metadata.clone(), rules, aggregation_rule: None };
+        let user = Subject {
+            api_group: Some(api_group.clone()),
+            kind: "User".into(),
+            name: name.clone(),
+            namespace: None,
+        };
+        let role_ref = RoleRef { api_group, kind: "ClusterRole".into(), name };
+        (role, ClusterRoleBinding { metadata, role_ref, subjects: Some(vec![user]) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dns_gets_the_same_objects_as_in_the_first_release() {
+        let (role, binding) = Worker::dns_rbac();
+        let group = "rbac.authorization.k8s.io";
+        let name = "farside:dns";
+        let rule = |group, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["list", "watch"]});
+        let expected = json!([{
+            "apiVersion": format!("{group}/v1"), "kind": "ClusterRole", "metadata": {"name": name},
+            "rules": [rule("", &["services", "endpoints", "namespaces"]), rule("discovery.k8s.io", &["endpointslices"])],
+        }, {
+            "apiVersion": format!("{group}/v1"), "kind": "ClusterRoleBinding", "metadata": {"name": name},
+            "roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": name},
+            "subjects": [{"apiGroup": group, "kind": "User", "name": name}],
+        }]);
+        assert_eq!(json!([role, binding]), expected);
     }
 }

@@ -1,44 +1,57 @@
-//! The controller of a Component: one HelmRelease, written once those that it depends on are Ready.
+//! Reconciles a Component: one HelmRelease, written once those that it depends on are Ready.
 //!
 //! The instance owns that HelmRelease, so deleting a Component disturbs nothing that runs.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farside_api::flux::REQUESTED_AT;
+use farside_api::flux::{LocalRef, REQUESTED_AT};
 use farside_api::nephio::NfState;
 use farside_api::product::{ComponentSpec, ComponentStatus};
-use farside_api::{Object, ObjectRef, READY, fingerprint, kinds};
+use farside_api::{Object, ObjectRef, fingerprint, kinds};
 use farside_cluster::{
-    ClusterError, Clusters, Live, Next, Objects, Observer, Reconciler, Subject, drop_nulls,
+    ClusterError, ClusterReader, Clusters, ObjectHandle, ObjectReader, Observer, Reconciler,
+    Requeue, drop_nulls,
 };
-use farside_diagnose::{Footprint, judge};
+use farside_diagnose::{WorkloadRef, assess_flux_object};
 use farside_manifest::Integers;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::owned::{DIGEST, INSTANCE, NEEDS, part_name, put};
-use crate::standing::{Availability, Short, Standing};
+use crate::owned::{self, DEPENDS_ON, DIGEST, INSTANCE_LABEL, component_name, create_or_replace};
+use crate::status::{Availability, NotReadyCause, StatusReport, StepResult};
 
 const RETRY: Duration = Duration::from_secs(10);
-
-pub(crate) struct Keeper {
-    clusters: Arc<Clusters>,
-    /// Its workloads' uids and generations, as last seen under one generation of the HelmRelease.
-    seen: Option<(i64, Value)>,
-}
-
 /// The key of the ConfigMap that gives a release its large integers, which Helm would garble.
 const INTEGERS: &str = "integers";
 
+pub(crate) struct ComponentReconciler {
+    clusters: Arc<Clusters>,
+    /// The generation of the HelmRelease under which `workloads` was observed.
+    release_generation: Option<i64>,
+    /// The uid and generation of each workload.
+    workloads: Vec<(String, i64)>,
+}
+
+farside_api::views! {
+    struct HelmReleaseView {
+        release_name: String,
+        kube_config: Option<Value>,
+        values_from: Vec<LocalRef>,
+    }
+}
+
 /// New integers get a new ConfigMap, so that the HelmRelease changes all at once.
-fn integers_holder(component: &Object, path: &str, text: &str) -> ObjectRef {
+fn integers_config_map(component: &Object, path: &str, text: &str) -> ObjectRef {
     let name = format!("{}-{INTEGERS}-{}", component.name(), fingerprint(&json!([path, text])));
     ObjectRef::new(kinds::CONFIG_MAP, component.namespace(), &name)
 }
 
-fn helm_release(component: &Object, instance: &str, spec: &ComponentSpec) -> Value {
+/// Not a `HelmReleaseSpec`, which would write out every default.
+fn helm_release_spec(component: &Object, instance: &str, spec: &ComponentSpec) -> Value {
     let retries = json!({"strategy": {"name": "RetryOnFailure", "retryInterval": "30s"}});
     let source = json!({"kind": kinds::HELM_REPOSITORY.name, "name": instance});
     let mut fields = json!({
@@ -50,182 +63,177 @@ fn helm_release(component: &Object, instance: &str, spec: &ComponentSpec) -> Val
         "install": retries,
         "upgrade": retries,
         "driftDetection": {"mode": "enabled"},
-        "postRenderers": spec.dpu_taint.as_deref().map(crate::placement::post_renderers),
+        "postRenderers": spec.dpu_taint.as_deref().map(crate::dpu::post_renderers),
     });
     drop_nulls(&mut fields);
-    fields["values"] = json!(spec.values);
-    let integers = Integers::large(&fields["values"]);
-    if let Some((path, text)) = integers.target_path() {
-        let holder = integers_holder(component, path, &text).name;
-        fields["valuesFrom"] = json!([{"kind": "ConfigMap", "name": holder, "valuesKey": INTEGERS, "targetPath": path}]);
-        // Flux would lay these floats over the integers again.
-        if let Value::Object(values) = &mut fields["values"] {
-            values.retain(|key, value| {
-                !value.is_number() || Integers::large(&json!({key: value})).target_path().is_none()
-            });
-        }
+    let mut values = spec.values.clone();
+    if let Some((path, text)) = Integers::large(&json!(values)).target_path() {
+        let name = integers_config_map(component, path, &text).name;
+        fields["valuesFrom"] =
+            json!([{"kind": "ConfigMap", "name": name, "valuesKey": INTEGERS, "targetPath": path}]);
+        // Flux would merge these, as floats, over the integers again.
+        values.retain(|key, value| {
+            !value.is_number() || Integers::large(&json!({key: value})).target_path().is_none()
+        });
     }
-    let metadata = json!({
-        "labels": {INSTANCE: instance},
-        "annotations": {DIGEST: component.annotation(DIGEST), NEEDS: spec.depends_on.join(",")},
-        "ownerReferences": component.metadata.owner_references,
-    });
-    ObjectRef { kind: kinds::HELM_RELEASE, ..component.reference() }
-        .manifest(json!({"metadata": metadata, "spec": fields}))
+    fields["values"] = values.into();
+    fields
 }
 
-/// Whether it runs, healthily, the spec that its instance gave it.
-pub(crate) fn is_ready(component: &Object) -> bool {
-    let conditions = component.conditions();
-    conditions
-        .get(READY)
-        .is_some_and(|ready| ready.is_true() && ready.describes(component.generation()))
+/// Whether it is running its current spec, and is healthy.
+fn is_ready(component: &Object) -> bool {
+    let ready = component.ready_condition();
+    ready.is_some_and(|ready| ready.is_true() && ready.is_for_generation(component.generation()))
 }
 
-async fn deliver(
-    live: &Live<'_>,
-    observer: &Observer,
+/// A new spec waits for its dependencies, and must not take over another Helm release.
+async fn check_can_release(
+    reader: &ClusterReader<'_>,
     component: &Object,
-    release: &mut Option<Arc<Object>>,
-) -> Result<(), Short> {
-    let foreign = || Short::Refused("only a ProductInstance may make or change a Component".into());
-    let instance = component.label(INSTANCE).ok_or_else(foreign)?;
-    let spec: ComponentSpec = component.spec().map_err(|_| foreign())?;
-    if component.annotation(DIGEST) != Some(&fingerprint(&json!(spec))) {
-        return Err(foreign());
+    instance: &str,
+    spec: &ComponentSpec,
+) -> StepResult {
+    let namespace = component.namespace();
+    // A dependency that has not changed stays Ready, so indirect ones are checked too.
+    let mut pending = spec.depends_on.clone();
+    let mut seen = BTreeSet::new();
+    while let Some(next) = pending.pop() {
+        let name = ObjectRef::new(kinds::COMPONENT, namespace, &component_name(instance, &next));
+        let found = reader.get(&name).await?.filter(|found| is_ready(found));
+        let found = found.ok_or_else(|| NotReadyCause::Waiting(format!("waiting for {next}")))?;
+        let indirect = found.spec::<ComponentSpec>().unwrap_or_default().depends_on;
+        pending.extend(indirect.into_iter().filter(|name| seen.insert(name.clone())));
     }
-    let manifest = helm_release(component, instance, &spec);
-    if release.as_ref().is_none_or(|found| found.annotation(DIGEST) != component.annotation(DIGEST))
-    {
-        // A part that has not changed stays Ready, so those behind it are looked at too.
-        let (mut unseen, mut seen) = (spec.depends_on.clone(), std::collections::BTreeSet::new());
-        while let Some(part) = unseen.pop() {
-            let name = ObjectRef::new(
-                kinds::COMPONENT,
-                component.namespace(),
-                &part_name(instance, &part),
-            );
-            let found = live.get(&name).await?.filter(|found| is_ready(found));
-            let found = found.ok_or_else(|| Short::Waiting(format!("waiting for {part}")))?;
-            let behind =
-                found.items("/spec/dependsOn").iter().filter_map(Value::as_str).map(String::from);
-            unseen.extend(behind.filter(|own| seen.insert(own.clone())));
-        }
-        let all = live.list(&kinds::HELM_RELEASE, component.namespace(), "").await?;
-        let clashes = |other: &&Arc<Object>| {
-            other.name() != component.name()
-                && other.body["spec"]["releaseName"] == manifest["spec"]["releaseName"]
-                && other.at("/spec/kubeConfig").is_none()
-        };
-        if let Some(other) = all.iter().find(clashes) {
-            return Err(Short::Failed(format!(
-                "{} has a release of the same name; name the instance otherwise",
-                other.reference()
-            )));
+    let release_name = format!("{instance}-{}", spec.name);
+    for other in reader.list(&kinds::HELM_RELEASE, namespace, "").await? {
+        let view: HelmReleaseView = other.spec_view();
+        let is_same_release = view.release_name == release_name && view.kube_config.is_none();
+        if is_same_release && other.name() != component.name() {
+            let cause = "has a release of the same name; give the instance another name";
+            return Err(NotReadyCause::Failed(format!("{} {cause}", other.object_ref())));
         }
     }
-    if let Some((path, text)) = Integers::large(&json!(spec.values)).target_path() {
-        let holder = integers_holder(component, path, &text);
-        if live.get(&holder).await?.is_none() {
-            let metadata = json!({"labels": {INSTANCE: instance}, "ownerReferences": component.metadata.owner_references});
-            live.cluster()
-                .apply(
-                    crate::MANAGER,
-                    &holder.manifest(json!({"metadata": metadata, "data": {INTEGERS: text}})),
-                )
-                .await?;
-        }
-    }
-    let written = put(live.cluster(), observer, manifest).await?;
-    let holder_of = |release: &Object| release.text("/spec/valuesFrom/0/name").map(String::from);
-    let is_stale = |old: &String| {
-        old.starts_with(&format!("{}-{INTEGERS}-", component.name()))
-            && Some(old) != holder_of(&written).as_ref()
-    };
-    if let Some(old) = release.as_deref().and_then(holder_of).filter(is_stale) {
-        live.cluster()
-            .delete(&ObjectRef::new(kinds::CONFIG_MAP, component.namespace(), &old))
-            .await?;
-    }
-    *release = Some(written);
     Ok(())
 }
 
-impl Keeper {
+/// Writes the Component's HelmRelease, and returns it. `current` is the one that exists now.
+async fn apply_release(
+    reader: &ClusterReader<'_>,
+    observer: &Observer,
+    component: &Object,
+    current: Option<&Object>,
+) -> StepResult<Arc<Object>> {
+    let reject =
+        || NotReadyCause::Rejected("only a ProductInstance may make or change a Component".into());
+    let instance = component.label(INSTANCE_LABEL).ok_or_else(reject)?;
+    let spec: ComponentSpec = component.spec().map_err(|_| reject())?;
+    let digest = fingerprint(&json!(spec));
+    if component.annotation(DIGEST) != Some(&digest) {
+        return Err(reject());
+    }
+    if current.is_none_or(|release| release.annotation(DIGEST) != Some(&digest)) {
+        check_can_release(reader, component, instance, &spec).await?;
+    }
+    let cluster = reader.cluster();
+    let owners = &component.metadata.owner_references;
+    if let Some((path, text)) = Integers::large(&json!(spec.values)).target_path() {
+        let name = integers_config_map(component, path, &text);
+        if reader.get(&name).await?.is_none() {
+            let metadata = owned::metadata(&name, instance, owners.clone());
+            let data = Some([(INTEGERS.into(), text)].into());
+            let config_map = ConfigMap { metadata, data, ..Default::default() };
+            cluster.apply(crate::MANAGER, &config_map).await?;
+        }
+    }
+    let name = ObjectRef { kind: kinds::HELM_RELEASE, ..component.object_ref() };
+    let mut metadata = owned::metadata(&name, instance, owners.clone());
+    metadata.annotations =
+        Some([(DIGEST.into(), digest), (DEPENDS_ON.into(), spec.depends_on.join(","))].into());
+    let spec = helm_release_spec(component, instance, &spec);
+    let written = create_or_replace(cluster, observer, &name, metadata, spec).await?;
+    let values_source = |release: &Object| {
+        Some(release.spec_view::<HelmReleaseView>().values_from.into_iter().next()?.name)
+    };
+    if let Some(old) = current.and_then(values_source)
+        && old.starts_with(&format!("{}-{INTEGERS}-", component.name()))
+        && Some(&old) != values_source(&written).as_ref()
+    {
+        cluster.delete(&ObjectRef::new(kinds::CONFIG_MAP, component.namespace(), &old)).await?;
+    }
+    Ok(written)
+}
+
+impl ComponentReconciler {
     pub fn new(clusters: Arc<Clusters>) -> Self {
-        Self { clusters, seen: None }
+        Self { clusters, release_generation: None, workloads: Vec::new() }
     }
 
     async fn assess(
         &mut self,
-        live: &Live<'_>,
+        reader: &ClusterReader<'_>,
         release: &Object,
     ) -> Result<Availability, ClusterError> {
-        let verdict = judge(live, release, None, Timestamp::now()).await?;
-        if matches!(verdict.state, NfState::Ready | NfState::NotReady) {
-            self.heal(live, release, &verdict.footprints.unwrap_or_default()).await?;
+        let health = assess_flux_object(reader, release, None, Timestamp::now()).await?;
+        if matches!(health.state, NfState::Ready | NfState::NotReady) {
+            self.correct_drift(reader, release, &health.workloads.unwrap_or_default()).await?;
         }
-        Ok(match verdict.state {
+        Ok(match health.state {
             NfState::Ready => Ok(String::new()),
-            NfState::Failed | NfState::Stalled => Err(Short::Failed(verdict.finding.summary())),
-            _ => Err(Short::Waiting(verdict.finding.summary())),
+            NfState::Failed | NfState::Stalled => {
+                Err(NotReadyCause::Failed(health.finding.summary()))
+            }
+            _ => Err(NotReadyCause::Waiting(health.finding.summary())),
         })
     }
 
-    /// Flux looks for drift at its interval. When a workload is changed or deleted, it is asked to look now.
-    async fn heal(
+    /// Flux detects drift only at its interval, so a changed or deleted workload requests a reconcile.
+    async fn correct_drift(
         &mut self,
-        live: &Live<'_>,
+        reader: &ClusterReader<'_>,
         release: &Object,
-        workloads: &[Footprint],
+        workloads: &[WorkloadRef],
     ) -> Result<(), ClusterError> {
-        let mut now = Vec::new();
+        let mut observed = Vec::new();
         for workload in workloads {
-            now.extend(
-                live.get(&workload.workload())
-                    .await?
-                    .map(|found| json!([found.uid(), found.generation()])),
-            );
+            let found = reader.get(&workload.workload()).await?;
+            observed.extend(found.map(|found| (found.uid().to_owned(), found.generation())));
         }
-        let now = json!(now);
-        if self
-            .seen
-            .as_ref()
-            .is_some_and(|(generation, seen)| *generation == release.generation() && *seen != now)
-        {
+        if self.release_generation == Some(release.generation()) && self.workloads != observed {
             let request = json!({"metadata": {"annotations": {REQUESTED_AT: Timestamp::now()}}});
-            live.cluster().merge(&release.reference(), &request).await?;
+            reader.cluster().merge_patch(&release.object_ref(), &request).await?;
         }
-        self.seen = Some((release.generation(), now));
+        self.release_generation = Some(release.generation());
+        self.workloads = observed;
         Ok(())
     }
 }
 
-impl Reconciler for Keeper {
-    async fn pass(
+impl Reconciler for ComponentReconciler {
+    async fn reconcile(
         &mut self,
-        subject: &mut Subject,
+        handle: &mut ObjectHandle,
         observer: &Observer,
-    ) -> Result<Next, ClusterError> {
-        let (component, clusters) = (subject.object().clone(), self.clusters.clone());
+    ) -> Result<Requeue, ClusterError> {
+        let component = handle.object().clone();
+        let clusters = self.clusters.clone();
         if component.is_deleting() {
-            return Ok(Next::OnChange);
+            return Ok(Requeue::OnChange);
         }
-        let live = Live::hub(&clusters, observer);
-        let mut release =
-            live.get(&ObjectRef { kind: kinds::HELM_RELEASE, ..component.reference() }).await?;
-        let reconciled = deliver(&live, observer, &component, &mut release).await;
-        let available = match (release.filter(|found| !found.is_deleting()), &reconciled) {
-            (Some(release), _) => self.assess(&live, &release).await?,
-            (None, reconciled) => reconciled.clone().map(|()| String::new()),
+        let reader = ClusterReader::hub(&clusters, observer);
+        let name = ObjectRef { kind: kinds::HELM_RELEASE, ..component.object_ref() };
+        let mut release = reader.get(&name).await?;
+        let applied = apply_release(&reader, observer, &component, release.as_deref()).await;
+        let reconciled = applied.map(|written| release = Some(written));
+        let available = match release.filter(|release| !release.is_deleting()) {
+            Some(release) => self.assess(&reader, &release).await?,
+            None => reconciled.clone().map(|()| String::new()),
         };
-        let next =
-            if reconciled.is_ok() { Next::OnChange } else { Next::At(Instant::now() + RETRY) };
+        let retry_at = reconciled.is_err().then(|| Instant::now() + RETRY);
         let mut status: ComponentStatus = component.status().unwrap_or_default();
-        status.observed_generation = component.generation();
-        Standing { reconciled, available, rest: Ok(()), more: Vec::new() }
-            .write(&mut status.conditions, component.generation());
-        subject.write_status(&status).await?;
-        Ok(next)
+        let generation = component.generation();
+        status.observed_generation = generation;
+        StatusReport::new(reconciled, available).write(&mut status.conditions, generation);
+        handle.write_status(&status).await?;
+        Ok(retry_at.map_or(Requeue::OnChange, Requeue::At))
     }
 }

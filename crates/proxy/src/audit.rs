@@ -4,8 +4,9 @@ use std::net::IpAddr;
 
 use axum::extract::Request;
 use axum::http::{Method, StatusCode};
+use farside_cluster::metrics::METRICS;
 
-pub(crate) struct Audit {
+pub(crate) struct AuditEntry {
     from: IpAddr,
     method: Method,
     /// The query is left out, as that of an exec holds its command.
@@ -17,13 +18,12 @@ pub(crate) struct Audit {
     pub is_probe: bool,
 }
 
-impl Audit {
-    pub fn of(from: IpAddr, request: &Request) -> Self {
-        let (method, path) = (request.method().clone(), request.uri().path().into());
+impl AuditEntry {
+    pub fn new(from: IpAddr, request: &Request) -> Self {
         Self {
             from,
-            method,
-            path,
+            method: request.method().clone(),
+            path: request.uri().path().into(),
             user: String::new(),
             site: String::new(),
             status: None,
@@ -32,15 +32,13 @@ impl Audit {
     }
 }
 
-impl Drop for Audit {
+impl Drop for AuditEntry {
     fn drop(&mut self) {
         let Self { from, method, path, user, site, status, is_probe } = &*self;
         if !is_probe {
-            let class = status.map_or("none".into(), |own| format!("{}xx", own.as_u16() / 100));
-            farside_cluster::metrics::METRICS
-                .proxy_requests
-                .get_or_create(&[("code", class)])
-                .inc();
+            let class =
+                status.map_or("none".into(), |status| format!("{}xx", status.as_u16() / 100));
+            METRICS.proxy_requests.get_or_create(&[("code", class)]).inc();
             tracing::info!(user, %from, site, %method, path, status = status.map(|status| status.as_u16()), "audit");
         }
     }

@@ -1,11 +1,11 @@
 //! Which site a request is for: by its path, or failing that by its TLS name.
 
 use axum::http::Uri;
-use farside_api::{ObjectRef, is_label, kinds};
+use farside_api::{ObjectRef, is_dns_label, kinds};
 use farside_link::tls::DOMAIN;
 
 /// The site, and the address to ask it for.
-pub(crate) fn of(uri: &Uri, server_name: Option<&str>) -> Option<(ObjectRef, Uri)> {
+pub(crate) fn site_and_uri(uri: &Uri, server_name: Option<&str>) -> Option<(ObjectRef, Uri)> {
     let (namespace, name, path) = match uri.path().strip_prefix("/sites/") {
         Some(rest) => {
             let mut parts = rest.splitn(3, '/');
@@ -19,7 +19,7 @@ pub(crate) fn of(uri: &Uri, server_name: Option<&str>) -> Option<(ObjectRef, Uri
     };
     let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
     let onward = Uri::builder().path_and_query(format!("/{path}{query}")).build().ok()?;
-    (is_label(namespace) && is_label(name))
+    (is_dns_label(namespace) && is_dns_label(name))
         .then(|| (ObjectRef::new(kinds::SITE, namespace, name), onward))
 }
 
@@ -36,7 +36,7 @@ mod tests {
             ("/sites/../a/api", "", None),
             ("/sites/t", "", None),
         ] {
-            let found = super::of(&uri.parse().unwrap(), Some(server_name))
+            let found = super::site_and_uri(&uri.parse().unwrap(), Some(server_name))
                 .map(|(site, uri)| format!("{site} {uri}"));
             assert_eq!(found.as_deref(), expected, "{uri}");
         }

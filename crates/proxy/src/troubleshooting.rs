@@ -10,86 +10,88 @@ use anyhow::{Context, Result, ensure};
 use axum::body::{Body, to_bytes};
 use axum::http::{Method, Request, header};
 use farside_api::Object;
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, RoleRef, Subject};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroupList, ObjectMeta};
 use parking_lot::Mutex;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::access::{Grant, Visitor};
+use crate::access::{Grant, Principal};
 use crate::{Proxy, impersonation};
 
-pub(crate) const GROUP: &str = "farside:troubleshooters";
+const GROUP: &str = impersonation::TROUBLESHOOTERS;
 const RBAC: &str = "rbac.authorization.k8s.io";
-const FRESH: Duration = Duration::from_secs(10);
+const ROLE_TTL: Duration = Duration::from_secs(10);
 const MAX_ANSWER_BYTES: usize = 4 << 20;
 
 /// The core group less Secrets, and less the subresources that lead into a pod or a node.
-const CORE: &str = "configmaps endpoints events limitranges namespaces nodes persistentvolumeclaims \
+const CORE_RESOURCES: &str = "configmaps endpoints events limitranges namespaces nodes persistentvolumeclaims \
     persistentvolumes pods pods/log podtemplates replicationcontrollers resourcequotas serviceaccounts services";
 
 /// When each site's role was last written, by the Site's uid.
 #[derive(Default)]
-pub(crate) struct Roles(Mutex<HashMap<String, Instant>>);
+pub(crate) struct RoleCache(Mutex<HashMap<String, Instant>>);
 
 impl Proxy {
-    pub(crate) async fn ensure_role(&self, site: &Object) -> Result<()> {
-        if self.roles.0.lock().get(site.uid()).is_some_and(|written| written.elapsed() < FRESH) {
+    pub(crate) async fn ensure_troubleshooting_role(&self, site: &Object) -> Result<()> {
+        let written_at = self.role_cache.0.lock().get(site.uid()).copied();
+        if written_at.is_some_and(|at| at.elapsed() < ROLE_TTL) {
             return Ok(());
         }
-        let listed = self.ask(site, Method::GET, "/apis".into(), Value::Null).await?;
-        let groups = listed["groups"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|group| group["name"].as_str());
+        let listed = self.request_as_hub(site, Method::GET, "/apis".into(), Value::Null).await?;
+        let groups = APIGroupList::deserialize(listed).unwrap_or_default().groups;
+        let groups = groups.into_iter().map(|group| group.name);
         // KubeVirt and its like serve consoles there, by GET.
-        let groups: Vec<_> = groups
-            .filter(|group| !group.is_empty() && !group.starts_with("subresources."))
-            .collect();
-        let reads = ["get", "list", "watch"];
-        let rules = json!({"rules": [
-            {"apiGroups": [""], "resources": CORE.split_whitespace().collect::<Vec<_>>(), "verbs": reads},
-            {"apiGroups": groups, "resources": ["*"], "verbs": reads},
-        ]});
-        let binding = json!({
-            "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": GROUP},
-            "subjects": [{"apiGroup": RBAC, "kind": "Group", "name": GROUP}],
-        });
-        for (kind, body) in [("ClusterRole", rules), ("ClusterRoleBinding", binding)] {
-            let manifest = farside_api::ObjectRef::new(
-                farside_api::Kind::new(format!("{RBAC}/v1"), kind),
-                "",
-                GROUP,
-            )
-            .manifest(body);
-            let path = format!(
-                "/apis/{RBAC}/v1/{}s/{GROUP}?fieldManager=farside&force=true",
-                kind.to_lowercase()
-            );
-            self.ask(site, Method::PATCH, path, manifest).await?;
+        let groups =
+            groups.filter(|group| !group.is_empty() && !group.starts_with("subresources."));
+        let reads = |groups: Vec<String>, resources: &str| PolicyRule {
+            api_groups: Some(groups),
+            resources: Some(resources.split_whitespace().map(String::from).collect()),
+            verbs: ["get", "list", "watch"].map(String::from).into(),
+            ..Default::default()
+        };
+        let rules =
+            Some(vec![reads(vec!["".into()], CORE_RESOURCES), reads(groups.collect(), "*")]);
+        let metadata = ObjectMeta { name: Some(GROUP.into()), ..Default::default() };
+        let role = ClusterRole { metadata: metadata.clone(), rules, aggregation_rule: None };
+        let role_ref =
+            RoleRef { api_group: RBAC.into(), kind: "ClusterRole".into(), name: GROUP.into() };
+        let subject = Subject {
+            api_group: Some(RBAC.into()),
+            kind: "Group".into(),
+            name: GROUP.into(),
+            namespace: None,
+        };
+        let binding = ClusterRoleBinding { metadata, role_ref, subjects: Some(vec![subject]) };
+        for (plural, manifest) in
+            [("clusterroles", json!(role)), ("clusterrolebindings", json!(binding))]
+        {
+            let path = format!("/apis/{RBAC}/v1/{plural}/{GROUP}?fieldManager=farside&force=true");
+            self.request_as_hub(site, Method::PATCH, path, manifest).await?;
         }
-        let mut written = self.roles.0.lock();
-        written.retain(|_, at| at.elapsed() < FRESH);
+        let mut written = self.role_cache.0.lock();
+        written.retain(|_, at| at.elapsed() < ROLE_TTL);
         written.insert(site.uid().into(), Instant::now());
         Ok(())
     }
 
-    /// A request of the hub's own.
-    async fn ask(&self, site: &Object, method: Method, path: String, body: Value) -> Result<Value> {
-        let request = Request::builder()
-            .method(method)
-            .uri(&path)
-            .header(header::CONTENT_TYPE, "application/apply-patch+yaml");
+    async fn request_as_hub(
+        &self,
+        site: &Object,
+        method: Method,
+        path: String,
+        body: Value,
+    ) -> Result<Value> {
+        let request = Request::builder().method(method).uri(&path);
+        let request = request.header(header::CONTENT_TYPE, "application/apply-patch+yaml");
         let mut request =
             request.body(if body.is_null() { Body::empty() } else { body.to_string().into() })?;
-        let grant = Grant { as_themselves: true, troubleshoots: false };
-        impersonation::rewrite(request.headers_mut(), &Visitor::SiteCredential, grant)
-            .map_err(anyhow::Error::msg)?;
+        let grant = Grant { as_self: true, troubleshoots: false };
+        impersonation::set_headers(request.headers_mut(), &Principal::SiteCredential, grant)?;
         let response = self.send(site, request).await?;
-        ensure!(
-            response.status().is_success(),
-            "cannot set up the troubleshooting role: {path} gave {}",
-            response.status()
-        );
+        let code = response.status();
+        ensure!(code.is_success(), "cannot set up the troubleshooting role: {path} gave {code}");
         serde_json::from_slice(&to_bytes(response.into_body(), MAX_ANSWER_BYTES).await?)
             .context("the site's answer is not JSON")
     }

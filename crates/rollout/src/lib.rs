@@ -1,19 +1,25 @@
 //! Moves a revision of an AppSet, or a Release, across the fleet.
 //!
-//! `observe` reads how far each site is from a `snapshot`, `plan` chooses which start, and `pass`
-//! turns both into changes to Sites and a status. All that is pure; `controller` does the writing.
-//! A Rollout changes no site itself: it leaves an assignment on the Site, for its controller or the
-//! AppSet's to follow.
+//! `observe` reads each site's progress from a `snapshot`, with `site_health` as the gate. `plan`
+//! sizes the waves and chooses which sites start, and `decide` turns both into Site annotations and
+//! a status. All that is pure; `controller` does the writing. A Rollout changes no site itself: it
+//! leaves an assignment on the Site, which the Site's or the AppSet's controller follows.
 
+mod cache;
 mod controller;
-mod facts;
+mod decide;
+mod dry_run;
 mod observe;
-mod pass;
 mod plan;
-mod reading;
-mod signs;
+mod site_health;
+mod site_index;
 mod snapshot;
+mod summary;
+mod user_action;
+mod views;
 
 pub use controller::run;
-pub use pass::{Decision, Memory, Rehearsal, decide, rehearse};
-pub use snapshot::{Cargo, Snapshot};
+pub use decide::{Decision, Memory, decide};
+pub use dry_run::{DryRun, dry_run};
+pub use snapshot::{Payload, Snapshot};
+pub use user_action::action_patch;

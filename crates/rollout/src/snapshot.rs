@@ -1,13 +1,15 @@
 //! All that one Rollout's decisions depend on.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use farside_api::app_set::{AppSetSpec, Renderer, Revision};
 use farside_api::release::ReleaseSpec;
-use farside_api::rollout::Budget;
-use farside_api::rollout::{Known, RolloutSpec, Track};
-use farside_api::{LabelSelector, Object, ObjectRef, kinds};
+use farside_api::rollout::{Budget, DecodedRollout, RolloutSpec, Track};
+use farside_api::{Error, LabelSelector, Object, ObjectRef, Result, kinds, permanent};
 use farside_cluster::{Cluster, ClusterError, Observer};
+
+use crate::views::AppSetView;
 
 /// The objects of one namespace.
 pub struct Snapshot {
@@ -15,22 +17,22 @@ pub struct Snapshot {
     pub apps: Vec<Arc<Object>>,
     pub functions: Vec<Arc<Object>>,
     /// Oldest first.
-    pub rollouts: Vec<Known>,
+    pub rollouts: Vec<DecodedRollout>,
     /// Those in the AppSets' specs, which may be newer than any Rollout.
     pub budgets: Vec<Budget>,
     pub selector: LabelSelector,
-    pub cargo: Cargo,
+    pub payload: Payload,
 }
 
-/// What there is to know of what a Rollout carries.
-pub enum Cargo {
-    /// All that the hub has.
+/// What a Rollout delivers.
+pub enum Payload {
+    /// Every Release on the hub.
     Releases(Vec<(String, ReleaseSpec)>),
     Revision {
         renderer: Box<Renderer>,
         removal_limit: u32,
     },
-    /// The Apps or the Sites say all that there is to know.
+    /// The new values are recorded on the Apps or the Sites themselves.
     Values,
 }
 
@@ -41,60 +43,65 @@ impl Snapshot {
         observer: &Observer,
         namespace: &str,
         spec: &RolloutSpec,
-    ) -> Result<Result<Self, String>, ClusterError> {
+    ) -> Result<Result<Self>, ClusterError> {
         let list = async |kind| observer.list(hub, &kind, namespace, "").await;
-        let carried = match spec.track() {
-            Track::Values(_) | Track::Bootstrap => Ok((LabelSelector::default(), Cargo::Values)),
-            Track::Release | Track::Pinned => releases(spec, &list(kinds::RELEASE).await?),
+        let payload = match spec.track() {
+            Track::Values(_) | Track::Bootstrap => Ok((LabelSelector::default(), Payload::Values)),
+            Track::Release | Track::Pinned => release_payload(spec, &list(kinds::RELEASE).await?),
             Track::AppSet(name) => {
                 let name = ObjectRef::new(kinds::APP_SET, namespace, name);
-                let stored = observer.get(hub, &Revision::place(&name, spec.goal())).await?;
-                revision(&name, observer.get(hub, &name).await?, stored)
+                let stored = observer.get(hub, &Revision::object_ref(&name, spec.goal())).await?;
+                revision_payload(&name, observer.get(hub, &name).await?, stored)
             }
         };
-        let (selector, cargo) = match carried {
-            Ok(carried) => carried,
-            Err(why) => return Ok(Err(why)),
+        let (selector, payload) = match payload {
+            Ok(payload) => payload,
+            Err(error) => return Ok(Err(error)),
         };
-        let budgets_of = |set: &Arc<Object>| {
-            set.items("/spec/rollout/budgets")
-                .iter()
-                .filter_map(|budget| serde::Deserialize::deserialize(budget).ok())
-                .collect::<Vec<_>>()
-        };
+        let budgets_of = |set: &Arc<Object>| set.view::<AppSetView>().spec.rollout.budgets;
+        let sets = list(kinds::APP_SET).await?;
         Ok(Ok(Self {
-            budgets: list(kinds::APP_SET).await?.iter().flat_map(budgets_of).collect(),
+            budgets: sets.iter().flat_map(budgets_of).filter_map(|budget| budget.0).collect(),
             sites: list(kinds::SITE).await?,
             apps: list(kinds::APP).await?,
             functions: list(kinds::NF_DEPLOYMENT).await?,
-            rollouts: Known::all(list(kinds::ROLLOUT).await?.iter().map(AsRef::as_ref)),
+            rollouts: DecodedRollout::all(list(kinds::ROLLOUT).await?.iter().map(AsRef::as_ref)),
             selector,
-            cargo,
+            payload,
         }))
     }
-}
 
-fn releases(spec: &RolloutSpec, all: &[Arc<Object>]) -> Result<(LabelSelector, Cargo), String> {
-    let all: Vec<_> =
-        all.iter().filter_map(|own| Some((own.name().to_owned(), own.spec().ok()?))).collect();
-    if !all.iter().any(|(name, _)| name == spec.goal()) {
-        return Err(format!("there is no Release {}; run `farside release push`", spec.goal()));
+    /// The budgets that bind `rollout`: those of every Rollout and AppSet in its namespace.
+    pub(crate) fn budgets_for(&self, rollout: &DecodedRollout) -> Vec<Budget> {
+        let others = self.rollouts.iter().filter(|other| !other.is_superseded());
+        let from_rollouts = others.chain([rollout]).flat_map(|one| &one.spec.strategy.budgets);
+        let all = from_rollouts.chain(&self.budgets).filter(|_| !rollout.spec.ignore_budgets);
+        BTreeSet::from_iter(all).into_iter().cloned().collect()
     }
-    Ok((spec.selector.clone().unwrap_or_default(), Cargo::Releases(all)))
 }
 
-fn revision(
+fn release_payload(spec: &RolloutSpec, all: &[Arc<Object>]) -> Result<(LabelSelector, Payload)> {
+    let decode = |release: &Arc<Object>| Some((release.name().to_owned(), release.spec().ok()?));
+    let all: Vec<_> = all.iter().filter_map(decode).collect();
+    if !all.iter().any(|(name, _)| name == spec.goal()) {
+        return Err(permanent!("there is no Release {}; run `farside release push`", spec.goal()));
+    }
+    Ok((spec.selector.clone().unwrap_or_default(), Payload::Releases(all)))
+}
+
+fn revision_payload(
     name: &ObjectRef,
     set: Option<Arc<Object>>,
     stored: Option<Arc<Object>>,
-) -> Result<(LabelSelector, Cargo), String> {
+) -> Result<(LabelSelector, Payload)> {
     let set = set.filter(|set| !set.is_deleting());
-    let set = set.ok_or_else(|| format!("{name} does not exist, or is being deleted"))?;
-    let spec: AppSetSpec = set.spec().map_err(|error| format!("{name}: {error}"))?;
+    let set = set.ok_or_else(|| permanent!("{name} does not exist, or is being deleted"))?;
+    let spec: AppSetSpec = set.spec().map_err(|error| permanent!("{name}: {error}"))?;
     let stored = stored.filter(|stored| stored.is_owned_by(&set));
-    let stored =
-        stored.ok_or_else(|| format!("{name} has no such revision; its status has the newest"))?;
-    let (renderer, removal_limit) =
-        (Renderer::new(Revision::read(&stored)?)?.into(), spec.removal_limit());
-    Ok((spec.selector, Cargo::Revision { renderer, removal_limit }))
+    let stored = stored
+        .ok_or_else(|| permanent!("{name} has no such revision; its status has the newest"))?;
+    let renderer =
+        Revision::read(&stored).and_then(Renderer::new).map_err(Error::permanent)?.into();
+    let removal_limit = spec.removal_limit();
+    Ok((spec.selector, Payload::Revision { renderer, removal_limit }))
 }

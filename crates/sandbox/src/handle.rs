@@ -6,15 +6,17 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use farside_artifacts::{Program, Programs, Supply};
-use farside_node::until;
+use farside_artifacts::{Mirrors, Program, Programs, ignore_not_found};
+use farside_node::{output_of, until, write_private};
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
-use crate::keeper::{DETACH, READY};
-use crate::layout::{NodeId, Plan, PortBlock, replica_suffix, site_name};
-use crate::{Layout, Link, Privilege, isolation, role};
+use crate::daemon::{DETACH, READY};
+use crate::layout::{
+    FORMAT, MAX_HUBS, MAX_NODES, NodeId, SandboxConfig, replica_suffix, site_name,
+};
+use crate::{Layout, Link, Privilege, isolation, process};
 
 const HUB_PROGRAMS: &[Program] = &[
     Program::Etcd,
@@ -34,7 +36,7 @@ const NODE_MIB: u64 = 1500;
 pub struct Options {
     pub folder: PathBuf,
     pub sites: u16,
-    /// Of each site. Three or more make it highly available.
+    /// The number of nodes in each site. Three or more make it highly available.
     pub nodes: u16,
     /// Replicas of the hub.
     pub hubs: u16,
@@ -45,7 +47,7 @@ pub struct Options {
 /// A running sandbox. Unless detached, it goes down when this is dropped or its process dies.
 pub struct Sandbox {
     layout: Layout,
-    keeper: Child,
+    daemon: Child,
 }
 
 impl Sandbox {
@@ -57,21 +59,14 @@ impl Sandbox {
         Program::all().filter(needed).collect()
     }
 
-    /// Fetches the programs and sets the sandbox going. A folder that was used before resumes.
+    /// Fetches the programs and starts the sandbox. A folder that was used before resumes.
     pub async fn launch(options: Options) -> Result<Self> {
-        let layout = Layout::new(&options.folder)?;
+        let Options { folder, sites, nodes, hubs, executable } = options;
+        let layout = Layout::new(&folder)?;
         let folder = layout.root().display();
-        ensure!(
-            (1..=NodeId::MAX_PER_SITE).contains(&options.nodes),
-            "a site has 1 to {} nodes",
-            NodeId::MAX_PER_SITE
-        );
-        ensure!(
-            (1..=PortBlock::MAX_HUBS).contains(&options.hubs),
-            "a sandbox has 1 to {} hubs",
-            PortBlock::MAX_HUBS
-        );
-        let earlier = layout.plan().exists().then(|| Plan::read(&layout.plan())).transpose()?;
+        ensure!((1..=MAX_NODES).contains(&nodes), "a site has 1 to {MAX_NODES} nodes");
+        ensure!((1..=MAX_HUBS).contains(&hubs), "a sandbox has 1 to {MAX_HUBS} hubs");
+        let earlier = layout.config_file().exists().then(|| layout.config()).transpose()?;
         let is_empty =
             std::fs::read_dir(layout.root()).map_or(true, |mut entries| entries.next().is_none());
         ensure!(
@@ -79,31 +74,29 @@ impl Sandbox {
             "{folder} holds other files; give a new or empty folder"
         );
         ensure!(
-            keeper_of(&layout)?.is_none(),
+            daemon_pid(&layout)?.is_none(),
             "a sandbox is already running in {folder}; `farside sandbox down` stops it"
         );
 
         if earlier.is_none() {
-            check_room(layout.root(), u64::from(options.sites) * u64::from(options.nodes))?;
+            check_disk_space(layout.root(), u64::from(sites) * u64::from(nodes))?;
         }
 
-        let privilege =
-            (options.sites > 0).then(|| crate::privilege(&options.executable)).transpose()?;
-        let programs =
-            Programs::get(&Supply::of_this_machine()?, &Self::programs(options.sites > 0)).await?;
-        let mut plan = Plan::new(options.sites, options.nodes, privilege, programs);
-        (plan.hubs, plan.first_port) =
-            (options.hubs, earlier.and_then(|earlier| earlier.first_port));
-        plan.write(layout.plan())?;
+        let privilege = (sites > 0).then(|| crate::privilege(&executable)).transpose()?;
+        let programs = Programs::get(&Mirrors::from_env()?, &Self::programs(sites > 0)).await?;
+        let first_port = earlier.and_then(|earlier| earlier.first_port);
+        let version = FORMAT;
+        let config =
+            SandboxConfig { layout, version, sites, nodes, hubs, privilege, programs, first_port };
+        config.write()?;
+        let layout = config.layout;
 
         // In a process group of its own, so that Ctrl-C reaches us alone and we stop it in order.
-        let mut keeper = Command::new(&options.executable);
-        keeper.args(role::PREFIX).arg("keeper").arg(layout.root()).process_group(0);
-        keeper
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(File::create(layout.keeper_log())?);
-        Ok(Self { keeper: keeper.spawn().context("cannot start the sandbox's keeper")?, layout })
+        let mut daemon = Command::new(&executable);
+        daemon.args(process::PREFIX).arg("keeper").arg(layout.root()).process_group(0);
+        daemon.stdin(Stdio::piped()).stdout(Stdio::piped());
+        daemon.stderr(File::create(layout.daemon_log())?);
+        Ok(Self { daemon: daemon.spawn().context("cannot start the sandbox's daemon")?, layout })
     }
 
     pub fn layout(&self) -> &Layout {
@@ -113,40 +106,36 @@ impl Sandbox {
     /// Waits until the hub and every site are Ready, passing on each line of progress.
     pub async fn ready(&mut self, mut progress: impl FnMut(&str)) -> Result<()> {
         let mut lines =
-            BufReader::new(self.keeper.stdout.take().context("already awaited")?).lines();
+            BufReader::new(self.daemon.stdout.take().context("already awaited")?).lines();
         while let Some(line) = lines.next_line().await? {
             if line == READY {
                 return Ok(());
             }
             progress(&line);
         }
-        bail!(
-            "the sandbox did not start:\n{}",
-            std::fs::read_to_string(self.layout.keeper_log())?.trim_end()
-        )
+        let log = std::fs::read_to_string(self.layout.daemon_log())?;
+        bail!("the sandbox did not start:\n{}", log.trim_end())
     }
 
     /// Leaves the sandbox running until `down`.
     pub async fn detach(mut self) -> Result<()> {
-        let mut lifeline = self.keeper.stdin.take().context("already stopped")?;
-        Ok(lifeline.write_all(format!("{DETACH}\n").as_bytes()).await?)
+        let mut stdin = self.daemon.stdin.take().context("already stopped")?;
+        Ok(stdin.write_all(format!("{DETACH}\n").as_bytes()).await?)
     }
 
     /// Returns once no process or cgroup of the sandbox is left.
     pub async fn stop(mut self) -> Result<()> {
-        drop(self.keeper.stdin.take());
-        self.keeper.wait().await?;
-        isolation::sweep()
+        drop(self.daemon.stdin.take());
+        self.daemon.wait().await?;
+        isolation::remove_stale_cgroups()
     }
 }
 
 /// On a full disk the parts fail one by one, and none of them says why.
-fn check_room(folder: &Path, nodes: u64) -> Result<()> {
-    let needed = match nodes {
-        0 => HUB_MIB,
-        _ => HUB_MIB + RELEASE_MIB + nodes * NODE_MIB,
-    };
-    let disk = rustix::fs::statvfs(folder.ancestors().find(|up| up.exists()).unwrap_or(folder))?;
+fn check_disk_space(folder: &Path, nodes: u64) -> Result<()> {
+    let needed = HUB_MIB + if nodes > 0 { RELEASE_MIB + nodes * NODE_MIB } else { 0 };
+    let disk =
+        rustix::fs::statvfs(folder.ancestors().find(|path| path.exists()).unwrap_or(folder))?;
     let free = disk.f_bavail.saturating_mul(disk.f_frsize) >> 20;
     ensure!(
         free >= needed,
@@ -156,54 +145,46 @@ fn check_room(folder: &Path, nodes: u64) -> Result<()> {
     Ok(())
 }
 
-fn keeper_of(layout: &Layout) -> Result<Option<Pid>> {
-    match File::open(layout.keeper_lock()) {
-        Ok(lock) if lock.try_lock_shared().is_err() => Ok(pid_in(&layout.keeper_lock())),
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-            Err(error).with_context(|| format!("cannot read {}", layout.keeper_lock().display()))
-        }
-        _ => Ok(None),
-    }
+fn daemon_pid(layout: &Layout) -> Result<Option<Pid>> {
+    let path = layout.daemon_lock();
+    let lock = ignore_not_found(File::open(&path))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(lock.filter(|lock| lock.try_lock_shared().is_err()).and_then(|_| read_pid(&path)))
 }
 
-fn pid_in(file: &Path) -> Option<Pid> {
+fn read_pid(file: &Path) -> Option<Pid> {
     Pid::from_raw(std::fs::read_to_string(file).ok()?.trim().parse().ok().filter(|pid| *pid > 1)?)
 }
 
 /// Stops the sandbox in a folder, if it runs. Its files stay.
 pub async fn down(layout: &Layout) -> Result<()> {
-    Plan::read(&layout.plan())?;
-    if let Some(keeper) = keeper_of(layout)? {
-        kill_process(keeper, Signal::TERM)
+    layout.config()?;
+    if let Some(daemon) = daemon_pid(layout)? {
+        kill_process(daemon, Signal::TERM)
             .context("cannot stop the sandbox; is it another user's?")?;
-        until(|| async { matches!(keeper_of(layout), Ok(None) | Err(_)).then_some(()) }).await;
+        until(|| async { matches!(daemon_pid(layout), Ok(None) | Err(_)).then_some(()) }).await;
     }
-    isolation::sweep()
+    isolation::remove_stale_cgroups()
 }
 
 /// Deletes the folder of a sandbox that is down.
 pub fn remove(layout: &Layout, executable: &Path) -> Result<()> {
-    if Plan::read(&layout.plan()).is_ok_and(|plan| plan.privilege == Some(Privilege::IdRange)) {
+    if layout.config().is_ok_and(|config| config.privilege == Some(Privilege::IdRange)) {
         // Pods leave files that belong to other ids of the range.
-        role::command(executable, "wipe", &[&layout.root()]).status()?;
+        process::command(executable, "wipe").arg(layout.root()).status()?;
     }
-    match std::fs::remove_dir_all(layout.root()) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-            Err(error).with_context(|| format!("cannot delete {}", layout.root().display()))
-        }
-        _ => Ok(()),
-    }
+    let removed = ignore_not_found(std::fs::remove_dir_all(layout.root()));
+    removed.map(drop).with_context(|| format!("cannot delete {}", layout.root().display()))
 }
 
 /// The nodes that `site-1` or `site-1/node-2` names, in a running sandbox.
-fn nodes_of(layout: &Layout, name: &str) -> Result<Vec<NodeId>> {
-    let plan = Plan::read(&layout.plan())?;
+fn select_nodes(layout: &Layout, name: &str) -> Result<Vec<NodeId>> {
+    let config = layout.config()?;
     ensure!(
-        keeper_of(layout)?.is_some(),
+        daemon_pid(layout)?.is_some(),
         "the sandbox is not running; `farside sandbox up` starts it"
     );
-    let all =
-        (1..=plan.sites).flat_map(|site| (1..=plan.nodes).map(move |node| NodeId { site, node }));
+    let all = (1..=config.sites).flat_map(|site| config.node_ids(site));
     let named: Vec<_> =
         all.filter(|node| site_name(node.site) == name || node.folder() == name).collect();
     ensure!(
@@ -213,35 +194,32 @@ fn nodes_of(layout: &Layout, name: &str) -> Result<Vec<NodeId>> {
     Ok(named)
 }
 
-fn set_switch(file: &Path, exists: bool) -> Result<()> {
-    match if exists { std::fs::write(file, "") } else { std::fs::remove_file(file) } {
-        Err(error) if exists || error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
-        _ => Ok(()),
+fn set_marker(file: &Path, exists: bool) -> Result<()> {
+    match exists {
+        true => Ok(std::fs::write(file, "")?),
+        false => Ok(ignore_not_found(std::fs::remove_file(file)).map(drop)?),
     }
 }
 
 /// Cuts the power of a site, of one node, or of a replica such as `hub-1`; or gives it back.
 pub async fn set_power(layout: &Layout, name: &str, on: bool) -> Result<()> {
-    let mut hubs = 1..=usize::from(Plan::read(&layout.plan())?.hubs.max(1));
+    let mut hubs = 1..=usize::from(layout.config()?.hubs.max(1));
     let machines = match hubs.find(|number| name == format!("hub-{number}")) {
-        Some(number) if keeper_of(layout)?.is_some() => {
+        Some(number) if daemon_pid(layout)?.is_some() => {
             let pid = layout.logs("hub").join(format!("farside{}.pid", replica_suffix(number)));
-            vec![(layout.hub_off_switch(number), pid)]
+            vec![(layout.hub_power_off_marker(number), pid)]
         }
         _ => {
-            let pid = |node: NodeId| {
-                layout.logs(&site_name(node.site)).join(format!("{}.pid", node.name()))
+            let files = |node: NodeId| {
+                let pid = layout.logs(&site_name(node.site)).join(format!("{}.pid", node.name()));
+                (layout.power_off_marker(node), pid)
             };
-            Vec::from_iter(
-                nodes_of(layout, name)?
-                    .into_iter()
-                    .map(|node| (layout.off_switch(node), pid(node))),
-            )
+            select_nodes(layout, name)?.into_iter().map(files).collect()
         }
     };
-    for (switch, pid) in machines {
-        set_switch(&switch, !on)?;
-        if let Some(process) = pid_in(&pid).filter(|_| !on) {
+    for (marker, pid) in machines {
+        set_marker(&marker, !on)?;
+        if let Some(process) = read_pid(&pid).filter(|_| !on) {
             kill_process(process, Signal::KILL)?;
             until(|| async { test_kill_process(process).err() }).await;
         }
@@ -249,22 +227,19 @@ pub async fn set_power(layout: &Layout, name: &str, on: bool) -> Result<()> {
     Ok(())
 }
 
-/// Gives every node that is on the images in an archive of OCI's form or Docker's, and says which those were.
+/// Imports an OCI or Docker image archive on every node that is on, and returns those nodes' names.
 pub async fn load(layout: &Layout, archive: &Path) -> Result<Vec<String>> {
-    let (plan, mut loaded) = (Plan::read(&layout.plan())?, Vec::new());
-    ensure!(plan.sites > 0, "the sandbox has no site to load it on; start one with --sites 1");
-    for site in (1..=plan.sites).map(site_name) {
-        for node in
-            nodes_of(layout, &site)?.into_iter().filter(|node| !layout.off_switch(*node).exists())
-        {
-            let mut import = plan.programs.command(Program::Ctr)?;
-            import
-                .arg("--address")
-                .arg(layout.inside(&site, &node.name())?.join("run/containerd/containerd.sock"));
-            import
-                .args(["--namespace=k8s.io", "images", "import", "--"])
-                .arg(std::path::absolute(archive)?);
-            farside_node::output_of(import)
+    let config = layout.config()?;
+    let mut loaded = Vec::new();
+    ensure!(config.sites > 0, "the sandbox has no site to load it on; start one with --sites 1");
+    for site in (1..=config.sites).map(site_name) {
+        let is_on = |node: &NodeId| !layout.power_off_marker(*node).exists();
+        for node in select_nodes(layout, &site)?.into_iter().filter(is_on) {
+            let mut import = config.programs.command(Program::Ctr)?;
+            let socket = layout.inside(&site, &node.name())?.join("run/containerd/containerd.sock");
+            import.arg("--address").arg(socket).arg("--namespace=k8s.io");
+            import.args(["images", "import", "--"]).arg(std::path::absolute(archive)?);
+            output_of(import)
                 .await
                 .with_context(|| format!("{} does not take it", node.folder()))?;
             loaded.push(node.folder());
@@ -276,11 +251,9 @@ pub async fn load(layout: &Layout, archive: &Path) -> Result<Vec<String>> {
 /// Cuts or impairs a site's link to the hub, or gives it back.
 pub fn set_link(layout: &Layout, site: &str, link: Link) -> Result<()> {
     ensure!(!site.contains('/'), "a link is a whole site's; name one like site-1");
-    nodes_of(layout, site)?;
+    select_nodes(layout, site)?;
     match link.to_possible_value().filter(|_| link != Link::On) {
-        Some(word) => {
-            farside_node::write_private(layout.cut_switch(site), word.get_name()).map(drop)
-        }
-        None => set_switch(&layout.cut_switch(site), false),
+        Some(state) => write_private(layout.link_file(site), state.get_name()).map(drop),
+        None => set_marker(&layout.link_file(site), false),
     }
 }

@@ -1,4 +1,4 @@
-//! What lies where in a sandbox's folder, and the plan that its processes share.
+//! The paths in a sandbox's folder, and the configuration that its processes share.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,29 +6,49 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use farside_artifacts::Programs;
 use farside_cluster::Cluster;
+use farside_node::write_private;
 use serde::{Deserialize, Serialize};
 
-use crate::Privilege;
+pub(crate) const FORMAT: u32 = 1;
+pub(crate) const MAX_HUBS: u16 = 3;
+/// In each site.
+pub(crate) const MAX_NODES: u16 = 100;
 
-const FORMAT: u32 = 1;
-
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Layout(PathBuf);
 
 /// `sandbox.json`, written by `up`.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Plan {
-    version: u32,
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct SandboxConfig {
+    /// The folder that it is stored in.
+    #[serde(skip)]
+    pub layout: Layout,
+    pub version: u32,
     pub sites: u16,
-    /// Of each site.
+    /// The number of nodes in each site.
     pub nodes: u16,
-    /// Above 1, they are replicas.
+    /// The number of replicas of the hub.
     #[serde(default)]
     pub hubs: u16,
     pub privilege: Option<Privilege>,
     pub programs: Programs,
-    /// The start of the block of loopback ports, once the keeper has claimed one.
+    /// The start of the block of loopback ports, once the daemon has claimed one.
     pub first_port: Option<u16>,
+}
+
+/// How a user can run pods.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Privilege {
+    Root,
+    IdRange,
+}
+
+/// Where one replica of the hub listens. Its webhook takes the port after its proxy's.
+#[derive(Clone, Copy)]
+pub(crate) struct ReplicaPorts {
+    pub sites: u16,
+    pub proxy: u16,
+    pub peers: u16,
 }
 
 /// The ports of one sandbox. Holding the first claims them all against other sandboxes.
@@ -36,8 +56,7 @@ pub(crate) struct Plan {
 pub(crate) struct PortBlock(pub u16);
 
 impl PortBlock {
-    pub const MAX_HUBS: u16 = 3;
-    pub const SIZE: u16 = 8 + 4 * Self::MAX_HUBS;
+    pub const SIZE: u16 = 8 + 4 * MAX_HUBS;
 
     pub fn origin(self) -> u16 {
         self.0
@@ -60,10 +79,10 @@ impl PortBlock {
         self.0 + 6
     }
 
-    /// Where a replica listens, behind those two: for nodes, as the proxy, and for the others. Each
-    /// webhook takes the port after its proxy's.
-    pub fn of_replica(self, index: u16) -> [u16; 3] {
-        [0, 1, 3].map(|own| self.0 + 8 + 4 * index + own)
+    /// A load balancer forwards `sites` and `proxy` to these.
+    pub fn replica(self, index: u16) -> ReplicaPorts {
+        let first = self.0 + 8 + 4 * index;
+        ReplicaPorts { sites: first, proxy: first + 1, peers: first + 3 }
     }
 }
 
@@ -75,8 +94,6 @@ pub(crate) struct NodeId {
 }
 
 impl NodeId {
-    pub const MAX_PER_SITE: u16 = 100;
-
     /// Also its host name.
     pub fn name(self) -> String {
         format!("node-{}", self.node)
@@ -105,39 +122,36 @@ pub(crate) fn site_name(number: u16) -> String {
     format!("site-{number}")
 }
 
-impl Plan {
-    pub fn new(sites: u16, nodes: u16, privilege: Option<Privilege>, programs: Programs) -> Self {
-        Self { version: FORMAT, sites, nodes, hubs: 1, privilege, programs, first_port: None }
+impl SandboxConfig {
+    pub fn write(&self) -> Result<()> {
+        write_private(self.layout.config_file(), serde_json::to_vec_pretty(self)?).map(drop)
     }
 
-    pub fn read(file: &Path) -> Result<Self> {
-        let read = || {
-            let plan: serde_json::Value = serde_json::from_slice(&std::fs::read(file)?)?;
-            ensure!(
-                plan["version"] == FORMAT,
-                "its format is {}, and this Farside knows {FORMAT}",
-                plan["version"]
-            );
-            Ok(serde_json::from_value(plan)?)
-        };
-        read()
-            .with_context(|| format!("cannot read {}; is this a sandbox's folder?", file.display()))
-    }
-
-    pub fn write(&self, file: PathBuf) -> Result<()> {
-        farside_node::write_private(file, serde_json::to_vec_pretty(self)?).map(drop)
+    pub fn node_ids(&self, site: u16) -> impl Iterator<Item = NodeId> + use<> {
+        (1..=self.nodes).map(move |node| NodeId { site, node })
     }
 
     pub fn ports(&self) -> Result<PortBlock> {
-        self.first_port
-            .map(PortBlock)
-            .context("the sandbox has not started; run `farside sandbox up`")
+        let block = self.first_port.map(PortBlock);
+        block.context("the sandbox has not started; run `farside sandbox up`")
     }
 }
 
 impl Layout {
     pub fn new(folder: &Path) -> Result<Self> {
         Ok(Self(std::path::absolute(folder)?))
+    }
+
+    pub(crate) fn config(&self) -> Result<SandboxConfig> {
+        let file = self.config_file();
+        let read = || {
+            let config: serde_json::Value = serde_json::from_slice(&std::fs::read(&file)?)?;
+            let version = &config["version"];
+            ensure!(*version == FORMAT, "its format is {version}, and this Farside knows {FORMAT}");
+            Ok(SandboxConfig { layout: self.clone(), ..serde_json::from_value(config)? })
+        };
+        read()
+            .with_context(|| format!("cannot read {}; is this a sandbox's folder?", file.display()))
     }
 
     pub fn root(&self) -> &Path {
@@ -174,18 +188,18 @@ impl Layout {
 
     /// The address on this machine of what nodes dial.
     pub fn sites_endpoint(&self) -> Result<String> {
-        Ok(format!("127.0.0.1:{}", Plan::read(&self.plan())?.ports()?.sites()))
+        Ok(format!("127.0.0.1:{}", self.config()?.ports()?.sites()))
     }
 
     /// The addresses of one replica's own proxy, and of its port for the others.
     pub fn replica(&self, number: u16) -> Result<[String; 2]> {
-        let [_, proxy, peers] = Plan::read(&self.plan())?.ports()?.of_replica(number - 1);
+        let ReplicaPorts { proxy, peers, .. } = self.config()?.ports()?.replica(number - 1);
         Ok([proxy, peers].map(|port| format!("127.0.0.1:{port}")))
     }
 
     /// The ports of the hub's control plane.
     pub fn hub_ports(&self) -> Result<farside_node::Ports> {
-        Ok(Plan::read(&self.plan())?.ports()?.hub())
+        Ok(self.config()?.ports()?.hub())
     }
 
     /// The private key that signs its Releases.
@@ -197,7 +211,7 @@ impl Layout {
         self.logs("hub").join("console.log")
     }
 
-    /// The address that lets the next browser into its console.
+    /// The console's URL, with which the next browser logs in.
     pub fn console(&self) -> Option<String> {
         let log = std::fs::read_to_string(self.console_log()).ok()?;
         log.lines().rev().find_map(|line| Some(line[line.find("http://127.0.0.1:")?..].into()))
@@ -206,8 +220,8 @@ impl Layout {
     /// A running node's file system, as this machine sees it.
     pub fn inside(&self, site: &str, node: &str) -> Result<PathBuf> {
         let launcher = std::fs::read_to_string(self.logs(site).join(format!("{node}.pid")));
-        Ok(format!("/proc/{}/root", launcher.with_context(|| format!("{site}/{node} is off"))?)
-            .into())
+        let launcher = launcher.with_context(|| format!("{site}/{node} is off"))?;
+        Ok(format!("/proc/{launcher}/root").into())
     }
 
     pub(crate) fn user_data(&self, node: NodeId) -> PathBuf {
@@ -215,30 +229,30 @@ impl Layout {
     }
 
     /// While this file exists, the node is not started again.
-    pub(crate) fn off_switch(&self, node: NodeId) -> PathBuf {
+    pub(crate) fn power_off_marker(&self, node: NodeId) -> PathBuf {
         self.0.join(node.folder()).join("off")
     }
 
-    /// The same, of a replica of the hub.
-    pub(crate) fn hub_off_switch(&self, number: usize) -> PathBuf {
+    /// While this file exists, that replica of the hub is not started again.
+    pub(crate) fn hub_power_off_marker(&self, number: usize) -> PathBuf {
         self.0.join(format!("hub/off-{number}"))
     }
 
-    /// While this file exists, the site's link to the hub is as it says.
-    pub(crate) fn cut_switch(&self, site: &str) -> PathBuf {
+    /// While this file exists, it holds the state of the site's link to the hub.
+    pub(crate) fn link_file(&self, site: &str) -> PathBuf {
         self.0.join(site).join("cut")
     }
 
-    pub(crate) fn plan(&self) -> PathBuf {
+    pub(crate) fn config_file(&self) -> PathBuf {
         self.0.join("sandbox.json")
     }
 
-    /// Locked by the keeper for as long as it lives, and holding its process id.
-    pub(crate) fn keeper_lock(&self) -> PathBuf {
+    /// Locked by the daemon for as long as it lives, and holding its process id.
+    pub(crate) fn daemon_lock(&self) -> PathBuf {
         self.0.join("keeper.pid")
     }
 
-    pub(crate) fn keeper_log(&self) -> PathBuf {
+    pub(crate) fn daemon_log(&self) -> PathBuf {
         self.0.join("keeper.log")
     }
 

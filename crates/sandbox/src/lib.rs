@@ -1,34 +1,37 @@
 //! A real hub and real sites on one machine, for the demo, the tests and the benchmarks.
 //!
-//! One process, the keeper, is the ancestor of everything in a sandbox, and every process dies
-//! with its parent:
+//! One daemon (`sandbox process keeper`) is the ancestor of everything in a sandbox, and every
+//! process dies with its parent:
 //!
 //! ```text
-//! keeper ─┬─ etcd, kube-apiserver, kube-controller-manager, farside hub
+//! daemon ─┬─ etcd, kube-apiserver, kube-controller-manager, farside hub
 //!         └─ gateway (a site's network) ─┬─ DHCP
 //!                                        └─ launcher ── init (a node's PID 1) ── farside node
 //! ```
 
-mod bare;
+mod api_server;
 mod browser;
+mod daemon;
+mod doctor;
 mod enrolment;
 mod gateway;
 mod handle;
 mod hub;
 mod isolation;
-mod keeper;
 mod layout;
 mod origin;
-mod orphans;
+mod process;
+mod reaper;
 mod relay;
 mod role;
 
-pub use bare::{ApiServer, free_port};
+pub use api_server::{ApiServer, free_port};
 pub use browser::Browser;
+pub use doctor::check_machine;
 pub use enrolment::RELEASE;
 pub use handle::{Options, Sandbox, down, load, remove, set_link, set_power};
-pub use isolation::{Privilege, privilege};
-pub use layout::Layout;
+pub use isolation::privilege;
+pub use layout::{Layout, Privilege};
 pub use origin::Origin;
 pub use relay::Link;
 pub use role::Role;

@@ -1,4 +1,4 @@
-//! Passing TCP connections on, well or badly.
+//! Forwards TCP connections, and injects faults into them.
 
 use std::io::Result;
 use std::net::Ipv4Addr;
@@ -9,10 +9,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-const PIECE_BYTES: usize = 1 << 17;
+const BUFFER_BYTES: usize = 1 << 17;
 const DELAY: Duration = Duration::from_millis(300);
 
-/// How a site's link to the hub is.
+/// The state of a site's link to the hub.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Link {
     #[default]
@@ -25,8 +25,13 @@ pub enum Link {
     HalfClosed,
 }
 
-/// Passes each connection, once `open` has wrapped it, to one of `ports` on this thread's loopback:
-/// the next in rotation that answers. Dropping it cuts them all.
+pub(crate) async fn wait_for_port(port: u16) {
+    farside_node::until(|| async { TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.ok() })
+        .await;
+}
+
+/// Forwards each connection, once `open` has wrapped it, to one of `ports` on this thread's loopback:
+/// the next in rotation that answers. Dropping it closes them all.
 pub(crate) async fn relay<S, F>(
     listener: TcpListener,
     mut ports: Vec<u16>,
@@ -36,11 +41,12 @@ pub(crate) async fn relay<S, F>(
     S: AsyncRead + AsyncWrite + Unpin + Send,
     F: Future<Output = Result<S>> + Send + 'static,
 {
-    let (sound, mut connections) = (watch::Sender::default(), JoinSet::new());
-    let link = link.unwrap_or_else(|| sound.subscribe());
+    let always_on = watch::Sender::default();
+    let mut connections = JoinSet::new();
+    let link = link.unwrap_or_else(|| always_on.subscribe());
     loop {
         while connections.try_join_next().is_some() {}
-        let Ok((outer, _)) = listener.accept().await else {
+        let Ok((client, _)) = listener.accept().await else {
             // Out of file descriptors, most likely.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
@@ -48,60 +54,63 @@ pub(crate) async fn relay<S, F>(
         if *link.borrow() == Link::Off {
             continue;
         }
-        let _ = outer.set_nodelay(true);
+        let _ = client.set_nodelay(true);
         ports.rotate_left(1);
-        let (outer, ports, link) = (open(outer), ports.clone(), link.clone());
+        let client = open(client);
+        let ports = ports.clone();
+        let link = link.clone();
         connections.spawn(async move {
             let addresses = ports.iter().map(|port| (Ipv4Addr::LOCALHOST, *port).into());
-            let inner =
+            let upstream =
                 TcpStream::connect(&Vec::<std::net::SocketAddr>::from_iter(addresses)[..]).await?;
-            inner.set_nodelay(true)?;
-            join(outer.await?, inner, link).await
+            upstream.set_nodelay(true)?;
+            splice(client.await?, upstream, link).await
         });
     }
 }
 
-async fn join(
-    outer: impl AsyncRead + AsyncWrite,
-    mut inner: TcpStream,
+async fn splice(
+    client: impl AsyncRead + AsyncWrite,
+    mut upstream: TcpStream,
     link: watch::Receiver<Link>,
 ) -> Result<()> {
-    let ((mut from_outer, mut to_outer), (mut from_inner, mut to_inner)) =
-        (tokio::io::split(outer), inner.split());
+    let (mut from_client, mut to_client) = tokio::io::split(client);
+    let (mut from_upstream, mut to_upstream) = upstream.split();
     let both = async {
         tokio::try_join!(
-            pump(&mut from_outer, &mut to_inner, &link),
-            pump(&mut from_inner, &mut to_outer, &link)
+            copy(&mut from_client, &mut to_upstream, &link),
+            copy(&mut from_upstream, &mut to_client, &link)
         )
     };
     let mut changes = link.clone();
-    let breaks = async {
-        changes.wait_for(|now| matches!(now, Link::Off | Link::HalfClosed)).await.map(|now| *now)
+    let next_fault = async {
+        let state = changes.wait_for(|state| matches!(state, Link::Off | Link::HalfClosed)).await;
+        state.map(|state| *state)
     };
     let fault = tokio::select! {
-        outcome = both => return outcome.map(drop),
-        fault = breaks => fault,
+        result = both => return result.map(drop),
+        fault = next_fault => fault,
     };
     if matches!(fault, Ok(Link::HalfClosed)) {
-        to_inner.shutdown().await?;
-        tokio::io::copy(&mut from_outer, &mut tokio::io::sink()).await?;
+        to_upstream.shutdown().await?;
+        tokio::io::copy(&mut from_client, &mut tokio::io::sink()).await?;
     }
     Ok(())
 }
 
-async fn pump(
+async fn copy(
     from: &mut (impl AsyncRead + Unpin),
     to: &mut (impl AsyncWrite + Unpin),
     link: &watch::Receiver<Link>,
 ) -> Result<()> {
-    let mut piece = Vec::with_capacity(PIECE_BYTES);
-    while from.read_buf(&mut piece).await? > 0 {
+    let mut buffer = Vec::with_capacity(BUFFER_BYTES);
+    while from.read_buf(&mut buffer).await? > 0 {
         if *link.borrow() == Link::Slow {
             tokio::time::sleep(DELAY).await;
         }
-        to.write_all(&piece).await?;
+        to.write_all(&buffer).await?;
         to.flush().await?;
-        piece.clear();
+        buffer.clear();
     }
     to.shutdown().await
 }

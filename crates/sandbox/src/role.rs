@@ -1,13 +1,11 @@
-//! The sandbox's own processes. Each is the `farside` binary, run as `sandbox process <role>`.
+//! The entry point of each of the sandbox's own processes.
 
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
 use crate::layout::NodeId;
-use crate::{Layout, gateway, isolation, keeper};
+use crate::{Layout, daemon, gateway, isolation};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Role {
@@ -24,7 +22,7 @@ impl Role {
     /// Call this before any thread starts: only a lone thread may enter a user namespace.
     pub fn run(self) -> Result<()> {
         match self {
-            Self::Keeper { folder } => keeper::run(&Layout::new(&folder)?),
+            Self::Keeper { folder } => daemon::run(&Layout::new(&folder)?),
             Self::Gateway { folder, site, cgroup } => {
                 gateway::run(&Layout::new(&folder)?, site, &cgroup)
             }
@@ -39,19 +37,4 @@ impl Role {
             Self::Wipe { folder } => isolation::wipe(&folder),
         }
     }
-}
-
-/// On the calling thread, which children are tied to and which namespaces belong to.
-pub(crate) fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
-}
-
-pub(crate) const PREFIX: [&str; 2] = ["sandbox", "process"];
-
-/// A process of `role` that dies with this one.
-pub(crate) fn command(executable: &Path, role: &str, arguments: &[&dyn AsRef<OsStr>]) -> Command {
-    let mut command = farside_artifacts::tied_command(executable);
-    command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-    command.args(PREFIX).arg(role).args(arguments.iter().map(|argument| argument.as_ref()));
-    command
 }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::placement::{Claim, place};
+use crate::placement::{PreviousPod, place};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Health {
+pub(crate) enum PodHealth {
     Up,
     /// It keeps its targets for a grace period.
     #[default]
@@ -16,112 +16,124 @@ pub(crate) enum Health {
 
 /// One pod, by ordinal.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Seat {
-    pub health: Health,
+pub(crate) struct PodState {
+    pub health: PodHealth,
     /// All that it may be collecting.
-    pub holds: BTreeSet<String>,
+    pub targets: BTreeSet<String>,
 }
 
-pub(crate) struct Step {
+pub(crate) struct PlannedTarget<'a> {
+    pub key: &'a str,
+    /// The pod that the Target's status names.
+    pub recorded_pod: Option<usize>,
+}
+
+pub(crate) struct Assignment {
     /// For each target, the pod that it is to end with.
-    pub owners: Vec<Option<usize>>,
+    pub desired: Vec<Option<usize>>,
     /// And the one that has it now.
-    pub holders: Vec<Option<usize>>,
+    pub current: Vec<Option<usize>>,
     /// For each pod, the indexes of its targets.
-    pub orders: Vec<Vec<usize>>,
+    pub pod_targets: Vec<Vec<usize>>,
 }
 
-/// Each target comes with the pod that its status names. Seats from `replicas` on are being emptied.
-pub(crate) fn step(
-    targets: &[(&str, Option<usize>)],
-    seats: &[Seat],
+/// Pods with ordinals from `replicas` on are being emptied.
+pub(crate) fn assign_targets(
+    targets: &[PlannedTarget],
+    pod_states: &[PodState],
     replicas: usize,
     capacity: Option<usize>,
-) -> Step {
-    let mut held = HashMap::<&str, Vec<usize>>::new();
-    for (pod, seat) in seats.iter().enumerate().filter(|(_, seat)| seat.health != Health::Lost) {
-        seat.holds.iter().for_each(|name| held.entry(name).or_default().push(pod));
+) -> Assignment {
+    let mut pods_by_target = HashMap::<&str, Vec<usize>>::new();
+    let is_counted = |pod: &usize| pod_states[*pod].health != PodHealth::Lost;
+    for (pod, state) in pod_states.iter().enumerate().filter(|(pod, _)| is_counted(pod)) {
+        state.targets.iter().for_each(|name| pods_by_target.entry(name).or_default().push(pod));
     }
-    let holding = |name: &str| held.get(name).map_or(&[][..], Vec::as_slice);
-    let holder = |(name, recorded): &(&str, Option<usize>)| {
-        recorded.filter(|pod| holding(name).contains(pod)).or(holding(name).first().copied())
+    let pods_with = |name: &str| pods_by_target.get(name).map_or(&[][..], Vec::as_slice);
+    let current_pod = |PlannedTarget { key, recorded_pod }: &PlannedTarget| {
+        recorded_pod.filter(|pod| pods_with(key).contains(pod)).or(pods_with(key).first().copied())
     };
-    let holders: Vec<_> = targets.iter().map(holder).collect();
-    let claims = targets.iter().zip(&holders).map(|((name, recorded), holder)| {
-        (*name, holder.or(*recorded).map(|pod| Claim { pod, is_held: holder.is_some() }))
+    let current: Vec<_> = targets.iter().map(current_pod).collect();
+    let previous = targets.iter().zip(&current).map(|(target, current_pod)| {
+        let is_collecting = current_pod.is_some();
+        let pod = current_pod.or(target.recorded_pod);
+        (target.key, pod.map(|pod| PreviousPod { pod, is_collecting }))
     });
-    let mut pods: Vec<_> = (0..replicas).filter(|pod| seats[*pod].health != Health::Lost).collect();
+    let mut pods: Vec<_> = (0..replicas).filter(is_counted).collect();
     if pods.is_empty() {
         pods.extend(0..replicas);
     }
-    let (owners, mut orders) =
-        (place(&claims.collect::<Vec<_>>(), &pods, capacity), vec![Vec::new(); seats.len()]);
-    for (at, owner) in owners.iter().enumerate().filter_map(|(at, owner)| Some((at, (*owner)?))) {
-        let pod = match holders[at] {
-            None => Some(owner),
-            Some(_) if holding(targets[at].0).contains(&owner) => Some(owner),
+    let desired = place(&previous.collect::<Vec<_>>(), &pods, capacity);
+    let mut pod_targets = vec![Vec::new(); pod_states.len()];
+    for (index, desired_pod) in desired.iter().enumerate() {
+        let Some(desired_pod) = *desired_pod else { continue };
+        let pod = match current[index] {
+            None => Some(desired_pod),
+            Some(_) if pods_with(targets[index].key).contains(&desired_pod) => Some(desired_pod),
             // It is let go only once its new pod can take it, and given only once it has been let go.
-            Some(holder) => (seats[owner].health != Health::Up).then_some(holder),
+            current_pod => current_pod.filter(|_| pod_states[desired_pod].health != PodHealth::Up),
         };
-        pod.into_iter().for_each(|pod| orders[pod].push(at));
+        pod.into_iter().for_each(|pod| pod_targets[pod].push(index));
     }
-    Step { owners, holders, orders }
+    Assignment { desired, current, pod_targets }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use Health::*;
+    use PodHealth::*;
     use proptest::prelude::*;
+
+    use super::*;
 
     #[test]
     fn a_target_waits_for_both_its_pods() {
-        let seat = |health, holds: &[&str]| Seat {
+        let state = |health, keys: &[&str]| PodState {
             health,
-            holds: holds.iter().map(|own| (*own).into()).collect(),
+            targets: keys.iter().map(|key| (*key).into()).collect(),
         };
         // The second pod is being emptied into the first.
         for (first, second, expected) in [
-            (seat(Down, &[]), seat(Up, &["a"]), [0, 1]),
-            (seat(Up, &[]), seat(Up, &["a"]), [0, 0]),
-            (seat(Up, &[]), seat(Down, &["a"]), [0, 0]),
-            (seat(Up, &[]), seat(Lost, &["a"]), [1, 0]),
-            (seat(Up, &[]), seat(Up, &[]), [1, 0]),
-            (seat(Up, &["a"]), seat(Up, &["a"]), [1, 0]),
-            (seat(Lost, &[]), seat(Up, &["a"]), [0, 1]),
+            (state(Down, &[]), state(Up, &["a"]), [0, 1]),
+            (state(Up, &[]), state(Up, &["a"]), [0, 0]),
+            (state(Up, &[]), state(Down, &["a"]), [0, 0]),
+            (state(Up, &[]), state(Lost, &["a"]), [1, 0]),
+            (state(Up, &[]), state(Up, &[]), [1, 0]),
+            (state(Up, &["a"]), state(Up, &["a"]), [1, 0]),
+            (state(Lost, &[]), state(Up, &["a"]), [0, 1]),
         ] {
-            let seats = [first, second];
-            let orders = step(&[("a", Some(1))], &seats, 1, None).orders;
-            assert_eq!([orders[0].len(), orders[1].len()], expected, "{seats:?}");
+            let pod_states = [first, second];
+            let target = PlannedTarget { key: "a", recorded_pod: Some(1) };
+            let pod_targets = assign_targets(&[target], &pod_states, 1, None).pod_targets;
+            assert_eq!([pod_targets[0].len(), pod_targets[1].len()], expected, "{pod_states:?}");
         }
     }
 
     proptest! {
         /// Pods obey in any order, and statuses are written late or never.
         #[test]
-        fn no_target_is_doubled_or_moved_in_vain(count in 0..30usize, from in 1..6usize, to in 1..6usize, turns in prop::collection::vec((0..6usize, any::<bool>()), 0..30)) {
-            let names: Vec<_> = (0..count).map(|at| format!("t{at:02}")).collect();
-            let mut targets: Vec<_> = names.iter().map(|name| (name.as_str(), None)).collect();
-            let mut seats = vec![Seat { health: Up, holds: BTreeSet::new() }; 6];
-            let held = |order: &Vec<usize>| order.iter().map(|at| names[*at].clone()).collect::<BTreeSet<_>>();
-            for (pod, order) in step(&targets, &seats, from, None).orders.iter().enumerate() {
-                seats[pod].holds = held(order);
+        fn no_target_is_collected_twice_or_moved_needlessly(count in 0..30usize, from in 1..6usize, to in 1..6usize, turns in prop::collection::vec((0..6usize, any::<bool>()), 0..30)) {
+            let names: Vec<_> = (0..count).map(|index| format!("t{index:02}")).collect();
+            let mut targets: Vec<_> = names.iter().map(|key| PlannedTarget { key, recorded_pod: None }).collect();
+            let mut pod_states = vec![PodState { health: Up, targets: BTreeSet::new() }; 6];
+            let keys_of = |indexes: &Vec<usize>| indexes.iter().map(|index| names[*index].clone()).collect::<BTreeSet<_>>();
+            for (pod, indexes) in assign_targets(&targets, &pod_states, from, None).pod_targets.iter().enumerate() {
+                pod_states[pod].targets = keys_of(indexes);
             }
-            let first = step(&targets, &seats, to, None);
-            let needed = first.owners.iter().zip(&first.holders).filter(|(a, b)| a != b).count();
-            let mut taken_up = 0;
+            let first = assign_targets(&targets, &pod_states, to, None);
+            let needed = first.desired.iter().zip(&first.current).filter(|(a, b)| a != b).count();
+            let mut moves = 0;
             for (pod, is_recorded) in turns.into_iter().chain((0..18).map(|turn| (turn % 6, false))) {
-                let next = step(&targets, &seats, to, None);
+                let next = assign_targets(&targets, &pod_states, to, None);
                 if is_recorded {
-                    targets.iter_mut().zip(&next.holders).for_each(|(own, holder)| own.1 = holder.or(own.1));
+                    targets.iter_mut().zip(&next.current).for_each(|(target, current_pod)| target.recorded_pod = current_pod.or(target.recorded_pod));
                 }
-                let holds = held(&next.orders[pod]);
-                taken_up += holds.difference(&seats[pod].holds).count();
-                seats[pod].holds = holds;
-                prop_assert!(names.iter().all(|name| seats.iter().filter(|seat| seat.holds.contains(name)).count() <= 1));
+                let keys = keys_of(&next.pod_targets[pod]);
+                moves += keys.difference(&pod_states[pod].targets).count();
+                pod_states[pod].targets = keys;
+                prop_assert!(names.iter().all(|name| pod_states.iter().filter(|state| state.targets.contains(name)).count() <= 1));
             }
-            prop_assert_eq!(taken_up, needed);
-            prop_assert_eq!(seats[..to].iter().map(|seat| seat.holds.len()).sum::<usize>(), count);
+            prop_assert_eq!(moves, needed);
+            prop_assert_eq!(pod_states[..to].iter().map(|state| state.targets.len()).sum::<usize>(), count);
         }
     }
 }

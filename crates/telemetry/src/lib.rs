@@ -6,6 +6,7 @@
 //! makes Targets from inventories.
 
 mod cluster;
+mod decode;
 mod handover;
 mod names;
 mod pipeline;
@@ -15,96 +16,110 @@ mod source;
 
 use std::sync::Arc;
 
-use farside_api::{Object, gnmic, kinds};
+use farside_api::{Condition, Conditions, Error, Object, Result, gnmic, kinds, transient};
 use farside_cluster::{Clusters, Observer, run_controller};
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 
+use crate::cluster::ClusterReconciler;
 pub use crate::cluster::Identity;
+use crate::decode::PodStatusView;
 pub use crate::names::cluster_domain;
+use crate::pipeline::PipelineReconciler;
 pub use crate::plan::{Preview, preview};
+use crate::source::TargetSourceReconciler;
 
-const MANAGER: &str = "farside-telemetry";
+const FIELD_MANAGER: &str = "farside-telemetry";
 const UPSTREAM_PODS: &str = "app.kubernetes.io/name=gnmic-operator";
 
 pub struct Operator {
     clusters: Arc<Clusters>,
     domain: String,
     identity: OnceCell<Identity>,
-    reports: pipeline::Reports,
+    reports: pipeline::PipelineReports,
 }
 
 impl Operator {
     /// With no `identity`, it makes one when a Cluster first asks for TLS.
     pub fn new(clusters: Arc<Clusters>, domain: String, identity: Option<Identity>) -> Self {
-        Self {
-            clusters,
-            domain,
-            identity: OnceCell::new_with(identity),
-            reports: Default::default(),
-        }
+        let identity = OnceCell::new_with(identity);
+        Self { clusters, domain, identity, reports: Default::default() }
     }
 
     /// Until dropped. It stands by while gNMIc's own operator runs, as the two would undo each other's work.
     pub async fn run(self, pushes: Option<TcpListener>) {
-        let (operator, observer) = (Arc::new(self), Observer::default());
+        let operator = Arc::new(self);
+        let observer = Observer::default();
         let cluster = operator.clusters.hub();
+        let is_live = |pod: &Arc<Object>| {
+            matches!(&*pod.status_view::<PodStatusView>().phase, "Running" | "Pending")
+        };
         let until_upstream = async |runs: bool| {
-            let is_live = |pod: &Arc<Object>| {
-                matches!(pod.text("/status/phase"), Some("Running" | "Pending"))
-            };
-            while observer
-                .list(cluster, &kinds::POD, "", UPSTREAM_PODS)
-                .await
-                .map(|all| all.iter().any(is_live))
-                != Ok(runs)
-            {
+            let pods = async || observer.list(cluster, &kinds::POD, "", UPSTREAM_PODS).await;
+            while pods().await.map(|pods| pods.iter().any(is_live)) != Ok(runs) {
                 observer.changed().await;
             }
         };
-        let keep = async {
+        let controllers = async {
             loop {
                 until_upstream(false).await;
-                let [a, b, c] = [(); 3].map(|()| operator.clone());
+                let [for_clusters, for_pipelines] = [operator.clone(), operator.clone()];
+                let api = cluster.clone();
+                let clusters = move || ClusterReconciler::new(for_clusters.clone());
+                let pipelines = move || PipelineReconciler(for_pipelines.clone());
+                let sources = move || TargetSourceReconciler::new(api.clone());
                 tokio::select! {
-                    () = run_controller(cluster.clone(), gnmic::CLUSTER, move || cluster::Keeper::new(a.clone())) => {}
-                    () = run_controller(cluster.clone(), gnmic::PIPELINE, move || pipeline::Keeper(b.clone())) => {}
-                    () = run_controller(cluster.clone(), gnmic::TARGET_SOURCE, move || source::Keeper::new(c.clusters.hub().clone())) => {}
+                    () = run_controller(cluster.clone(), gnmic::CLUSTER, clusters) => {}
+                    () = run_controller(cluster.clone(), gnmic::PIPELINE, pipelines) => {}
+                    () = run_controller(cluster.clone(), gnmic::TARGET_SOURCE, sources) => {}
                     () = until_upstream(true) => tracing::warn!("gNMIc's operator runs on this cluster, so telemetry is left to it"),
                 }
             }
         };
-        tokio::join!(
-            keep,
-            futures::future::OptionFuture::from(
-                pushes.map(|listener| source::serve_pushes(cluster.clone(), listener))
-            )
-        );
+        let pushes = pushes.map(|listener| source::serve_pushes(cluster.clone(), listener));
+        tokio::join!(controllers, futures::future::OptionFuture::from(pushes));
     }
 }
 
-/// An answer's body, from someone who is not trusted to end it.
-async fn read_within(mut response: reqwest::Response, most: usize) -> Result<Vec<u8>, String> {
+fn set_condition(
+    conditions: &mut Conditions,
+    object: &Object,
+    type_: &str,
+    is_true: bool,
+    reason: impl farside_api::ConditionReason,
+    message: &str,
+) {
+    let condition = Condition::new(type_, is_true.into(), reason, message);
+    conditions.set(condition, object.generation(), jiff::Timestamp::now());
+}
+
+/// The current time, in the whole seconds that a status holds.
+fn now_seconds() -> Option<jiff::Timestamp> {
+    jiff::Timestamp::from_second(jiff::Timestamp::now().as_second()).ok()
+}
+
+/// A response's body, from someone who is not trusted to end it.
+async fn read_limited(mut response: reqwest::Response, max_bytes: usize) -> Result<Vec<u8>> {
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(cause)? {
+    while let Some(chunk) = response.chunk().await.map_err(request_error)? {
         body.extend(chunk);
-        if body.len() > most {
-            return Err(format!("its answer is over {} MiB", most >> 20));
+        if body.len() > max_bytes {
+            return Err(transient!("its answer is over {} MiB", max_bytes >> 20));
         }
     }
     Ok(body)
 }
 
 /// With no address, as that may hold a token.
-fn cause(error: reqwest::Error) -> String {
-    farside_cluster::root_cause(&error.without_url())
+fn request_error(error: reqwest::Error) -> Error {
+    Error::Transient(farside_cluster::root_cause(&error.without_url()))
 }
 
-/// The first few troubles, in one message.
-fn sum_up(troubles: &[String]) -> String {
+/// The first few errors, in one message.
+fn summarize(errors: &[String]) -> String {
     let shown: Vec<_> =
-        troubles.iter().take(8).map(|own| &own[..own.floor_char_boundary(500)]).collect();
-    match troubles.len() - shown.len() {
+        errors.iter().take(8).map(|error| &error[..error.floor_char_boundary(500)]).collect();
+    match errors.len() - shown.len() {
         0 => shown.join(". "),
         more => format!("{}. And {more} more", shown.join(". ")),
     }

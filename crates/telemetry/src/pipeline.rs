@@ -3,141 +3,149 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use farside_api::gnmic::{self, PipelineStatus};
-use farside_api::{Condition, ObjectRef, READY, Truth};
-use farside_cluster::{ClusterError, Next, Observer, Reconciler, Signal, Subject};
-use jiff::Timestamp;
+use farside_api::gnmic::{self, PipelineReason as Reason, PipelineStatus};
+use farside_api::{Object, ObjectRef, READY};
+use farside_cluster::{ClusterError, ObjectHandle, Observer, Reconciler, Requeue, Signal};
 use parking_lot::Mutex;
 
-use crate::plan::Resolved;
-use crate::{Operator, sum_up};
+use crate::decode::{PipelineSpecView, cluster_spec};
+use crate::plan::ResolvedPipeline;
+use crate::{Operator, set_condition, summarize};
 
 const RESOLVED: &str = "ResourcesResolved";
 
-#[derive(Clone, Default, PartialEq)]
-pub(crate) struct Report {
-    pub resolved: Resolved,
+#[derive(Clone, PartialEq)]
+pub(crate) struct PipelineReport {
+    pub resolved: ResolvedPipeline,
     /// What its collectors refuse, or fail at.
-    pub faults: Vec<String>,
-    /// Why no pod has it, or no target has answered yet.
-    pub waits: Option<String>,
-    /// Why every one of its targets fails.
-    pub silence: Option<String>,
+    pub collector_errors: Vec<String>,
+    pub collection: Collection,
 }
 
-/// By Cluster, and then by Pipeline.
-#[derive(Default)]
-pub(crate) struct Reports(Mutex<HashMap<ObjectRef, BTreeMap<String, Report>>>, Signal);
+/// Whether a Pipeline's data is flowing.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Collection {
+    Active,
+    /// No pod has its configuration, or no target has answered yet.
+    Pending(String),
+    TargetsFailed(String),
+}
 
-impl Reports {
-    pub fn publish(&self, cluster: ObjectRef, reports: BTreeMap<String, Report>) {
-        let mut all = self.0.lock();
-        let before = if reports.is_empty() {
-            all.remove(&cluster)
-        } else {
-            all.insert(cluster.clone(), reports)
-        };
-        if before.as_ref() != all.get(&cluster) {
-            self.1.raise();
+impl PipelineReport {
+    /// The reason and the message of the Ready condition.
+    fn assess(&self) -> (Reason, String) {
+        let ResolvedPipeline { status, problems, lacks_tunnel, .. } = &self.resolved;
+        let sources =
+            status.targets_count + status.inputs_count + status.tunnel_target_policies_count;
+        let errors = self.collector_errors.as_slice();
+        match &self.collection {
+            _ if *lacks_tunnel => (Reason::ClusterMissingTunnel, summarize(problems)),
+            _ if !errors.is_empty() => {
+                (Reason::CollectorFailed, summarize(&[errors, problems].concat()))
+            }
+            _ if !problems.is_empty() => (Reason::PipelineIncomplete, summarize(problems)),
+            Collection::TargetsFailed(cause) => (Reason::TargetsFailed, cause.clone()),
+            Collection::Pending(cause) => (Reason::Progressing, cause.clone()),
+            Collection::Active if sources == 0 => {
+                (Reason::PipelineIncomplete, "it picks no target, policy or input".into())
+            }
+            Collection::Active => (Reason::PipelineReady, "its collectors have it".into()),
         }
     }
 }
 
-pub(crate) struct Keeper(pub Arc<Operator>);
+/// `status.status`, for the reason of the Ready condition.
+fn phase(reason: Reason) -> &'static str {
+    use Reason::*;
+    match reason {
+        PipelineReady | ResourcesResolved => "Active",
+        PipelineDisabled => "Disabled",
+        PipelineIncomplete | ResourcesMissing => "Incomplete",
+        Progressing => "Pending",
+        ClusterNotFound | ClusterInvalid | ClusterMissingTunnel => "Error",
+        CollectorFailed | TargetsFailed => "Error",
+    }
+}
 
-impl Reconciler for Keeper {
-    async fn pass(
+#[derive(Default)]
+pub(crate) struct PipelineReports {
+    by_cluster: Mutex<HashMap<ObjectRef, BTreeMap<String, PipelineReport>>>,
+    changed: Signal,
+}
+
+impl PipelineReports {
+    pub fn publish(&self, cluster: ObjectRef, reports: BTreeMap<String, PipelineReport>) {
+        let mut by_cluster = self.by_cluster.lock();
+        let before = if reports.is_empty() {
+            by_cluster.remove(&cluster)
+        } else {
+            by_cluster.insert(cluster.clone(), reports)
+        };
+        if before.as_ref() != by_cluster.get(&cluster) {
+            self.changed.notify();
+        }
+    }
+
+    fn get(&self, cluster: &ObjectRef, pipeline: &Object) -> Option<PipelineReport> {
+        let report = self.by_cluster.lock().get(cluster)?.get(pipeline.name())?.clone();
+        let ResolvedPipeline { uid, generation, .. } = &report.resolved;
+        (uid == pipeline.uid() && *generation == pipeline.generation()).then_some(report)
+    }
+}
+
+pub(crate) struct PipelineReconciler(pub Arc<Operator>);
+
+impl Reconciler for PipelineReconciler {
+    async fn reconcile(
         &mut self,
-        subject: &mut Subject,
+        handle: &mut ObjectHandle,
         observer: &Observer,
-    ) -> Result<Next, ClusterError> {
-        let (pipeline, Operator { clusters, reports, .. }) = (subject.object().clone(), &*self.0);
-        let cluster = ObjectRef::new(
-            gnmic::CLUSTER,
-            pipeline.namespace(),
-            pipeline.text("/spec/clusterRef").unwrap_or_default(),
-        );
-        observer.follow(&reports.1);
-        let report =
-            reports.0.lock().get(&cluster).and_then(|all| all.get(pipeline.name())).cloned();
-        let report = report.filter(|own| {
-            (own.resolved.uid.as_str(), own.resolved.generation)
-                == (pipeline.uid(), pipeline.generation())
-        });
-        let unusable = observer
-            .get(clusters.hub(), &cluster)
-            .await?
-            .filter(|own| !own.is_deleting())
-            .map(|own| crate::cluster::spec_of(&own).err());
-        let (word, reason, message, problems) = match (&report, unusable) {
-            _ if pipeline.at("/spec/enabled").is_none_or(|own| *own == false) => {
-                ("Disabled", "PipelineDisabled", "spec.enabled is not true".into(), None)
+    ) -> Result<Requeue, ClusterError> {
+        let pipeline = handle.object().clone();
+        let Operator { clusters, reports, .. } = &*self.0;
+        let spec: PipelineSpecView = pipeline.spec_view();
+        let cluster_ref = ObjectRef::new(gnmic::CLUSTER, pipeline.namespace(), &spec.cluster_ref);
+        observer.subscribe(&reports.changed);
+        let report = reports.get(&cluster_ref, &pipeline);
+        let cluster = observer.get(clusters.hub(), &cluster_ref).await?;
+        let cluster = cluster.filter(|cluster| !cluster.is_deleting());
+
+        let mut status = PipelineStatus::default();
+        let mut unresolved = None;
+        let (reason, message) = match cluster.as_deref().map(cluster_spec) {
+            _ if !spec.is_enabled() => {
+                (Reason::PipelineDisabled, "spec.enabled is not true".into())
             }
-            (_, None) => {
-                let why = format!("Cluster/{} does not exist", cluster.name);
-                ("Error", "ClusterNotFound", why.clone(), Some(why))
+            None => {
+                let message = format!("Cluster/{} does not exist", spec.cluster_ref);
+                unresolved = Some(message.clone());
+                (Reason::ClusterNotFound, message)
             }
-            (_, Some(Some(why))) => {
-                ("Error", "ClusterInvalid", format!("Cluster/{}: {why}", cluster.name), None)
+            Some(Err(error)) => {
+                (Reason::ClusterInvalid, format!("Cluster/{}: {error}", spec.cluster_ref))
             }
-            // Its conditions go on naming the generation that they describe.
-            (None, _) => return Ok(Next::OnChange),
-            (Some(Report { resolved, faults, waits, silence }), _) => {
-                let problems = sum_up(&resolved.problems);
-                let (word, reason, message) = match waits {
-                    _ if resolved.lacks_tunnel => {
-                        ("Error", "ClusterMissingTunnel", problems.clone())
-                    }
-                    _ if !faults.is_empty() => (
-                        "Error",
-                        "CollectorFailed",
-                        sum_up(&[&faults[..], &resolved.problems].concat()),
-                    ),
-                    _ if !problems.is_empty() => {
-                        ("Incomplete", "PipelineIncomplete", problems.clone())
-                    }
-                    _ if let Some(why) = silence => ("Error", "TargetsFailed", why.clone()),
-                    Some(why) => ("Pending", "Progressing", why.clone()),
-                    None if resolved.status.targets_count
-                        + resolved.status.inputs_count
-                        + resolved.status.tunnel_target_policies_count
-                        == 0 =>
-                    {
-                        (
-                            "Incomplete",
-                            "PipelineIncomplete",
-                            "it picks no target, policy or input".into(),
-                        )
-                    }
-                    None => ("Active", "PipelineReady", "its collectors have it".into()),
-                };
-                (word, reason, message, Some(problems))
+            Some(Ok(_)) => {
+                // Its conditions go on naming the generation that they describe.
+                let Some(report) = report else { return Ok(Requeue::OnChange) };
+                status = report.resolved.status.clone();
+                unresolved = Some(summarize(&report.resolved.problems));
+                report.assess()
             }
         };
-        let counts = report
-            .filter(|_| problems.is_some() && reason != "ClusterNotFound")
-            .map(|own| own.resolved.status)
-            .unwrap_or_default();
-        let mut status =
-            PipelineStatus { status: word.into(), conditions: pipeline.conditions(), ..counts };
-        let truth = |holds| if holds { Truth::True } else { Truth::False };
-        status.conditions.set(
-            Condition::new(READY, truth(word == "Active"), reason, message),
-            pipeline.generation(),
-            Timestamp::now(),
-        );
-        match problems {
-            Some(why) => {
-                let reason = if why.is_empty() { RESOLVED } else { "ResourcesMissing" };
-                status.conditions.set(
-                    Condition::new(RESOLVED, truth(why.is_empty()), reason, why),
-                    pipeline.generation(),
-                    Timestamp::now(),
-                );
-            }
+        status.status = phase(reason).into();
+        status.conditions = pipeline.conditions();
+        let conditions = &mut status.conditions;
+        let is_ready = reason == Reason::PipelineReady;
+        set_condition(conditions, &pipeline, READY, is_ready, reason, &message);
+        let mut set_resolved = |is_true, reason, message| {
+            set_condition(conditions, &pipeline, RESOLVED, is_true, reason, message)
+        };
+        match unresolved.as_deref() {
+            Some("") => set_resolved(true, Reason::ResourcesResolved, ""),
+            Some(message) => set_resolved(false, Reason::ResourcesMissing, message),
             None => status.conditions.remove(RESOLVED),
         }
-        subject.write_status(&status).await?;
-        Ok(Next::OnChange)
+        handle.write_status(&status).await?;
+        Ok(Requeue::OnChange)
     }
 }

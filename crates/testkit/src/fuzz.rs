@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use crate::Dice;
+use crate::SeededRng;
 
 const MAX_BYTES: usize = 16 << 10;
 const MAX_KEPT: usize = 2000;
@@ -49,30 +49,30 @@ thread_local! {
 }
 
 fn setting(name: &str, usual: usize) -> usize {
-    std::env::var(name).ok().and_then(|own| own.parse().ok()).unwrap_or(usual)
+    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(usual)
 }
 
-fn mutate(dice: &mut Dice, input: &mut Vec<u8>, kept: &[Vec<u8>]) {
-    let start = dice.below(input.len() + 1);
+fn mutate(rng: &mut SeededRng, input: &mut Vec<u8>, kept: &[Vec<u8>]) {
+    let start = rng.below(input.len() + 1);
     let is_word = |byte: &&u8| byte.is_ascii_alphanumeric() || b"-./".contains(byte);
     let word = input[start..].iter().take_while(is_word).count();
-    let length = *[0, 1, word, word, dice.below(64)].get(dice.below(5)).unwrap_or(&0);
+    let length = *[0, 1, word, word, rng.below(64)].get(rng.below(5)).unwrap_or(&0);
     let end = input.len().min(start + length);
-    let piece = match dice.below(6) {
-        0 => vec![dice.below(256) as u8],
-        1 => input[start..end].repeat(*dice.pick(&[2, 3, 200])),
-        2 | 3 => dice.pick(&AWKWARD).as_bytes().into(),
+    let piece = match rng.below(6) {
+        0 => vec![rng.below(256) as u8],
+        1 => input[start..end].repeat(*rng.pick(&[2, 3, 200])),
+        2 | 3 => rng.pick(&AWKWARD).as_bytes().into(),
         _ => {
-            let other = dice.pick(kept);
-            let from = dice.below(other.len() + 1);
-            other[from..].iter().take(1 + dice.below(40)).copied().collect()
+            let other = rng.pick(kept);
+            let from = rng.below(other.len() + 1);
+            other[from..].iter().take(1 + rng.below(40)).copied().collect()
         }
     };
     input.splice(start..end, piece);
     input.truncate(MAX_BYTES);
 }
 
-/// Gives `parse` mutations of `samples`, and fails if it panics. It answers with its complaint, or
+/// Gives `parse` mutations of `samples`, and fails if it panics. It answers with its error, or
 /// with any word for success.
 ///
 /// `FARSIDE_FUZZ_TIMES` multiplies `rounds`, and `FARSIDE_FUZZ_SEED` picks other inputs.
@@ -85,15 +85,15 @@ pub fn fuzz(rounds: usize, samples: &[impl AsRef<[u8]>], parse: impl Fn(&[u8]) -
             usual(panic);
         }));
     });
-    let mut dice = Dice(setting("FARSIDE_FUZZ_SEED", 0) as u64);
-    let (mut kept, mut kinds) =
-        (Vec::from_iter(samples.iter().map(|own| own.as_ref().to_vec())), HashSet::new());
+    let mut rng = SeededRng(setting("FARSIDE_FUZZ_SEED", 0) as u64);
+    let mut kept = Vec::from_iter(samples.iter().map(|text| text.as_ref().to_vec()));
+    let mut kinds = HashSet::new();
     let rounds = rounds * setting("FARSIDE_FUZZ_TIMES", 1);
     for _ in 0..rounds {
         // Most of what is kept is broken, and what is sound leads deeper.
-        let among = *dice.pick(&[samples.len(), kept.len()]);
-        let mut input = dice.pick(&kept[..among]).clone();
-        (0..*dice.pick(&[1, 1, 2, 5])).for_each(|_| mutate(&mut dice, &mut input, &kept));
+        let among = *rng.pick(&[samples.len(), kept.len()]);
+        let mut input = rng.pick(&kept[..among]).clone();
+        (0..*rng.pick(&[1, 1, 2, 5])).for_each(|_| mutate(&mut rng, &mut input, &kept));
         let answer = panic::catch_unwind(AssertUnwindSafe(|| parse(&input))).unwrap_or_default();
         assert!(!HAS_PANICKED.take(), "it panics on b\"{}\"", input.escape_ascii());
         // Without what it quotes of the input.

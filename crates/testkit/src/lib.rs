@@ -1,13 +1,15 @@
-//! Seeded chance and a fuzzer, for tests.
+//! What tests share: a seeded random generator, a fuzzer, and a guard against panics in tasks.
 
 mod fuzz;
+mod panics;
 
 pub use fuzz::fuzz;
+pub use panics::PanicGuard;
 
 /// SplitMix64, as a library's generator may change between its versions, and a seed must not.
-pub struct Dice(pub u64);
+pub struct SeededRng(pub u64);
 
-impl Dice {
+impl SeededRng {
     /// `bound` must not be 0.
     pub fn below(&mut self, bound: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);

@@ -1,7 +1,7 @@
-//! What a node does next to something that it runs: a pure function of its ledger and what it sees.
+//! Plans a node's next upgrade step: a pure function of its upgrade state and what it observes.
 //!
 //! Each disruptive step is a [`Change`], made under the site's lock. It is stored before it is
-//! acted on, and runs to its end, or back, whatever the orders become meanwhile. So the moments
+//! acted on, and is finished or rolled back, even if the node config changes. So the moments
 //! with no change are the safe points, and a power cut at any other resumes it.
 
 #[cfg(test)]
@@ -14,285 +14,274 @@ use farside_api::upgrade::minor;
 pub(crate) use self::types::*;
 
 /// A power cut during a trial boot looks like a slot that does not start.
-const BOOTS: u8 = 3;
+const MAX_BOOTS: u8 = 3;
 /// How many minor versions a kubelet may be behind an API server.
-const KUBELET_LAG: u32 = 3;
+const MAX_KUBELET_SKEW: u32 = 3;
 
 pub(crate) struct Planner<'a> {
-    pub ledger: &'a Ledger,
-    pub goal: &'a Goal,
-    pub own: &'a Own,
-    /// Or why it cannot be seen. Its lock was read before its nodes were asked.
-    pub site: Result<&'a Site, &'a str>,
+    pub state: &'a UpgradeState,
+    pub desired: &'a DesiredState,
+    pub local: &'a ObservedNode,
+    /// Or why it cannot be observed. Its lock was read before its nodes were asked.
+    pub site: Result<&'a ObservedSite, &'a str>,
 }
 
-fn queue(holder: &str) -> Action {
+fn queue_behind(holder: &str) -> Action {
     Action::Queue(format!("waiting for the site's lock, which {holder} holds"))
 }
 
 impl Planner<'_> {
-    /// With no stage, it only ends what is under way.
-    pub fn next(&self, stage: Option<Stage>) -> Action {
-        if let Some(change) = &self.ledger.change {
-            return self.carry_on(change);
+    /// With no stage, it only finishes the change in progress.
+    pub fn plan(&self, stage: Option<Stage>) -> Action {
+        if let Some(change) = &self.state.change {
+            return self.continue_change(change);
         }
         let site = match self.site {
             Ok(site) => site,
-            Err(why) => return Action::Wait(why.into()),
+            Err(cause) => return Action::Wait(cause.into()),
         };
-        let failure = self.ledger.failure_of(self.goal);
-        let wanted = stage.filter(|_| failure.is_none()).and_then(|stage| self.wanted(stage, site));
-        let is_unstaged = wanted == Some(Kind::Os) && !self.own.has(Effect::Stage);
-        let obstacle = wanted.and_then(|kind| self.obstacle(kind));
+        let failure = self.state.failure_for(self.desired);
+        let needed =
+            stage.filter(|_| failure.is_none()).and_then(|stage| self.needed_change(stage, site));
+        let is_unstaged = needed == Some(ChangeKind::Os) && !self.local.has_done(Effect::StageOs);
+        let blocker = needed.and_then(|kind| self.blocker(kind));
         if site.is_cordoned {
-            return Action::Do(Effect::Uncordon);
+            return Action::Perform(Effect::Uncordon);
         }
         // Holding it while waiting could keep out the very node that is waited for.
-        if site.lock == Lock::Ours && (wanted.is_none() || is_unstaged || obstacle.is_some()) {
-            return Action::Do(Effect::Unlock);
+        if site.lock == LockState::Ours && (needed.is_none() || is_unstaged || blocker.is_some()) {
+            return Action::Perform(Effect::Unlock);
         }
-        match (wanted, obstacle, &site.lock) {
+        match (needed, blocker, &site.lock) {
             (None, ..) if failure.is_some() && stage.is_some() => Action::Stop,
-            (None, ..) => Action::Pass,
-            (Some(kind), ..) if is_unstaged => match self.own.overdue_complaint() {
-                Some(cause) => self.end(Some(self.goal.failure(kind.stage(), cause.into()))),
-                None => Action::Do(Effect::Stage),
+            (None, ..) => Action::Done,
+            (Some(kind), ..) if is_unstaged => match self.local.timed_out_error() {
+                Some(cause) => {
+                    self.end_change(Some(self.desired.failure(kind.stage(), cause.into())))
+                }
+                None => Action::Perform(Effect::StageOs),
             },
-            (_, _, Lock::Theirs(holder)) => queue(holder),
-            (_, Some(obstacle), _) => Action::Wait(obstacle),
-            (_, _, Lock::Free) => Action::Do(Effect::Lock),
-            (Some(kind), _, Lock::Ours | Lock::Needless) => self.store(Change {
+            (_, _, LockState::Theirs(holder)) => queue_behind(holder),
+            (_, Some(blocker), _) => Action::Wait(blocker),
+            (_, _, LockState::Free) => Action::Perform(Effect::Lock),
+            (Some(kind), _, LockState::Ours | LockState::NotNeeded) => self.store_change(Change {
                 kind,
-                goal: self.goal.clone(),
-                before: self.ledger.running.clone(),
-                os_before: self.own.os.clone(),
+                desired: self.desired.clone(),
+                before: self.state.running.clone(),
+                os_before: self.local.os.clone(),
                 devices: site.devices.clone(),
                 phase: Phase::Begun,
             }),
         }
     }
 
-    /// `Pass` once it holds the lock and every other node is healthy.
-    pub fn before_handover(&self) -> Action {
-        match (self.site.map(|site| &site.lock), self.obstacle(Kind::Runtime)) {
-            (Ok(Lock::Theirs(holder)), _) => queue(holder),
-            (Ok(Lock::Ours), Some(_)) => Action::Do(Effect::Unlock),
-            (_, Some(obstacle)) => Action::Wait(obstacle),
-            (Ok(Lock::Free), None) => Action::Do(Effect::Lock),
-            _ => Action::Pass,
+    /// `Done` once it holds the lock and every other node is healthy.
+    pub fn plan_handover(&self) -> Action {
+        match (self.site.map(|site| &site.lock), self.blocker(ChangeKind::Runtime)) {
+            (Ok(LockState::Theirs(holder)), _) => queue_behind(holder),
+            (Ok(LockState::Ours), Some(_)) => Action::Perform(Effect::Unlock),
+            (_, Some(blocker)) => Action::Wait(blocker),
+            (Ok(LockState::Free), None) => Action::Perform(Effect::Lock),
+            _ => Action::Done,
         }
     }
 
-    fn wanted(&self, stage: Stage, site: &Site) -> Option<Kind> {
-        let is_due = |kind, running: &Build, goal: &Build| {
-            running != goal || self.own.outdated.contains(&kind)
+    fn needed_change(&self, stage: Stage, site: &ObservedSite) -> Option<ChangeKind> {
+        use ChangeKind::*;
+        let RunningParts { etcd, runtime, control_plane, kubelet } = &self.state.running;
+        let desired = self.desired;
+        let if_due = |kind, running: &InstalledPart, desired: &InstalledPart| {
+            (running != desired || self.local.outdated.contains(&kind)).then_some(kind)
         };
-        let (running, goal, is_control) = (&self.ledger.running, self.goal, self.own.is_control);
-        let is_patch = minor(&running.kubelet.version) == minor(&goal.kubernetes.version);
+        let is_control = self.local.is_control;
         match stage {
-            Stage::OperatingSystem if goal.os.as_ref().is_some_and(|os| *os != self.own.os) => {
-                Some(Kind::Os)
+            Stage::OperatingSystem => (*desired.os.as_ref()? != self.local.os).then_some(Os),
+            Stage::Etcd if is_control => if_due(Etcd, etcd, &desired.etcd),
+            Stage::Kubelet => {
+                let is_patch = minor(&kubelet.version) == minor(&desired.kubernetes.version);
+                let patch = if_due(KubeletPatch, kubelet, &desired.kubernetes);
+                if_due(Runtime, runtime, &desired.runtime).or(patch.filter(|_| is_patch))
             }
-            Stage::Etcd if is_control && is_due(Kind::Etcd, &running.etcd, &goal.etcd) => {
-                Some(Kind::Etcd)
+            Stage::Kubernetes => {
+                let control_plane = if_due(ControlPlane, control_plane, &desired.kubernetes);
+                let kubelet = (*kubelet != desired.kubernetes).then_some(Kubelet);
+                control_plane.filter(|_| is_control).or(kubelet)
             }
-            Stage::Kubelet if is_due(Kind::Runtime, &running.runtime, &goal.runtime) => {
-                Some(Kind::Runtime)
-            }
-            Stage::Kubelet
-                if is_patch && is_due(Kind::KubeletPatch, &running.kubelet, &goal.kubernetes) =>
-            {
-                Some(Kind::KubeletPatch)
-            }
-            Stage::Kubernetes
-                if is_control
-                    && is_due(Kind::ControlPlane, &running.control_plane, &goal.kubernetes) =>
-            {
-                Some(Kind::ControlPlane)
-            }
-            Stage::Kubernetes if running.kubelet != goal.kubernetes => Some(Kind::Kubelet),
-            Stage::Workloads if site.has_old_pods => Some(Kind::Pods),
+            Stage::Workloads if site.has_old_pods => Some(Pods),
             _ => None,
         }
     }
 
-    /// Why this node may not be disturbed now. Its own health does not count, as the change may mend it.
-    fn obstacle(&self, kind: Kind) -> Option<String> {
+    /// Why this node may not be disrupted now. Its own health does not count, as the change may fix
+    /// it.
+    fn blocker(&self, kind: ChangeKind) -> Option<String> {
         let peers = match self.site {
             Ok(site) => &site.peers,
-            Err(why) => return Some(why.into()),
+            Err(cause) => return Some(cause.into()),
         };
         let is_one_of_two =
-            self.own.is_control && peers.iter().filter(|peer| peer.is_control).count() == 1;
-        if is_one_of_two && matches!(kind, Kind::Os | Kind::Etcd) {
+            self.local.is_control && peers.iter().filter(|peer| peer.is_control).count() == 1;
+        if is_one_of_two && matches!(kind, ChangeKind::Os | ChangeKind::Etcd) {
             return Some(
                 "with two control nodes, this would cost etcd its quorum; enrol a third".into(),
             );
         }
-        let wanted = minor(&self.goal.kubernetes.version).unwrap_or_default();
-        peers.iter().find_map(|Peer { name, is_control, answer }| {
-            let Some(answer) = answer else {
+        let target = minor(&self.desired.kubernetes.version).unwrap_or_default();
+        peers.iter().find_map(|ObservedPeer { name, is_control, status }| {
+            let Some(status) = status else {
                 return Some(format!("waiting for {name}, whose health is unknown"));
             };
-            let api = answer.versions.control_plane.as_deref().and_then(minor);
-            let kubelet = minor(&answer.versions.kubelet);
-            let why = match kind {
+            let api = status.versions.control_plane.as_deref().and_then(minor);
+            let kubelet = minor(&status.versions.kubelet);
+            let is_kubelet_too_old = kubelet.is_some_and(|minor| minor + MAX_KUBELET_SKEW < target);
+            let has_old_pods = !status.has_passed(self.desired, Stage::Workloads);
+            let cause = match kind {
                 // It runs nothing yet, and may be waiting for this very upgrade.
-                _ if !is_control && answer.versions.release.is_none() => return None,
-                _ if answer.failed.as_ref() == Some(&self.goal.id()) => {
+                _ if !is_control && status.versions.release.is_none() => return None,
+                _ if status.failed.as_ref() == Some(&self.desired.id()) => {
                     "on which this Release has failed".into()
                 }
-                _ if let Some(trouble) = &answer.trouble => {
-                    format!("which is not healthy: {trouble}")
+                _ if let Some(health_error) = &status.health_error => {
+                    format!("which is not healthy: {health_error}")
                 }
-                Kind::ControlPlane if api.is_some_and(|api| api.abs_diff(wanted) > 1) => {
+                ChangeKind::ControlPlane if api.is_some_and(|api| api.abs_diff(target) > 1) => {
                     "whose API server is too far from this version".into()
                 }
-                Kind::ControlPlane if kubelet.is_some_and(|own| own + KUBELET_LAG < wanted) => {
-                    "whose kubelet is too old".into()
+                ChangeKind::ControlPlane if is_kubelet_too_old => "whose kubelet is too old".into(),
+                ChangeKind::Kubelet if api.is_some_and(|api| api < target) => {
+                    "whose API server must be upgraded before any kubelet".into()
                 }
-                Kind::Kubelet if api.is_some_and(|api| api < wanted) => {
-                    "whose API server goes before any kubelet".into()
-                }
-                Kind::Pods
-                    if self.own.is_control
-                        && !is_control
-                        && !answer.has_passed(self.goal, Stage::Workloads) =>
-                {
-                    "as workers go first".into()
+                ChangeKind::Pods if self.local.is_control && !is_control && has_old_pods => {
+                    "as workers are upgraded first".into()
                 }
                 _ => return None,
             };
-            Some(format!("waiting for {name}, {why}"))
+            Some(format!("waiting for {name}, {cause}"))
         })
     }
 
-    fn carry_on(&self, change: &Change) -> Action {
-        let (own, kind) = (self.own, change.kind);
-        let failure = |cause: &str| Some(change.goal.failure(kind.stage(), cause.into()));
-        let ailment = own.trouble.clone().or_else(|| self.lacking_device(change));
+    fn continue_change(&self, change: &Change) -> Action {
+        let local = self.local;
+        let kind = change.kind;
+        let is_os = kind == ChangeKind::Os;
+        let runs_old_os = local.os == change.os_before;
+        let failure = |cause: &str| Some(change.desired.failure(kind.stage(), cause.into()));
+        let unhealthy = local.health_error.clone().or_else(|| self.missing_device(change));
         match &change.phase {
             // Nothing has been touched, so there is nothing to finish.
-            Phase::Begun if change.goal != *self.goal => self.end(None),
+            Phase::Begun if change.desired != *self.desired => self.end_change(None),
             Phase::Begun => {
                 let is_alone = self.site.is_ok_and(|site| site.peers.is_empty());
+                let has_lost_lock = |site: &ObservedSite| {
+                    !matches!(site.lock, LockState::Ours | LockState::NotNeeded)
+                };
                 let first = [
                     (kind.drains() && !is_alone, Effect::Drain),
-                    (kind == Kind::Etcd, Effect::Snapshot),
+                    (kind == ChangeKind::Etcd, Effect::Snapshot),
                 ];
-                let first = first.into_iter().find(|(is_due, effect)| *is_due && !own.has(*effect));
-                match (self.obstacle(kind), first) {
-                    (Some(_), _) if own.is_overdue => self.end(None),
-                    (Some(obstacle), _) => Action::Wait(obstacle),
-                    (_, Some(_)) if let Some(cause) = own.overdue_complaint() => {
-                        self.end(failure(cause))
+                let first =
+                    first.into_iter().find(|(is_due, effect)| *is_due && !local.has_done(*effect));
+                match (self.blocker(kind), first) {
+                    (Some(_), _) if local.is_timed_out => self.end_change(None),
+                    (Some(blocker), _) => Action::Wait(blocker),
+                    (_, Some(_)) if let Some(cause) = local.timed_out_error() => {
+                        self.end_change(failure(cause))
                     }
-                    (_, Some((_, effect))) => Action::Do(effect),
-                    _ if self
-                        .site
-                        .is_ok_and(|site| !matches!(site.lock, Lock::Ours | Lock::Needless)) =>
-                    {
-                        self.end(None)
-                    }
-                    _ => self.enter(change, Phase::Applied { boots: 0, left_from: None }),
+                    (_, Some((_, effect))) => Action::Perform(effect),
+                    _ if self.site.is_ok_and(has_lost_lock) => self.end_change(None),
+                    _ => self.enter_phase(change, Phase::Applied { boots: 0, left_from: None }),
                 }
             }
-            Phase::Applied { boots, left_from }
-                if kind == Kind::Os && own.os == change.os_before =>
-            {
-                match (own.overdue_complaint(), self.obstacle(kind)) {
+            Phase::Applied { boots, left_from } if is_os && runs_old_os => {
+                let is_same_boot = left_from.as_ref() == Some(&local.boot);
+                match (local.timed_out_error(), self.blocker(kind)) {
                     (Some(cause), _) => self.revert(change, cause.into()),
-                    _ if !own.has(Effect::Stage) => Action::Do(Effect::Stage),
-                    (_, None) if left_from.as_ref() == Some(&own.boot) => {
-                        Action::Do(Effect::Reboot)
-                    }
-                    _ if *boots >= BOOTS && left_from.as_ref() != Some(&own.boot) => {
-                        self.revert(change, format!("the new OS did not start in {BOOTS} tries"))
+                    _ if !local.has_done(Effect::StageOs) => Action::Perform(Effect::StageOs),
+                    (_, None) if is_same_boot => Action::Perform(Effect::Reboot),
+                    _ if *boots >= MAX_BOOTS && !is_same_boot => {
+                        let cause = format!("the new OS did not start in {MAX_BOOTS} tries");
+                        self.revert(change, cause)
                     }
                     // The old OS runs, so this is as safe a point as before the first try.
-                    _ if change.goal != *self.goal => self.end(None),
-                    (_, Some(_)) if own.is_overdue => self.end(None),
-                    (_, Some(obstacle)) => Action::Wait(obstacle),
-                    _ => self.enter(
-                        change,
-                        Phase::Applied { boots: boots + 1, left_from: Some(own.boot.clone()) },
-                    ),
+                    _ if change.desired != *self.desired => self.end_change(None),
+                    (_, Some(_)) if local.is_timed_out => self.end_change(None),
+                    (_, Some(blocker)) => Action::Wait(blocker),
+                    _ => {
+                        let left_from = Some(local.boot.clone());
+                        self.enter_phase(change, Phase::Applied { boots: boots + 1, left_from })
+                    }
                 }
             }
-            Phase::Applied { .. }
-                if kind == Kind::Os && Some(&own.os) != change.goal.os.as_ref() =>
-            {
-                self.revert(
-                    change,
-                    format!("the new OS calls itself {}; correct the Release", own.os),
-                )
+            Phase::Applied { .. } if is_os && Some(&local.os) != change.desired.os.as_ref() => {
+                let cause =
+                    format!("the new OS reports the version {}; correct the Release", local.os);
+                self.revert(change, cause)
             }
-            Phase::Applied { .. } => match (ailment, kind) {
-                (_, Kind::Pods) if !own.has(Effect::ReplacePods) => match own.overdue_complaint() {
-                    Some(cause) => self.end(failure(cause)),
-                    None => Action::Do(Effect::ReplacePods),
-                },
-                (Some(cause), _) if own.is_overdue => self.revert(change, cause),
-                (Some(what), _) => Action::Wait(what),
-                (_, Kind::Os) if !own.has(Effect::Confirm) => match own.overdue_complaint() {
-                    Some(cause) => self.revert(change, cause.into()),
-                    None => Action::Do(Effect::Confirm),
-                },
-                _ => self.end(None),
+            Phase::Applied { .. } => match (unhealthy, kind) {
+                (_, ChangeKind::Pods) if !local.has_done(Effect::ReplacePods) => {
+                    match local.timed_out_error() {
+                        Some(cause) => self.end_change(failure(cause)),
+                        None => Action::Perform(Effect::ReplacePods),
+                    }
+                }
+                (Some(cause), _) if local.is_timed_out => self.revert(change, cause),
+                (Some(cause), _) => Action::Wait(cause),
+                (_, ChangeKind::Os) if !local.has_done(Effect::ConfirmOs) => {
+                    match local.timed_out_error() {
+                        Some(cause) => self.revert(change, cause.into()),
+                        None => Action::Perform(Effect::ConfirmOs),
+                    }
+                }
+                _ => self.end_change(None),
             },
-            Phase::Reverting { cause } => match ailment {
-                _ if own.os != change.os_before && kind == Kind::Os && !own.is_overdue => {
-                    Action::Do(Effect::FallBack)
-                }
-                Some(what) if !own.is_overdue => Action::Wait(format!("going back: {what}")),
-                _ => self.end(failure(cause)),
+            Phase::Reverting { cause } => match unhealthy {
+                _ if local.is_timed_out => self.end_change(failure(cause)),
+                _ if is_os && !runs_old_os => Action::Perform(Effect::RollBackOs),
+                Some(error) => Action::Wait(format!("rolling back: {error}")),
+                None => self.end_change(failure(cause)),
             },
         }
     }
 
-    /// A pod that comes before its device plugin is refused for good.
-    fn lacking_device(&self, change: &Change) -> Option<String> {
-        let has = |name: &String| {
-            self.site.ok().and_then(|site| site.devices.get(name).copied()).unwrap_or(0)
-        };
-        let (name, count) = change.devices.iter().find(|(name, count)| has(name) < **count)?;
-        Some(format!("it has {} of its {count} {name}", has(name)))
+    /// A pod that starts before its device plugin is rejected permanently.
+    fn missing_device(&self, change: &Change) -> Option<String> {
+        let devices = self.site.ok().map(|site| &site.devices);
+        let available = |name: &str| *devices.and_then(|found| found.get(name)).unwrap_or(&0);
+        let (name, count) = change.devices.iter().find(|(name, had)| available(name) < **had)?;
+        Some(format!("it has {} of its {count} {name}", available(name)))
     }
 
-    fn store(&self, change: Change) -> Action {
-        Action::Store(Ledger { change: Some(change), ..self.ledger.clone() }.into())
+    fn store_change(&self, change: Change) -> Action {
+        Action::Store(UpgradeState { change: Some(change), ..self.state.clone() }.into())
     }
 
     /// What the node runs changes in the same write as the phase.
-    fn enter(&self, change: &Change, phase: Phase) -> Action {
-        let (mut running, goal) = (change.before.clone(), &change.goal);
+    fn enter_phase(&self, change: &Change, phase: Phase) -> Action {
+        let mut running = change.before.clone();
+        let desired = &change.desired;
         match change.kind {
             _ if matches!(phase, Phase::Reverting { .. }) => {}
-            Kind::Etcd => running.etcd = goal.etcd.clone(),
-            Kind::Runtime => running.runtime = goal.runtime.clone(),
-            Kind::ControlPlane => running.control_plane = goal.kubernetes.clone(),
-            Kind::Kubelet | Kind::KubeletPatch => running.kubelet = goal.kubernetes.clone(),
-            Kind::Os | Kind::Pods => {}
-        }
-        Action::Store(
-            Ledger {
-                running,
-                change: Some(Change { phase, ..change.clone() }),
-                is_reconfigured: self.ledger.is_reconfigured
-                    || self.own.outdated.contains(&change.kind),
-                ..self.ledger.clone()
+            ChangeKind::Etcd => running.etcd = desired.etcd.clone(),
+            ChangeKind::Runtime => running.runtime = desired.runtime.clone(),
+            ChangeKind::ControlPlane => running.control_plane = desired.kubernetes.clone(),
+            ChangeKind::Kubelet | ChangeKind::KubeletPatch => {
+                running.kubelet = desired.kubernetes.clone()
             }
-            .into(),
-        )
+            ChangeKind::Os | ChangeKind::Pods => {}
+        }
+        let mut state = UpgradeState { running, ..self.state.clone() };
+        state.is_reconfigured |= self.local.outdated.contains(&change.kind);
+        state.change = Some(Change { phase, ..change.clone() });
+        Action::Store(state.into())
     }
 
     fn revert(&self, change: &Change, cause: String) -> Action {
-        self.enter(change, Phase::Reverting { cause })
+        self.enter_phase(change, Phase::Reverting { cause })
     }
 
-    fn end(&self, failure: Option<Failure>) -> Action {
-        let mut ledger = Ledger { change: None, ..self.ledger.clone() };
-        failure.into_iter().for_each(|failure| ledger.fail(failure));
-        Action::Store(ledger.into())
+    fn end_change(&self, failure: Option<Failure>) -> Action {
+        let mut state = UpgradeState { change: None, ..self.state.clone() };
+        failure.into_iter().for_each(|failure| state.record_failure(failure));
+        Action::Store(state.into())
     }
 }

@@ -1,20 +1,22 @@
 //! Drives the planner through seeded schedules of power cuts, lost and torn writes, partitions,
-//! lost answers and stale facts. A node's look at its site takes many ticks, as does acting on it.
+//! lost responses and stale observations. Observing a site takes many ticks, as does acting on it.
 
 use std::collections::BTreeMap;
+
+use anyhow::{Result, bail, ensure};
 
 use super::*;
 
 const STAGES: [Stage; 5] =
     [Stage::OperatingSystem, Stage::Etcd, Stage::Kubelet, Stage::Kubernetes, Stage::Workloads];
-const STORMY_TICKS: u64 = 4000;
-const ALL_TICKS: u64 = 200_000;
+const FAULTY_TICKS: u64 = 4000;
+const MAX_TICKS: u64 = 200_000;
 const DEADLINE: u64 = 900;
 
 /// SplitMix64.
-struct Dice(u64);
+struct SeededRng(u64);
 
-impl Dice {
+impl SeededRng {
     fn below(&mut self, bound: u64) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -23,378 +25,360 @@ impl Dice {
     }
 }
 
-fn goal(number: u32, attempt: u32) -> Goal {
-    let build = |version: String| Build { version, folder: number.to_string() };
-    Goal {
+fn desired(number: u32, attempt: u32) -> DesiredState {
+    let part = |version: String| InstalledPart { version, folder: number.to_string() };
+    DesiredState {
         release: number.to_string(),
         attempt,
         os: Some(number.to_string()),
         os_driver: None,
-        etcd: build("3.5.0".into()),
-        runtime: build("1.7.0".into()),
-        kubernetes: build(format!("1.{}.{number}", if number == 1 { 33 } else { 34 })),
+        etcd: part("3.5.0".into()),
+        runtime: part("1.7.0".into()),
+        kubernetes: part(format!("1.{}.{number}", if number == 1 { 33 } else { 34 })),
     }
 }
 
-#[derive(Clone)]
+fn booted(is_control: bool, boot: &str, os: String) -> ObservedNode {
+    ObservedNode { is_control, boot: boot.into(), os, ..ObservedNode::default() }
+}
+
+#[derive(Clone, Default)]
+struct OsSlots {
+    default: String,
+    other: Option<String>,
+    /// The next boot tries the other slot.
+    tries_other: bool,
+}
+
+#[derive(Clone, Default)]
 struct Machine {
-    ledger: Ledger,
-    /// The OS that boots by default, the one in the other slot, and whether the next boot tries that.
-    slots: (String, Option<String>, bool),
-    goal: Goal,
+    state: UpgradeState,
+    slots: OsSlots,
+    desired: DesiredState,
     // A power cut loses these.
-    own: Own,
+    local: ObservedNode,
     stage: usize,
     stored_at: u64,
     /// What it has seen so far of its site, and how many nodes it has asked.
-    look: Option<(Result<Site, &'static str>, usize)>,
+    observation: Option<(Result<ObservedSite, &'static str>, usize)>,
     off_until: u64,
     starting_until: u64,
-    cut_off_until: u64,
+    partitioned_until: u64,
     /// The upgrade, and no accident, is why it is down.
-    is_disturbed: bool,
+    is_disrupted: bool,
     is_cordoned: bool,
     pods: String,
-    looked_at: u64,
-    fell_at: u64,
+    observed_at: u64,
+    crashed_at: u64,
 }
 
 struct World {
-    dice: Dice,
+    rng: SeededRng,
     now: u64,
     machines: Vec<Machine>,
     lock: Option<usize>,
     has_lock: bool,
     /// What Release 2 breaks, if anything.
-    broken: Option<Kind>,
-    orders: Goal,
+    broken: Option<ChangeKind>,
+    desired: DesiredState,
 }
 
 impl World {
     fn new(seed: u64, has_lock: bool) -> Self {
-        let (mut dice, old) = (Dice(seed), goal(1, 0));
-        let (controls, workers) = [(3, 0), (3, 2), (1, 2), (1, 0)][dice.below(4) as usize];
-        let machine = |at| Machine {
-            ledger: Ledger {
-                running: old.running(),
-                finished: vec![old.release.clone()],
-                ..Ledger::default()
-            },
-            slots: ("1".into(), None, false),
-            goal: old.clone(),
-            own: Own { is_control: at < controls, os: "1".into(), ..Own::default() },
+        let mut rng = SeededRng(seed);
+        let old = desired(1, 0);
+        let finished = vec![old.release.clone()];
+        let state = UpgradeState { running: old.running(), finished, ..UpgradeState::default() };
+        let (controls, workers) = [(3, 0), (3, 2), (1, 2), (1, 0)][rng.below(4) as usize];
+        let machine = |node| Machine {
+            state: state.clone(),
+            slots: OsSlots { default: "1".into(), ..OsSlots::default() },
+            desired: old.clone(),
+            local: booted(node < controls, "", "1".into()),
             stage: STAGES.len(),
-            stored_at: 0,
-            look: None,
-            off_until: 0,
-            starting_until: 0,
-            cut_off_until: 0,
-            is_disturbed: false,
-            is_cordoned: false,
             pods: "1".into(),
-            looked_at: 0,
-            fell_at: 0,
+            ..Machine::default()
         };
-        let kinds = [Kind::Os, Kind::Etcd, Kind::ControlPlane, Kind::Kubelet];
-        let broken = kinds.get(dice.below(12) as usize).copied();
-        Self {
-            dice,
-            now: 0,
-            machines: (0..controls + workers).map(machine).collect(),
-            lock: None,
-            has_lock,
-            broken,
-            orders: goal(2, 0),
-        }
+        let kinds =
+            [ChangeKind::Os, ChangeKind::Etcd, ChangeKind::ControlPlane, ChangeKind::Kubelet];
+        let broken = kinds.get(rng.below(12) as usize).copied();
+        let machines = (0..controls + workers).map(machine).collect();
+        Self { rng, now: 0, machines, lock: None, has_lock, broken, desired: desired(2, 0) }
     }
 
-    fn is_stormy(&self) -> bool {
-        self.now < STORMY_TICKS
+    fn inject_fault(&mut self, one_in: u64) -> bool {
+        self.now < FAULTY_TICKS && self.rng.below(one_in) == 0
     }
 
-    fn strikes(&mut self, one_in: u64) -> bool {
-        self.is_stormy() && self.dice.below(one_in) == 0
-    }
-
-    fn runs(&self, at: usize) -> bool {
-        let Machine { ledger: Ledger { running, .. }, own, starting_until, .. } =
-            &self.machines[at];
+    fn is_running(&self, node: usize) -> bool {
+        let Machine { state: UpgradeState { running, .. }, local, starting_until, .. } =
+            &self.machines[node];
         let part = match self.broken {
-            Some(Kind::Os) => &own.os,
-            Some(Kind::Etcd) => &running.etcd.folder,
-            Some(Kind::ControlPlane) => &running.control_plane.folder,
+            Some(ChangeKind::Os) => &local.os,
+            Some(ChangeKind::Etcd) => &running.etcd.folder,
+            Some(ChangeKind::ControlPlane) => &running.control_plane.folder,
             Some(_) => &running.kubelet.folder,
             None => "",
         };
         self.now >= *starting_until && part != "2"
     }
 
-    fn is_linked(&self, at: usize) -> bool {
-        self.now >= self.machines[at].cut_off_until.max(self.machines[at].off_until)
+    fn is_connected(&self, node: usize) -> bool {
+        self.now >= self.machines[node].partitioned_until.max(self.machines[node].off_until)
     }
 
     fn controls(&self) -> impl Iterator<Item = usize> + use<> {
-        0..self.machines.iter().filter(|machine| machine.own.is_control).count()
+        0..self.machines.iter().filter(|machine| machine.local.is_control).count()
     }
 
     fn has_quorum(&self) -> bool {
-        2 * self.controls().filter(|at| self.runs(*at) && self.is_linked(*at)).count()
-            > self.controls().count()
+        let is_up = |node: &usize| self.is_running(*node) && self.is_connected(*node);
+        2 * self.controls().filter(is_up).count() > self.controls().count()
     }
 
-    fn reaches_api(&self, at: usize) -> bool {
-        self.is_linked(at) && self.has_quorum()
+    fn reaches_api(&self, node: usize) -> bool {
+        self.is_connected(node) && self.has_quorum()
     }
 
-    fn trouble(&self, at: usize) -> Option<String> {
-        (!self.runs(at) || !(self.machines.len() == 1 || self.reaches_api(at)))
+    fn health_error(&self, node: usize) -> Option<String> {
+        (!self.is_running(node) || !(self.machines.len() == 1 || self.reaches_api(node)))
             .then(|| "it is not up".into())
     }
 
-    fn answer(&self, at: usize) -> Answer {
-        let Machine { ledger, own, goal, stage, .. } = &self.machines[at];
-        Answer {
-            versions: ledger.versions(own.is_control, own.os.clone()),
-            trouble: self.trouble(at),
-            release: goal.release.clone(),
+    fn peer_status(&self, node: usize) -> PeerStatus {
+        let Machine { state, local, desired, stage, .. } = &self.machines[node];
+        PeerStatus {
+            versions: state.versions(local.is_control, local.os.clone()),
+            health_error: self.health_error(node),
+            release: desired.release.clone(),
             passed: STAGES[..*stage].into(),
-            failed: ledger.failure_of(goal).map(|failure| failure.of.clone()),
-            ..Answer::default()
+            failed: state.failure_for(desired).map(|failure| failure.of.clone()),
+            ..PeerStatus::default()
         }
     }
 
-    fn boot(&mut self, at: usize) {
-        let (off, now, machine) = (20 + self.dice.below(100), self.now, &mut self.machines[at]);
-        let tried = std::mem::take(&mut machine.slots.2).then(|| machine.slots.1.clone()).flatten();
-        let os = tried.unwrap_or_else(|| machine.slots.0.clone());
-        machine.own =
-            Own { is_control: machine.own.is_control, boot: now.to_string(), os, ..Own::default() };
+    fn boot(&mut self, node: usize) {
+        let off = 20 + self.rng.below(100);
+        let now = self.now;
+        let machine = &mut self.machines[node];
+        let slots = &mut machine.slots;
+        let tried = slots.other.clone().filter(|_| slots.tries_other);
+        let os = tried.unwrap_or_else(|| slots.default.clone());
+        slots.tries_other = false;
+        machine.local = booted(machine.local.is_control, &now.to_string(), os);
         (machine.off_until, machine.starting_until, machine.stored_at) =
             (now + off, now + off + 30, now + off);
-        (machine.look, machine.stage) =
-            (None, if machine.stage == STAGES.len() { machine.stage } else { 0 });
+        machine.observation = None;
+        machine.stage = if machine.stage == STAGES.len() { machine.stage } else { 0 };
     }
 
-    fn cut_power(&mut self, at: usize) {
-        self.machines[at].fell_at = self.now;
-        self.boot(at);
+    fn cut_power(&mut self, node: usize) {
+        self.machines[node].crashed_at = self.now;
+        self.boot(node);
     }
 
-    /// Takes the node down on purpose. Whoever else is down must have fallen since it looked.
-    fn disturb(&mut self, at: usize) -> Result<(), String> {
-        let looked_at = self.machines[at].looked_at;
-        let others = (0..self.machines.len()).filter(|other| *other != at);
-        for other in others.filter(|other| !self.runs(*other)) {
-            if self.machines[other].is_disturbed || self.machines[other].fell_at < looked_at {
-                return Err(format!(
-                    "{at} went down while {other} was down, which risks the quorum"
-                ));
+    /// Takes the node down on purpose. Any other that is down must have crashed since it was
+    /// observed.
+    fn disrupt(&mut self, node: usize) -> Result<()> {
+        let observed_at = self.machines[node].observed_at;
+        let others = (0..self.machines.len()).filter(|other| *other != node);
+        for other in others.filter(|other| !self.is_running(*other)) {
+            if self.machines[other].is_disrupted || self.machines[other].crashed_at < observed_at {
+                bail!("{node} went down while {other} was down, which risks the quorum");
             }
         }
-        self.machines[at].is_disturbed = true;
+        self.machines[node].is_disrupted = true;
         Ok(())
     }
 
-    fn perform(&mut self, at: usize, effect: Effect) -> Result<Result<(), String>, String> {
+    /// Gives the effect's own error, if any. It fails only when an invariant is broken.
+    fn perform(&mut self, node: usize, effect: Effect) -> Result<Option<String>> {
         use Effect::*;
         let needs_api = matches!(effect, Lock | Unlock | Drain | Uncordon | ReplacePods);
-        if (needs_api && !self.reaches_api(at)) || self.strikes(15) {
-            return Ok(Err("no answer".into()));
+        if (needs_api && !self.reaches_api(node)) || self.inject_fault(15) {
+            return Ok(Some("no answer".into()));
         }
-        let is_torn = self.strikes(10);
-        let machine = &mut self.machines[at];
-        let wanted =
-            machine.ledger.change.as_ref().map_or(&machine.goal, |change| &change.goal).clone();
+        let is_torn = self.inject_fault(10);
+        let machine = &mut self.machines[node];
+        let change = machine.state.change.as_ref();
+        let desired_os = change.map_or(&machine.desired, |change| &change.desired).os.clone();
         match effect {
-            Lock => self.lock = self.lock.or(Some(at)),
-            Unlock => drop(self.lock.take_if(|holder| *holder == at)),
+            Lock => self.lock = self.lock.or(Some(node)),
+            Unlock => drop(self.lock.take_if(|holder| *holder == node)),
             Drain | Uncordon => machine.is_cordoned = effect == Drain,
             Snapshot => {}
-            ReplacePods => machine.pods = machine.goal.release.clone(),
-            Stage if machine.own.os != machine.slots.0 => {
-                return Err(format!("{at} wrote over the slot that it runs from"));
+            ReplacePods => machine.pods = machine.desired.release.clone(),
+            StageOs if machine.local.os != machine.slots.default => {
+                bail!("{node} wrote over the slot that it runs from");
             }
-            Stage if is_torn => {
-                machine.slots.1 = Some("torn".into());
-                self.cut_power(at);
-                return Ok(Err("the power went".into()));
+            StageOs if is_torn => {
+                machine.slots.other = Some("torn".into());
+                self.cut_power(node);
+                return Ok(Some("the power went".into()));
             }
-            Stage => machine.slots.1 = wanted.os,
-            Confirm => machine.slots.0 = machine.own.os.clone(),
-            Reboot if machine.slots.1 != wanted.os => {
-                return Err(format!("{at} booted a slot that was not staged whole"));
+            StageOs => machine.slots.other = desired_os,
+            ConfirmOs => machine.slots.default = machine.local.os.clone(),
+            Reboot if machine.slots.other != desired_os => {
+                bail!("{node} booted a slot that was not staged whole");
             }
-            Reboot | FallBack => {
-                machine.slots.2 = effect == Reboot;
-                if let Some(change) = machine.ledger.change.as_ref().filter(|_| effect == FallBack)
-                {
-                    machine.slots.0 = change.os_before.clone();
+            Reboot | RollBackOs => {
+                machine.slots.tries_other = effect == Reboot;
+                if let Some(change) = change.filter(|_| effect == RollBackOs) {
+                    machine.slots.default = change.os_before.clone();
                 } else {
-                    self.disturb(at)?;
+                    self.disrupt(node)?;
                 }
-                self.boot(at);
+                self.boot(node);
             }
         }
         // It was done, and the answer was lost.
-        Ok(if needs_api && self.strikes(15) { Err("no answer".into()) } else { Ok(()) })
+        Ok((needs_api && self.inject_fault(15)).then(|| "no answer".into()))
     }
 
     /// The lock is read first, and then one node is asked in each turn. True once all have been.
-    fn look(&mut self, at: usize) -> bool {
+    fn observe(&mut self, node: usize) -> bool {
         let count = self.machines.len();
-        let (mut site, asked) = self.machines[at].look.take().unwrap_or_else(|| {
-            let (machine, devices) = (&self.machines[at], BTreeMap::new());
+        let (mut site, asked) = self.machines[node].observation.take().unwrap_or_else(|| {
+            let machine = &self.machines[node];
             let lock = match self.lock {
-                _ if count == 1 || !self.has_lock => Lock::Needless,
-                Some(holder) if holder == at => Lock::Ours,
-                Some(holder) => Lock::Theirs(holder.to_string()),
-                None => Lock::Free,
+                _ if count == 1 || !self.has_lock => LockState::NotNeeded,
+                Some(holder) if holder == node => LockState::Ours,
+                Some(holder) => LockState::Theirs(holder.to_string()),
+                None => LockState::Free,
             };
-            let has_old_pods = count > 1 && machine.pods != machine.goal.release;
-            let site = Site {
-                lock,
-                is_cordoned: machine.is_cordoned,
-                has_old_pods,
-                devices,
-                peers: Vec::new(),
-            };
-            let site = Some(site).filter(|_| count == 1 || self.reaches_api(at)).ok_or("no API");
-            self.machines[at].looked_at = self.now;
+            let has_old_pods = count > 1 && machine.pods != machine.desired.release;
+            let is_cordoned = machine.is_cordoned;
+            let site = ObservedSite { lock, is_cordoned, has_old_pods, ..ObservedSite::default() };
+            let site = Some(site).filter(|_| count == 1 || self.reaches_api(node)).ok_or("no API");
+            self.machines[node].observed_at = self.now;
             (site, 0)
         });
         if let Ok(site) = &mut site
             && asked < count
-            && asked != at
+            && asked != node
         {
-            let answer = (self.is_linked(at) && self.is_linked(asked)).then(|| self.answer(asked));
-            site.peers.push(Peer {
-                name: asked.to_string(),
-                is_control: self.machines[asked].own.is_control,
-                answer,
-            });
+            let status = (self.is_connected(node) && self.is_connected(asked))
+                .then(|| self.peer_status(asked));
+            let is_control = self.machines[asked].local.is_control;
+            site.peers.push(ObservedPeer { name: asked.to_string(), is_control, status });
         }
-        self.machines[at].look = Some((site, asked + 1));
+        self.machines[node].observation = Some((site, asked + 1));
         asked >= count
     }
 
-    fn turn(&mut self, at: usize) -> Result<(), String> {
-        if self.machines[at].goal != self.orders && self.dice.below(20) == 0 {
-            let machine = &mut self.machines[at];
-            (machine.goal, machine.stage, machine.look, machine.stored_at) =
-                (self.orders.clone(), 0, None, self.now);
-            machine.own.note_stored(&Ledger::default());
+    fn step(&mut self, node: usize) -> Result<()> {
+        if self.machines[node].desired != self.desired && self.rng.below(20) == 0 {
+            let machine = &mut self.machines[node];
+            machine.desired = self.desired.clone();
+            (machine.stage, machine.observation, machine.stored_at) = (0, None, self.now);
+            machine.local.record_upgrade_state(&UpgradeState::default());
         }
-        if self.machines[at].stage == STAGES.len() || !self.look(at) {
+        if self.machines[node].stage == STAGES.len() || !self.observe(node) {
             return Ok(());
         }
-        let (trouble, machine) = (self.trouble(at), &mut self.machines[at]);
-        (machine.own.trouble, machine.own.is_overdue) =
-            (trouble, self.now - machine.stored_at > DEADLINE);
-        let site = machine.look.take().map_or(Err("no look"), |(site, _)| site);
+        let health_error = self.health_error(node);
+        let machine = &mut self.machines[node];
+        machine.local.health_error = health_error;
+        machine.local.is_timed_out = self.now - machine.stored_at > DEADLINE;
+        let site = machine.observation.take().map_or(Err("not observed"), |(site, _)| site);
         let planner = Planner {
-            ledger: &machine.ledger,
-            goal: &machine.goal,
-            own: &machine.own,
-            site: site.as_ref().map_err(|why| *why),
+            state: &machine.state,
+            desired: &machine.desired,
+            local: &machine.local,
+            site: site.as_ref().map_err(|cause| *cause),
         };
-        match planner.next(Some(STAGES[machine.stage])) {
-            Action::Pass => (machine.stage, machine.stored_at) = (machine.stage + 1, self.now),
+        match planner.plan(Some(STAGES[machine.stage])) {
+            Action::Done => (machine.stage, machine.stored_at) = (machine.stage + 1, self.now),
             Action::Stop | Action::Wait(_) | Action::Queue(_) => {}
-            Action::Do(effect) => {
-                let (boot, outcome) = (machine.own.boot.clone(), self.perform(at, effect)?);
-                if self.machines[at].own.boot == boot {
-                    self.machines[at].own.note(effect, outcome);
+            Action::Perform(effect) => {
+                let boot = machine.local.boot.clone();
+                let outcome = self.perform(node, effect)?;
+                if self.machines[node].local.boot == boot {
+                    self.machines[node].local.record_effect(effect, outcome);
                 }
             }
-            Action::Store(ledger) => {
-                let (is_cut, is_lost) = (self.strikes(25), self.dice.below(2) == 0);
+            Action::Store(state) => {
+                let is_cut = self.inject_fault(25);
+                let is_lost = self.rng.below(2) == 0;
                 // A torn file is never renamed into place, and a rename that is not synced may be lost.
                 if !(is_cut && is_lost) {
-                    let is_back = ledger
-                        .change
-                        .as_ref()
-                        .is_some_and(|change| matches!(change.phase, Phase::Reverting { .. }));
-                    let restarts = ledger.running != self.machines[at].ledger.running;
-                    if restarts && !is_back {
-                        self.disturb(at)?;
+                    let phase = state.change.as_ref().map(|change| &change.phase);
+                    let is_reverting = matches!(phase, Some(Phase::Reverting { .. }));
+                    let restarts = state.running != self.machines[node].state.running;
+                    if restarts && !is_reverting {
+                        self.disrupt(node)?;
                     }
-                    let machine = &mut self.machines[at];
+                    let machine = &mut self.machines[node];
                     machine.starting_until =
                         machine.starting_until.max(if restarts { self.now + 40 } else { 0 });
-                    machine.own.note_stored(&ledger);
-                    (machine.ledger, machine.stored_at) = (*ledger, self.now);
+                    machine.local.record_upgrade_state(&state);
+                    (machine.state, machine.stored_at) = (*state, self.now);
                 }
                 if is_cut {
-                    self.cut_power(at);
+                    self.cut_power(node);
                 }
             }
         }
         Ok(())
     }
 
-    fn check(&self) -> Result<(), String> {
-        let is_changing = |machine: &&Machine| {
-            machine.ledger.change.as_ref().is_some_and(|change| change.phase != Phase::Begun)
-        };
-        if self.machines.iter().filter(is_changing).count() > 1 {
-            return Err("two nodes act as the holder of the lock".into());
+    fn check(&self) -> Result<()> {
+        let changing = self.machines.iter().filter_map(|machine| machine.state.applied_change());
+        ensure!(changing.count() <= 1, "two nodes act as the holder of the lock");
+        let running = |node: usize| &self.machines[node].state.running;
+        let apis = self.controls().map(|node| minor(&running(node).control_plane.version));
+        let oldest_api = apis.min().flatten();
+        for node in 0..self.machines.len() {
+            let kubelet = minor(&running(node).kubelet.version);
+            ensure!(kubelet <= oldest_api, "the kubelet of {node} is newer than an API server");
         }
-        let minors = |build: fn(&Running) -> &Build, at: usize| {
-            minor(&build(&self.machines[at].ledger.running).version)
-        };
-        let oldest_api =
-            self.controls().map(|at| minors(|running| &running.control_plane, at)).min().flatten();
-        match (0..self.machines.len())
-            .find(|at| minors(|running| &running.kubelet, *at) > oldest_api)
-        {
-            Some(at) => Err(format!("the kubelet of {at} is newer than an API server")),
-            None => Ok(()),
-        }
+        Ok(())
     }
 
-    fn run(mut self) -> Result<(), String> {
+    fn run(mut self) -> Result<()> {
         let count = self.machines.len();
-        while self.now < ALL_TICKS {
+        while self.now < MAX_TICKS {
             self.now += 1;
-            let at = self.dice.below(count as u64) as usize;
-            if self.strikes(600) {
-                self.cut_power(at);
-            } else if self.strikes(600) && count > 1 {
-                self.machines[at].cut_off_until = self.now + self.dice.below(400);
-            } else if self.now >= self.machines[at].off_until {
-                self.machines[at].is_disturbed &= !self.runs(at);
-                self.turn(at)?;
+            let node = self.rng.below(count as u64) as usize;
+            if self.inject_fault(600) {
+                self.cut_power(node);
+            } else if self.inject_fault(600) && count > 1 {
+                self.machines[node].partitioned_until = self.now + self.rng.below(400);
+            } else if self.now >= self.machines[node].off_until {
+                self.machines[node].is_disrupted &= !self.is_running(node);
+                self.step(node)?;
                 self.check()?;
             }
-            let is_tidy = self.lock.is_none()
-                && self.machines.iter().all(|m| m.ledger.change.is_none() && !m.is_cordoned);
-            if self.machines.iter().all(|m| m.goal == self.orders && m.stage == STAGES.len()) {
-                let is_there = |m: &Machine| {
-                    let expected = self.orders.running();
-                    Some(&m.slots.0) == self.orders.os.as_ref()
-                        && m.ledger.running.kubelet == expected.kubelet
-                        && (!m.own.is_control || m.ledger.running == expected)
+            let machines = || self.machines.iter();
+            let is_busy = |machine: &Machine| machine.state.change.is_some() || machine.is_cordoned;
+            let is_idle = self.lock.is_none() && !machines().any(is_busy);
+            let is_finished = |machine: &Machine| machine.stage == STAGES.len();
+            if machines().all(|machine| machine.desired == self.desired && is_finished(machine)) {
+                let is_upgraded = |machine: &Machine| {
+                    let expected = self.desired.running();
+                    Some(&machine.slots.default) == self.desired.os.as_ref()
+                        && machine.state.running.kubelet == expected.kubelet
+                        && (!machine.local.is_control || machine.state.running == expected)
                 };
-                return (is_tidy && self.machines.iter().all(is_there))
-                    .then_some(())
-                    .ok_or("it finished short of its Release".into());
+                let is_done = is_idle && machines().all(is_upgraded);
+                ensure!(is_done, "it finished short of its Release");
+                return Ok(());
             }
-            // Someone sees a failure, once the site has come to rest, and tries again or sends a fix.
-            if is_tidy
-                && (0..count).all(|at| self.runs(at))
-                && self.machines.iter().any(|m| m.ledger.failure_of(&self.orders).is_some())
+            // Once the site is idle, a user sees the failure, and retries or sends a fix.
+            let has_failed = |machine: &Machine| machine.state.failure_for(&self.desired).is_some();
+            if is_idle && machines().any(has_failed) && (0..count).all(|node| self.is_running(node))
             {
-                self.orders =
-                    goal(if self.broken.is_some() { 3 } else { 2 }, self.orders.attempt + 1);
+                let number = if self.broken.is_some() { 3 } else { 2 };
+                self.desired = desired(number, self.desired.attempt + 1);
             }
         }
-        Err("it never ended".into())
+        bail!("it never ended")
     }
 }
 
 fn run(seeds: std::ops::Range<u64>) {
     for seed in seeds {
-        assert_eq!(World::new(seed, true).run(), Ok(()), "seed {seed}");
+        World::new(seed, true).run().unwrap_or_else(|error| panic!("seed {seed}: {error}"));
     }
 }
 
@@ -403,15 +387,18 @@ fn some_schedules_end_safely() {
     run(0..200);
 }
 
-#[test]
-#[ignore = "long; .ci/upgrades runs it"]
-fn ten_thousand_schedules_end_safely() {
-    run(0..10_000);
+mod long {
+    #[test]
+    #[ignore = "long; .ci/upgrades runs it"]
+    fn ten_thousand_schedules_end_safely() {
+        super::run(0..10_000);
+    }
 }
 
 #[test]
 fn without_the_lock_two_nodes_go_down_together() {
-    let faults: Vec<_> = (0..40).filter_map(|seed| World::new(seed, false).run().err()).collect();
+    let fault = |seed| Some(World::new(seed, false).run().err()?.to_string());
+    let faults: Vec<_> = (0..40).filter_map(fault).collect();
     assert!(
         faults.len() >= 10
             && faults.iter().all(|fault| fault.contains("lock") || fault.contains("quorum")),
@@ -421,86 +408,76 @@ fn without_the_lock_two_nodes_go_down_together() {
 
 #[test]
 fn neither_of_two_control_nodes_goes_down() {
-    let mut world = (0..)
-        .map(|seed| World::new(seed, true))
-        .find(|world| world.controls().count() == 3)
-        .unwrap();
+    let mut worlds = (0..).map(|seed| World::new(seed, true));
+    let mut world = worlds.find(|world| world.controls().count() == 3).unwrap();
     world.machines.truncate(2);
-    let (Machine { ledger, own, .. }, answer) = (&world.machines[0], Some(world.answer(1)));
-    let peers = vec![Peer { name: "1".into(), is_control: true, answer }];
-    let site = Site {
-        lock: Lock::Free,
-        is_cordoned: false,
-        has_old_pods: false,
-        devices: BTreeMap::new(),
-        peers,
-    };
-    let next =
-        Planner { ledger, goal: &world.orders, own, site: Ok(&site) }.next(Some(Stage::Etcd));
-    assert!(matches!(&next, Action::Wait(why) if why.contains("quorum")), "{next:?}");
+    let Machine { state, local, .. } = &world.machines[0];
+    let status = Some(world.peer_status(1));
+    let peers = vec![ObservedPeer { name: "1".into(), is_control: true, status }];
+    let site = ObservedSite { peers, ..ObservedSite::default() };
+    let action =
+        Planner { state, desired: &world.desired, local, site: Ok(&site) }.plan(Some(Stage::Etcd));
+    assert!(matches!(&action, Action::Wait(cause) if cause.contains("quorum")), "{action:?}");
 }
 
 #[test]
 fn a_change_waits_for_the_nodes_devices() {
-    let (goal, had) = (goal(2, 0), BTreeMap::from([("example.com/vf".to_owned(), 8)]));
+    let desired = desired(2, 0);
+    let had = BTreeMap::from([("example.com/vf".to_owned(), 8)]);
     let phase = Phase::Applied { boots: 0, left_from: None };
     let change = Change {
-        kind: Kind::Kubelet,
-        goal: goal.clone(),
-        before: Running::default(),
+        kind: ChangeKind::Kubelet,
+        desired: desired.clone(),
+        before: RunningParts::default(),
         os_before: String::new(),
         devices: had.clone(),
         phase,
     };
-    let ledger = Ledger { change: Some(change), ..Ledger::default() };
-    let next = |devices| {
-        let site = Site {
-            lock: Lock::Ours,
-            is_cordoned: true,
-            has_old_pods: false,
-            devices,
-            peers: Vec::new(),
-        };
-        Planner { ledger: &ledger, goal: &goal, own: &Own::default(), site: Ok(&site) }.next(None)
+    let state = UpgradeState { change: Some(change), ..UpgradeState::default() };
+    let plan = |devices| {
+        let lock = LockState::Ours;
+        let site = ObservedSite { lock, is_cordoned: true, devices, ..ObservedSite::default() };
+        let local = &ObservedNode::default();
+        Planner { state: &state, desired: &desired, local, site: Ok(&site) }.plan(None)
     };
-    assert_eq!(next(BTreeMap::new()), Action::Wait("it has 0 of its 8 example.com/vf".into()));
-    assert_eq!(next(had), Action::Store(Ledger::default().into()));
+    assert_eq!(plan(BTreeMap::new()), Action::Wait("it has 0 of its 8 example.com/vf".into()));
+    assert_eq!(plan(had), Action::Store(UpgradeState::default().into()));
 }
 
 #[test]
-fn a_new_configuration_is_a_change_under_the_lock_with_a_way_back() {
-    let goal = goal(2, 0);
-    let mut ledger = Ledger { running: goal.running(), ..Ledger::default() };
-    let mut own = Own {
+fn a_new_configuration_is_a_change_under_the_lock_that_can_be_reverted() {
+    let desired = desired(2, 0);
+    let mut state = UpgradeState { running: desired.running(), ..UpgradeState::default() };
+    let mut local = ObservedNode {
         is_control: true,
-        outdated: [Kind::Etcd].into(),
+        outdated: [ChangeKind::Etcd].into(),
         done: [Effect::Snapshot].into(),
-        ..Own::default()
+        ..ObservedNode::default()
     };
-    let next = |ledger: &Ledger, own: &Own, lock, trouble: Option<&str>| {
-        let answer = Answer { trouble: trouble.map(String::from), ..Answer::default() };
-        let peers = vec![Peer { name: "peer".into(), is_control: true, answer: Some(answer) }; 2];
-        let site =
-            Site { lock, is_cordoned: false, has_old_pods: false, devices: BTreeMap::new(), peers };
-        Planner { ledger, goal: &goal, own, site: Ok(&site) }.next(Some(Stage::Etcd))
+    let plan = |state: &UpgradeState, local: &ObservedNode, lock, health_error: Option<&str>| {
+        let health_error = health_error.map(String::from);
+        let status = Some(PeerStatus { health_error, ..PeerStatus::default() });
+        let peers = vec![ObservedPeer { name: "peer".into(), is_control: true, status }; 2];
+        let site = ObservedSite { lock, peers, ..ObservedSite::default() };
+        Planner { state, desired: &desired, local, site: Ok(&site) }.plan(Some(Stage::Etcd))
     };
-    assert_eq!(
-        next(&ledger, &Own { outdated: [Kind::Runtime].into(), ..own.clone() }, Lock::Free, None),
-        Action::Pass
-    );
-    assert!(matches!(next(&ledger, &own, Lock::Theirs("peer".into()), None), Action::Queue(_)));
-    assert!(matches!(next(&ledger, &own, Lock::Free, Some("down")), Action::Wait(_)));
-    assert_eq!(next(&ledger, &own, Lock::Free, None), Action::Do(Effect::Lock));
+    let other_kind = ObservedNode { outdated: [ChangeKind::Runtime].into(), ..local.clone() };
+    assert_eq!(plan(&state, &other_kind, LockState::Free, None), Action::Done);
+    let theirs = LockState::Theirs("peer".into());
+    assert!(matches!(plan(&state, &local, theirs, None), Action::Queue(_)));
+    assert!(matches!(plan(&state, &local, LockState::Free, Some("down")), Action::Wait(_)));
+    assert_eq!(plan(&state, &local, LockState::Free, None), Action::Perform(Effect::Lock));
 
-    (own.trouble, own.is_overdue) = (Some("its etcd is not running".into()), true);
+    local.health_error = Some("its etcd is not running".into());
+    local.is_timed_out = true;
     let mut phases = Vec::new();
-    while let Action::Store(stored) = next(&ledger, &own, Lock::Ours, None) {
-        ledger = *stored;
-        phases.extend(ledger.change.as_ref().map(|change| change.phase.clone()));
+    while let Action::Store(stored) = plan(&state, &local, LockState::Ours, None) {
+        state = *stored;
+        phases.extend(state.change.as_ref().map(|change| change.phase.clone()));
     }
     assert!(
         matches!(phases[..], [Phase::Begun, Phase::Applied { .. }, Phase::Reverting { .. }]),
         "{phases:?}"
     );
-    assert!(ledger.is_reconfigured && ledger.failure_of(&goal).is_some());
+    assert!(state.is_reconfigured && state.failure_for(&desired).is_some());
 }

@@ -1,4 +1,4 @@
-//! What the planner reads, and what it answers.
+//! The planner's inputs and outputs. The names of stored fields must not change.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,32 +6,32 @@ use farside_api::site::Stage;
 use farside_api::upgrade::Versions;
 use serde::{Deserialize, Serialize};
 
-const FAILURES_KEPT: usize = 20;
+const MAX_FAILURES: usize = 20;
 
-/// A part of a Release, as it lies on the node.
+/// A part of a Release, and the folder in which it is installed.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Build {
+pub(crate) struct InstalledPart {
     pub version: String,
     pub folder: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Running {
-    pub etcd: Build,
-    pub runtime: Build,
-    pub control_plane: Build,
-    pub kubelet: Build,
+pub(crate) struct RunningParts {
+    pub etcd: InstalledPart,
+    pub runtime: InstalledPart,
+    pub control_plane: InstalledPart,
+    pub kubelet: InstalledPart,
 }
 
-/// The node's own record, in one file, so that it is never half changed.
+/// The node's upgrade state. It is one file, so that it is never half changed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Ledger {
-    pub running: Running,
+pub(crate) struct UpgradeState {
+    pub running: RunningParts,
     pub change: Option<Change>,
     /// When it last rebooted for an upgrade.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub rebooted_at: Option<jiff::Timestamp>,
     /// The Releases that it has finished, the latest last.
     pub finished: Vec<String>,
@@ -41,53 +41,56 @@ pub(crate) struct Ledger {
     /// Some program has been given a configuration that an earlier agent would not give it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_reconfigured: bool,
-    /// The last order to restore etcd that it has carried out.
+    /// The id of the last etcd restore that it has handled.
     pub restored: Option<String>,
-    /// Why it could not, and left etcd as it was.
+    /// Why that restore failed, leaving etcd as it was.
     pub restore_failure: Option<String>,
 }
 
-impl Ledger {
-    pub fn failure_of(&self, goal: &Goal) -> Option<&Failure> {
-        self.failures.iter().find(|failure| failure.of == goal.id())
+impl UpgradeState {
+    /// The change in progress, once it has touched the node.
+    pub fn applied_change(&self) -> Option<&Change> {
+        self.change.as_ref().filter(|change| change.phase != Phase::Begun)
     }
 
-    pub fn fail(&mut self, failure: Failure) {
+    pub fn failure_for(&self, desired: &DesiredState) -> Option<&Failure> {
+        self.failures.iter().find(|failure| failure.of == desired.id())
+    }
+
+    pub fn record_failure(&mut self, failure: Failure) {
         self.failures.insert(0, failure);
-        self.failures.truncate(FAILURES_KEPT);
+        self.failures.truncate(MAX_FAILURES);
     }
 
     pub fn versions(&self, is_control: bool, os: String) -> Versions {
-        let Running { etcd, control_plane, kubelet, .. } = &self.running;
-        let [etcd, control_plane] =
-            [etcd, control_plane].map(|build| is_control.then(|| build.version.clone()));
+        let RunningParts { etcd, control_plane, kubelet, .. } = &self.running;
         Versions {
             release: self.finished.last().cloned(),
             os,
-            etcd,
-            control_plane,
+            etcd: is_control.then(|| etcd.version.clone()),
+            control_plane: is_control.then(|| control_plane.version.clone()),
             kubelet: kubelet.version.clone(),
         }
     }
 }
 
-/// A Release, and which try at it.
-pub(crate) type GoalId = (String, u32);
+/// A Release's name, and the number of the attempt.
+pub(crate) type AttemptId = (String, u32);
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Goal {
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct DesiredState {
     pub release: String,
     pub attempt: u32,
     /// The version to boot, if the Release brings an OS.
     pub os: Option<String>,
     pub os_driver: Option<farside_api::release::OsDriver>,
-    pub etcd: Build,
-    pub runtime: Build,
-    pub kubernetes: Build,
+    pub etcd: InstalledPart,
+    pub runtime: InstalledPart,
+    pub kubernetes: InstalledPart,
 }
 
-impl Goal {
-    pub fn id(&self) -> GoalId {
+impl DesiredState {
+    pub fn id(&self) -> AttemptId {
         (self.release.clone(), self.attempt)
     }
 
@@ -95,16 +98,17 @@ impl Goal {
         Failure { of: self.id(), stage, cause }
     }
 
-    pub fn running(&self) -> Running {
+    pub fn running(&self) -> RunningParts {
         let [etcd, runtime, control_plane, kubelet] =
-            [&self.etcd, &self.runtime, &self.kubernetes, &self.kubernetes].map(Build::clone);
-        Running { etcd, runtime, control_plane, kubelet }
+            [&self.etcd, &self.runtime, &self.kubernetes, &self.kubernetes]
+                .map(InstalledPart::clone);
+        RunningParts { etcd, runtime, control_plane, kubelet }
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Failure {
-    pub of: GoalId,
+    pub of: AttemptId,
     pub stage: Stage,
     pub cause: String,
 }
@@ -112,9 +116,10 @@ pub(crate) struct Failure {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Change {
-    pub kind: Kind,
-    pub goal: Goal,
-    pub before: Running,
+    pub kind: ChangeKind,
+    #[serde(rename = "goal")]
+    pub desired: DesiredState,
+    pub before: RunningParts,
     pub os_before: String,
     /// The device resources that the node had, which must come back.
     pub devices: BTreeMap<String, u64>,
@@ -122,7 +127,7 @@ pub(crate) struct Change {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Kind {
+pub(crate) enum ChangeKind {
     Os,
     Etcd,
     Runtime,
@@ -133,7 +138,7 @@ pub(crate) enum Kind {
     Pods,
 }
 
-impl Kind {
+impl ChangeKind {
     pub fn stage(self) -> Stage {
         match self {
             Self::Os => Stage::OperatingSystem,
@@ -149,109 +154,106 @@ impl Kind {
     }
 }
 
+/// For an OS, `Applied` holds how many boots were tried, and the id of the boot before the last try.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all_fields = "camelCase")]
 pub(crate) enum Phase {
     Begun,
-    /// For an OS: how often it has been tried, and the boot that the last try set out from.
-    Applied {
-        boots: u8,
-        left_from: Option<String>,
-    },
-    Reverting {
-        cause: String,
-    },
+    Applied { boots: u8, left_from: Option<String> },
+    Reverting { cause: String },
 }
 
-/// What the node knows of itself. A restart forgets what it had done, and does that again.
+/// What the node observes of itself. A restart loses `done`, so those effects are repeated.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Own {
+pub(crate) struct ObservedNode {
     pub is_control: bool,
     /// Differs after each boot.
     pub boot: String,
     pub os: String,
-    /// Why it is not running what its ledger says, in good health.
-    pub trouble: Option<String>,
+    /// Why it is not running what its upgrade state says, in good health.
+    pub health_error: Option<String>,
     /// The kinds of change whose programs run with another configuration than this agent's.
-    pub outdated: BTreeSet<Kind>,
+    pub outdated: BTreeSet<ChangeKind>,
     /// What has succeeded for the present change.
     pub done: BTreeSet<Effect>,
     /// Why the last effect failed.
-    pub complaint: Option<String>,
-    /// The ledger has stood still for longer than the Release's deadline.
-    pub is_overdue: bool,
+    pub last_error: Option<String>,
+    /// The upgrade state has not changed for longer than the Release's deadline.
+    pub is_timed_out: bool,
 }
 
-impl Own {
-    pub fn has(&self, effect: Effect) -> bool {
+impl ObservedNode {
+    pub fn has_done(&self, effect: Effect) -> bool {
         self.done.contains(&effect)
     }
 
-    pub fn overdue_complaint(&self) -> Option<&str> {
-        self.complaint.as_deref().filter(|_| self.is_overdue)
+    pub fn timed_out_error(&self) -> Option<&str> {
+        self.last_error.as_deref().filter(|_| self.is_timed_out)
     }
 
-    pub fn note(&mut self, effect: Effect, outcome: Result<(), String>) {
-        self.done.extend(outcome.is_ok().then_some(effect));
-        self.complaint = outcome.err();
+    pub fn record_effect(&mut self, effect: Effect, error: Option<String>) {
+        self.done.extend(error.is_none().then_some(effect));
+        self.last_error = error;
     }
 
-    pub fn note_stored(&mut self, ledger: &Ledger) {
-        (self.complaint, self.is_overdue) = (None, false);
-        if ledger.change.is_none() {
+    pub fn record_upgrade_state(&mut self, state: &UpgradeState) {
+        (self.last_error, self.is_timed_out) = (None, false);
+        if state.change.is_none() {
             self.done.clear();
         }
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Lock {
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) enum LockState {
+    #[default]
     Free,
     Ours,
     Theirs(String),
     /// The node is alone, or is not part of the cluster yet.
-    Needless,
+    NotNeeded,
 }
 
-#[derive(Debug, Clone)]
-pub(crate) struct Site {
-    pub lock: Lock,
+#[derive(Debug, Clone, Default)]
+pub(crate) struct ObservedSite {
+    pub lock: LockState,
     /// By an upgrade, and not by a person.
     pub is_cordoned: bool,
     pub has_old_pods: bool,
     pub devices: BTreeMap<String, u64>,
-    pub peers: Vec<Peer>,
+    pub peers: Vec<ObservedPeer>,
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct Peer {
+pub(crate) struct ObservedPeer {
     pub name: String,
     pub is_control: bool,
-    pub answer: Option<Answer>,
+    pub status: Option<PeerStatus>,
 }
 
-/// What one node tells another of itself.
+/// A node's status, as it reports it to its peers.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Answer {
+pub(crate) struct PeerStatus {
     pub versions: Versions,
-    pub trouble: Option<String>,
-    /// The Release that it is told to run, and the stages of that which it has passed.
+    #[serde(rename = "trouble")]
+    pub health_error: Option<String>,
+    /// Its desired Release, and the stages of that Release which it has passed.
     pub release: String,
     pub passed: Vec<Stage>,
-    pub failed: Option<GoalId>,
+    pub failed: Option<AttemptId>,
     pub is_blocked: bool,
     /// It has loaded that Release's images.
     pub has_images: bool,
 }
 
-impl Answer {
-    pub fn has_passed(&self, goal: &Goal, stage: Stage) -> bool {
-        self.release == goal.release && self.passed.contains(&stage)
+impl PeerStatus {
+    pub fn has_passed(&self, desired: &DesiredState, stage: Stage) -> bool {
+        self.release == desired.release && self.passed.contains(&stage)
     }
 }
 
-/// Each can be done twice with no harm.
+/// A side effect that the planner asks for. Each is idempotent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Effect {
     Lock,
@@ -260,22 +262,22 @@ pub(crate) enum Effect {
     Uncordon,
     Snapshot,
     /// Write the new OS to the other slot.
-    Stage,
+    StageOs,
     Reboot,
-    Confirm,
-    FallBack,
+    ConfirmOs,
+    RollBackOs,
     ReplacePods,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Action {
     /// The stage has nothing more to change.
-    Pass,
+    Done,
     /// The Release has failed here.
     Stop,
     Wait(String),
-    /// Another node holds the lock, and will say so itself if it is stuck.
+    /// Another node holds the lock. That node reports it if it is stuck.
     Queue(String),
-    Store(Box<Ledger>),
-    Do(Effect),
+    Store(Box<UpgradeState>),
+    Perform(Effect),
 }

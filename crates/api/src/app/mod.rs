@@ -6,11 +6,10 @@ pub mod versions;
 
 use jiff::Timestamp;
 use kube::CustomResource;
+pub use package::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-
-pub use package::*;
 pub use source::*;
 
 use crate::flux::{Access, Inventory, any_map};
@@ -46,7 +45,7 @@ pub const MAX_VALUES_BYTES: usize = 500 << 10;
 pub struct AppSpec {
     /// The AppPackage, in this namespace. Naming another one updates the application.
     pub package: String,
-    /// Where the hub fetches the package, in place of `package`. It makes an AppPackage of that.
+    /// Where to fetch the package, instead of `package`. The hub creates an AppPackage for it.
     pub source: Option<AppPackageSpec>,
     /// The namespace of a plain chart or a kustomize folder; by default the application's name.
     pub target_namespace: Option<String>,
@@ -54,58 +53,58 @@ pub struct AppSpec {
     pub release_name: Option<String>,
     /// How long it may take to turn healthy; 5m by default.
     pub timeout: Option<GoDuration>,
-    /// Values, for a package that has one chart. They lie below `overrides`.
+    /// Values, for a package that has one chart. `overrides` take precedence.
     #[schemars(schema_with = "any_map")]
     pub values: Map<String, Value>,
     /// The Site, in this namespace; by default the hub's own cluster.
     pub site: Option<String>,
-    /// Whether it is to run. If absent, it is applied once its package or a dependent asks for that.
-    pub state: Option<Goal>,
-    /// Values and switches for its charts. A change is applied at once.
+    /// The desired state. If unset, it is applied when its package or a dependent App requires that.
+    pub state: Option<DesiredState>,
+    /// Sets values for its charts, and enables or disables them. A change is applied at once.
     pub overrides: Vec<Override>,
-    /// A Secret whose key `overrides.yaml` holds more of the same, which win.
+    /// A Secret whose key `overrides.yaml` holds more overrides, which take precedence.
     pub overrides_from: Option<String>,
-    /// A new number applies or removes it again.
+    /// Change this number to retry the apply or the removal.
     pub attempt: u32,
-    /// Stops the operation that is under way, and lets no other start.
+    /// Aborts the running operation, and blocks new ones until it is cleared.
     pub abort: bool,
-    /// Removes it though that is forbidden, others need it, or a release cannot be uninstalled.
+    /// Removes it even if its package forbids that, other Apps need it, or an uninstall fails.
     pub force: bool,
     /// Follows newer AppPackages of the application, where their metadata allows it. The one in
     /// `package` is then the oldest that it runs.
     pub auto_update: bool,
-    /// Takes the place of the new package's `maintain_user_overrides` in an update.
+    /// Overrides the new package's `maintain_user_overrides` in an update.
     pub reuse_user_overrides: Option<bool>,
-    /// Takes the place of the new package's `maintain_attributes` in an update.
+    /// Overrides the new package's `maintain_attributes` in an update.
     pub reuse_attributes: Option<bool>,
-    /// A revision of this package in the history, whose stored overrides are brought back, once.
+    /// Restores the stored overrides of this earlier revision of the same package, once.
     /// Automatic updates pause while it is set.
     pub restore: Option<u32>,
-    /// The level for namespaces that nobody else has given one; by default the package's.
+    /// The Pod Security level for namespaces that have none from elsewhere; by default the package's.
     pub pod_security: Option<PodSecurity>,
     /// A Secret to copy to each namespace as `default-registry-key`; by default the one of that name.
     pub pull_secret: Option<String>,
 }
 
 impl AppSpec {
-    /// With `package` standing for its source, and its values among its overrides.
-    pub fn of(app: &Object) -> Result<Self, DecodeError> {
+    /// The spec, normalized: `source` is resolved to `package`, and `values` moved into `overrides`.
+    pub fn from_app(app: &Object) -> Result<Self, DecodeError> {
         let mut spec: Self = app.spec()?;
         if let Some(source) = &spec.source {
             spec.package = source.name();
         }
-        spec.overrides = Override::after_values(std::mem::take(&mut spec.values), spec.overrides);
+        spec.overrides = Override::prepend_values(std::mem::take(&mut spec.values), spec.overrides);
         Ok(spec)
     }
     pub fn access(&self) -> Access {
         let secret = self.site.as_deref().map(crate::nephio::kubeconfig_secret_name);
-        secret.map(Access::through).unwrap_or_default()
+        secret.map(Access::with_kubeconfig).unwrap_or_default()
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Goal {
+pub enum DesiredState {
     Uploaded,
     Applied,
 }
@@ -118,24 +117,24 @@ pub enum PodSecurity {
     Restricted,
 }
 
-/// What a user says about one chart.
+/// A user's settings for one chart.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Override {
-    /// The chart's name in the package, or its release's name, which outlasts a change of form. It may be left out where the package has only one.
+    /// The chart's name in the package, or its release name, which is the same in every format. Optional if the package has one chart.
     #[serde(default)]
     pub chart: String,
     /// Its namespace, where the name alone is not enough.
     pub namespace: Option<String>,
-    /// Turns it on or off.
+    /// Enables or disables the chart.
     pub enabled: Option<bool>,
-    /// Values, laid over the package's.
+    /// Values, merged over the package's.
     #[serde(default)]
     #[schemars(schema_with = "any_map")]
     pub values: Map<String, Value>,
 }
 
 impl Override {
-    pub(crate) fn after_values(values: Map<String, Value>, rest: Vec<Self>) -> Vec<Self> {
+    pub(crate) fn prepend_values(values: Map<String, Value>, rest: Vec<Self>) -> Vec<Self> {
         let first = (!values.is_empty()).then(|| Self { values, ..Self::default() });
         first.into_iter().chain(rest).collect()
     }
@@ -147,9 +146,9 @@ impl Override {
 pub struct AppStatus {
     /// The generation that this status describes.
     pub observed_generation: i64,
-    /// Where it stands.
+    /// The current state.
     pub state: AppState,
-    /// Where the last operation left it.
+    /// The state after the last finished operation.
     pub settled_state: AppState,
     /// The application's name.
     pub application: Option<String>,
@@ -157,29 +156,31 @@ pub struct AppStatus {
     pub version: Option<String>,
     /// That version's AppPackage.
     pub package: Option<String>,
-    /// The operation that is under way.
+    /// The running operation.
     pub operation: Option<Operation>,
     /// A digest of the spec that was last acted on.
     pub handled: Option<String>,
     /// Why the last operation failed.
     pub cause: Option<String>,
-    /// The last revision that was applied whole.
+    /// Why Ready is False.
+    pub root_cause: Option<crate::Cause>,
+    /// The last revision that was applied successfully.
     pub revision: Option<u32>,
     /// The values of spec.restore and spec.attempt that have been acted on.
     pub restored: Option<String>,
     /// The last update that a platform upgrade asked for, and that has been acted on.
     pub assignment: Option<crate::upgrade::Assignment>,
-    /// What spec.package said then. While it still does, it stands for that update's package.
+    /// The value of spec.package at that update. Until it changes, the update's package is used instead.
     pub superseded: Option<String>,
     /// Each release, in the order of applying.
     pub releases: Vec<ReleaseProgress>,
-    /// The Apps that this one waits to have applied.
+    /// The Apps that must be applied before this one can be.
     pub needs: Vec<String>,
     /// The namespaces at the site that hold a copy of the pull secret.
     pub pull_secret_namespaces: Vec<String>,
     /// The package's other objects at the site.
     pub inventory: Option<Inventory>,
-    /// What is amiss and stops nothing.
+    /// Problems that do not block the application.
     pub warnings: Vec<String>,
     /// Recent operations, newest first.
     pub history: Vec<PastOperation>,
@@ -225,7 +226,7 @@ pub struct Operation {
     /// The spec's `attempt` when it began.
     #[serde(default)]
     pub attempt: u32,
-    /// Why it failed, while the old version is being brought back.
+    /// Why it failed. It is set while the old version is being restored.
     pub failure: Option<String>,
 }
 
@@ -252,8 +253,8 @@ pub struct PastOperation {
 }
 
 impl PastOperation {
-    /// Whether it left its revision running whole.
-    pub fn is_good(&self) -> bool {
+    /// Whether it applied its revision successfully.
+    pub fn has_succeeded(&self) -> bool {
         self.outcome == Outcome::Succeeded && self.operation.kind != OperationKind::Remove
     }
 }
@@ -275,11 +276,11 @@ pub struct ReleaseProgress {
     pub name: String,
     /// The HelmRelease that delivers it.
     pub helm_release: String,
-    /// How far it has come.
+    /// Its progress.
     pub state: ReleaseStage,
     /// What it waits for, or why it failed.
     pub message: Option<String>,
-    /// When its present wait began.
+    /// When its current wait began.
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
     pub since: Option<Timestamp>,
 }
@@ -294,7 +295,26 @@ pub enum ReleaseStage {
     Removing,
 }
 
-macro_rules! shown_as_stored {
+/// The reasons of an App's Ready condition.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+pub enum AppReason {
+    Uploaded,
+    Applied,
+    Progressing,
+    /// It is applied, and a workload is unhealthy.
+    NotReady,
+    /// Its site cannot be reached.
+    Unknown,
+    /// What the spec asks for was not started.
+    Refused,
+    Aborted,
+    UploadFailed,
+    ApplyFailed,
+    UpdateFailed,
+    RemoveFailed,
+}
+
+macro_rules! display_as_serialized {
     ($($type:ty),*) => {$(
         impl std::fmt::Display for $type {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -303,4 +323,4 @@ macro_rules! shown_as_stored {
         }
     )*};
 }
-shown_as_stored!(AppState, OperationKind, Outcome, ReleaseStage, Form, PodSecurity);
+display_as_serialized!(AppState, OperationKind, Outcome, ReleaseStage, PackageFormat, PodSecurity);

@@ -3,15 +3,14 @@
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
 use serde_json::json;
 
-use super::{ChartSource, GitSource, Goal, HeldImage, Image, PodSecurity};
+use super::{ChartSource, DesiredState, GitSource, Image, PodSecurity, StoredImage};
 use crate::flux::LocalRef;
 use crate::{Conditions, Digest, fingerprint};
 
 /// The annotation that holds the spec with its digests, for a package that was imported after it was
-/// ordered. The key gives the version of the format.
+/// created. The key gives the version of the format.
 pub const IMPORTED: &str = "v1.farside.dev/imported";
 
 /// Where the package's archive is. It cannot be changed.
@@ -39,7 +38,7 @@ pub struct AppPackageSpec {
     pub git: Option<GitSource>,
     /// A Secret with the login for one of those three, its `ca.crt`, or both.
     pub secret_ref: Option<LocalRef>,
-    /// Images that the hub holds, for Sites with `pullFromHub`.
+    /// Images that the hub stores, for Sites with `pullFromHub`.
     #[schemars(length(max = 200))]
     pub images: Vec<Image>,
     /// Its SHA-256. With nothing to fetch, it names what `farside app upload` put in the hub's store.
@@ -48,45 +47,51 @@ pub struct AppPackageSpec {
     pub application: Option<String>,
     /// Its version, if metadata.yaml has none.
     pub version: Option<String>,
-    /// The form to read, if it holds both; flux by default.
-    pub format: Option<Form>,
+    /// The format to read, if the package has both; flux by default.
+    pub format: Option<PackageFormat>,
 }
 
 impl AppPackageSpec {
-    /// The name of the AppPackage that an App's `source` stands for. It is stored, so it is made of
-    /// these fields for ever.
+    /// The name of the AppPackage that is created for an App's `source`. It is stored, so the fields
+    /// that it is derived from must never change.
     pub fn name(&self) -> String {
-        fn secret(named: &Option<LocalRef>) -> Option<&String> {
-            named.as_ref().map(|named| &named.name)
+        fn secret_name(secret_ref: &Option<LocalRef>) -> Option<&String> {
+            secret_ref.as_ref().map(|secret_ref| &secret_ref.name)
         }
         let chart =
             self.chart.as_ref().map(|c| json!([c.repository, c.name, c.version, c.insecure]));
         let git = self.git.as_ref().map(|git| json!([git.url, git.reference, git.path]));
-        let images = self.images.iter();
-        let images: Vec<_> = images
-            .map(|i| json!([i.name, i.digest, i.from, secret(&i.secret_ref), i.insecure]))
-            .collect();
-        let origin = json!([self.url, chart, git, secret(&self.secret_ref), self.digest]);
-        let mark =
+        let image = |image: &Image| {
+            json!([
+                image.name,
+                image.digest,
+                image.from,
+                secret_name(&image.secret_ref),
+                image.insecure
+            ])
+        };
+        let images: Vec<_> = self.images.iter().map(image).collect();
+        let origin = json!([self.url, chart, git, secret_name(&self.secret_ref), self.digest]);
+        let hash =
             fingerprint(&json!([origin, images, self.application, self.version, self.format]));
-        let stem =
+        let prefix =
             self.application.as_deref().or(self.chart.as_ref().map(|chart| chart.name.as_str()));
-        let stem = stem.filter(|stem| stem.len() <= 50 && crate::is_label(stem));
-        format!("{}-{mark}", stem.unwrap_or("package"))
+        let prefix = prefix.filter(|prefix| prefix.len() <= 50 && crate::is_dns_label(prefix));
+        format!("{}-{hash}", prefix.unwrap_or("package"))
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Form {
+pub enum PackageFormat {
     Flux,
     Armada,
     Chart,
     Kustomize,
 }
 
-impl Form {
-    /// Whether it is one release, whose place the App gives.
+impl PackageFormat {
+    /// Whether it is a single release, whose name and namespace come from the App.
     pub fn is_plain(self) -> bool {
         matches!(self, Self::Chart | Self::Kustomize)
     }
@@ -103,12 +108,22 @@ pub struct AppPackageStatus {
     /// What it holds, once it has been read.
     pub contents: Option<Contents>,
     /// Its images that are in the hub's store.
-    pub images: Vec<HeldImage>,
+    pub images: Vec<StoredImage>,
     /// Ready, whose message says why it was refused.
     pub conditions: Conditions,
 }
 
-/// What a package holds.
+/// The reasons of an AppPackage's Ready condition.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+pub enum AppPackageReason {
+    Uploaded,
+    Progressing,
+    /// The hub keeps retrying.
+    FetchFailed,
+    UploadFailed,
+}
+
+/// A summary of a package.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Contents {
@@ -116,39 +131,39 @@ pub struct Contents {
     pub application: String,
     /// Its version.
     pub version: String,
-    /// Its form.
-    pub format: Form,
+    /// Its format.
+    pub format: PackageFormat,
     /// Its manifest's name.
     pub manifest_name: String,
     /// Its manifest's file or folder.
     pub manifest_file: String,
-    /// What metadata.yaml asks of its lifecycle.
+    /// The lifecycle rules in its metadata.yaml.
     pub rules: Rules,
-    /// What in it is not acted on.
+    /// The parts of the package that are ignored.
     #[serde(default)]
     pub warnings: Vec<String>,
 }
 
-/// What metadata.yaml asks of an application's lifecycle.
+/// The lifecycle rules in an application's metadata.yaml.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Rules {
     /// An update to it keeps the stored values.
     pub keeps_overrides: bool,
-    /// An update to it keeps the stored switches.
+    /// An update to it keeps charts enabled or disabled as they were.
     pub keeps_attributes: bool,
     /// Apps with autoUpdate move to it.
     pub auto_update: bool,
     /// The versions that may be updated to it; any, if empty.
     pub from_versions: Vec<String>,
-    /// A failed update to it stays as it is.
+    /// A failed update to it is not rolled back.
     pub no_rollback: bool,
     /// The oldest Kubernetes that it runs on.
     pub minimum_kubernetes: Option<String>,
     /// The newest Kubernetes that it runs on.
     pub maximum_kubernetes: Option<String>,
-    /// The state of an App that names none.
-    pub desired_state: Option<Goal>,
+    /// The desired state of an App that sets no spec.state.
+    pub desired_state: Option<DesiredState>,
     /// It is removed only by force.
     pub forbids_remove: bool,
     /// It is deleted only by force.
@@ -156,10 +171,10 @@ pub struct Rules {
     /// `system helm-override-update --reapply` applies it.
     pub reapplies_on_demand: bool,
     /// The applications that it needs: one from each inner list.
-    pub dependencies: Vec<Vec<Need>>,
-    /// The dependents that do not hold up its removal or update.
-    pub exempt_dependents: Vec<Need>,
-    /// The level for its namespaces.
+    pub dependencies: Vec<Vec<AppDependency>>,
+    /// The dependents that do not block its removal or update.
+    pub exempt_dependents: Vec<AppDependency>,
+    /// The Pod Security level for its namespaces.
     pub pod_security: Option<PodSecurity>,
     /// A Release that names a version of it updates it.
     pub platform_managed: bool,
@@ -174,22 +189,22 @@ pub enum Timing {
     Post,
 }
 
-/// Some versions of another application.
+/// A dependency on certain versions of another application.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Need {
+pub struct AppDependency {
     /// The application's name.
     pub name: String,
     /// A regular expression that its whole version must match.
     pub version: String,
     /// What to do if it is not applied.
-    pub action: NeedAction,
+    pub action: DependencyAction,
 }
 
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
 #[serde(rename_all = "lowercase")]
-pub enum NeedAction {
+pub enum DependencyAction {
     Ignore,
     Warn,
     Error,

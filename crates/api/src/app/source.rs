@@ -5,8 +5,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Digest;
 use crate::flux::LocalRef;
+use crate::{Digest, Result, permanent};
 
 /// One version of a plain chart.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -34,7 +34,7 @@ pub struct GitSource {
     pub path: Option<String>,
 }
 
-/// An image that the hub holds for sites.
+/// An image that the hub stores for sites.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Image {
@@ -53,7 +53,7 @@ pub struct Image {
 
 /// An image in the hub's store.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct HeldImage {
+pub struct StoredImage {
     /// As pods name it.
     pub name: String,
     /// Its manifest's digest.
@@ -70,30 +70,31 @@ pub struct ImageName<'a> {
 }
 
 impl<'a> ImageName<'a> {
-    pub fn parse(name: &'a str) -> Result<Self, String> {
+    pub fn parse(name: &'a str) -> Result<Self> {
         let parse = || {
             let (tagged, digest) = name.split_once('@').map_or((name, None), |(a, b)| (a, Some(b)));
             let tag = tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
             let repository = tag.map_or(tagged, |(repository, _)| repository);
             let (host, _) = repository.split_once('/')?;
-            let is_plain = |part: &str| {
+            let is_valid_part = |part: &str| {
                 part.starts_with(|c: char| c.is_ascii_alphanumeric())
                     && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-:".contains(c))
             };
             let reference = digest.or(tag.map(|(_, tag)| tag))?;
-            let is_fit = (host.contains(['.', ':']) || host == "localhost")
-                && repository.split('/').chain([reference]).all(is_plain);
-            is_fit.then_some(Self { repository, reference })
+            let is_valid = (host.contains(['.', ':']) || host == "localhost")
+                && repository.split('/').chain([reference]).all(is_valid_part);
+            is_valid.then_some(Self { repository, reference })
         };
-        parse()
-            .ok_or_else(|| format!("{name:?} must be written as HOST/PATH:TAG or HOST/PATH@DIGEST"))
+        parse().ok_or_else(|| {
+            permanent!("{name:?} must be written as HOST/PATH:TAG or HOST/PATH@DIGEST")
+        })
     }
 }
 
 impl fmt::Display for ImageName<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mark = if self.reference.contains(':') { '@' } else { ':' };
-        write!(f, "{}{mark}{}", self.repository, self.reference)
+        let separator = if self.reference.contains(':') { '@' } else { ':' };
+        write!(f, "{}{separator}{}", self.repository, self.reference)
     }
 }
 

@@ -1,5 +1,5 @@
-//! What a site's App was made from, beside its revision. The App keeps that in an annotation, so a
-//! change to the Site or to a Secret reaches it only when a Rollout says so, and can be taken back.
+//! What a site's App was rendered from. The App keeps that in an annotation, so a
+//! change to the Site or to a Secret reaches it only when a Rollout says so, and can be undone.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ pub const PENDING_CHANGE: &str = "farside.dev/pending-v1";
 #[serde(default)]
 pub struct Inputs {
     pub revision: String,
-    /// The places, in `spec.groups`, of those that pick the site.
+    /// The indexes in `spec.groups` of the groups that select the site.
     pub groups: Vec<usize>,
     /// By placeholder, each variable, label or fact that the site has.
     pub values: BTreeMap<String, Value>,
@@ -41,10 +41,8 @@ impl Inputs {
 
     /// What differs in `other`, by name alone.
     pub fn changes(&self, other: &Self) -> Vec<String> {
-        let names = self
-            .values
-            .keys()
-            .chain(other.values.keys().filter(|name| !self.values.contains_key(*name)));
+        let added = other.values.keys().filter(|name| !self.values.contains_key(*name));
+        let names = self.values.keys().chain(added);
         let differing = names.filter(|name| self.values.get(*name) != other.values.get(*name));
         let mut changes: Vec<_> = differing.map(|name| format!("${{{name}}}")).collect();
         changes.extend((self.groups != other.groups).then(|| "groups".into()));
@@ -56,16 +54,16 @@ impl Inputs {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AppliedInputs {
-    /// That of the last assignment which the App has followed.
+    /// The attempt number of the last assignment that the App was given.
     pub attempt: u32,
     pub current: Inputs,
-    /// Those that an undo could go back to.
+    /// Earlier inputs that an undo may restore.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<Inputs>,
 }
 
 impl AppliedInputs {
-    pub fn of(app: &Object) -> Option<Self> {
+    pub fn from_app(app: &Object) -> Option<Self> {
         serde_json::from_str(app.annotation(APPLIED_INPUTS)?).ok()
     }
 
@@ -77,14 +75,14 @@ impl AppliedInputs {
 /// A change that an App has not been given yet.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PendingChange {
-    /// The digest of the site's present inputs. With none, the App is to be removed.
+    /// The digest of the site's current inputs. With none, the App must be removed.
     pub inputs: Option<String>,
     /// The Rollout that carries it. A later Rollout of a revision carries it too.
     pub rollout: String,
 }
 
 impl PendingChange {
-    pub fn of(app: &Object) -> Option<Self> {
+    pub fn from_app(app: &Object) -> Option<Self> {
         serde_json::from_str(app.annotation(PENDING_CHANGE)?).ok()
     }
 }

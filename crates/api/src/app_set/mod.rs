@@ -1,7 +1,7 @@
 //! AppSet: one App for each of the sites that a selector picks.
 
-mod blanks;
 mod inputs;
+mod placeholders;
 mod render;
 
 use std::collections::BTreeMap;
@@ -50,11 +50,11 @@ pub struct AppSetSpec {
     /// The top layer, by the site's name.
     #[serde(default)]
     pub sites: BTreeMap<String, Layer>,
-    /// How a change moves across the fleet: one to the template, groups or sites, or to the variables,
-    /// labels, facts or Secrets that they read.
+    /// How a change is rolled out. That covers the template, groups and sites, and the variables,
+    /// labels, facts and Secrets that they read.
     #[serde(default)]
     pub rollout: Strategy,
-    /// Such a change waits for `farside rollout start`.
+    /// If true, a change waits for `farside rollout start`.
     #[serde(default)]
     pub manual: bool,
     /// From how many sites the App may be removed at once with no confirmation; 1 by default.
@@ -75,22 +75,22 @@ pub struct Template {
     pub package: Option<String>,
     /// Where the hub fetches the package, in place of `package`.
     pub source: Option<AppPackageSpec>,
-    /// The namespace of a plain chart or a kustomize folder; by default the application's name. It may have blanks.
+    /// The namespace of a plain chart or a kustomize folder; by default the application's name. It may have placeholders.
     pub target_namespace: Option<String>,
-    /// Its Helm release's name; by default the application's name. It may have blanks.
+    /// Its Helm release's name; by default the application's name. It may have placeholders.
     pub release_name: Option<String>,
     /// How long it may take to turn healthy; 5m by default.
     pub timeout: Option<GoDuration>,
     /// Values, for a package that has one chart.
     #[schemars(schema_with = "any_map")]
     pub values: Map<String, Value>,
-    /// Values and switches for each of its charts.
+    /// Sets values for each of its charts, and enables or disables them.
     pub overrides: Vec<Override>,
-    /// A Secret with more overrides, which win. Its name may have blanks, such as `${site.name}`.
+    /// A Secret with more overrides, which take precedence. Its name may have placeholders, such as `${site.name}`.
     pub overrides_from: Option<String>,
     /// The pod-security level for its namespaces.
     pub pod_security: Option<PodSecurity>,
-    /// A Secret to copy to each namespace as `default-registry-key`. Its name may have blanks.
+    /// A Secret to copy to each namespace as `default-registry-key`. Its name may have placeholders.
     pub pull_secret: Option<String>,
 }
 
@@ -105,7 +105,7 @@ pub struct Group {
     #[serde(default)]
     #[schemars(schema_with = "any_map")]
     pub values: Map<String, Value>,
-    /// Values and switches for each of its charts.
+    /// Sets values for each of its charts, and enables or disables them.
     #[serde(default)]
     pub overrides: Vec<Override>,
 }
@@ -117,7 +117,7 @@ pub struct Layer {
     /// Values, for a package that has one chart.
     #[schemars(schema_with = "any_map")]
     pub values: Map<String, Value>,
-    /// Values and switches for each of its charts.
+    /// Sets values for each of its charts, and enables or disables them.
     pub overrides: Vec<Override>,
 }
 
@@ -127,7 +127,7 @@ pub struct Layer {
 pub struct AppSetStatus {
     /// The generation that this status describes.
     pub observed_generation: i64,
-    /// The revision that the spec amounts to.
+    /// The revision of the current spec.
     pub revision: Option<String>,
     /// The last revision for which it started a Rollout.
     pub started: Option<String>,
@@ -135,7 +135,7 @@ pub struct AppSetStatus {
     pub rollout: Option<String>,
     /// How many sites the selector picks.
     pub sites: u32,
-    /// How many of them have that revision, with their present values.
+    /// How many of them have that revision, with their current values.
     pub current: u32,
     /// How many sites cannot be given their values.
     pub blocked: u32,
@@ -147,13 +147,25 @@ pub struct AppSetStatus {
     pub conditions: Conditions,
 }
 
-/// Apps that are to go.
+/// The reasons of an AppSet's Ready condition.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+pub enum AppSetReason {
+    RolledOut,
+    Progressing,
+    Invalid,
+    ConfirmationNeeded,
+    RolloutStopped,
+    SitesBlocked,
+    SitesFailed,
+}
+
+/// Apps that are about to be removed.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Removal {
     /// From how many sites.
     pub count: u32,
     /// The first of those.
     pub sites: Vec<String>,
-    /// What the annotation `farside.dev/confirm-removal` must say. It stands for just these Apps.
+    /// The value to give the annotation `farside.dev/confirm-removal`. It is valid for these Apps only.
     pub token: String,
 }

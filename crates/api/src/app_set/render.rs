@@ -2,24 +2,23 @@
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::core::v1::ConfigMap;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::Inputs;
-use super::blanks::{Blank, Piece, filled, pieces};
-use super::{AppSetSpec, Group, Layer, Template};
-use crate::app::{AppSpec, Override};
-use crate::app::{MAX_SECRET_BYTES, MAX_VALUES_BYTES};
-use crate::{LabelSelector, Object, ObjectRef, fingerprint, kinds};
+use super::placeholders::{Lookup, Placeholder, Segment, parse_segments, substitute};
+use super::{AppSetSpec, Group, Inputs, Layer, Template};
+use crate::app::{AppSpec, DesiredState, MAX_SECRET_BYTES, MAX_VALUES_BYTES, Override};
+use crate::{LabelSelector, Object, ObjectRef, Result, fingerprint, kinds, permanent};
 
 /// The label that names the AppSet to which an App or a revision belongs.
 pub const SET: &str = "farside.dev/appset";
 /// The annotation that names an App's revision.
 pub const REVISION: &str = "farside.dev/revision";
-/// It also gives the version of the format.
+/// The ConfigMap key, which also versions the format.
 const KEY: &str = "v1.json";
 
-/// All in an AppSet that a Rollout carries to sites. It is kept in a ConfigMap.
+/// The part of an AppSet that a Rollout delivers to sites. It is stored in a ConfigMap.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Revision {
     pub template: Template,
@@ -28,229 +27,204 @@ pub struct Revision {
 }
 
 impl Revision {
-    pub fn of(spec: &AppSetSpec) -> Self {
-        Self {
-            template: spec.template.clone(),
-            groups: spec.groups.clone(),
-            sites: spec.sites.clone(),
-        }
+    pub fn from_spec(spec: &AppSetSpec) -> Self {
+        let AppSetSpec { template, groups, sites, .. } = spec.clone();
+        Self { template, groups, sites }
     }
 
     /// The name of the revision in an AppSet's spec. A later AppSet of that name shares none.
-    pub fn name_in(set: &Object) -> String {
+    pub fn current_name(set: &Object) -> String {
         let parts = ["template", "groups", "sites"].map(|part| &set.body["spec"][part]);
         fingerprint(&json!([set.origin().uid, parts]))
     }
 
-    pub fn place(set: &ObjectRef, name: &str) -> ObjectRef {
+    pub fn object_ref(set: &ObjectRef, name: &str) -> ObjectRef {
         ObjectRef::new(kinds::CONFIG_MAP, &set.namespace, &format!("{}-revision-{name}", set.name))
     }
 
-    pub fn manifest(&self, set: &Object) -> Value {
-        Self::place(&set.reference(), &Self::name_in(set)).manifest(json!({
-            "metadata": {"labels": {SET: set.name()}, "ownerReferences": set.as_owner()},
-            "immutable": true,
-            "data": {KEY: json!(self).to_string()},
-        }))
+    pub fn config_map(&self, set: &Object) -> ConfigMap {
+        let mut metadata = Self::object_ref(&set.object_ref(), &Self::current_name(set)).metadata();
+        metadata.labels = Some([(SET.into(), set.name().into())].into());
+        metadata.owner_references = Some(vec![set.owner_reference()]);
+        let data = Some([(KEY.into(), json!(self).to_string())].into());
+        ConfigMap { metadata, immutable: Some(true), data, binary_data: None }
     }
 
-    pub fn read(stored: &Object) -> Result<Self, String> {
+    pub fn read(stored: &Object) -> Result<Self> {
         serde_json::from_str(stored.body["data"][KEY].as_str().unwrap_or_default()).map_err(|_| {
-            format!("{} is damaged, or is from a later Farside; restore it", stored.reference())
+            permanent!("{} is damaged, or is from a later Farside; restore it", stored.object_ref())
         })
     }
 }
 
-/// One layer, with the blanks that it needs.
-struct Sheet {
+/// One layer of overrides, with the placeholders that it uses.
+struct ParsedLayer {
     name: String,
     selector: LabelSelector,
     overrides: Vec<Override>,
-    blanks: Vec<Blank>,
-    /// Of its overrides, as JSON.
+    placeholders: Vec<Placeholder>,
+    /// The size of its overrides, as JSON.
     bytes: usize,
 }
 
-/// A revision whose every blank is well formed.
+/// A revision whose placeholders are all well formed.
 pub struct Renderer {
     template: Template,
     /// The fleet's layer, then the groups'.
-    shared: Vec<Sheet>,
-    own: BTreeMap<String, Sheet>,
+    common: Vec<ParsedLayer>,
+    per_site: BTreeMap<String, ParsedLayer>,
 }
 
-fn each_text(
-    value: &mut Value,
-    visit: &mut impl FnMut(&str) -> Result<Value, String>,
-) -> Result<(), String> {
+fn map_strings(value: &mut Value, visit: &mut impl FnMut(&str) -> Result<Value>) -> Result<()> {
     match value {
         Value::String(text) => *value = visit(text)?,
-        Value::Array(items) => items.iter_mut().try_for_each(|item| each_text(item, visit))?,
+        Value::Array(items) => items.iter_mut().try_for_each(|item| map_strings(item, visit))?,
         Value::Object(fields) => {
-            fields.values_mut().try_for_each(|field| each_text(field, visit))?
+            fields.values_mut().try_for_each(|field| map_strings(field, visit))?
         }
         _ => {}
     }
     Ok(())
 }
 
-fn too_large(bytes: usize) -> String {
-    format!(
-        "its values are {} KiB, and a site's may be {} KiB; put bulk data in the chart",
-        bytes >> 10,
-        MAX_VALUES_BYTES >> 10
-    )
+fn check_size(bytes: usize) -> Result<()> {
+    if bytes <= MAX_VALUES_BYTES {
+        return Ok(());
+    }
+    let [size, limit] = [bytes >> 10, MAX_VALUES_BYTES >> 10];
+    Err(permanent!(
+        "its values are {size} KiB, and a site's may be {limit} KiB; put bulk data in the chart"
+    ))
 }
 
-fn refuse_blanks(what: &str, value: Value) -> Result<(), String> {
+fn reject_placeholders(what: &str, value: Value) -> Result<()> {
     match value.to_string().contains("${") {
-        true => Err(format!("{what} is the same at every site, and may have no ${{…}}")),
+        true => Err(permanent!("{what} is the same at every site, and may have no ${{…}}")),
         false => Ok(()),
     }
 }
 
-impl Sheet {
-    fn new(
-        name: String,
-        selector: LabelSelector,
-        values: Map<String, Value>,
-        overrides: Vec<Override>,
-    ) -> Result<Self, String> {
-        let overrides = Override::after_values(values, overrides);
+impl ParsedLayer {
+    fn new(Group { name, selector, values, overrides }: Group) -> Result<Self> {
+        let overrides = Override::prepend_values(values, overrides);
         let bytes = json!(overrides).to_string().len();
-        if bytes > MAX_VALUES_BYTES {
-            return Err(format!("{name}: {}", too_large(bytes)));
-        }
-        refuse_blanks(
-            &format!("{name}: an override's chart or namespace"),
-            overrides.iter().map(|entry| json!([entry.chart, entry.namespace])).collect(),
-        )?;
-        let mut sheet = Self { name, selector, overrides, blanks: Vec::new(), bytes };
-        sheet.selector.check().map_err(|why| format!("{}: {why}", sheet.name))?;
-        sheet.note(sheet.overrides.iter().map(|entry| json!(entry.values)).collect())?;
-        Ok(sheet)
+        check_size(bytes).map_err(|error| error.context(&name))?;
+        let charts = overrides.iter().map(|entry| json!([entry.chart, entry.namespace])).collect();
+        reject_placeholders(&format!("{name}: an override's chart or namespace"), charts)?;
+        let mut layer = Self { name, selector, overrides, placeholders: Vec::new(), bytes };
+        layer.selector.check().map_err(|error| permanent!("{}: {error}", layer.name))?;
+        layer
+            .add_placeholders(layer.overrides.iter().map(|entry| json!(entry.values)).collect())?;
+        Ok(layer)
     }
 
-    fn note(&mut self, mut value: Value) -> Result<(), String> {
-        let mut note = |text: &str| {
-            for piece in pieces(text)? {
-                if let Piece::Blank(blank) = piece
-                    && !self.blanks.contains(&blank)
+    fn add_placeholders(&mut self, mut value: Value) -> Result<()> {
+        let mut collect = |text: &str| {
+            for segment in parse_segments(text)? {
+                if let Segment::Placeholder(placeholder) = segment
+                    && !self.placeholders.contains(&placeholder)
                 {
-                    self.blanks.push(blank);
+                    self.placeholders.push(placeholder);
                 }
             }
             Ok(Value::Null)
         };
-        each_text(&mut value, &mut note).map_err(|why| format!("{}: {why}", self.name))
+        map_strings(&mut value, &mut collect).map_err(|error| error.context(&self.name))
     }
 }
 
 impl Renderer {
-    pub fn new(revision: Revision) -> Result<Self, String> {
+    pub fn new(revision: Revision) -> Result<Self> {
         let bytes = json!(revision).to_string().len();
         if bytes > MAX_SECRET_BYTES {
-            return Err(format!(
+            return Err(permanent!(
                 "its template, groups and sites are {} KiB, and may be 1,024 KiB; put bulk data in the chart, or in each Site's variables",
                 bytes >> 10
             ));
         }
         let Revision { template, groups, sites } = revision;
-        refuse_blanks(
-            "spec.template's package or source",
-            json!([template.package, template.source]),
-        )?;
+        let package = json!([template.package, template.source]);
+        reject_placeholders("spec.template's package or source", package)?;
         if template.package.is_some() == template.source.is_some() {
-            return Err("spec.template must have one of package and source".into());
+            return Err(permanent!("spec.template must have one of package and source"));
         }
-        let (all, own) = (LabelSelector::default, template.clone());
-        let mut fleet = Sheet::new("fleet".into(), all(), own.values, own.overrides)?;
-        fleet.note(json!([
-            own.overrides_from,
-            own.pull_secret,
-            own.target_namespace,
-            own.release_name
-        ]))?;
-        let groups = groups.into_iter().map(|Group { name, selector, values, overrides }| {
-            Sheet::new(format!("group {name}"), selector, values, overrides)
+        let unselective = |name, values, overrides| {
+            ParsedLayer::new(Group { name, values, overrides, ..Group::default() })
+        };
+        let Template { values, overrides, overrides_from, pull_secret, .. } = template.clone();
+        let mut fleet = unselective("fleet".into(), values, overrides)?;
+        let names =
+            json!([overrides_from, pull_secret, template.target_namespace, template.release_name]);
+        fleet.add_placeholders(names)?;
+        let groups = groups.into_iter().map(|group| {
+            ParsedLayer::new(Group { name: format!("group {}", group.name), ..group })
         });
         let sites = sites.into_iter().map(|(site, Layer { values, overrides })| {
-            Ok((site.clone(), Sheet::new(format!("site {site}"), all(), values, overrides)?))
+            Ok((site.clone(), unselective(format!("site {site}"), values, overrides)?))
         });
         Ok(Self {
             template,
-            shared: [Ok(fleet)].into_iter().chain(groups).collect::<Result<_, _>>()?,
-            own: sites.collect::<Result<_, String>>()?,
+            common: [Ok(fleet)].into_iter().chain(groups).collect::<Result<_>>()?,
+            per_site: sites.collect::<Result<_>>()?,
         })
     }
 
-    /// The AppPackage.
+    /// The name of the AppPackage.
     pub fn package(&self) -> String {
         let fetched = self.template.source.as_ref().map(|source| source.name());
         fetched.or(self.template.package.clone()).unwrap_or_default()
     }
 
-    fn sheets(&self, site: &Object) -> impl Iterator<Item = &Sheet> {
-        let shared = self.shared.iter().filter(|sheet| sheet.selector.matches(site));
-        shared.chain(self.own.get(site.name()))
+    fn layers(&self, site: &Object) -> impl Iterator<Item = &ParsedLayer> {
+        let common = self.common.iter().filter(|layer| layer.selector.matches(site));
+        common.chain(self.per_site.get(site.name()))
     }
 
-    /// Fails as `app` would, at much less cost.
-    pub fn check(&self, site: &Object) -> Result<(), String> {
-        let look_up = |blank: &Blank| blank.look_up(site);
-        let mut bytes = 0;
-        for sheet in self.sheets(site) {
-            sheet.blanks.iter().try_for_each(|blank| blank.fill(look_up(blank)).map(drop))?;
-            bytes += sheet.bytes;
+    /// Fails exactly when rendering the App would, but is much cheaper.
+    pub fn check(&self, site: &Object) -> Result<()> {
+        let lookup = |placeholder: &Placeholder| placeholder.lookup(site);
+        for placeholder in self.layers(site).flat_map(|layer| &layer.placeholders) {
+            placeholder.resolve(lookup(placeholder))?;
         }
-        if bytes > MAX_VALUES_BYTES {
-            return Err(too_large(bytes));
-        }
-        self.placement(&look_up).map(drop)
+        check_size(self.layers(site).map(|layer| layer.bytes).sum())?;
+        self.placement(&lookup).map(drop)
     }
 
-    /// What it reads of a site. The caller adds the revision's name, and the Secret.
-    pub fn inputs(&self, site: &Object) -> Result<Inputs, String> {
+    /// The inputs that come from the Site. The caller adds the revision's name, and the Secret.
+    pub fn inputs(&self, site: &Object) -> Result<Inputs> {
         self.check(site)?;
         let groups =
-            self.shared[1..].iter().enumerate().filter(|(_, sheet)| sheet.selector.matches(site));
-        let blanks = self.sheets(site).flat_map(|sheet| &sheet.blanks);
-        Ok(Inputs {
-            groups: groups.map(|(place, _)| place).collect(),
-            values: blanks
-                .filter_map(|blank| Some((blank.name().into(), blank.look_up(site)?)))
-                .collect(),
-            ..Inputs::default()
-        })
+            self.common[1..].iter().enumerate().filter(|(_, layer)| layer.selector.matches(site));
+        let placeholders = self.layers(site).flat_map(|layer| &layer.placeholders);
+        let values = placeholders.filter_map(|used| Some((used.name.clone(), used.lookup(site)?)));
+        let groups = groups.map(|(index, _)| index).collect();
+        Ok(Inputs { groups, values: values.collect(), ..Inputs::default() })
     }
 
     /// The site's overrides, lowest first, each with the name of its layer.
-    pub fn overrides(&self, site: &Object) -> Result<Vec<(&str, Override)>, String> {
-        self.overrides_with(site.name(), &self.inputs(site)?)
+    pub fn overrides(&self, site: &Object) -> Result<Vec<(&str, Override)>> {
+        self.render_overrides(site.name(), &self.inputs(site)?)
     }
 
-    fn overrides_with(&self, site: &str, inputs: &Inputs) -> Result<Vec<(&str, Override)>, String> {
-        let look_up = |blank: &Blank| inputs.values.get(blank.name()).cloned();
-        let groups = inputs.groups.iter().filter_map(|place| self.shared[1..].get(*place));
+    fn render_overrides(&self, site: &str, inputs: &Inputs) -> Result<Vec<(&str, Override)>> {
+        let lookup = lookup_in(inputs);
+        let groups = inputs.groups.iter().filter_map(|index| self.common[1..].get(*index));
         let mut all = Vec::new();
-        for sheet in self.shared[..1].iter().chain(groups).chain(self.own.get(site)) {
-            for mut entry in sheet.overrides.iter().cloned() {
-                let mut values = entry.values.values_mut();
-                values
-                    .try_for_each(|value| each_text(value, &mut |text| filled(text, &look_up)))?;
-                all.push((sheet.name.as_str(), entry));
+        for layer in self.common[..1].iter().chain(groups).chain(self.per_site.get(site)) {
+            for mut entry in layer.overrides.iter().cloned() {
+                for value in entry.values.values_mut() {
+                    map_strings(value, &mut |text| substitute(text, &lookup))?;
+                }
+                all.push((layer.name.as_str(), entry));
             }
         }
         Ok(all)
     }
 
     /// `targetNamespace` and `releaseName`.
-    fn placement(
-        &self,
-        look_up: &impl Fn(&Blank) -> Option<Value>,
-    ) -> Result<[Option<String>; 2], String> {
-        let checked = |field, text| match filled_name(text, look_up)? {
-            Some(name) if !name.split('.').all(crate::is_label) => Err(format!(
+    fn placement(&self, lookup: Lookup) -> Result<[Option<String>; 2]> {
+        let checked = |field, text| match substitute_name(text, lookup)? {
+            Some(name) if !name.split('.').all(crate::is_dns_label) => Err(permanent!(
                 "its {field}, {name:?}, must have only lower-case letters, digits and inner dashes"
             )),
             name => Ok(name),
@@ -262,30 +236,25 @@ impl Renderer {
     }
 
     /// The Secret that `overridesFrom` names for a site.
-    pub fn secret(&self, inputs: &Inputs) -> Result<Option<String>, String> {
-        filled_name(&self.template.overrides_from, &|blank| {
-            inputs.values.get(blank.name()).cloned()
-        })
+    pub fn secret(&self, inputs: &Inputs) -> Result<Option<String>> {
+        substitute_name(&self.template.overrides_from, &lookup_in(inputs))
     }
 
-    pub fn app(&self, site: &Object) -> Result<AppSpec, String> {
-        self.app_with(site.name(), &self.inputs(site)?)
+    pub fn app(&self, site: &Object) -> Result<AppSpec> {
+        self.render_from_inputs(site.name(), &self.inputs(site)?)
     }
 
-    pub fn app_with(&self, site: &str, inputs: &Inputs) -> Result<AppSpec, String> {
-        let look_up = |blank: &Blank| inputs.values.get(blank.name()).cloned();
-        let [target_namespace, release_name] = self.placement(&look_up)?;
+    pub fn render_from_inputs(&self, site: &str, inputs: &Inputs) -> Result<AppSpec> {
+        let lookup = lookup_in(inputs);
+        let [target_namespace, release_name] = self.placement(&lookup)?;
+        let overrides = self.render_overrides(site, inputs)?;
         Ok(AppSpec {
             package: self.package(),
             site: Some(site.into()),
-            state: Some(crate::app::Goal::Applied),
-            overrides: self
-                .overrides_with(site, inputs)?
-                .into_iter()
-                .map(|(_, entry)| entry)
-                .collect(),
+            state: Some(DesiredState::Applied),
+            overrides: overrides.into_iter().map(|(_, entry)| entry).collect(),
             overrides_from: self.secret(inputs)?,
-            pull_secret: filled_name(&self.template.pull_secret, &look_up)?,
+            pull_secret: substitute_name(&self.template.pull_secret, &lookup)?,
             target_namespace,
             release_name,
             timeout: self.template.timeout,
@@ -295,19 +264,20 @@ impl Renderer {
     }
 }
 
-fn filled_name(
-    text: &Option<String>,
-    look_up: &impl Fn(&Blank) -> Option<Value>,
-) -> Result<Option<String>, String> {
-    let filled = text.as_deref().map(|text| filled(text, look_up)).transpose()?;
-    Ok(filled.map(|name| name.as_str().map_or(name.to_string(), String::from)))
+fn lookup_in(inputs: &Inputs) -> impl Fn(&Placeholder) -> Option<Value> {
+    |placeholder| inputs.values.get(&placeholder.name).cloned()
+}
+
+fn substitute_name(text: &Option<String>, lookup: Lookup) -> Result<Option<String>> {
+    let value = text.as_deref().map(|text| substitute(text, lookup)).transpose()?;
+    Ok(value.map(|name| name.as_str().map_or(name.to_string(), String::from)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn renderer(template: Value) -> Result<Renderer, String> {
+    fn renderer(template: Value) -> Result<Renderer> {
         let group = json!({"name": "north", "selector": {"matchLabels": {"region": "north"}}, "values": {"b": "${b}"}});
         let mut revision = json!({"template": template, "groups": [group], "sites": {}});
         revision["template"]["package"] = template["package"].as_str().unwrap_or("p").into();
@@ -334,25 +304,23 @@ mod tests {
     }
 
     #[test]
-    fn a_blank_is_filled_or_refused() {
+    fn a_placeholder_is_resolved_or_rejected() {
         let oslo = site(json!({}), json!({"loud": "A"}));
         let app = |template| renderer(template).and_then(|renderer| renderer.app(&oslo));
         let placed =
             app(json!({"targetNamespace": "upf-${site.name}", "releaseName": "${site.name}"}))
                 .unwrap();
-        assert_eq!(
-            json!([placed.target_namespace, placed.release_name]),
-            json!(["upf-oslo", "oslo"])
-        );
-        for (template, words) in [
+        assert_eq!(placed.target_namespace.unwrap(), "upf-oslo");
+        assert_eq!(placed.release_name.unwrap(), "oslo");
+        for (template, fragment) in [
             (json!({"targetNamespace": "${loud}"}), "its targetNamespace, \"A\", must"),
             (json!({"package": "upf-${loud}"}), "package or source is the same at every site"),
             (json!({"overrides": [{"chart": "${loud}"}]}), "an override's chart or namespace"),
             (json!({"values": {"a": "x".repeat(600 << 10)}}), "a site's may be 500 KiB"),
             (json!({"values": {"a": "x".repeat(1100 << 10)}}), "may be 1,024 KiB"),
         ] {
-            let refusal = app(template).unwrap_err();
-            assert!(refusal.contains(words), "{refusal}");
+            let error = app(template).unwrap_err();
+            assert!(error.message().contains(fragment), "{error}");
         }
     }
 }

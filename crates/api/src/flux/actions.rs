@@ -12,9 +12,9 @@ use crate::GoDuration;
 pub struct Install {
     /// Creates the target namespace if it is missing.
     pub create_namespace: bool,
-    /// Takes the place of spec.timeout for an install.
+    /// Overrides spec.timeout for an install.
     pub timeout: Option<GoDuration>,
-    /// Calls the install done without waiting for health.
+    /// Completes the install without waiting for health.
     pub disable_wait: bool,
     /// Does not wait for Jobs to complete.
     pub disable_wait_for_jobs: bool,
@@ -49,7 +49,7 @@ pub struct InstallRemediation {
     pub retries: i64,
     /// Uninstalls after the last try too.
     pub remediate_last_failure: Option<bool>,
-    /// Takes the place of test.ignoreFailures after an install.
+    /// Overrides test.ignoreFailures after an install.
     pub ignore_test_failures: Option<bool>,
 }
 
@@ -57,9 +57,9 @@ pub struct InstallRemediation {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Upgrade {
-    /// Takes the place of spec.timeout for an upgrade.
+    /// Overrides spec.timeout for an upgrade.
     pub timeout: Option<GoDuration>,
-    /// Calls the upgrade done without waiting for health.
+    /// Completes the upgrade without waiting for health.
     pub disable_wait: bool,
     /// Does not wait for Jobs to complete.
     pub disable_wait_for_jobs: bool,
@@ -79,7 +79,7 @@ pub struct Upgrade {
     /// What to do with the chart's CRDs; Skip by default.
     pub crds: Option<CrdPolicy>,
     /// Whether to apply on the server; by default as the last revision did.
-    pub server_side_apply: ServerSide,
+    pub server_side_apply: ServerSideApply,
     /// Whether a failure is undone or only tried again.
     pub strategy: Strategy,
     /// What to do when an upgrade fails: undo it, then try again.
@@ -93,15 +93,15 @@ pub struct UpgradeRemediation {
     pub retries: i64,
     /// Undoes the last try too; true by default when retries is above 0.
     pub remediate_last_failure: Option<bool>,
-    /// Takes the place of test.ignoreFailures after an upgrade.
+    /// Overrides test.ignoreFailures after an upgrade.
     pub ignore_test_failures: Option<bool>,
     /// How to undo a failed upgrade; rollback by default.
-    pub strategy: Remedy,
+    pub strategy: RemediationStrategy,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Remedy {
+pub enum RemediationStrategy {
     #[default]
     Rollback,
     Uninstall,
@@ -116,7 +116,7 @@ pub enum CrdPolicy {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum ServerSide {
+pub enum ServerSideApply {
     Enabled,
     Disabled,
     #[default]
@@ -128,7 +128,7 @@ pub enum ServerSide {
 pub struct Strategy {
     /// RemediateOnFailure, the default, follows remediation. RetryOnFailure never undoes or gives up.
     pub name: StrategyName,
-    /// The pause between the tries of RetryOnFailure; 5m by default.
+    /// The delay between the retries of RetryOnFailure; 5m by default.
     pub retry_interval: Option<GoDuration>,
 }
 
@@ -143,9 +143,9 @@ pub enum StrategyName {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Rollback {
-    /// Takes the place of spec.timeout for a rollback.
+    /// Overrides spec.timeout for a rollback.
     pub timeout: Option<GoDuration>,
-    /// Calls the rollback done without waiting for health.
+    /// Completes the rollback without waiting for health.
     pub disable_wait: bool,
     /// Does not wait for Jobs to complete.
     pub disable_wait_for_jobs: bool,
@@ -156,14 +156,14 @@ pub struct Rollback {
     /// Deletes the objects that a failed rollback made.
     pub cleanup_on_fail: bool,
     /// Whether to apply on the server; by default as the last revision did.
-    pub server_side_apply: ServerSide,
+    pub server_side_apply: ServerSideApply,
 }
 
 /// How to uninstall.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Uninstall {
-    /// Takes the place of spec.timeout for an uninstall.
+    /// Overrides spec.timeout for an uninstall.
     pub timeout: Option<GoDuration>,
     /// Does not wait for the objects to go.
     pub disable_wait: bool,
@@ -172,12 +172,12 @@ pub struct Uninstall {
     /// Keeps Helm's records of the release.
     pub keep_history: bool,
     /// What becomes of what the objects own, such as pods; background by default.
-    pub deletion_propagation: Propagation,
+    pub deletion_propagation: DeletionPropagation,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Propagation {
+pub enum DeletionPropagation {
     #[default]
     Background,
     Foreground,
@@ -190,7 +190,7 @@ pub enum Propagation {
 pub struct Test {
     /// Runs them once each revision is healthy.
     pub enable: bool,
-    /// Takes the place of spec.timeout for each test.
+    /// Overrides spec.timeout for each test.
     pub timeout: Option<GoDuration>,
     /// Lets a revision count as good though they fail.
     pub ignore_failures: bool,
@@ -211,10 +211,10 @@ pub struct TestFilter {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct DriftDetection {
-    /// `warn` reports drift, and `enabled` also puts it right; `disabled` by default.
+    /// `warn` reports drift, and `enabled` also corrects it; `disabled` by default.
     pub mode: DriftMode,
     /// Fields that may differ.
-    pub ignore: Vec<DriftRule>,
+    pub ignore: Vec<DriftIgnoreRule>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -227,7 +227,7 @@ pub enum DriftMode {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct DriftRule {
+pub struct DriftIgnoreRule {
     /// JSON pointers, such as `/spec/replicas`; an empty one is the whole object.
     pub paths: Vec<String>,
     /// The objects that it is for; by default all.

@@ -8,7 +8,8 @@ use serde_json::{Map, Value};
 
 use super::{
     CommonMetadata, CommonStatus, Dependency, DriftDetection, HealthExpression, Install, Inventory,
-    KubeConfigRef, PostRenderer, Rollback, SourceRef, Test, Uninstall, Upgrade, any_map, given, or,
+    KubeConfigRef, PostRenderer, Rollback, SourceRef, Test, Uninstall, Upgrade, any_map, non_empty,
+    or,
 };
 use crate::{GoDuration, ObjectRef, sha256_hex};
 
@@ -23,18 +24,16 @@ use crate::{GoDuration, ObjectRef, sha256_hex};
     namespaced,
     status = "HelmReleaseStatus"
 )]
-#[serde(rename_all = "camelCase")]
+#[serde(default, rename_all = "camelCase")]
 pub struct HelmReleaseSpec {
     /// The chart to install.
     pub chart: Option<ChartTemplate>,
     /// An OCIRepository that is the chart, in place of chart.
     pub chart_ref: Option<SourceRef>,
-    /// Values, laid over those of valuesFrom.
-    #[serde(default)]
+    /// Values, which override those of valuesFrom.
     #[schemars(schema_with = "any_map")]
     pub values: Map<String, Value>,
     /// ConfigMaps and Secrets that hold values; a later one wins.
-    #[serde(default)]
     pub values_from: Vec<ValuesRef>,
     /// The release's name; by default `[<targetNamespace>-]<name>`.
     pub release_name: Option<String>,
@@ -47,7 +46,6 @@ pub struct HelmReleaseSpec {
     /// The ServiceAccount to act as, in the namespace of that cluster that is named like this one.
     pub service_account_name: Option<String>,
     /// HelmReleases that must be Ready first.
-    #[serde(default)]
     pub depends_on: Vec<Dependency>,
     /// How often to compare the release with this spec; 10m by default.
     pub interval: Option<GoDuration>,
@@ -56,38 +54,28 @@ pub struct HelmReleaseSpec {
     /// How many revisions Helm keeps; 5 by default, 0 for all.
     pub max_history: Option<u32>,
     /// How to install.
-    #[serde(default)]
     pub install: Install,
     /// How to upgrade.
-    #[serde(default)]
     pub upgrade: Upgrade,
     /// How to roll back.
-    #[serde(default)]
     pub rollback: Rollback,
     /// How to uninstall.
-    #[serde(default)]
     pub uninstall: Uninstall,
     /// Whether to run the chart's tests.
-    #[serde(default)]
     pub test: Test,
     /// Whether to compare the cluster with the release.
-    #[serde(default)]
     pub drift_detection: DriftDetection,
     /// Changes to what the chart renders, made in this order.
-    #[serde(default)]
     pub post_renderers: Vec<PostRenderer>,
     /// Labels and annotations for every object.
-    #[serde(default)]
     pub common_metadata: CommonMetadata,
-    /// How to judge kinds that do not follow kstatus.
-    #[serde(default)]
+    /// How to assess kinds that do not follow kstatus.
     pub health_check_exprs: Vec<HealthExpression>,
     /// Stops all action on the release.
-    #[serde(default)]
     pub suspend: bool,
 }
 
-/// Names a Secret that leads to a PostgreSQL database, where Helm then keeps the release's records.
+/// Names a Secret with the login of a PostgreSQL database, where Helm then keeps the release's records.
 pub const SQL_STORAGE: &str = "farside.dev/helm-sql-storage";
 
 /// Where a release lives on its cluster.
@@ -100,7 +88,7 @@ pub struct ReleaseAddress {
 
 impl HelmReleaseSpec {
     pub fn address(&self, object: &ObjectRef) -> ReleaseAddress {
-        let mut name = match (given(&self.release_name), given(&self.target_namespace)) {
+        let mut name = match (non_empty(&self.release_name), non_empty(&self.target_namespace)) {
             (Some(name), _) => name.to_owned(),
             (None, Some(namespace)) => format!("{namespace}-{}", object.name),
             (None, None) => object.name.clone(),
@@ -133,7 +121,7 @@ pub struct ChartSpec {
     pub version: Option<String>,
     /// The HelmRepository or GitRepository that holds the chart.
     pub source_ref: SourceRef,
-    /// The longest time between two looks at the source. A changed index is seen at once.
+    /// How often, at least, to check the source. A changed index is seen at once.
     pub interval: Option<GoDuration>,
     /// What makes a chart in Git new: its version (the default), or any commit.
     #[serde(default)]
@@ -141,7 +129,7 @@ pub struct ChartSpec {
     /// Files that take the place of values.yaml, a later one winning; in Git, from its root.
     #[serde(default)]
     pub values_files: Vec<String>,
-    /// Goes on without those of valuesFiles that are missing.
+    /// Ignores any of valuesFiles that are missing.
     #[serde(default)]
     pub ignore_missing_values_files: bool,
 }
@@ -158,7 +146,7 @@ pub enum ReconcileStrategy {
 #[serde(rename_all = "camelCase")]
 pub struct ValuesRef {
     /// The object's kind.
-    pub kind: ValuesKind,
+    pub kind: super::ValuesKind,
     /// The object's name.
     pub name: String,
     /// The key that holds the YAML; values.yaml by default.
@@ -168,23 +156,9 @@ pub struct ValuesRef {
     /// Puts the text at targetPath as it is, with no reading of commas, lists or types.
     #[serde(default)]
     pub literal: bool,
-    /// Goes on without the object or key if it is missing.
+    /// Ignores a missing object or key.
     #[serde(default)]
     pub optional: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum ValuesKind {
-    ConfigMap,
-    Secret,
-}
-
-impl ValuesKind {
-    pub fn named(self, namespace: &str, name: &str) -> ObjectRef {
-        let kind =
-            if self == Self::Secret { crate::kinds::SECRET } else { crate::kinds::CONFIG_MAP };
-        ObjectRef::new(kind, namespace, name)
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -237,7 +211,7 @@ impl HelmReleaseStatus {
         Some(ReleaseAddress {
             name: latest.name.clone(),
             namespace: latest.namespace.clone(),
-            storage_namespace: given(&self.storage_namespace)?.into(),
+            storage_namespace: non_empty(&self.storage_namespace)?.into(),
         })
     }
 }
@@ -295,8 +269,9 @@ impl ReleaseState {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use serde_json::json;
+
+    use super::*;
 
     #[test]
     fn releases_are_named_and_placed_as_flux_does() {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kube::CustomResource;
+use kube::core::ObjectMeta;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -47,7 +48,7 @@ pub struct KustomizationSpec {
     /// Folders of kustomize components, relative to path.
     #[serde(default)]
     pub components: Vec<String>,
-    /// Goes on without those of components that are missing.
+    /// Ignores any of components that are missing.
     #[serde(default)]
     pub ignore_missing_components: bool,
     /// The older form of strategic merge patches.
@@ -71,7 +72,7 @@ pub struct KustomizationSpec {
     /// Variables to fill into the built manifests.
     #[serde(default)]
     pub post_build: PostBuild,
-    /// Deletes and makes anew an object whose change touches a field that cannot be changed.
+    /// Deletes and recreates an object whose change touches a field that cannot be changed.
     #[serde(default)]
     pub force: bool,
     /// What becomes of the applied objects when this one is deleted; by default, what prune says.
@@ -88,10 +89,10 @@ pub struct KustomizationSpec {
     /// Objects that must be healthy.
     #[serde(default)]
     pub health_checks: Vec<HealthCheck>,
-    /// How to judge kinds that do not follow kstatus.
+    /// How to assess kinds that do not follow kstatus.
     #[serde(default)]
     pub health_check_exprs: Vec<HealthExpression>,
-    /// How often to apply again, which puts drift right.
+    /// How often to apply again, which corrects drift.
     pub interval: GoDuration,
     /// How soon to try again after a failure; by default the interval.
     pub retry_interval: Option<GoDuration>,
@@ -142,13 +143,22 @@ pub struct CommonMetadata {
     pub annotations: BTreeMap<String, String>,
 }
 
+impl CommonMetadata {
+    /// An empty map is left out.
+    pub fn to_object_meta(&self) -> ObjectMeta {
+        let unless_empty = |map: &BTreeMap<_, _>| (!map.is_empty()).then(|| map.clone());
+        let labels = unless_empty(&self.labels);
+        ObjectMeta { labels, annotations: unless_empty(&self.annotations), ..Default::default() }
+    }
+}
+
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PostBuild {
     /// Variables, which win over those of substituteFrom.
     pub substitute: BTreeMap<String, String>,
     /// ConfigMaps and Secrets whose keys are variables; a later one wins.
-    pub substitute_from: Vec<VariablesRef>,
+    pub substitute_from: Vec<SubstituteRef>,
     /// Always fills in defaults even where there is no variable; WithVariables by default.
     pub substitute_strategy: SubstituteStrategy,
 }
@@ -162,12 +172,12 @@ pub enum SubstituteStrategy {
 
 /// A ConfigMap or Secret of the same namespace.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct VariablesRef {
+pub struct SubstituteRef {
     /// The object's kind.
     pub kind: super::ValuesKind,
     /// The object's name.
     pub name: String,
-    /// Goes on without it if it is missing.
+    /// Ignores a missing object.
     #[serde(default)]
     pub optional: bool,
 }
@@ -187,7 +197,7 @@ pub struct HealthCheck {
 }
 
 impl HealthCheck {
-    pub fn seen_from(&self, namespace: &str) -> ObjectRef {
+    pub fn resolve(&self, namespace: &str) -> ObjectRef {
         let kind = Kind::new(or(&self.api_version, "apps/v1"), &self.kind);
         ObjectRef::new(kind, or(&self.namespace, namespace), &self.name)
     }
@@ -227,7 +237,7 @@ struct InventoryEntry {
 
 impl Inventory {
     /// An object that is given in two versions is listed in the first.
-    pub fn of<'a>(objects: impl IntoIterator<Item = &'a ObjectRef>) -> Self {
+    pub fn from_objects<'a>(objects: impl IntoIterator<Item = &'a ObjectRef>) -> Self {
         let entry = |object: &ObjectRef| {
             let ObjectRef { kind, namespace, name } = object;
             // Flux writes the colons of RBAC names as two underscores.
@@ -256,16 +266,15 @@ impl Inventory {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
+
+    use super::*;
 
     #[test]
     fn entries_are_written_as_flux_writes_them() {
         let object = ObjectRef::new(crate::kinds::CONFIG_MAP, "core", "upf");
-        assert_eq!(
-            serde_json::json!(Inventory::of([&object])),
-            serde_json::json!({"entries": [{"id": "core_upf__ConfigMap", "v": "v1"}]})
-        );
+        let expected = serde_json::json!({"entries": [{"id": "core_upf__ConfigMap", "v": "v1"}]});
+        assert_eq!(serde_json::json!(Inventory::from_objects([&object])), expected);
     }
 
     proptest! {
@@ -276,7 +285,7 @@ mod tests {
             name in "[a-z]{1,3}([:.-][a-z]{1,3}){0,2}",
         ) {
             let object = ObjectRef::new(Kind::new(api_version, "Thing"), &namespace, &name);
-            prop_assert_eq!(Inventory::of([&object]).objects(), [object]);
+            prop_assert_eq!(Inventory::from_objects([&object]).objects(), [object]);
         }
     }
 }

@@ -6,21 +6,20 @@ mod kustomization;
 mod patch;
 mod source;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
 pub use actions::*;
 pub use helm_release::*;
 pub use kustomization::*;
 pub use patch::*;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 pub use source::*;
 
-use crate::{Conditions, Kind, ObjectRef};
+use crate::{Conditions, Kind, ObjectRef, kinds};
 
 pub const FINALIZER: &str = "finalizers.fluxcd.io";
-/// A new value asks for a pass now.
+/// A new value asks for a reconcile now.
 pub const REQUESTED_AT: &str = "reconcile.fluxcd.io/requestedAt";
-/// Each counts when it equals the last: one upgrades whatever has changed, one forgets failures.
+/// Each counts when it equals requestedAt: one forces an upgrade, the other resets the failures.
 pub const FORCE_AT: &str = "reconcile.fluxcd.io/forceAt";
 pub const RESET_AT: &str = "reconcile.fluxcd.io/resetAt";
 /// `true` on a Secret of values: messages hide only those of them that look like secrets.
@@ -38,7 +37,7 @@ pub const TEST_SUCCESS: &str = "TestSuccess";
 pub const DRIFTED: &str = "Drifted";
 
 /// The reasons of Flux's conditions.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
 pub enum Reason {
     AccessDenied,
     ArtifactFailed,
@@ -79,25 +78,12 @@ pub enum Reason {
     UpgradeSucceeded,
     URLInvalid,
     ValuesError,
-    // Ours alone.
+    // Flux does not have these.
     ClusterUnreachable,
     DependencyCycle,
     InvalidSpec,
     LeftBehind,
     UnsupportedField,
-}
-
-impl Reason {
-    /// `None` for a reason that a later Flux added.
-    pub fn parse(reason: &str) -> Option<Self> {
-        Self::deserialize(&serde_json::Value::from(reason)).ok()
-    }
-}
-
-impl std::fmt::Display for Reason {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{self:?}")
-    }
 }
 
 /// The status fields that all of Flux's kinds have.
@@ -120,6 +106,19 @@ pub struct LocalRef {
     pub name: String,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ValuesKind {
+    ConfigMap,
+    Secret,
+}
+
+impl ValuesKind {
+    pub fn object_ref(self, namespace: &str, name: &str) -> ObjectRef {
+        let kind = if self == Self::Secret { kinds::SECRET } else { kinds::CONFIG_MAP };
+        ObjectRef::new(kind, namespace, name)
+    }
+}
+
 /// Another object of the same kind.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -132,7 +131,7 @@ pub struct Dependency {
     pub ready_expr: Option<String>,
 }
 
-/// How to judge a kind, in CEL over the object's top-level fields.
+/// How to assess the health of a kind, in CEL over the object's top-level fields.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HealthExpression {
@@ -142,9 +141,9 @@ pub struct HealthExpression {
     pub kind: Option<String>,
     /// True once the object is healthy.
     pub current: String,
-    /// True while it is on its way. It is asked first.
+    /// True while it is progressing. It is evaluated first.
     pub in_progress: Option<String>,
-    /// True if it has failed. It is asked second.
+    /// True if it has failed. It is evaluated second.
     pub failed: Option<String>,
 }
 
@@ -157,7 +156,7 @@ pub(crate) fn any_maps(generator: &mut schemars::SchemaGenerator) -> schemars::S
 }
 
 impl Dependency {
-    pub fn of(&self, from: &ObjectRef) -> ObjectRef {
+    pub fn resolve(&self, from: &ObjectRef) -> ObjectRef {
         ObjectRef::new(from.kind.clone(), or(&self.namespace, &from.namespace), &self.name)
     }
 }
@@ -177,7 +176,7 @@ pub struct SourceRef {
 }
 
 impl SourceRef {
-    pub fn seen_from(&self, namespace: &str) -> ObjectRef {
+    pub fn resolve(&self, namespace: &str) -> ObjectRef {
         // As in Flux, the version that the reference names does not matter.
         let group = or(&self.api_version, "source.toolkit.fluxcd.io").split('/').next();
         let kind = Kind::new(format!("{}/v1", group.unwrap_or_default()), &self.kind);
@@ -202,7 +201,7 @@ pub struct Access {
 }
 
 impl Access {
-    pub fn of(object: &crate::Object) -> Self {
+    pub fn from_object(object: &crate::Object) -> Self {
         // One that does not decode must not be taken for the hub itself.
         let named =
             |field| KubeConfigRef::deserialize(field).unwrap_or(KubeConfigRef { secret_ref: None });
@@ -214,7 +213,7 @@ impl Access {
     }
 
     /// By the kubeconfig in a Secret.
-    pub fn through(secret: String) -> Self {
+    pub fn with_kubeconfig(secret: String) -> Self {
         let secret_ref = Some(SecretKeyRef { name: secret, key: None });
         Self { kube_config: Some(KubeConfigRef { secret_ref }), service_account_name: None }
     }
@@ -251,10 +250,10 @@ pub struct SecretKeyRef {
 }
 
 /// Go does not tell an empty string from an absent one, so neither do Flux's users.
-pub fn given(field: &Option<String>) -> Option<&str> {
+pub fn non_empty(field: &Option<String>) -> Option<&str> {
     field.as_deref().filter(|text| !text.is_empty())
 }
 
 fn or<'a>(field: &'a Option<String>, default: &'a str) -> &'a str {
-    given(field).unwrap_or(default)
+    non_empty(field).unwrap_or(default)
 }

@@ -2,6 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 /// A patch, as in a kustomization.yaml.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -16,7 +17,7 @@ pub struct Patch {
 pub struct Json6902Patch {
     /// The operations.
     #[schemars(schema_with = "super::any_maps")]
-    pub patch: Vec<serde_json::Value>,
+    pub patch: Vec<Value>,
     /// The objects that it is for.
     pub target: Target,
 }
@@ -56,11 +57,7 @@ pub struct Image {
 }
 
 /// Patches of every form, in the one that kustomize still takes.
-pub fn all_patches(
-    patches: &[Patch],
-    merges: &[serde_json::Value],
-    json: &[Json6902Patch],
-) -> Vec<Patch> {
+pub fn all_patches(patches: &[Patch], merges: &[Value], json: &[Json6902Patch]) -> Vec<Patch> {
     let merges = merges.iter().map(|merge| Patch { patch: merge.to_string(), target: None });
     let json = json.iter().map(|json| Patch {
         patch: serde_json::json!(json.patch).to_string(),

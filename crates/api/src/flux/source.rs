@@ -69,7 +69,7 @@ pub struct GitRef {
 }
 
 /// Where to fetch, and how often.
-#[derive(CustomResource, Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "source.toolkit.fluxcd.io",
     version = "v1",
@@ -112,6 +112,15 @@ pub enum HelmRepositoryType {
     #[default]
     Default,
     Oci,
+}
+
+impl HelmRepositorySpec {
+    /// The URL's scheme decides the type.
+    pub fn from_url(url: &str) -> Self {
+        let is_oci = url.starts_with("oci://");
+        let type_ = if is_oci { HelmRepositoryType::Oci } else { HelmRepositoryType::Default };
+        Self { url: url.into(), type_, ..Self::default() }
+    }
 }
 
 /// Where to fetch, and how often.

@@ -23,20 +23,20 @@ kind! { "Cluster", "clusters", "ClusterStatus", "Collectors that share its Pipel
         #[schemars(schema_with = "any_maps")]
         pub env: Vec<Value>,
         /// What each pod serves.
-        pub api: Option<Api>,
+        pub api: Option<ApiConfig>,
         /// How the pods prove themselves to targets, and check them.
         #[serde(rename = "clientTLS")]
         pub client_tls: Option<ClusterTls>,
         /// Where targets dial in.
-        pub grpc_tunnel: Option<Tunnel>,
+        pub grpc_tunnel: Option<GrpcTunnelConfig>,
         /// How targets are shared.
-        pub target_distribution: Option<Distribution>,
+        pub target_distribution: Option<TargetDistribution>,
     }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Api {
+pub struct ApiConfig {
     /// The port that takes its configuration.
     pub rest_port: Option<i32>,
     /// The port of its own gNMI server.
@@ -64,18 +64,18 @@ impl ClusterTls {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Tunnel {
+pub struct GrpcTunnelConfig {
     /// The pods' port, and the Service's.
     pub port: i32,
     /// With a bundleRef, targets must show a certificate.
     pub tls: Option<ClusterTls>,
     /// Its Service.
-    pub service: Option<ServiceOptions>,
+    pub service: Option<ServiceConfig>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct ServiceOptions {
+pub struct ServiceConfig {
     /// Its type.
     #[serde(rename = "type")]
     pub type_: Option<ServiceType>,
@@ -85,7 +85,7 @@ pub struct ServiceOptions {
     pub annotations: Labels,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema, strum::Display)]
 pub enum ServiceType {
     ClusterIP,
     NodePort,
@@ -94,7 +94,7 @@ pub enum ServiceType {
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Distribution {
+pub struct TargetDistribution {
     /// The most targets that a pod takes; 0 sets no limit.
     pub pod_capacity: Option<i64>,
 }
@@ -113,7 +113,8 @@ impl ClusterSpec {
     }
 
     pub fn pod_capacity(&self) -> Option<usize> {
-        self.target_distribution.as_ref()?.pod_capacity?.try_into().ok().filter(|most| *most > 0)
+        let capacity = self.target_distribution.as_ref()?.pod_capacity?;
+        capacity.try_into().ok().filter(|capacity| *capacity > 0)
     }
 }
 
@@ -140,4 +141,20 @@ pub struct ClusterStatus {
     /// Ready, ConfigApplied, CapacityExhausted and, with TLS, CertificatesReady.
     #[serde(default)]
     pub conditions: Conditions,
+}
+
+/// The reasons of a Cluster's conditions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+pub enum ClusterReason {
+    ClusterReady,
+    ClusterPartiallyReady,
+    ClusterNotReady,
+    ClusterInvalid,
+    Progressing,
+    ConfigurationApplied,
+    ConfigurationFailed,
+    CertificatesIssued,
+    CertificatesPending,
+    SufficientCapacity,
+    InsufficientCapacity,
 }

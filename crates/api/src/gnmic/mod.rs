@@ -14,21 +14,21 @@ pub use self::cluster::*;
 pub use self::crds::crds;
 pub use self::pipeline::*;
 pub use self::source::*;
-pub use self::span::Span;
+pub use self::span::GnmicDuration;
 pub use self::target::*;
 use crate::Kind;
 
 const API_VERSION: &str = "operator.gnmic.dev/v1alpha1";
-pub const CLUSTER: Kind = Kind::known(API_VERSION, "Cluster");
-pub const PIPELINE: Kind = Kind::known(API_VERSION, "Pipeline");
-pub const TARGET: Kind = Kind::known(API_VERSION, "Target");
-pub const TARGET_PROFILE: Kind = Kind::known(API_VERSION, "TargetProfile");
-pub const SUBSCRIPTION: Kind = Kind::known(API_VERSION, "Subscription");
-pub const OUTPUT: Kind = Kind::known(API_VERSION, "Output");
-pub const INPUT: Kind = Kind::known(API_VERSION, "Input");
-pub const PROCESSOR: Kind = Kind::known(API_VERSION, "Processor");
-pub const TUNNEL_TARGET_POLICY: Kind = Kind::known(API_VERSION, "TunnelTargetPolicy");
-pub const TARGET_SOURCE: Kind = Kind::known(API_VERSION, "TargetSource");
+pub const CLUSTER: Kind = Kind::from_static(API_VERSION, "Cluster");
+pub const PIPELINE: Kind = Kind::from_static(API_VERSION, "Pipeline");
+pub const TARGET: Kind = Kind::from_static(API_VERSION, "Target");
+pub const TARGET_PROFILE: Kind = Kind::from_static(API_VERSION, "TargetProfile");
+pub const SUBSCRIPTION: Kind = Kind::from_static(API_VERSION, "Subscription");
+pub const OUTPUT: Kind = Kind::from_static(API_VERSION, "Output");
+pub const INPUT: Kind = Kind::from_static(API_VERSION, "Input");
+pub const PROCESSOR: Kind = Kind::from_static(API_VERSION, "Processor");
+pub const TUNNEL_TARGET_POLICY: Kind = Kind::from_static(API_VERSION, "TunnelTargetPolicy");
+pub const TARGET_SOURCE: Kind = Kind::from_static(API_VERSION, "TargetSource");
 
 pub type Labels = std::collections::BTreeMap<String, String>;
 

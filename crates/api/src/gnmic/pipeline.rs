@@ -5,7 +5,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Encoding, Labels, NoStatus, ServiceOptions, Span, kind};
+use super::{Encoding, GnmicDuration, Labels, NoStatus, ServiceConfig, kind};
 use crate::{Conditions, LabelSelector};
 
 kind! { "Pipeline", "pipelines", "PipelineStatus", "What a Cluster collects, and where that goes.",
@@ -38,16 +38,16 @@ kind! { "Pipeline", "pipelines", "PipelineStatus", "What a Cluster collects, and
         pub tunnel_target_policy_selectors: Vec<LabelSelector>,
         /// Where events go.
         #[serde(default)]
-        pub outputs: Outputs,
+        pub outputs: OutputSelector,
         /// Where else they come from.
         #[serde(default)]
-        pub inputs: Inputs,
+        pub inputs: InputSelector,
     }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Outputs {
+pub struct OutputSelector {
     /// Outputs, by name.
     pub output_refs: Vec<String>,
     /// More, by label.
@@ -60,7 +60,7 @@ pub struct Outputs {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Inputs {
+pub struct InputSelector {
     /// Inputs, by name.
     pub input_refs: Vec<String>,
     /// More, by label.
@@ -92,6 +92,22 @@ pub struct PipelineStatus {
     pub conditions: Conditions,
 }
 
+/// The reasons of a Pipeline's conditions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+pub enum PipelineReason {
+    PipelineReady,
+    PipelineDisabled,
+    PipelineIncomplete,
+    Progressing,
+    ClusterNotFound,
+    ClusterInvalid,
+    ClusterMissingTunnel,
+    CollectorFailed,
+    TargetsFailed,
+    ResourcesResolved,
+    ResourcesMissing,
+}
+
 kind! { "Subscription", "subscriptions", "NoStatus", "What is asked of a target.",
     #[serde(default)]
     pub struct SubscriptionSpec {
@@ -102,11 +118,11 @@ kind! { "Subscription", "subscriptions", "NoStatus", "What is asked of a target.
         /// The prefix's target.
         pub target: String,
         /// By default a stream, as the target defines it.
-        pub mode: Option<Mode>,
+        pub mode: Option<SubscriptionMode>,
         /// The pause between samples.
-        pub sample_interval: Option<Span>,
+        pub sample_interval: Option<GnmicDuration>,
         /// The longest that an unchanged value goes unsent.
-        pub heartbeat_interval: Option<Span>,
+        pub heartbeat_interval: Option<GnmicDuration>,
         /// Leaves out samples that have not changed.
         pub suppress_redundant: bool,
         /// Leaves out the first, whole state.
@@ -126,7 +142,7 @@ kind! { "Subscription", "subscriptions", "NoStatus", "What is asked of a target.
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
-pub enum Mode {
+pub enum SubscriptionMode {
     Once,
     Stream,
     #[serde(rename = "STREAM/SAMPLE")]
@@ -155,7 +171,7 @@ pub struct History {
     pub end: Option<Timestamp>,
 }
 
-fn anything(_: &mut SchemaGenerator) -> Schema {
+fn any_value(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"x-kubernetes-preserve-unknown-fields": true})
 }
 
@@ -166,10 +182,10 @@ kind! { "Output", "outputs", "NoStatus", "Somewhere that events go.",
         pub type_: OutputType,
         /// gnmic's keys for that type.
         #[serde(default)]
-        #[schemars(schema_with = "anything")]
+        #[schemars(schema_with = "any_value")]
         pub config: Value,
         /// For `prometheus`, the Service that is made for it.
-        pub service: Option<ServiceOptions>,
+        pub service: Option<ServiceConfig>,
         /// A Service that gives its address.
         pub service_ref: Option<ServiceRef>,
         /// Services that do.
@@ -224,7 +240,7 @@ kind! { "Input", "inputs", "NoStatus", "A queue that events come from.",
         pub type_: String,
         /// gnmic's keys for that type.
         #[serde(default)]
-        #[schemars(schema_with = "anything")]
+        #[schemars(schema_with = "any_value")]
         pub config: Value,
     }
 }
@@ -236,7 +252,7 @@ kind! { "Processor", "processors", "NoStatus", "A change made to events.",
         pub type_: String,
         /// gnmic's keys for that type.
         #[serde(default)]
-        #[schemars(schema_with = "anything")]
+        #[schemars(schema_with = "any_value")]
         pub config: Value,
     }
 }

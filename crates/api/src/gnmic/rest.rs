@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Encoding, History, Labels, Span};
+use super::{Encoding, GnmicDuration, History, Labels};
 
 pub const APPLY: &str = "/api/v1/config/apply";
 pub const TARGETS: &str = "/api/v1/targets";
@@ -35,8 +35,8 @@ pub struct Config {
 }
 
 /// Go writes an empty map as null.
-fn entries<'de, D: serde::Deserializer<'de>>(given: D) -> Result<Entries, D::Error> {
-    Option::deserialize(given).map(Option::unwrap_or_default)
+fn entries<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Entries, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
@@ -44,7 +44,7 @@ fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// A struct of gnmic's keys, from which a zero value is left out.
-macro_rules! keys {
+macro_rules! gnmic_config {
     ($(#[$about:meta])* $name:ident { $($(#[$more:meta])* $field:ident: $type:ty,)* }) => {
         $(#[$about])*
         #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -55,7 +55,7 @@ macro_rules! keys {
     };
 }
 
-keys! {
+gnmic_config! {
     /// It holds credentials, so it has no `Debug`.
     TargetConfig {
         name: String,
@@ -63,8 +63,8 @@ keys! {
         username: String,
         password: String,
         token: String,
-        timeout: Option<Span>,
-        retry_timer: Option<Span>,
+        timeout: Option<GnmicDuration>,
+        retry_timer: Option<GnmicDuration>,
         encoding: Option<Encoding>,
         insecure: bool,
         skip_verify: Option<bool>,
@@ -75,8 +75,8 @@ keys! {
         tls_min_version: String,
         tls_max_version: String,
         cipher_suites: Vec<String>,
-        tcp_keepalive: Option<Span>,
-        grpc_keepalive: Option<Pings>,
+        tcp_keepalive: Option<GnmicDuration>,
+        grpc_keepalive: Option<GrpcKeepalive>,
         proxy: String,
         gzip: bool,
         event_tags: Labels,
@@ -85,19 +85,19 @@ keys! {
     }
 }
 
-keys! {
+gnmic_config! {
     /// gnmic's own operator sends these under their names in Go.
-    Pings {
+    GrpcKeepalive {
         #[serde(alias = "Time")]
-        time: Option<Span>,
+        time: Option<GnmicDuration>,
         #[serde(alias = "Timeout")]
-        timeout: Option<Span>,
+        timeout: Option<GnmicDuration>,
         #[serde(alias = "PermitWithoutStream")]
         permit_without_stream: bool,
     }
 }
 
-keys! {
+gnmic_config! {
     SubscriptionConfig {
         name: String,
         prefix: String,
@@ -107,8 +107,8 @@ keys! {
         stream_mode: String,
         encoding: Option<Encoding>,
         qos: Option<u32>,
-        sample_interval: Option<Span>,
-        heartbeat_interval: Option<Span>,
+        sample_interval: Option<GnmicDuration>,
+        heartbeat_interval: Option<GnmicDuration>,
         suppress_redundant: bool,
         updates_only: bool,
         depth: u32,
@@ -121,27 +121,25 @@ keys! {
 /// The body of a refusal. Farside's collector also gives one with a 200, for what it left out; each
 /// then starts with a section and a key, as in `outputs default/core/bus: `.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Errors {
+pub struct ApiErrors {
     pub errors: Vec<String>,
 }
 
 /// What has a state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[derive(strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Section {
     Targets,
     Outputs,
     Inputs,
 }
 
-impl std::fmt::Display for Section {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[derive(strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Phase {
     Running,
     Failed,
@@ -151,12 +149,6 @@ pub enum Phase {
     #[default]
     #[serde(other)]
     Starting,
-}
-
-impl std::fmt::Display for Phase {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -175,7 +167,7 @@ pub struct State {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Change {
+pub enum EventType {
     Create,
     Update,
     Delete,
@@ -189,12 +181,12 @@ pub struct StateEvent {
     pub store: String,
     pub kind: Section,
     pub name: String,
-    pub event_type: Change,
+    pub event_type: EventType,
     pub object: Option<State>,
 }
 
 /// Hides the credentials in some of a configuration.
-pub fn mask(value: &mut Value) {
+pub fn mask_secrets(value: &mut Value) {
     const SECRET: [&str; 7] =
         ["password", "token", "credential", "secret", "username", "headers", "seed"];
     fn hide(value: &mut Value) {
@@ -209,17 +201,17 @@ pub fn mask(value: &mut Value) {
                 // An entry's own key has slashes, and may have any of those words.
                 let is_secret = !key.contains('/')
                     && SECRET.iter().any(|word| key.to_lowercase().contains(word));
-                if is_secret { hide(field) } else { mask(field) }
+                if is_secret { hide(field) } else { mask_secrets(field) }
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(mask),
-        Value::String(text) => *text = without_login(text),
+        Value::Array(items) => items.iter_mut().for_each(mask_secrets),
+        Value::String(text) => *text = mask_address(text),
         _ => {}
     }
 }
 
 /// An address without its user, password and query. Other text stays as it is.
-fn without_login(text: &str) -> String {
+fn mask_address(text: &str) -> String {
     let (address, query) = match text.split_once('?') {
         // Unless the mark is a part of the password.
         Some((address, rest)) if address.contains("://") && !rest.contains('@') => {
@@ -229,7 +221,7 @@ fn without_login(text: &str) -> String {
     };
     match (address.split_once("://"), address.rsplit_once('@')) {
         (Some((scheme, _)), Some((_, host))) => format!("{scheme}://***@{host}{query}"),
-        (None, Some((login, host))) if login.contains(':') && host.contains(':') => {
+        (None, Some((userinfo, host))) if userinfo.contains(':') && host.contains(':') => {
             format!("***@{host}")
         }
         _ => format!("{address}{query}"),
@@ -238,8 +230,9 @@ fn without_login(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use serde_json::json;
+
+    use super::*;
 
     #[test]
     fn credentials_are_masked_wherever_they_lie() {
@@ -248,7 +241,7 @@ mod tests {
             "address": "nats://u:horse@one:4222", "url": "http://db/write?p=horse", "proxy": "socks5://u:ho?rse@p:1",
             "bare": "u:horse@one:4222", "path": "/metrics",
         }});
-        mask(&mut config);
+        mask_secrets(&mut config);
         let expected = json!({"a/token-ring": {
             "password": "***", "sasl": {"user": "u", "password": "***"}, "headers": {"X-Key": "***"},
             "address": "nats://***@one:4222", "url": "http://db/write?***", "proxy": "socks5://***@p:1",

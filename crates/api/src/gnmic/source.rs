@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Span, kind};
+use super::{GnmicDuration, Labels, kind};
 use crate::Conditions;
 
 kind! { "TargetSource", "targetsources", "TargetSourceStatus", "An inventory that Targets are made from.",
@@ -24,45 +24,45 @@ kind! { "TargetSource", "targetsources", "TargetSourceStatus", "An inventory tha
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Provider {
     /// JSON, polled or pushed.
-    pub http: Option<Http>,
+    pub http: Option<HttpProvider>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Http {
+pub struct HttpProvider {
     /// What to poll.
     pub url: Option<String>,
     /// How.
-    pub method: Option<Method>,
+    pub method: Option<HttpMethod>,
     /// What a POST sends.
     pub body: Option<String>,
     /// More headers.
     pub headers: Labels,
     /// The pause between polls.
-    pub interval: Option<Span>,
+    pub interval: Option<GnmicDuration>,
     /// For each request.
-    pub timeout: Option<Span>,
+    pub timeout: Option<GnmicDuration>,
     /// Whom to trust.
     pub tls: Option<SourceTls>,
     /// How to log in.
     pub authentication: Option<Authentication>,
     /// CEL over `self`, the whole reply, and `item`.
-    pub mapping: Mapping,
+    pub mapping: ResponseMapping,
     /// For a reply with no Link header.
     pub pagination: Pagination,
     /// Lets the inventory send its changes.
-    pub push: Option<Push>,
+    pub push: Option<PushConfig>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
-pub enum Method {
+pub enum HttpMethod {
     Get,
     Post,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct KeyRef {
+pub struct KeySelector {
     /// The object's name.
     #[serde(default)]
     pub name: String,
@@ -79,36 +79,36 @@ pub struct SourceTls {
     /// Takes any certificate.
     pub insecure_skip_verify: bool,
     /// In a ConfigMap.
-    pub ca_bundle_ref: Option<KeyRef>,
+    pub ca_bundle_ref: Option<KeySelector>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Authentication {
     /// With a name and a password.
-    pub basic: Option<Basic>,
+    pub basic: Option<BasicAuth>,
     /// With a token.
-    pub token: Option<Token>,
+    pub token: Option<TokenAuth>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Basic {
+pub struct BasicAuth {
     /// JSON with a `username` and a `password`.
-    pub credential_secret_ref: KeyRef,
+    pub credential_secret_ref: KeySelector,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Token {
+pub struct TokenAuth {
     /// The word before it, such as Bearer.
     pub scheme: String,
     /// The token.
-    pub token_secret_ref: KeyRef,
+    pub token_secret_ref: KeySelector,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Mapping {
+pub struct ResponseMapping {
     /// Gives the list; by default the reply is that.
     pub targets_field: String,
     /// In place of `item.name`.
@@ -134,7 +134,7 @@ pub struct Pagination {
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Push {
+pub struct PushConfig {
     /// It is off unless this is true.
     pub enabled: bool,
     /// Without this, whoever reaches the operator may push.
@@ -144,33 +144,33 @@ pub struct Push {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct PushAuth {
     /// By a token.
-    pub bearer: Option<Bearer>,
+    pub bearer: Option<BearerAuth>,
     /// By an HMAC of the body.
-    pub signature: Option<Signature>,
+    pub signature: Option<SignatureAuth>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Bearer {
+pub struct BearerAuth {
     /// The token.
-    pub token_secret_ref: Option<KeyRef>,
+    pub token_secret_ref: Option<KeySelector>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Signature {
+pub struct SignatureAuth {
     /// Its hash.
     #[serde(default)]
-    pub algorithm: Algorithm,
+    pub algorithm: HmacAlgorithm,
     /// The header that has it, in hex.
     pub header: String,
     /// Its key.
-    pub secret_ref: KeyRef,
+    pub secret_ref: KeySelector,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Algorithm {
+pub enum HmacAlgorithm {
     Sha1,
     Sha256,
     #[default]
@@ -193,4 +193,13 @@ pub struct TargetSourceStatus {
     /// Stalled, Reconciling, Degraded and Ready.
     #[serde(default)]
     pub conditions: Conditions,
+}
+
+/// The reasons of a TargetSource's conditions. Each is also the type of the condition that is True.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+pub enum TargetSourceReason {
+    Ready,
+    Reconciling,
+    Degraded,
+    Stalled,
 }

@@ -12,9 +12,9 @@ use crate::duration::{UNITS, seconds};
 /// Read from Go's text or from nanoseconds, and written as nanoseconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Value")]
-pub struct Span(pub i64);
+pub struct GnmicDuration(pub i64);
 
-impl Span {
+impl GnmicDuration {
     pub const fn seconds(count: i64) -> Self {
         Self(count * 1_000_000_000)
     }
@@ -29,23 +29,23 @@ impl Span {
     }
 }
 
-impl TryFrom<Value> for Span {
+impl TryFrom<Value> for GnmicDuration {
     type Error = &'static str;
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
-        let of_text = |text: &str| {
+        let parse = |text: &str| {
             let (sign, text) = text.strip_prefix('-').map_or((1.0, text), |rest| (-1.0, rest));
             let units = [&[("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6)][..], &UNITS].concat();
-            let whole =
+            let total =
                 if text == "0" { 0.0 } else { seconds(text.trim_start_matches('+'), &units)? };
-            Some((sign * whole * 1e9).round() as i64)
+            Some((sign * total * 1e9).round() as i64)
         };
-        let nanoseconds = value.as_str().map_or(value.as_i64(), of_text);
+        let nanoseconds = value.as_str().map_or(value.as_i64(), parse);
         nanoseconds.map(Self).ok_or("it is not a duration; write it like 90s or 1h30m")
     }
 }
 
-impl JsonSchema for Span {
+impl JsonSchema for GnmicDuration {
     fn schema_name() -> Cow<'static, str> {
         "Span".into()
     }
@@ -57,8 +57,9 @@ impl JsonSchema for Span {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use serde_json::json;
+
+    use super::*;
 
     #[test]
     fn reads_text_and_nanoseconds() {
@@ -72,7 +73,8 @@ mod tests {
             (json!(""), None),
             (json!(1.5), None),
         ] {
-            assert_eq!(Span::try_from(given.clone()).ok(), expected.map(Span), "{given}");
+            let parsed = GnmicDuration::try_from(given.clone()).ok();
+            assert_eq!(parsed, expected.map(GnmicDuration), "{given}");
         }
     }
 }

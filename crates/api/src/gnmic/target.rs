@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, NoStatus, Span, kind};
+use super::{GnmicDuration, Labels, NoStatus, kind};
 
 kind! { "Target", "targets", "TargetStatus", "A device that speaks gNMI.",
     pub struct TargetSpec {
@@ -80,13 +80,13 @@ kind! { "TargetProfile", "targetprofiles", "NoStatus", "How some targets are rea
         /// For a Subscription that names none.
         pub encoding: Option<Encoding>,
         /// For connecting.
-        pub timeout: Option<Span>,
+        pub timeout: Option<GnmicDuration>,
         /// The first pause before connecting again.
-        pub retry_timer: Option<Span>,
+        pub retry_timer: Option<GnmicDuration>,
         /// Turns TLS on. Only a Cluster's clientTLS.bundleRef has the target's certificate checked.
         pub tls: Option<ProfileTls>,
         /// The pause between TCP's probes.
-        pub tcp_keep_alive: Option<Span>,
+        pub tcp_keep_alive: Option<GnmicDuration>,
         /// HTTP/2's pings.
         pub grpc_keep_alive: Option<KeepAlive>,
         /// Such as `socks5://HOST:PORT`.
@@ -115,9 +115,9 @@ pub struct ProfileTls {
 #[serde(default, rename_all = "camelCase")]
 pub struct KeepAlive {
     /// The pause between them.
-    pub time: Option<Span>,
+    pub time: Option<GnmicDuration>,
     /// How long an answer may take.
-    pub timeout: Option<Span>,
+    pub timeout: Option<GnmicDuration>,
     /// Sends them with no subscription open, too.
     pub permit_without_stream: bool,
 }

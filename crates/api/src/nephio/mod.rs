@@ -2,16 +2,15 @@
 
 pub mod v1alpha1;
 
-use std::fmt;
-
 use jiff::Timestamp;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
 
-use crate::{Condition, Conditions, Kind, LabelSelector, Object, Truth, kinds};
+use crate::{Cause, Condition, ConditionStatus, Conditions, Kind, LabelSelector, Object, kinds};
 
-/// A network function: the Flux objects that deliver it, and one verdict on its health.
+/// A network function: the Flux objects that deliver it, and one status for them all.
 #[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "workload.nephio.org",
@@ -19,7 +18,7 @@ use crate::{Condition, Conditions, Kind, LabelSelector, Object, Truth, kinds};
     kind = "NFDeployment",
     root = "NfDeployment",
     plural = "nfdeployments",
-    doc = "A network function: the Flux objects that deliver it, and one verdict on its health.",
+    doc = "A network function: the Flux objects that deliver it, and one status for them all.",
     namespaced,
     status = "NfDeploymentStatus",
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.nfoNfDeploymentStatus"}"#,
@@ -50,63 +49,69 @@ pub struct ParametersRef {
     pub name: Option<String>,
 }
 
+impl ParametersRef {
+    fn flux_kind(&self) -> Option<Kind> {
+        [kinds::HELM_RELEASE, kinds::KUSTOMIZATION].into_iter().find(|kind| {
+            let version = self.api_version.as_deref().unwrap_or(&kind.api_version);
+            Kind::new(version, self.kind.as_deref().unwrap_or_default()).is(kind)
+        })
+    }
+}
+
 impl NfDeploymentSpec {
     /// The HelmReleases and Kustomizations that `parametersRefs` names.
-    pub fn named_members(&self) -> Vec<(Kind, &str)> {
+    pub fn referenced_objects(&self) -> Vec<(Kind, &str)> {
         let refs = self.parameters_refs.iter().flatten();
         refs.filter_map(|named| {
-            let kind = [kinds::HELM_RELEASE, kinds::KUSTOMIZATION].into_iter().find(|kind| {
-                let version = named.api_version.as_deref().unwrap_or(&kind.api_version);
-                Kind::new(version, named.kind.as_deref().unwrap_or_default()).is(kind)
-            })?;
-            Some((kind, named.name.as_deref().unwrap_or_default()))
+            Some((named.flux_kind()?, named.name.as_deref().unwrap_or_default()))
         })
         .collect()
     }
 
     /// Whether the hub writes this function's status. Otherwise its provider does.
     pub fn is_delivered_by_flux(&self) -> bool {
-        self.selector.is_some() || !self.named_members().is_empty()
+        self.selector.is_some() || !self.referenced_objects().is_empty()
     }
 
     pub fn selects(&self, object: &Object) -> bool {
-        let named =
-            |(kind, name): &(Kind, &str)| object.type_of().is(kind) && object.name() == *name;
+        let named = |(kind, name): &(Kind, &str)| object.gvk().is(kind) && object.name() == *name;
         self.selector.as_ref().is_some_and(|selector| selector.matches(object))
-            || self.named_members().iter().any(named)
+            || self.referenced_objects().iter().any(named)
     }
 }
 
 /// The observed state of a network function.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[serde(default, rename_all = "camelCase")]
 pub struct NfDeploymentStatus {
     /// The generation that this status describes.
-    #[serde(default)]
     pub observed_generation: i64,
     /// The WorkloadCluster that the function runs on; several are sorted and comma-separated.
     pub deployed_cluster: Option<String>,
     /// The namespace that the function runs in; several are sorted and comma-separated.
     pub deployed_namespace: Option<String>,
-    /// The verdict on the whole function.
+    /// The state of the whole function.
     pub nfo_nf_deployment_status: Option<NfState>,
     /// The kstatus conditions that the function's own controller reports at the site.
     pub local_nf_deployment_status: Option<Vec<LocalCondition>>,
     /// What the GitOps engine reports.
     pub git_ops_specific_status: Option<Vec<GitOpsStatus>>,
+    /// Why the function is not ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root_cause: Option<Cause>,
     /// Ready, with Reconciling or Stalled where they apply, as kstatus reads them.
-    #[serde(default)]
     pub conditions: Conditions,
 }
 
-// Best first, so that the greatest of several states is the verdict on all of them.
+// Best first, so that the greatest of several states is the state of them all.
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, Display,
 )]
 pub enum NfState {
     Ready,
     Deploying,
     #[serde(rename = "Not Ready")]
+    #[strum(to_string = "Not Ready")]
     NotReady,
     Failed,
     Stalled,
@@ -114,11 +119,34 @@ pub enum NfState {
     Terminating,
 }
 
-impl fmt::Display for NfState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NotReady => f.write_str("Not Ready"),
-            other => write!(f, "{other:?}"),
+/// The reasons of an NFDeployment's conditions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
+pub enum NfReason {
+    Ready,
+    Deploying,
+    NotReady,
+    Failed,
+    Stalled,
+    Unknown,
+    Terminating,
+    /// The controller of a local NFDeployment does not follow kstatus, so its workloads decide.
+    JudgedByWorkloads,
+    /// It has no workloads either, so the conditions of that controller decide.
+    JudgedByReport,
+    PodsServe,
+    NoPodServes,
+}
+
+impl From<NfState> for NfReason {
+    fn from(state: NfState) -> Self {
+        match state {
+            NfState::Ready => Self::Ready,
+            NfState::Deploying => Self::Deploying,
+            NfState::NotReady => Self::NotReady,
+            NfState::Failed => Self::Failed,
+            NfState::Stalled => Self::Stalled,
+            NfState::Unknown => Self::Unknown,
+            NfState::Terminating => Self::Terminating,
         }
     }
 }
@@ -171,7 +199,7 @@ pub struct FluxCondition {
     #[serde(rename = "type")]
     pub type_: String,
     /// The condition's status.
-    pub status: Truth,
+    pub status: ConditionStatus,
     /// The condition's reason.
     pub reason: String,
     /// The condition's message.

@@ -1,20 +1,25 @@
 //! An object of any kind. Watches carry these, and each controller decodes its own afterwards, so
 //! one object that does not decode stops no other.
 
+mod view;
 mod wire;
 
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::LazyLock;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::core::{ApiResource, DynamicResourceScope};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_ignored::Path;
 use serde_json::{Value, json};
 
-pub use self::wire::Verbatim;
+pub use self::view::or_default;
+pub use self::wire::RawObject;
 use crate::{Condition, Conditions, Kind};
+
+type Result<T> = std::result::Result<T, DecodeError>;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -69,8 +74,14 @@ impl ObjectRef {
         body
     }
 
+    /// The metadata of a new object with this name.
+    pub fn metadata(&self) -> ObjectMeta {
+        let namespace = Some(self.namespace.clone()).filter(|namespace| !namespace.is_empty());
+        ObjectMeta { name: Some(self.name.clone()), namespace, ..Default::default() }
+    }
+
     /// The object that a manifest describes.
-    pub fn of_manifest(manifest: &Value) -> Self {
+    pub fn from_manifest(manifest: &Value) -> Self {
         let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let kind = Kind::new(text("/apiVersion"), text("/kind"));
         Self::new(kind, text("/metadata/namespace"), text("/metadata/name"))
@@ -87,7 +98,7 @@ impl fmt::Display for ObjectRef {
 }
 
 impl Object {
-    pub fn from_value(mut value: Value) -> Result<Self, DecodeError> {
+    pub fn from_value(mut value: Value) -> Result<Self> {
         let Some(fields) = value.as_object_mut() else {
             return Err(DecodeError { path: "object".into(), cause: "not a map".into() });
         };
@@ -97,14 +108,11 @@ impl Object {
         let mut metadata = take("metadata");
         // As Kubernetes reads it, a label or an annotation with no value is an empty one.
         for part in ["labels", "annotations"] {
-            let texts = metadata
-                .get_mut(part)
-                .and_then(Value::as_object_mut)
-                .into_iter()
-                .flat_map(|map| map.values_mut());
-            texts.filter(|text| text.is_null()).for_each(|text| *text = "".into());
+            if let Some(Value::Object(map)) = metadata.get_mut(part) {
+                map.values_mut().filter(|text| text.is_null()).for_each(|text| *text = "".into());
+            }
         }
-        let metadata = decode("metadata", &metadata, &mut Vec::new())?;
+        let metadata = with_path("metadata", or_empty(&metadata))?;
         Ok(Self { api_version, kind, metadata, body: value, unreadable: None })
     }
 
@@ -124,8 +132,17 @@ impl Object {
         self.metadata.generation.unwrap_or_default()
     }
 
+    pub fn observed_generation(&self) -> Option<i64> {
+        self.integer("/status/observedGeneration")
+    }
+
+    /// Whether its status is for its present generation.
+    pub fn is_observed(&self) -> bool {
+        self.observed_generation() == Some(self.generation())
+    }
+
     /// Its resourceVersion, which on one API server grows with each write.
-    pub fn version(&self) -> Option<u128> {
+    pub fn resource_version(&self) -> Option<u128> {
         self.metadata.resource_version.as_ref()?.parse().ok()
     }
 
@@ -142,8 +159,19 @@ impl Object {
     }
 
     /// The `ownerReferences` of something that goes when this does.
-    pub fn as_owner(&self) -> Value {
-        json!([{"apiVersion": self.api_version, "kind": self.kind, "name": self.name(), "uid": self.uid()}])
+    pub fn owner_references(&self) -> Value {
+        json!([self.owner_reference()])
+    }
+
+    /// The owner reference of a dependent, which is garbage collected when this object is deleted.
+    pub fn owner_reference(&self) -> OwnerReference {
+        OwnerReference {
+            api_version: self.api_version.clone(),
+            kind: self.kind.clone(),
+            name: self.name().into(),
+            uid: self.uid().into(),
+            ..Default::default()
+        }
     }
 
     pub fn is_owned_by(&self, owner: &Object) -> bool {
@@ -151,22 +179,22 @@ impl Object {
     }
 
     /// Whether it already has every field of `manifest`, so that applying that would be a waste.
-    pub fn includes(&self, manifest: &Value) -> bool {
+    pub fn includes(&self, manifest: &impl Serialize) -> bool {
         fn includes(whole: &Value, part: &Value) -> bool {
             match part.as_object() {
                 Some(fields) => fields.iter().all(|(name, field)| includes(&whole[name], field)),
                 None => whole == part,
             }
         }
-        includes(&json!(self), manifest)
+        includes(&json!(self), &json!(manifest))
     }
 
-    pub fn type_of(&self) -> Kind {
+    pub fn gvk(&self) -> Kind {
         Kind::new(&self.api_version, &self.kind)
     }
 
-    pub fn reference(&self) -> ObjectRef {
-        ObjectRef::new(self.type_of(), self.namespace(), self.name())
+    pub fn object_ref(&self) -> ObjectRef {
+        ObjectRef::new(self.gvk(), self.namespace(), self.name())
     }
 
     /// The value at a JSON pointer such as `/status/phase`, unless it is absent or null.
@@ -196,38 +224,50 @@ impl Object {
         items.filter_map(|item| Condition::deserialize(item).ok()).collect()
     }
 
-    pub fn spec<T: DeserializeOwned>(&self) -> Result<T, DecodeError> {
+    /// The whole object as a typed one, such as a Secret. For one part, `spec` and `status` cost less.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        with_path(&self.kind, json!(self))
+    }
+
+    /// Its top-level fields other than the metadata, as a struct that [`views!`](crate::views) declares.
+    pub fn view<T: DeserializeOwned + Default>(&self) -> T {
+        T::deserialize(&self.body).unwrap_or_default()
+    }
+
+    pub fn spec_view<T: DeserializeOwned + Default>(&self) -> T {
+        T::deserialize(&self.body["spec"]).unwrap_or_default()
+    }
+
+    pub fn status_view<T: DeserializeOwned + Default>(&self) -> T {
+        T::deserialize(&self.body["status"]).unwrap_or_default()
+    }
+
+    /// Its Ready condition, whichever generation that is for.
+    pub fn ready_condition(&self) -> Option<Condition> {
+        self.conditions().get(crate::READY).cloned()
+    }
+
+    pub fn spec<T: DeserializeOwned>(&self) -> Result<T> {
         self.spec_and_unknown_fields().map(|(spec, _)| spec)
     }
 
     /// The spec, and the path of each field in it that `T` has no place for.
-    pub fn spec_and_unknown_fields<T: DeserializeOwned>(
-        &self,
-    ) -> Result<(T, Vec<String>), DecodeError> {
+    pub fn spec_and_unknown_fields<T: DeserializeOwned>(&self) -> Result<(T, Vec<String>)> {
         if let Some(cause) = &self.unreadable {
             return Err(DecodeError { path: "spec".into(), cause: cause.clone() });
         }
         let mut unknown = Vec::new();
-        let spec = decode("spec", &self.body["spec"], &mut unknown)?;
-        Ok((spec, unknown))
+        // serde_ignored marks each step through an Option with a question mark.
+        let mut note = |path: Path| unknown.push(format!("spec.{path}").replace(".?", ""));
+        let spec = serde_ignored::Deserializer::new(or_empty(&self.body["spec"]), &mut note);
+        Ok((with_path("spec", spec)?, unknown))
     }
 
-    pub fn status<T: DeserializeOwned>(&self) -> Result<T, DecodeError> {
+    pub fn status<T: DeserializeOwned>(&self) -> Result<T> {
         // Keeping track of the path costs more than all the rest, and only an error needs it.
         let status = or_empty(&self.body["status"]);
         T::deserialize(status).or_else(|_| with_path("status", status))
     }
-}
-
-fn decode<T: DeserializeOwned>(
-    root: &str,
-    value: &Value,
-    unknown: &mut Vec<String>,
-) -> Result<T, DecodeError> {
-    // serde_ignored marks each step through an Option with a question mark.
-    let mut note =
-        |path: serde_ignored::Path| unknown.push(format!("{root}.{path}").replace(".?", ""));
-    with_path(root, serde_ignored::Deserializer::new(or_empty(value), &mut note))
 }
 
 fn or_empty(value: &Value) -> &Value {
@@ -235,10 +275,7 @@ fn or_empty(value: &Value) -> &Value {
     if value.is_null() { &EMPTY } else { value }
 }
 
-fn with_path<'de, T: Deserialize<'de>>(
-    root: &str,
-    from: impl Deserializer<'de>,
-) -> Result<T, DecodeError> {
+fn with_path<'de, T: Deserialize<'de>>(root: &str, from: impl Deserializer<'de>) -> Result<T> {
     serde_path_to_error::deserialize(from).map_err(|error| DecodeError {
         path: format!("{root}.{}", error.path()).trim_end_matches('.').to_owned(),
         cause: error.inner().to_string(),

@@ -1,9 +1,8 @@
 //! Reading an object from an API server's answer. Whatever one holds, the rest of its list is read.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
@@ -82,13 +81,13 @@ impl<'de> Visitor<'de> for Shallow<'_> {
 }
 
 /// An object as plain JSON, from a list that must be read whatever the object holds.
-pub struct Verbatim {
+pub struct RawObject {
     pub value: Value,
     /// Whether nulls stand for what lay too deep.
     pub is_cut: bool,
 }
 
-impl<'de> Deserialize<'de> for Verbatim {
+impl<'de> Deserialize<'de> for RawObject {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut is_cut = false;
         let whole = Shallow { depth_left: MAX_DEPTH + 1, ..Shallow::field(&mut is_cut) };
@@ -97,32 +96,16 @@ impl<'de> Deserialize<'de> for Verbatim {
 }
 
 /// Enough to name an object, and to let it go.
-fn identity(metadata: &Value) -> serde_json::Result<ObjectMeta> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Identity {
-        name: Option<String>,
-        namespace: Option<String>,
-        uid: Option<String>,
-        resource_version: Option<String>,
-        generation: Option<i64>,
-        deletion_timestamp: Option<Time>,
-        finalizers: Option<Vec<String>>,
-        labels: Option<BTreeMap<String, String>>,
-    }
-    let own = Identity::deserialize(metadata)?;
-    Ok(ObjectMeta {
-        name: own.name,
-        namespace: own.namespace,
-        uid: own.uid,
-        resource_version: own.resource_version,
-        generation: own.generation,
-        deletion_timestamp: own.deletion_timestamp,
-        finalizers: own.finalizers,
-        labels: own.labels,
-        ..ObjectMeta::default()
-    })
-}
+const IDENTITY: [&str; 8] = [
+    "name",
+    "namespace",
+    "uid",
+    "resourceVersion",
+    "generation",
+    "deletionTimestamp",
+    "finalizers",
+    "labels",
+];
 
 struct Fields {
     unwanted_metadata: Option<&'static str>,
@@ -136,7 +119,9 @@ impl<'de> Visitor<'de> for Fields {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Object, A::Error> {
-        let (mut object, mut metadata, mut body) = (Object::default(), json!({}), Map::new());
+        let mut object = Object::default();
+        let mut metadata = json!({});
+        let mut body = Map::new();
         while let Some(name) = fields.next_key::<String>()? {
             let mut is_cut = false;
             let unwanted = self.unwanted_metadata.filter(|_| name == "metadata");
@@ -161,7 +146,8 @@ impl<'de> Visitor<'de> for Fields {
             Err(cause) => object.unreadable = Some(cause.to_string()),
         }
         if object.unreadable.is_some() {
-            object.metadata = identity(&metadata).map_err(Error::custom)?;
+            let identity = Value::from_iter(IDENTITY.map(|key| (key, metadata[key].take())));
+            object.metadata = ObjectMeta::deserialize(identity).map_err(Error::custom)?;
             body.retain(|name, _| name == "status");
         }
         object.body = body.into();
@@ -184,6 +170,8 @@ impl Object {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use proptest::prelude::*;
 
     use super::*;
@@ -208,7 +196,8 @@ mod tests {
         ] {
             let text =
                 format!(r#"{{"metadata":{{"name":"a"{more}}},"spec":{spec},"status":{{"b":1}}}}"#);
-            let (object, verbatim) = (listed(&text), serde_json::from_str::<Verbatim>(&text));
+            let object = listed(&text);
+            let verbatim = serde_json::from_str::<RawObject>(&text);
             assert_eq!(verbatim.unwrap().is_cut, cause == Some("120 levels"));
             assert_eq!((object.name(), object.integer("/status/b")), ("a", Some(1)));
             match (object.spec::<Value>(), cause) {
@@ -232,7 +221,7 @@ mod tests {
             any::<bool>().prop_map(Value::from),
             any::<i64>().prop_map(Value::from),
             any::<u64>().prop_map(Value::from),
-            any::<i16>().prop_map(|own| (f64::from(own) + 0.5).into()),
+            any::<i16>().prop_map(|whole| (f64::from(whole) + 0.5).into()),
             "managedFields|.{0,4}".prop_map(Value::from),
         ];
         scalar.prop_recursive(4, 24, 4, |inner| {

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// One of Farside's probes, or an expression of the product's own.
+/// One of Farside's probes, or a custom CEL expression.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Check {
@@ -12,11 +12,11 @@ pub struct Check {
     pub name: Option<String>,
     /// The probe.
     pub probe: Option<Probe>,
-    /// In place of a probe, CEL that must hold.
+    /// A CEL expression that must be true. Give either this or `probe`.
     pub expression: Option<String>,
-    /// Where it must hold. With any but Cluster, an expression sees each such node as `node`.
-    pub scope: Option<Scope>,
-    /// What it gives when it does not hold; by default the probe's own, or WARN.
+    /// Where it runs. With any scope but Cluster, an expression runs once for each node, as `node`.
+    pub scope: Option<CheckScope>,
+    /// The outcome when it does not pass; by default the probe's severity, or WARN.
     pub severity: Option<Severity>,
     /// CEL that says whether it applies to an instance.
     pub when: Option<String>,
@@ -30,7 +30,7 @@ pub struct Check {
     pub found: Option<String>,
     /// For an expression: what is needed, in words.
     pub needs: Option<String>,
-    /// The steps to mend it.
+    /// How to fix a failure.
     pub remedy: Option<String>,
 }
 
@@ -57,7 +57,7 @@ pub enum Probe {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Scope {
+pub enum CheckScope {
     Cluster,
     Nodes,
     DataPlane,

@@ -1,12 +1,12 @@
 //! ProductInstance, and the Components that it becomes.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use strum::{Display, EnumString};
 
 use super::ChartName;
 use crate::flux::{LocalRef, any_map};
@@ -15,6 +15,30 @@ use crate::{Conditions, GoDuration};
 pub const ACCEPTED: &str = "Accepted";
 pub const RECONCILED: &str = "Reconciled";
 pub const AVAILABLE: &str = "Available";
+
+/// The reasons of the conditions of a ProductInstance and of a Component, apart from discovery's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
+pub enum ProductReason {
+    Accepted,
+    Reconciled,
+    Available,
+    /// Not available yet.
+    Pending,
+    /// Not reconciled yet.
+    Waiting,
+    /// Not ready yet.
+    Progressing,
+    Failed,
+}
+
+/// The reasons of a ProductInstance's `EnvDiscovery…` conditions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString)]
+pub enum DiscoveryReason {
+    EnvDiscoveryDisabled,
+    EnvDiscoveryRunning,
+    EnvDiscoverySucceeded,
+    EnvDiscoveryFailed,
+}
 
 /// What to install, from where, and how.
 #[derive(CustomResource, Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -41,14 +65,14 @@ pub struct ProductInstanceSpec {
     pub registry: ProductRegistry,
     /// One of the Product's sizes.
     pub size: Option<String>,
-    /// As the Product's schema describes them. They are no place for secrets.
+    /// Its settings, as the Product's schema describes them. Do not put secrets here.
     #[serde(default)]
     #[schemars(schema_with = "any_map")]
     pub settings: Map<String, Value>,
     /// How the cluster is checked.
     #[serde(default)]
-    pub discovery: Discovery,
-    /// True waits for a DPU node, and false treats every node as a host. By default, those that are found are used.
+    pub discovery: DiscoverySpec,
+    /// If true, wait for a DPU node. If false, treat every node as a host. By default, any DPU nodes that are found are used.
     pub dpu: Option<bool>,
     /// Deleting it also deletes the product's custom resources and CRDs.
     #[serde(default)]
@@ -70,10 +94,10 @@ pub struct ProductRegistry {
     /// Reaches an OCI registry over plain HTTP.
     #[serde(default)]
     pub insecure: bool,
-    /// For the Product's expressions to give to its charts.
+    /// Image pull Secrets, which the Product's expressions can pass to its charts.
     #[serde(default)]
     pub image_pull_secrets: Vec<LocalRef>,
-    /// The same.
+    /// An image pull policy, which the Product's expressions can pass to its charts.
     pub image_pull_policy: Option<PullPolicy>,
 }
 
@@ -87,14 +111,14 @@ pub enum PullPolicy {
 /// How the cluster is checked.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Discovery {
-    /// False runs no probe.
+pub struct DiscoverySpec {
+    /// If false, no check runs.
     pub enabled: Option<bool>,
-    /// False goes on past a FAIL.
+    /// If false, installation continues when a check fails.
     pub halt_on_fail: Option<bool>,
     /// The names of checks to leave out.
     pub skip: Vec<String>,
-    /// The pause between runs, of at least 1s; 5m by default.
+    /// The time between runs, at least 1s; 5m by default.
     pub interval: Option<GoDuration>,
 }
 
@@ -109,17 +133,18 @@ pub struct ProductInstanceStatus {
     /// Each check's worst outcome.
     pub checks: BTreeMap<String, Outcome>,
     /// What discovery found on each node.
-    pub hosts: Vec<Host>,
-    /// The CRDs that it uses, which another instance's cleanup spares.
+    pub hosts: Vec<HostStatus>,
+    /// The CRDs that it uses, which another instance's cleanup does not delete.
     pub crds: Vec<String>,
-    /// Accepted, Reconciled and Available; each part's Available; discovery's; and those of kstatus.
+    /// Accepted, Reconciled and Available; each component's Available; discovery's; and those of kstatus.
     pub conditions: Conditions,
 }
 
-/// Best first.
+/// The outcome of a check, from best to worst.
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, Display,
 )]
+#[strum(serialize_all = "UPPERCASE")]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Outcome {
     Skip,
@@ -128,23 +153,17 @@ pub enum Outcome {
     Fail,
 }
 
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_uppercase())
-    }
-}
-
 /// One node.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Host {
+pub struct HostStatus {
     /// Its name.
     pub name: String,
     /// It is a DPU.
     pub dpu: bool,
     /// Its interfaces that can have virtual functions.
     pub sriov: Vec<SriovInterface>,
-    /// Each interface's addresses, less those of pods.
+    /// Each interface's addresses, except those of pods.
     pub addresses: BTreeMap<String, Vec<String>>,
 }
 
@@ -160,13 +179,13 @@ pub struct SriovInterface {
     pub capacity: u64,
 }
 
-/// One enabled part of a product.
+/// One enabled component of a product.
 #[derive(CustomResource, Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "farside.dev",
     version = "v1alpha1",
     kind = "Component",
-    doc = "One part of a ProductInstance, which makes it and puts back any change to it.",
+    doc = "One component of a ProductInstance, which creates it and reverts any change to it.",
     namespaced,
     status = "ComponentStatus",
     printcolumn = r#"{"name":"Version","type":"string","jsonPath":".spec.chart.version"}"#,
@@ -176,7 +195,7 @@ pub struct SriovInterface {
 )]
 #[serde(default, rename_all = "camelCase")]
 pub struct ComponentSpec {
-    /// The part's name in the Product.
+    /// The component's name in the Product.
     pub name: String,
     /// What comes before `Available` in the instance's condition.
     pub title: String,
@@ -185,11 +204,11 @@ pub struct ComponentSpec {
     /// The chart's values.
     #[schemars(schema_with = "any_map")]
     pub values: Map<String, Value>,
-    /// The enabled parts that must be available first.
+    /// The enabled components that must be available first.
     pub depends_on: Vec<String>,
     /// It belongs to the data plane.
     pub data_plane: bool,
-    /// If it is kept to DPU nodes, the key of their taint.
+    /// If it runs only on DPU nodes, the key of their taint.
     pub dpu_taint: Option<String>,
     /// How long it may take to turn healthy.
     pub timeout: Option<GoDuration>,

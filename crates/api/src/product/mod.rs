@@ -1,4 +1,4 @@
-//! Product: one version of something that has many parts, described as data.
+//! Product: one version of something that has many components, described as data.
 
 mod check;
 mod instance;
@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-pub use self::check::{Check, Probe, Scope, Severity};
+pub use self::check::{Check, CheckScope, Probe, Severity};
 pub use self::instance::*;
 use crate::GoDuration;
 use crate::flux::{any_map, any_maps};
@@ -21,7 +21,7 @@ use crate::flux::{any_map, any_maps};
     group = "farside.dev",
     version = "v1alpha1",
     kind = "Product",
-    doc = "One version of a product that has many parts. It cannot be changed.",
+    doc = "One version of a product that has many components. It cannot be changed.",
     printcolumn = r#"{"name":"Product","type":"string","jsonPath":".spec.name"}"#,
     printcolumn = r#"{"name":"Version","type":"string","jsonPath":".spec.version"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
@@ -32,11 +32,11 @@ pub struct ProductSpec {
     pub name: String,
     /// A semantic version.
     pub version: String,
-    /// Its parts.
-    pub components: Vec<Part>,
+    /// Its components.
+    pub components: Vec<ComponentTemplate>,
     /// The CRDs that it owns.
     #[serde(default)]
-    pub crds: Crds,
+    pub crds: CrdSources,
     /// CRDs that it needs and others may use, such as Gateway API's.
     #[serde(default)]
     pub shared_crds: Vec<SharedCrds>,
@@ -53,15 +53,15 @@ pub struct ProductSpec {
     #[serde(default)]
     #[schemars(schema_with = "any_map")]
     pub settings: Map<String, Value>,
-    /// What DPU nodes are marked with.
+    /// The labels and the taint that DPU nodes get.
     #[serde(default)]
-    pub dpu: DpuMarks,
+    pub dpu: DpuNodeSpec,
 }
 
-/// One part of a product.
+/// One component of a product.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Part {
+pub struct ComponentTemplate {
     /// Up to 28 lower-case letters, digits and dashes.
     pub name: String,
     /// What comes before `Available` in its condition; by default its name in CamelCase.
@@ -71,7 +71,7 @@ pub struct Part {
     /// Each image as `PATH:TAG` in the instance's registry, under the name that expressions use.
     #[serde(default)]
     pub images: BTreeMap<String, String>,
-    /// The parts that must be available first.
+    /// The components that must be available first.
     #[serde(default)]
     pub depends_on: Vec<String>,
     /// It runs on the DPU nodes, where there are any.
@@ -102,7 +102,7 @@ pub struct ChartName {
 /// Where CRDs come from.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Crds {
+pub struct CrdSources {
     /// The CRDs themselves.
     #[schemars(schema_with = "any_maps")]
     pub manifests: Vec<Value>,
@@ -116,29 +116,29 @@ pub struct Crds {
 pub struct SharedCrds {
     /// What messages call them.
     pub name: String,
-    /// The range of their versions that will do, such as `>=1.2 <2`.
+    /// The range of their versions that is accepted, such as `>=1.2 <2`.
     pub accepts: String,
     /// The annotation that gives a CRD's version; by default Gateway API's.
     pub version_annotation: Option<String>,
     /// Those to install.
     #[serde(default)]
-    pub crds: Crds,
-    /// The names of any more, which someone else must install.
+    pub crds: CrdSources,
+    /// The names of further CRDs, which someone else must install.
     #[serde(default)]
     pub requires: Vec<String>,
 }
 
-/// Marks for DPU nodes.
+/// The labels and the taint of DPU nodes.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct DpuMarks {
+pub struct DpuNodeSpec {
     /// Labels, beside `farside.dev/dpu=true`.
     pub labels: BTreeMap<String, String>,
     /// The key of their NoSchedule taint; `dpu` by default.
     pub taint: Option<String>,
 }
 
-impl DpuMarks {
+impl DpuNodeSpec {
     pub fn taint(&self) -> &str {
         self.taint.as_deref().unwrap_or("dpu")
     }

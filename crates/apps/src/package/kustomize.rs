@@ -10,14 +10,14 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::files::refuse_placeholders;
+use super::placeholders::reject_placeholders;
 
 const MAX_NESTING: usize = 16;
 pub(super) const FILE_NAMES: [&str; 3] =
     ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 
 /// An object, and the file that it came from.
-pub(super) struct Built {
+pub(super) struct BuiltObject {
     pub origin: String,
     pub object: Value,
 }
@@ -55,34 +55,32 @@ pub(super) struct Builder<'a> {
     pub files: &'a Tree,
     /// The files and folders that were read.
     pub read: BTreeSet<String>,
-    pub budget: super::Budget,
+    pub budget: super::SizeBudget,
 }
 
 impl<'a> Builder<'a> {
     fn file(&mut self, path: &str) -> Result<&'a [u8]> {
-        let content = self
-            .files
-            .get(path)
-            .with_context(|| format!("{path} is missing; add it, or stop listing it"))?;
+        let missing = || format!("{path} is missing; add it, or stop listing it");
+        let content = self.files.get(path).with_context(missing)?;
         self.budget.spend(content.len())?;
-        refuse_placeholders(path, content).context(path.to_owned())?;
+        reject_placeholders(path, content).context(path.to_owned())?;
         Ok(content)
     }
 
-    pub fn build(&mut self, folder: &str, depth: usize) -> Result<Vec<Built>> {
+    pub fn build(&mut self, folder: &str, depth: usize) -> Result<Vec<BuiltObject>> {
         let mut paths = FILE_NAMES.iter().map(|name| format!("{folder}/{name}"));
         let path = paths.find(|path| self.files.get(path).is_some());
         let path =
             path.with_context(|| format!("{folder}/kustomization.yaml is missing; add it"))?;
-        let own = self.kustomization(&path).context(path.clone())?;
-        let inside = |entry: &str| {
+        let kustomization = self.kustomization(&path).context(path.clone())?;
+        let resolve = |entry: &str| {
             clean_path(folder, entry)
                 .filter(|_| !entry.contains("://"))
                 .with_context(|| format!("{path}: {entry} leaves the package"))
         };
         let mut built = Vec::new();
-        for entry in own.bases.iter().chain(&own.resources) {
-            let entry = inside(entry)?;
+        for entry in kustomization.bases.iter().chain(&kustomization.resources) {
+            let entry = resolve(entry)?;
             ensure!(
                 self.read.insert(entry.clone()) && depth < MAX_NESTING,
                 "{path}: {entry} is listed twice, or leads in a circle"
@@ -96,23 +94,24 @@ impl<'a> Builder<'a> {
                 let is_object =
                     object["kind"].is_string() && object["metadata"]["name"].is_string();
                 ensure!(is_object, "{entry}: each document needs a kind and a metadata.name");
-                built.push(Built { origin: entry.clone(), object });
+                built.push(BuiltObject { origin: entry.clone(), object });
             }
         }
-        for (kind, generators) in
-            [("Secret", &own.secret_generator), ("ConfigMap", &own.config_map_generator)]
-        {
+        for (kind, generators) in [
+            ("Secret", &kustomization.secret_generator),
+            ("ConfigMap", &kustomization.config_map_generator),
+        ] {
             for generator in generators {
-                let (mut data, mut origin) = (json!({}), path.clone());
+                let mut data = json!({});
+                let mut origin = path.clone();
                 let encode = |content: &[u8]| match kind {
                     "Secret" => BASE64_STANDARD.encode(content),
                     _ => String::from_utf8_lossy(content).into(),
                 };
                 for entry in &generator.files {
-                    let (key, file) = entry
-                        .split_once('=')
-                        .unwrap_or((entry.rsplit('/').next().unwrap_or(entry), entry));
-                    origin = inside(file)?;
+                    let file_name = entry.rsplit('/').next().unwrap_or(entry);
+                    let (key, file) = entry.split_once('=').unwrap_or((file_name, entry));
+                    origin = resolve(file)?;
                     data[key] = encode(self.file(&origin)?).into();
                 }
                 for entry in &generator.literals {
@@ -124,41 +123,39 @@ impl<'a> Builder<'a> {
                 let metadata = json!({"name": generator.name, "namespace": generator.namespace});
                 let mut object = json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, "data": data, "type": generator.type_});
                 farside_cluster::drop_nulls(&mut object);
-                built.push(Built { origin, object });
+                built.push(BuiltObject { origin, object });
             }
         }
-        self.budget.spend(
-            built.len()
-                * json!([own.common_labels, own.common_annotations, own.namespace])
-                    .to_string()
-                    .len(),
-        )?;
-        built.iter_mut().for_each(|built| own.mark(&mut built.object));
+        let Kustomization { common_labels, common_annotations, namespace, .. } = &kustomization;
+        let added_bytes = json!([common_labels, common_annotations, namespace]).to_string().len();
+        self.budget.spend(built.len() * added_bytes)?;
+        built.iter_mut().for_each(|built| kustomization.apply_to(&mut built.object));
         Ok(built)
     }
 
     fn kustomization(&self, path: &str) -> Result<Kustomization> {
         let content = self.files.get(path).unwrap_or_default();
-        refuse_placeholders(path, content)?;
-        let mut fields = super::values_of(farside_manifest::parse_document(content)?)?;
+        reject_placeholders(path, content)?;
+        let mut fields = super::into_values(farside_manifest::parse_document(content)?)?;
         farside_cluster::drop_nulls(&mut fields);
-        let own = Kustomization::deserialize(&fields).map_err(|error| anyhow!("{error}"))?;
+        let kustomization =
+            Kustomization::deserialize(&fields).map_err(|error| anyhow!("{error}"))?;
         // No name gets a hash, so generatorOptions has nothing to turn off.
-        let is_idle = |key: &&String| {
+        let is_ignored = |key: &&String| {
             ["apiVersion", "kind", "metadata", "generatorOptions"].contains(&key.as_str())
         };
-        if let Some(other) = own.others.keys().find(|key| !is_idle(key)) {
+        if let Some(other) = kustomization.others.keys().find(|key| !is_ignored(key)) {
             bail!(
                 "{other} is not supported in a package; make that change in the files themselves"
             );
         }
-        Ok(own)
+        Ok(kustomization)
     }
 }
 
 impl Kustomization {
     /// As in kustomize, the outermost namespace wins.
-    fn mark(&self, object: &mut Value) {
+    fn apply_to(&self, object: &mut Value) {
         let field = if object["kind"] == "Namespace" { "name" } else { "namespace" };
         let metadata = &mut object["metadata"];
         if let Some(namespace) = &self.namespace {

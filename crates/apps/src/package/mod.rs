@@ -1,47 +1,50 @@
-//! Reading a package. Every form becomes the same list of releases.
+//! Reading a package. Every format becomes the same list of releases.
 
 mod armada;
+mod cel_rules;
 mod chart;
+mod convert;
 mod files;
 mod flux;
+mod hooks;
 mod kustomize;
+mod kustomize_chart;
 mod metadata;
-mod order;
+mod placeholders;
 mod plain;
-mod rules;
 #[cfg(test)]
 pub(crate) mod tests;
-mod wrapped;
-mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use farside_api::app::{Contents, Form};
-use farside_api::{GoDuration, is_label};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use farside_api::app::{Contents, PackageFormat};
+use farside_api::{GoDuration, is_dns_label};
 use farside_manifest::Tree;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
+pub(crate) use self::cel_rules::ChartRule;
 pub use self::chart::Chart;
-use self::chart::Shelf;
+use self::chart::ChartIndex;
+pub use self::convert::{Conversion, convert, skeleton};
 pub use self::files::{Files, download};
+pub(crate) use self::hooks::{ArmadaHooks, MinReady, Workload, WorkloadSelector};
+pub(crate) use self::kustomize_chart::post_renderers;
 use self::metadata::Metadata;
-pub(crate) use self::rules::ChartRule;
-pub(crate) use self::wrapped::post_renderers;
-pub use self::write::{Conversion, convert, skeleton};
 
 const FLUX_FOLDER: &str = "fluxcd-manifests";
+const CHART_YAML: &str = "Chart.yaml";
 const METADATA: &str = "metadata.yaml";
 /// A chain of dependencies is followed by recursion, and each release has a line in a status.
 const MAX_RELEASES: usize = 500;
 
-/// What a package's manifests may come to. A small one can name the same file or value many times.
+/// Limits the total size of a package's manifests. A small one can name the same file or value many times.
 #[derive(Default)]
-struct Budget(usize);
+struct SizeBudget(usize);
 
-impl Budget {
+impl SizeBudget {
     const MAX_BYTES: usize = 16 << 20;
 
     fn spend(&mut self, bytes: usize) -> Result<()> {
@@ -62,24 +65,24 @@ impl Budget {
     }
 }
 
-/// What fills the gaps in a package.
+/// Defaults for what a package leaves out.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Hints {
+pub struct PackageDefaults {
     pub name: Option<String>,
     pub version: Option<String>,
-    pub form: Option<Form>,
+    pub form: Option<PackageFormat>,
 }
 
 pub struct Package {
     pub contents: Contents,
     /// In the package's own order.
     pub releases: Vec<Release>,
-    /// The places of the releases, each after those that it depends on.
+    /// The indexes of the releases, each after those that it depends on.
     pub(crate) order: Vec<usize>,
     /// Namespaces, and whatever else is delivered beside the releases.
     objects: Vec<Value>,
-    /// What Armada does and Flux cannot.
-    losses: Vec<String>,
+    /// Armada features that it uses, and that Flux lacks.
+    unsupported: Vec<String>,
 }
 
 pub struct Release {
@@ -91,14 +94,14 @@ pub struct Release {
     /// Absent if the package lacks it.
     pub chart: Option<Arc<Chart>>,
     pub enabled: bool,
-    /// Places in the package's releases.
+    /// Indexes into the package's releases.
     pub depends_on: Vec<usize>,
     pub static_values: Value,
     pub(crate) system_values: Value,
     pub(crate) rules: Vec<ChartRule>,
     /// The fields of its HelmRelease that pass through as they are.
     pub(crate) options: Value,
-    pub(crate) extras: Extras,
+    pub(crate) hooks: ArmadaHooks,
 }
 
 /// A chart as a manifest names it.
@@ -108,63 +111,36 @@ pub struct ChartRef {
     pub version: Option<String>,
 }
 
-/// What Armada does around a release, and a HelmRelease has no field for.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Extras {
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub wait: Vec<Selection>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub delete_before_upgrade: Vec<Selection>,
-}
-
-/// Where a HelmRelease in a package holds its [`Extras`].
-const EXTRAS: &str = "farside.dev/armada";
-
-/// Workloads of a release's namespace, by label.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Selection {
-    #[serde(rename = "type")]
-    pub workload: Workload,
-    pub labels: BTreeMap<String, String>,
-    /// A wait is not over while none matches.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub required: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub min_ready: Option<MinReady>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Workload {
-    Job,
-    CronJob,
-    DaemonSet,
-    StatefulSet,
-    Deployment,
-    Pod,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum MinReady {
-    Count(i64),
-    Percent(i64),
-}
-
-/// What the reader of one form gives.
+/// What the reader of one format returns.
 struct Manifests {
-    name: String,
-    file: String,
+    manifest_name: String,
+    manifest_file: String,
     releases: Vec<Release>,
     objects: Vec<Value>,
-    losses: Vec<String>,
+    unsupported: Vec<String>,
 }
 
 impl Release {
-    /// Whether a user's words name this release.
-    pub fn answers_to(&self, name: &str, namespace: Option<&str>) -> bool {
+    /// An enabled release with no values, options or dependencies.
+    fn new(name: String, release_name: String, namespace: String, wanted: ChartRef) -> Self {
+        Self {
+            name,
+            release_name,
+            namespace,
+            wanted,
+            chart: None,
+            enabled: true,
+            depends_on: Vec::new(),
+            static_values: json!({}),
+            system_values: json!({}),
+            rules: Vec::new(),
+            options: json!({}),
+            hooks: ArmadaHooks::default(),
+        }
+    }
+
+    /// Whether a chart or release name that a user gave refers to this release.
+    pub fn matches_name(&self, name: &str, namespace: Option<&str>) -> bool {
         (name.is_empty() || self.name == name || self.release_name == name)
             && namespace.is_none_or(|namespace| namespace == self.namespace)
     }
@@ -174,7 +150,7 @@ impl Release {
             .unwrap_or(GoDuration(std::time::Duration::from_secs(300)))
     }
 
-    fn lack(&self) -> Option<String> {
+    fn missing_chart_message(&self) -> Option<String> {
         let ChartRef { name, version } = &self.wanted;
         let version = version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
         self.chart.is_none().then(|| format!("charts/ lacks {name}{version}, for {}", self.name))
@@ -182,31 +158,34 @@ impl Release {
 }
 
 impl Package {
-    /// Reads a package that is to be installed, so it must hold every chart.
-    pub fn whole(files: &Files, hints: &Hints) -> Result<Self> {
+    /// Reads a package that must be installed, so it must hold every chart.
+    pub fn read_complete(files: &Files, hints: &PackageDefaults) -> Result<Self> {
         let package = Self::read(files, hints)?;
-        let lacks: Vec<_> = package.releases.iter().filter_map(Release::lack).collect();
-        ensure!(lacks.is_empty(), "{}; add what is missing", lacks.join("; "));
+        let missing: Vec<_> =
+            package.releases.iter().filter_map(Release::missing_chart_message).collect();
+        ensure!(missing.is_empty(), "{}; add what is missing", missing.join("; "));
         Ok(package)
     }
 
     /// A chart that is missing is only a warning.
-    pub fn read(Files(files): &Files, hints: &Hints) -> Result<Self> {
-        if files.get(plain::HEADING).is_some() {
+    pub fn read(Files(files): &Files, hints: &PackageDefaults) -> Result<Self> {
+        if files.get(CHART_YAML).is_some() {
             return plain::read(files, hints);
         }
         let mut warnings = Vec::new();
         let metadata = Metadata::read(files, &mut warnings).context(METADATA)?;
-        let application = identity("name", metadata.name, &hints.name, &mut warnings)?;
-        let version = identity("version", metadata.version, &hints.version, &mut warnings)?;
-        let shelf = Shelf::of(files)?;
-        let format = form_of(files, hints.form, &mut warnings)?;
-        let Manifests { name, file, mut releases, objects, losses } = match format {
-            Form::Armada => armada::read(files, &shelf, &mut warnings)?,
-            _ => flux::read(files, &application, &shelf, &mut warnings)?,
+        let application = resolve_identity("name", metadata.name, &hints.name, &mut warnings)?;
+        let version = resolve_identity("version", metadata.version, &hints.version, &mut warnings)?;
+        let charts = ChartIndex::load(files)?;
+        let format = detect_format(files, hints.form, &mut warnings)?;
+        let manifests = match format {
+            PackageFormat::Armada => armada::read(files, &charts, &mut warnings)?,
+            _ => flux::read(files, &application, &charts, &mut warnings)?,
         };
-        check_releases(&releases).context(file.clone())?;
-        let order = order::of(&releases).context(file.clone())?;
+        let Manifests { manifest_name, manifest_file, mut releases, objects, unsupported } =
+            manifests;
+        let order = check_releases(&releases).and_then(|()| apply_order(&releases));
+        let order = order.context(manifest_file.clone())?;
         for name in &metadata.disabled_charts {
             let mut named: Vec<_> = releases.iter_mut().filter(|r| r.name == *name).collect();
             if named.is_empty() {
@@ -217,47 +196,43 @@ impl Package {
         for rule in metadata.chart_rules {
             rule.attach(&mut releases).context(METADATA)?;
         }
-        warnings.extend(releases.iter().filter_map(Release::lack));
+        warnings.extend(releases.iter().filter_map(Release::missing_chart_message));
         warnings.extend(files.under("plugins").map(|(path, _)| {
             format!(
                 "{path}: plugins are not run; give what this one computes as CEL under `farside` in {METADATA}, or with `farside app override set`"
             )
         }));
-        if format == Form::Armada {
+        if format == PackageFormat::Armada {
             warnings
                 .push("the Armada form is deprecated; `farside app convert` rewrites it".into());
         }
+        let rules = metadata.rules;
         let contents = Contents {
             application,
             version,
             format,
-            manifest_name: name,
-            manifest_file: file,
-            rules: metadata.rules,
+            manifest_name,
+            manifest_file,
+            rules,
             warnings,
         };
-        Ok(Self { contents, releases, order, objects, losses })
+        Ok(Self { contents, releases, order, objects, unsupported })
     }
 
-    /// The one release that a user's words name.
+    /// The index of the one release that a user's chart or release name refers to.
     pub fn release(&self, name: &str, namespace: Option<&str>) -> Result<usize> {
-        let places =
-            (0..self.releases.len()).filter(|at| self.releases[*at].answers_to(name, namespace));
+        let matches = (0..self.releases.len())
+            .filter(|index| self.releases[*index].matches_name(name, namespace));
         let Contents { application, version, .. } = &self.contents;
-        match places.collect::<Vec<_>>()[..] {
+        match matches.collect::<Vec<_>>()[..] {
             [only] => Ok(only),
             [] => {
-                let known: Vec<_> = self
-                    .releases
-                    .iter()
-                    .map(|r| format!("{} in {}", r.name, r.namespace))
-                    .collect();
-                let place =
-                    namespace.map(|namespace| format!(" in {namespace}")).unwrap_or_default();
-                bail!(
-                    "{application} {version} has no chart {name}{place}; it has {}",
-                    known.join(", ")
-                )
+                let describe =
+                    |release: &Release| format!("{} in {}", release.name, release.namespace);
+                let known = self.releases.iter().map(describe).collect::<Vec<_>>().join(", ");
+                let location =
+                    namespace.map_or(String::new(), |namespace| format!(" in {namespace}"));
+                bail!("{application} {version} has no chart {name}{location}; it has {known}")
             }
             _ if name.is_empty() => {
                 bail!("{application} has several charts; name one in overrides")
@@ -275,7 +250,7 @@ impl Package {
         self.objects.iter().filter(|object| object["kind"] != "Namespace")
     }
 
-    /// Whether any value or switch depends on the site.
+    /// Whether any value, or whether a chart is enabled, depends on the site.
     pub fn needs_facts(&self) -> bool {
         self.releases.iter().any(|release| !release.rules.is_empty())
     }
@@ -288,57 +263,72 @@ impl Package {
 }
 
 /// The file wins, as in StarlingX.
-fn identity(
-    what: &str,
-    own: Option<String>,
+fn resolve_identity(
+    field: &str,
+    declared: Option<String>,
     given: &Option<String>,
     warnings: &mut Vec<String>,
 ) -> Result<String> {
-    if let (Some(own), Some(given)) = (&own, given)
-        && own != given
+    if let (Some(declared), Some(given)) = (&declared, given)
+        && declared != given
     {
-        warnings.push(format!("{METADATA} gives the {what} {own}, which wins over {given}"));
+        warnings.push(format!("{METADATA} gives the {field} {declared}, which wins over {given}"));
     }
-    let text = own
+    let text = declared
         .or(given.clone())
-        .with_context(|| format!("{METADATA} has no app_{what}; add it, or give --app-{what}"))?;
+        .with_context(|| format!("{METADATA} has no app_{field}; add it, or give --app-{field}"))?;
     let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._+-~".contains(c));
     ensure!(
         is_plain && text.len() <= 63 && text.starts_with(|c: char| c.is_ascii_alphanumeric()),
-        "the {what} {text:?} must be up to 63 letters, digits and any of ._+-~"
+        "the {field} {text:?} must be up to 63 letters, digits and any of ._+-~"
     );
     Ok(text)
 }
 
-fn form_of(files: &Tree, asked: Option<Form>, warnings: &mut Vec<String>) -> Result<Form> {
-    match (asked, files.is_folder(FLUX_FOLDER), armada::manifest_files(files).first()) {
+fn detect_format(
+    files: &Tree,
+    requested: Option<PackageFormat>,
+    warnings: &mut Vec<String>,
+) -> Result<PackageFormat> {
+    match (requested, files.is_folder(FLUX_FOLDER), armada::manifest_files(files).first()) {
         (None, true, Some(file)) => {
             warnings.push(format!(
                 "{file} is not read, as {FLUX_FOLDER}/ is; --format armada reads it"
             ));
-            Ok(Form::Flux)
+            Ok(PackageFormat::Flux)
         }
-        (None | Some(Form::Flux), true, _) => Ok(Form::Flux),
-        (None | Some(Form::Armada), _, Some(_)) => Ok(Form::Armada),
-        (Some(Form::Flux), ..) => bail!("it has no {FLUX_FOLDER}/; leave --format out"),
-        (Some(Form::Armada), ..) => bail!("no .yaml file at its top holds an armada/Manifest"),
-        (Some(Form::Chart | Form::Kustomize), ..) => bail!("it has no Chart.yaml at its top"),
+        (None | Some(PackageFormat::Flux), true, _) => Ok(PackageFormat::Flux),
+        (None | Some(PackageFormat::Armada), _, Some(_)) => Ok(PackageFormat::Armada),
+        (Some(PackageFormat::Flux), ..) => bail!("it has no {FLUX_FOLDER}/; leave --format out"),
+        (Some(PackageFormat::Armada), ..) => {
+            bail!("no .yaml file at its top holds an armada/Manifest")
+        }
+        (Some(PackageFormat::Chart | PackageFormat::Kustomize), ..) => {
+            bail!("it has no Chart.yaml at its top")
+        }
         (None, ..) => bail!(
             "it has neither a Chart.yaml, {FLUX_FOLDER}/ nor a .yaml file with an armada/Manifest; `farside app init` shows the layout"
         ),
     }
 }
 
+fn apply_order(releases: &[Release]) -> Result<Vec<usize>> {
+    let dependencies = |index: usize| &releases[index].depends_on[..];
+    farside_manifest::dependency_order(releases.len(), dependencies).map_err(|cycle| {
+        let names: Vec<_> = cycle.iter().map(|index| releases[*index].name.as_str()).collect();
+        anyhow!("dependsOn forms a cycle: {}; remove one link", names.join(" -> "))
+    })
+}
+
 fn check_releases(releases: &[Release]) -> Result<()> {
-    ensure!(
-        (1..=MAX_RELEASES).contains(&releases.len()),
-        "it must have 1 to {MAX_RELEASES} releases"
-    );
-    let (mut seen, mut charts) = (BTreeSet::new(), BTreeMap::new());
+    let count = releases.len();
+    ensure!((1..=MAX_RELEASES).contains(&count), "it must have 1 to {MAX_RELEASES} releases");
+    let mut seen = BTreeSet::new();
+    let mut charts = BTreeMap::new();
     for Release { name, release_name, namespace, chart, .. } in releases {
-        ensure!(is_label(namespace), "{name}: {namespace:?} is not a namespace's name");
+        ensure!(is_dns_label(namespace), "{name}: {namespace:?} is not a namespace's name");
         ensure!(
-            release_name.len() <= 53 && release_name.split('.').all(is_label),
+            release_name.len() <= 53 && release_name.split('.').all(is_dns_label),
             "{name}: the release name {release_name:?} must be up to 53 lower-case letters, digits and dashes"
         );
         ensure!(
@@ -357,7 +347,7 @@ fn check_releases(releases: &[Release]) -> Result<()> {
 }
 
 /// YAML reads a name such as 1 as a number.
-fn text_of(value: &Value) -> Option<String> {
+fn scalar_text(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()).filter(|text| !text.is_empty()),
         Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
@@ -365,8 +355,12 @@ fn text_of(value: &Value) -> Option<String> {
     }
 }
 
+fn one_or_many(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
 /// A map of values; an empty file is an empty one.
-fn values_of(value: Value) -> Result<Value> {
+fn into_values(value: Value) -> Result<Value> {
     match value {
         Value::Null => Ok(Value::Object(Default::default())),
         Value::Object(_) => Ok(value),

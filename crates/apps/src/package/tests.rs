@@ -1,5 +1,4 @@
 use proptest::prelude::*;
-use serde_json::json;
 
 use super::*;
 
@@ -25,6 +24,8 @@ fn chart(schema: &str, name: &str, rest: Value) -> String {
 /// db then cache, and after those web and api side by side.
 fn sample(metadata: &str, web: String) -> Tree {
     let toolkit = json!({"source": {"location": "http://host/toolkit-0.1.0.tgz"}});
+    let front = json!({"chart_group": ["web", "api"], "test_charts": false});
+    let all = json!({"release_prefix": "p", "chart_groups": ["db", "front"]});
     let manifest = [
         chart("v1", "db", json!({})),
         chart("v1", "cache", json!({})),
@@ -33,16 +34,8 @@ fn sample(metadata: &str, web: String) -> Tree {
         chart("v1", "spare", json!({})),
         chart("v1", "toolkit", toolkit),
         document("ChartGroup/v1", "db", json!({"sequenced": true, "chart_group": ["db", "cache"]})),
-        document(
-            "ChartGroup/v1",
-            "front",
-            json!({"chart_group": ["web", "api"], "test_charts": false}),
-        ),
-        document(
-            "Manifest/v1",
-            "all",
-            json!({"release_prefix": "p", "chart_groups": ["db", "front"]}),
-        ),
+        document("ChartGroup/v1", "front", front),
+        document("Manifest/v1", "all", all),
     ];
     tree(&[
         (METADATA, &format!("app_name: sample\napp_version: 1.10\n{metadata}\n")),
@@ -61,7 +54,7 @@ fn plain() -> Tree {
 }
 
 fn read(files: Tree) -> Result<Package> {
-    Package::whole(&Files::checked(files)?, &Hints::default())
+    Package::read_complete(&Files::from_tree(files)?, &PackageDefaults::default())
 }
 
 pub(crate) fn armada(metadata: &str) -> Result<Package> {
@@ -69,50 +62,37 @@ pub(crate) fn armada(metadata: &str) -> Result<Package> {
 }
 
 fn converted(files: Tree) -> Tree {
-    convert(&Files::checked(files).unwrap(), &Hints::default(), None).unwrap().files.0
+    convert(&Files::from_tree(files).unwrap(), &PackageDefaults::default(), None).unwrap().files.0
 }
 
 /// All that decides what is installed.
 fn outline(package: &Package) -> Value {
-    let outline = |r: &Release| {
-        let mut options = r.options.clone();
+    let outline = |release: &Release| {
+        let Release { name, release_name, namespace, enabled, depends_on, hooks, .. } = release;
+        let mut options = release.options.clone();
         options.as_object_mut().unwrap().remove("chart");
-        json!([
-            r.name,
-            r.release_name,
-            r.namespace,
-            r.chart.as_ref().unwrap().content,
-            r.enabled,
-            r.depends_on,
-            r.static_values,
-            options,
-            r.extras
-        ])
+        let chart = &release.chart.as_ref().unwrap().content;
+        let values = &release.static_values;
+        json!([name, release_name, namespace, chart, enabled, depends_on, values, options, hooks])
     };
-    json!([
-        package.contents.version,
-        package.contents.rules,
-        package.releases.iter().map(outline).collect::<Value>()
-    ])
+    let releases: Value = package.releases.iter().map(outline).collect();
+    json!([package.contents.version, package.contents.rules, releases])
 }
 
 #[test]
 fn groups_give_the_order_and_a_chart_in_none_is_no_release() {
     let package = armada("disabled_charts: [cache]").unwrap();
-    let found: Vec<_> = package
-        .releases
-        .iter()
-        .map(|r| {
-            (&*r.release_name, &r.depends_on[..], r.enabled, r.options["test"]["enable"] == true)
-        })
-        .collect();
+    let describe = |release: &Release| {
+        let Release { release_name, depends_on, enabled, options, .. } = release;
+        format!("{release_name} {depends_on:?} {enabled} {}", options["test"]["enable"])
+    };
     assert_eq!(
-        found,
+        Vec::from_iter(package.releases.iter().map(describe)),
         [
-            ("p-db", &[][..], true, true),
-            ("p-cache", &[0], false, true),
-            ("p-web", &[1], true, false),
-            ("p-api", &[1], true, false)
+            "p-db [] true true",
+            "p-cache [0] false true",
+            "p-web [1] true false",
+            "p-api [1] true false"
         ]
     );
     assert_eq!(package.contents.version, "1.10");
@@ -123,73 +103,43 @@ fn groups_give_the_order_and_a_chart_in_none_is_no_release() {
 fn dependencies_take_the_place_of_a_charts_own_subcharts() {
     let web = json!({"source": {"location": "other-1.0.0.tgz"}, "dependencies": ["toolkit"]});
     let package = read(sample("", chart("v1", "web", web))).unwrap();
-    let (web, files) =
-        (&package.releases[2], |chart: &Chart| Tree::unpack(&chart.archive).unwrap());
-    let files = files(web.chart.as_ref().unwrap());
+    let web = &package.releases[2];
+    let files = Tree::unpack(&web.chart.as_ref().unwrap().archive).unwrap();
     assert!(files.is_folder("other/charts/toolkit") && !files.is_folder("other/charts/old"));
-    assert_eq!(
-        files.get("other/requirements.yaml").unwrap(),
-        br#"{"dependencies":[{"name":"toolkit"}]}"#
-    );
+    let requirements = files.get("other/requirements.yaml").unwrap();
+    assert_eq!(requirements, br#"{"dependencies":[{"name":"toolkit"}]}"#);
     assert_eq!((&web.depends_on[..], package.releases.len()), (&[1][..], 4));
 }
 
 #[test]
 fn waits_and_deletes_follow_each_schemas_defaults() {
     let labels = json!({"a": 1});
+    let no_resources =
+        json!({"wait": {"labels": labels, "resources": [], "native": {"enabled": false}}});
+    let by_type = json!({"wait": {"labels": labels, "resources": {"pod": false, "job": {}}}});
+    let by_labels = json!({"wait": {"labels": labels}});
+    let pre_delete = |entries: Value| json!({"upgrade": {"pre": {"delete": entries}}});
+    let job = json!({"type": "job", "labels": labels});
+    let describe = |selectors: &[WorkloadSelector]| {
+        let describe = |one: &WorkloadSelector| {
+            format!("{:?}{}", one.workload, if one.required { "!" } else { "" })
+        };
+        Vec::from_iter(selectors.iter().map(describe)).join(" ")
+    };
     for (schema, data, helm_waits, waits, deletes) in [
         ("v1", json!({}), true, "", ""),
-        ("v1", json!({"wait": {"labels": labels}}), true, "Job Pod!", ""),
-        (
-            "v1",
-            json!({"wait": {"labels": labels, "resources": [], "native": {"enabled": false}}}),
-            false,
-            "",
-            "",
-        ),
-        (
-            "v1",
-            json!({"upgrade": {"pre": {"delete": [{"type": "job", "labels": labels}, {"type": "pod"}]}}}),
-            true,
-            "",
-            "CronJob Job",
-        ),
+        ("v1", by_labels.clone(), true, "Job Pod!", ""),
+        ("v1", no_resources, false, "", ""),
+        ("v1", pre_delete(json!([job, {"type": "pod"}])), true, "", "CronJob Job"),
         ("v2", json!({}), true, "", ""),
-        (
-            "v2",
-            json!({"wait": {"labels": labels}}),
-            false,
-            "Job DaemonSet StatefulSet Deployment Pod",
-            "",
-        ),
-        (
-            "v2",
-            json!({"wait": {"labels": labels, "resources": {"pod": false, "job": {}}}}),
-            false,
-            "DaemonSet StatefulSet Deployment Job!",
-            "",
-        ),
-        (
-            "v2",
-            json!({"upgrade": {"pre": {"delete": [{"type": "job", "labels": labels}]}}}),
-            true,
-            "",
-            "Job",
-        ),
+        ("v2", by_labels, false, "Job DaemonSet StatefulSet Deployment Pod", ""),
+        ("v2", by_type, false, "DaemonSet StatefulSet Deployment Job!", ""),
+        ("v2", pre_delete(json!([job])), true, "", "Job"),
     ] {
         let web = read(sample("", chart(schema, "web", data.clone()))).unwrap().releases.remove(2);
-        let words = |all: &[Selection]| {
-            all.iter()
-                .map(|s| format!("{:?}{}", s.workload, if s.required { "!" } else { "" }))
-                .collect::<Vec<_>>()
-                .join(" ")
-        };
-        let found = (
-            web.options["install"]["disableWait"] == false,
-            words(&web.extras.wait),
-            words(&web.extras.delete_before_upgrade),
-        );
-        assert_eq!(found, (helm_waits, waits.into(), deletes.into()), "{schema} {data}");
+        assert_eq!(web.options["install"]["disableWait"], !helm_waits, "{schema} {data}");
+        assert_eq!(describe(&web.hooks.wait), waits, "{schema} {data}");
+        assert_eq!(describe(&web.hooks.delete_before_upgrade), deletes, "{schema} {data}");
     }
 }
 
@@ -199,16 +149,10 @@ fn metadata_is_honoured_or_warned_of() {
                 class: critical\nbehavior: {platform_managed_app: yes, forbidden_manual_operations: [delete]}\n\
                 dependent_apps: [{name: a}, [{name: b, action: apply}, {name: c}]]";
     let Contents { rules, warnings, .. } = armada(text).unwrap().contents;
-    assert!(
-        rules.keeps_overrides
-            && !rules.auto_update
-            && rules.forbids_delete
-            && !rules.forbids_remove
-    );
-    assert_eq!(
-        (rules.maximum_kubernetes.unwrap(), rules.from_versions),
-        ("1.30".into(), vec!["1.0".to_owned()])
-    );
+    assert!(rules.keeps_overrides && !rules.auto_update);
+    assert!(rules.forbids_delete && !rules.forbids_remove);
+    assert_eq!(rules.maximum_kubernetes.unwrap(), "1.30");
+    assert_eq!(rules.from_versions, ["1.0"]);
     assert_eq!(rules.dependencies.iter().map(Vec::len).collect::<Vec<_>>(), [1, 2]);
     assert!(rules.platform_managed);
     assert!(!rules.keeps_attributes);
@@ -218,7 +162,8 @@ fn metadata_is_honoured_or_warned_of() {
 
 #[test]
 fn what_tools_do_to_files_changes_nothing() {
-    for original in [Files::checked(plain()).unwrap().built().unwrap().0, converted(plain())] {
+    let built = Files::from_tree(plain()).unwrap().finish_build().unwrap().0;
+    for original in [built, converted(plain())] {
         let mut mangled = tree(&[
             ("._wrap", "\0"),
             ("wrap/charts/._x.tgz", "\0"),
@@ -238,12 +183,10 @@ fn what_tools_do_to_files_changes_nothing() {
 
         let mut padded = Tree::default();
         for (path, content) in original.under("").filter(|(path, _)| !path.ends_with(".md5")) {
-            let padding: [&[u8]; 2] = if path.ends_with(".yaml") {
-                [b"---\n# none\n---\n", b"\n---\n"]
-            } else {
-                [b"", b""]
-            };
-            padded.insert(path, [padding[0], content, padding[1]].concat()).unwrap();
+            let with_empty = [b"---\n# none\n---\n", content, b"\n---\n"].concat();
+            padded
+                .insert(path, if path.ends_with(".yaml") { &with_empty } else { content })
+                .unwrap();
         }
         assert_eq!(outline(&read(padded).unwrap()), expected);
     }
@@ -251,95 +194,55 @@ fn what_tools_do_to_files_changes_nothing() {
 
 #[test]
 fn bad_packages_are_refused_by_name() {
-    let (flux, release) = (converted(plain()), "fluxcd-manifests/db/helmrelease.yaml");
-    let (armada, root) = (plain(), "fluxcd-manifests/kustomization.yaml");
-    for (base, path, from, to, words) in [
-        (
-            &flux,
-            "checksum.md5",
-            "./metadata.yaml",
-            "./../x",
-            "checksum.md5: ./../x leaves the package",
-        ),
-        (
-            &flux,
-            "checksum.md5",
-            "./metadata.yaml",
-            "./fluxcd-manifests/kustomization.yaml",
-            "kustomization.yaml does not match its checksum",
-        ),
-        (
-            &flux,
-            METADATA,
-            "sample",
-            "@APP_NAME@",
-            "metadata.yaml: line 1 holds the placeholder @APP_NAME@",
-        ),
-        (&flux, release, "v1.0.0-rc.1", "REPLACE_HELM_CHART_VERSION", "db/helmrelease.yaml: line"),
-        (&flux, release, "v1.0.0-rc.1", "2.0.0", "charts/ lacks my-5g-app 2.0.0, for db"),
-        (
-            &flux,
-            release,
-            "  interval:",
-            "  dependsOn: [{name: web}]\n  interval:",
-            "cycle: db -> web -> cache -> db",
-        ),
-        (
-            &flux,
-            release,
-            "  interval:",
-            "  kubeConfig: {secretRef: {name: x}}\n  interval:",
-            "spec.kubeConfig cannot be used",
-        ),
-        (&flux, release, "name: db-static", "name: other", "makes no Secret/ns/other-overrides"),
-        (&flux, root, "- db", "- ../../db", "../../db leaves the package"),
-        (&flux, release, "    spec:\n", "    - spec:\n", "spec.chart.spec must be a map"),
-        (&flux, root, "- db", "- .", "leads in a circle"),
-        (&flux, root, "resources:", "patches: [{}]\nresources:", "patches is not supported"),
-        (&armada, METADATA, "app_name: sample", "", "has no app_name; add it, or give --app-name"),
-        (
-            &armada,
-            METADATA,
-            "1.10",
-            "1\nfarside: {charts: [{name: db, enabled: '1 +'}]}",
-            "not valid CEL",
-        ),
-        (
-            &armada,
-            "any-name.yaml",
-            "- cache",
-            "- cash",
-            "the ChartGroup db: there is no Chart cash",
-        ),
-        (
-            &armada,
-            "any-name.yaml",
-            "  release: db",
-            "  release: db\n  dependencies: [db]",
-            "forms a cycle through db",
-        ),
-        (
-            &armada,
-            "any-name.yaml",
-            "  release: db",
-            "  release: db\n  wiat: {}",
-            "the Chart db: Armada has no data.wiat",
-        ),
-        (&armada, "any-name.yaml", "  release: db", "  release: api", "ns/p-api appears twice"),
-    ] {
+    let flux = converted(plain());
+    let release = "fluxcd-manifests/db/helmrelease.yaml";
+    let armada = plain();
+    let root = "fluxcd-manifests/kustomization.yaml";
+    let assert_refused = |base: &Tree, path: &str, from: &str, to: &str, fragment: &str| {
         let mut files = base.clone();
         files.retain(|other| !other.ends_with(".md5") || other == path);
-        files
-            .insert(path, String::from_utf8_lossy(base.get(path).unwrap()).replacen(from, to, 1))
-            .unwrap();
-        let refusal =
-            format!("{:#}", read(files).err().unwrap_or_else(|| panic!("{to} was accepted")));
-        assert!(refusal.contains(words), "{refusal}");
-    }
+        let edited = String::from_utf8_lossy(base.get(path).unwrap()).replacen(from, to, 1);
+        files.insert(path, edited).unwrap();
+        let error = read(files).err().unwrap_or_else(|| panic!("{to} was accepted"));
+        assert!(format!("{error:#}").contains(fragment), "{error:#}");
+    };
+
+    let checksums =
+        |to: &str, fragment| assert_refused(&flux, "checksum.md5", "./metadata.yaml", to, fragment);
+    checksums("./../x", "checksum.md5: ./../x leaves the package");
+    checksums(&format!("./{root}"), "kustomization.yaml does not match its checksum");
+
+    let placeholder = "metadata.yaml: line 1 holds the placeholder @APP_NAME@";
+    assert_refused(&flux, METADATA, "sample", "@APP_NAME@", placeholder);
+    let metadata = |from, to, fragment| assert_refused(&armada, METADATA, from, to, fragment);
+    metadata("app_name: sample", "", "has no app_name; add it, or give --app-name");
+    metadata("1.10", "1\nfarside: {charts: [{name: db, enabled: '1 +'}]}", "not valid CEL");
+
+    let release = |from, to: &str, fragment| assert_refused(&flux, release, from, to, fragment);
+    release("v1.0.0-rc.1", "REPLACE_HELM_CHART_VERSION", "db/helmrelease.yaml: line");
+    release("v1.0.0-rc.1", "2.0.0", "charts/ lacks my-5g-app 2.0.0, for db");
+    let with_field =
+        |field, fragment| release("  interval:", &format!("  {field}\n  interval:"), fragment);
+    with_field("dependsOn: [{name: web}]", "cycle: db -> web -> cache -> db");
+    with_field("kubeConfig: {secretRef: {name: x}}", "spec.kubeConfig cannot be used");
+    release("name: db-static", "name: other", "makes no Secret/ns/other-overrides");
+    release("    spec:\n", "    - spec:\n", "spec.chart.spec must be a map");
+
+    let root = |from, to, fragment| assert_refused(&flux, root, from, to, fragment);
+    root("- db", "- ../../db", "../../db leaves the package");
+    root("- db", "- .", "leads in a circle");
+    root("resources:", "patches: [{}]\nresources:", "patches is not supported");
+
+    let manifest =
+        |from, to, fragment| assert_refused(&armada, "any-name.yaml", from, to, fragment);
+    manifest("- cache", "- cash", "the ChartGroup db: there is no Chart cash");
+    manifest("  release: db", "  release: db\n  dependencies: [db]", "forms a cycle through db");
+    manifest("  release: db", "  release: db\n  wiat: {}", "the Chart db: Armada has no data.wiat");
+    manifest("  release: db", "  release: api", "ns/p-api appears twice");
 }
 
 #[test]
-fn a_file_that_is_named_without_end_is_refused() {
+fn a_file_that_is_listed_too_often_is_refused() {
     let generator =
         json!({"secretGenerator": vec![json!({"name": "a", "files": ["big"]}); 20]}).to_string();
     let files = [
@@ -352,27 +255,14 @@ fn a_file_that_is_named_without_end_is_refused() {
 
 #[test]
 fn a_skeleton_builds() {
-    let package =
-        Package::whole(&skeleton("upf").unwrap().built().unwrap(), &Hints::default()).unwrap();
+    let files = skeleton("upf").unwrap().finish_build().unwrap();
+    let package = Package::read_complete(&files, &PackageDefaults::default()).unwrap();
     assert!(package.needs_facts() && package.contents.warnings.is_empty());
 }
 
 fn any_values() -> impl Strategy<Value = Value> {
-    let odd = prop::sample::select(vec![
-        "yes",
-        "0644",
-        "1e3",
-        "null",
-        "",
-        " a\n\n b\n",
-        "~",
-        "1_000",
-        "0x1f",
-        "a: b",
-        "<<",
-        "=",
-        "12:30",
-    ]);
+    let odd = "yes|0644|1e3|null|| a\n\n b\n|~|1_000|0x1f|a: b|<<|=|12:30";
+    let odd = prop::sample::select(Vec::from_iter(odd.split('|')));
     let leaf = prop_oneof![
         odd.prop_map(Value::from),
         "[ -?a-z\n]{0,12}".prop_map(Value::from),
@@ -393,13 +283,14 @@ proptest! {
     fn a_converted_package_installs_the_same(values in any_values(), schema in "v[12]", namespace in "ns|other", timeout in 1..9000) {
         let web = json!({"values": {"x": values}, "namespace": namespace, "wait": {"timeout": timeout, "labels": {"a": "b"}}});
         let original = sample("disabled_charts: [api]", chart(&schema, "web", web));
-        let (before, after) = (read(original.clone()).unwrap(), read(converted(original)).unwrap());
+        let before = read(original.clone()).unwrap();
+        let after = read(converted(original)).unwrap();
         prop_assert_eq!(&before.releases[2].static_values["x"], &values);
-        prop_assert_eq!((after.contents.format, outline(&after)), (Form::Flux, outline(&before)));
+        prop_assert_eq!((after.contents.format, outline(&after)), (PackageFormat::Flux, outline(&before)));
     }
 }
 
-/// Each file of a package in turn, in both forms. One that is read is converted too.
+/// Each file of a package in turn, in both formats. One that is read is converted too.
 #[test]
 fn fuzz_packages() {
     let rules = "disabled_charts: [cache]\nupgrades: {auto_update: true, from_versions: [1.0-1]}\nsupported_k8s_version: {minimum: 1.24.4}";
@@ -412,15 +303,13 @@ fn fuzz_packages() {
             Vec::from_iter(each.map(|(path, text)| [path.as_bytes(), b"\n", text].concat()));
         farside_testkit::fuzz(150, &samples, |input| {
             let (path, text) =
-                input.split_at(input.iter().position(|own| *own == b'\n').unwrap_or(0));
-            let mut files = files.clone();
-            let outcome = files
-                .insert(&String::from_utf8_lossy(path), text)
-                .map_err(anyhow::Error::from)
-                .and_then(|()| {
-                    read(files.clone())?;
-                    convert(&Files::checked(files)?, &Hints::default(), None)
-                });
+                input.split_at(input.iter().position(|byte| *byte == b'\n').unwrap_or(0));
+            let read_and_convert = |mut files: Tree| {
+                files.insert(&String::from_utf8_lossy(path), text)?;
+                read(files.clone())?;
+                convert(&Files::from_tree(files)?, &PackageDefaults::default(), None)
+            };
+            let outcome = read_and_convert(files.clone());
             outcome.err().map(|error| format!("{error:#}")).unwrap_or_default()
         });
     }

@@ -1,35 +1,34 @@
 //! The cache of unpacked packages: `programs/v1/<name>-<start of its SHA-256>`.
 //!
-//! A package is built beside its place, under a lock, and renamed in when whole. So a folder that
-//! is in place is complete, whoever else is running and wherever a download was cut.
+//! A package is unpacked in a temporary folder, under a lock, and renamed when complete. So a folder
+//! in the cache is complete, whoever else is running and wherever a download was interrupted.
 
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::task::spawn_blocking;
 
 use super::catalog::Pin;
-use super::download::{self, Downloader, Outcome};
-use super::{Supply, debian};
+use super::download::{self, MirrorClient};
+use super::{Mirrors, debian};
 
-pub(super) async fn unpacked(supply: &Supply, name: &str, pin: &Pin) -> Result<PathBuf> {
-    let root = supply.cache.join("programs/v1");
+pub(super) async fn unpacked(sources: &Mirrors, name: &str, pin: &Pin) -> Result<PathBuf> {
+    let root = sources.cache.join("programs/v1");
     let stem = format!("{name}-{}", &pin.sha256[..12]);
-    let place = root.join(&stem);
-    let is_done = || place.is_dir() && supply.save_to.is_none();
+    let target = root.join(&stem);
+    let is_done = || target.is_dir() && sources.save_to.is_none();
     if is_done() {
-        return Ok(place);
+        return Ok(target);
     }
-    let lock = fs::create_dir_all(&root)
-        .and_then(|()| File::create(root.join(format!("{stem}.lock"))))
-        .with_context(|| {
-            format!("cannot write to {}; set FARSIDE_CACHE to another folder", root.display())
-        })?;
+    let lock =
+        fs::create_dir_all(&root).and_then(|()| File::create(root.join(format!("{stem}.lock"))));
+    let advice = "set FARSIDE_CACHE to another folder";
+    let lock = lock.with_context(|| format!("cannot write to {}; {advice}", root.display()))?;
     let _lock = spawn_blocking(move || lock.lock().map(|()| lock)).await??;
     if is_done() {
-        return Ok(place);
+        return Ok(target);
     }
 
     let work = root.join(format!("{stem}.partial"));
@@ -37,8 +36,8 @@ pub(super) async fn unpacked(supply: &Supply, name: &str, pin: &Pin) -> Result<P
         fs::remove_dir_all(&work)?;
     }
     fs::create_dir(&work)?;
-    let archive = obtain(supply, name, pin, &work).await?;
-    if let Some(folder) = &supply.save_to {
+    let archive = fetch_package(sources, name, pin, &work).await?;
+    if let Some(folder) = &sources.save_to {
         download::verify(&archive, &pin.sha256).context(
             "Debian has replaced the pinned build, and only pinned ones can be checked offline",
         )?;
@@ -46,56 +45,45 @@ pub(super) async fn unpacked(supply: &Supply, name: &str, pin: &Pin) -> Result<P
             .and_then(|()| fs::copy(&archive, folder.join(pin.file_name())));
         saved.with_context(|| format!("cannot write to {}", folder.display()))?;
     }
-    if !place.is_dir() {
+    if !target.is_dir() {
         let tree = work.join("tree");
         spawn_blocking(move || unpack(&archive, &tree)).await??;
-        fs::rename(work.join("tree"), &place)?;
+        fs::rename(work.join("tree"), &target)?;
     }
     fs::remove_dir_all(&work)?;
-    Ok(place)
+    Ok(target)
 }
 
 /// A verified package file.
-async fn obtain(supply: &Supply, name: &str, pin: &Pin, work: &Path) -> Result<PathBuf> {
-    if let Some(folder) = &supply.offline {
+async fn fetch_package(sources: &Mirrors, name: &str, pin: &Pin, work: &Path) -> Result<PathBuf> {
+    if let Some(folder) = &sources.offline {
         let file = folder.join(pin.file_name());
         download::verify(&file, &pin.sha256).context(
             "fill FARSIDE_PACKAGES with `farside programs --save FOLDER` on a connected machine",
         )?;
         return Ok(file);
     }
-    let (downloader, file) = (Downloader::new()?, work.join(pin.file_name()));
+    let fetcher = &farside_fetch::Fetcher::for_mirrors();
+    let file = work.join(pin.file_name());
     let Some(suite) = &pin.suite else {
-        let outcome = downloader.fetch(&supply.conda, &pin.file, Some(&pin.sha256), &file).await;
-        return match outcome
-            .context("check the network, or set FARSIDE_CONDA_MIRROR or FARSIDE_PACKAGES")?
-        {
-            Outcome::Fetched => Ok(file),
-            Outcome::Gone => {
-                bail!("the channel has no {}; set FARSIDE_CONDA_MIRROR to one that has", pin.file)
-            }
-        };
+        let channel = MirrorClient { fetcher, url: &sources.conda };
+        let advice = "check the network, or set FARSIDE_CONDA_MIRROR or FARSIDE_PACKAGES";
+        let path = &pin.file;
+        let is_found = channel.fetch(path, Some(&pin.sha256), &file).await.context(advice)?;
+        ensure!(is_found, "the channel has no {path}; set FARSIDE_CONDA_MIRROR to one that has");
+        return Ok(file);
     };
+
     let mut failure = anyhow::anyhow!("no Debian mirror is configured");
-    for mirror in &supply.debian {
+    for url in &sources.debian {
+        let mirror = MirrorClient { fetcher, url };
         let attempt = async {
-            if downloader.fetch(mirror, &pin.file, Some(&pin.sha256), &file).await? == Outcome::Gone
-            {
-                let next = debian::successor(
-                    &downloader,
-                    mirror,
-                    &supply.debian_keyring,
-                    suite,
-                    name,
-                    work,
-                )
-                .await?;
+            if !mirror.fetch(&pin.file, Some(&pin.sha256), &file).await? {
+                let keyring = &sources.debian_keyring;
+                let next = debian::current_build(&mirror, keyring, suite, name, work).await?;
                 eprintln!("Debian has dropped {}; taking {}", pin.file_name(), next.file_name());
-                if downloader.fetch(mirror, &next.file, Some(&next.sha256), &file).await?
-                    == Outcome::Gone
-                {
-                    bail!("the mirror lists {} but does not have it", next.file);
-                }
+                let is_found = mirror.fetch(&next.file, Some(&next.sha256), &file).await?;
+                ensure!(is_found, "the mirror lists {} but does not have it", next.file);
             }
             Ok(())
         };

@@ -19,7 +19,7 @@ pub enum Program {
     ContainerdShim,
     Ctr,
     Runc,
-    /// The `ptp` plugin; the others lie beside it.
+    /// The `ptp` plugin; the others are beside it.
     CniPlugins,
     CoreDns,
     Iptables,
@@ -139,9 +139,8 @@ mod tests {
         for (row, program) in Program::all().enumerate() {
             assert_eq!(program as usize, row);
             for builds in program.packages().iter().map(|name| &pins[*name]) {
-                assert!(
-                    builds.conda.iter().chain(&builds.debian).all(|pin| pin.sha256.len() == 64)
-                );
+                let mut all = builds.conda.iter().chain(&builds.debian);
+                assert!(all.all(|pin| pin.sha256.len() == 64));
                 assert!(builds.debian.iter().all(|pin| pin.suite.is_some()));
             }
         }

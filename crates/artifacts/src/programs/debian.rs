@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::catalog::Pin;
-use super::download::{Downloader, Outcome};
+use super::download::MirrorClient;
 use super::find_on_path;
 
 /// Debian's binaries need the C library of this release or a later one.
@@ -18,22 +18,16 @@ const INDEX: &str = "main/binary-amd64/Packages.xz";
 /// The mirrors in apt's sources; none unless this is Debian.
 pub(super) fn configured_mirrors() -> Vec<String> {
     let release = fs::read_to_string("/etc/os-release").unwrap_or_default();
-    let mut files = vec!["/etc/apt/sources.list".into()];
-    files.extend(
-        fs::read_dir("/etc/apt/sources.list.d").into_iter().flatten().flatten().map(|e| e.path()),
-    );
-    files.retain(|file: &std::path::PathBuf| {
-        file.extension().is_some_and(|e| e == "list" || e == "sources")
-    });
+    let mut files = vec![PathBuf::from("/etc/apt/sources.list")];
+    let entries = fs::read_dir("/etc/apt/sources.list.d").into_iter().flatten().flatten();
+    files.extend(entries.map(|entry| entry.path()));
+    files.retain(|file| file.extension().is_some_and(|ext| ext == "list" || ext == "sources"));
     files.sort();
     let sources: Vec<_> = files.iter().filter_map(|file| fs::read_to_string(file).ok()).collect();
     let open_list = |uri: String| match uri.strip_prefix("mirror+file:") {
         Some(list) => {
             let list = fs::read_to_string(list).unwrap_or_default();
-            list.lines()
-                .filter_map(|line| line.split_whitespace().next())
-                .map(String::from)
-                .collect()
+            list.lines().filter_map(|line| Some(line.split_whitespace().next()?.into())).collect()
         }
         None => vec![uri],
     };
@@ -43,46 +37,46 @@ pub(super) fn configured_mirrors() -> Vec<String> {
 
 /// The addresses that serve this release's `main`, from sources in either of apt's formats.
 fn mirrors_in(os_release: &str, sources: &str) -> Vec<String> {
-    let fact = |key: &str| {
+    let os_field = |key: &str| {
         os_release
             .lines()
             .find_map(|line| Some(line.strip_prefix(key)?.strip_prefix('=')?.trim_matches('"')))
     };
-    let too_old = fact("VERSION_ID")
-        .and_then(|id| id.parse::<u32>().ok())
-        .is_some_and(|id| id < OLDEST_RELEASE);
-    if fact("ID") != Some("debian") || too_old {
+    let version = os_field("VERSION_ID").and_then(|id| id.parse::<u32>().ok());
+    let too_old = version.is_some_and(|version| version < OLDEST_RELEASE);
+    if os_field("ID") != Some("debian") || too_old {
         return Vec::new();
     }
-    let is_ours = |suite: &str| {
-        Some(suite) == fact("VERSION_CODENAME")
+    let is_our_suite = |suite: &str| {
+        Some(suite) == os_field("VERSION_CODENAME")
             || ["oldstable", "stable", "testing", "unstable", "sid"].contains(&suite)
     };
-    // Other vendors call their suites `stable` too, so those that name the release go first.
-    let mut found: Vec<(bool, String)> = Vec::new();
-    let mut note =
-        |uri: &str, suite: &str| found.push((Some(suite) != fact("VERSION_CODENAME"), uri.into()));
+
+    let mut found = Vec::new();
     for line in sources.lines().filter_map(|line| line.trim().strip_prefix("deb ")) {
         let words: Vec<_> = line.rsplit(']').next().unwrap_or(line).split_whitespace().collect();
         if let [uri, suite, components @ ..] = words.as_slice()
-            && is_ours(suite)
+            && is_our_suite(suite)
             && components.contains(&"main")
         {
-            note(uri, suite);
+            found.push((*uri, *suite));
         }
     }
     for stanza in sources.split("\n\n") {
         let words = |key| field(stanza, key).unwrap_or_default().split_whitespace();
-        if let Some(suite) = words("Suites").find(|suite| is_ours(suite))
+        if let Some(suite) = words("Suites").find(|suite| is_our_suite(suite))
             && words("Components").any(|component| component == "main")
             && field(stanza, "Enabled") != Some("no")
         {
-            words("URIs").for_each(|uri| note(uri, suite));
+            found.extend(words("URIs").map(|uri| (uri, suite)));
         }
     }
-    found.sort_by_key(|(vague, _)| *vague);
-    let has_exact = found.first().is_some_and(|(vague, _)| !vague);
-    found.into_iter().filter(|(vague, _)| !(has_exact && *vague)).map(|(_, uri)| uri).collect()
+    // Other vendors call their suites `stable` too, so those that name the release win.
+    let is_exact = |(_, suite): &(&str, &str)| Some(*suite) == os_field("VERSION_CODENAME");
+    if found.iter().any(is_exact) {
+        found.retain(is_exact);
+    }
+    found.into_iter().map(|(uri, _)| uri.into()).collect()
 }
 
 fn field<'a>(stanza: &'a str, key: &str) -> Option<&'a str> {
@@ -90,25 +84,23 @@ fn field<'a>(stanza: &'a str, key: &str) -> Option<&'a str> {
 }
 
 /// The suite's current build of `package`, by a chain of hashes from Debian's signature.
-pub(super) async fn successor(
-    downloader: &Downloader,
-    mirror: &str,
+pub(super) async fn current_build(
+    mirror: &MirrorClient<'_>,
     keyring: &Path,
     suite: &str,
     package: &str,
     work: &Path,
 ) -> Result<Pin> {
     let fetch = async |name: &str, sha256: Option<&str>| {
-        let (path, file) = (format!("dists/{suite}/{name}"), work.join(name.replace('/', "_")));
-        let outcome = downloader.fetch(mirror, &path, sha256, &file).await?;
-        ensure!(outcome == Outcome::Fetched, "the mirror has neither the pinned build nor {path}");
+        let path = format!("dists/{suite}/{name}");
+        let file = work.join(name.replace('/', "_"));
+        let is_found = mirror.fetch(&path, sha256, &file).await?;
+        ensure!(is_found, "the mirror has neither the pinned build nor {path}");
         Ok(file)
     };
     let release = signed_text(&fetch("InRelease", None).await?, keyring)?;
-    ensure!(
-        field(&release, "Codename") == Some(suite),
-        "the mirror's index for {suite} is another suite's"
-    );
+    let codename = field(&release, "Codename");
+    ensure!(codename == Some(suite), "the mirror's index for {suite} is another suite's");
     let sha256 =
         release.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
             [hash, _, INDEX] if hash.len() == 64 => Some(hash),
@@ -118,35 +110,27 @@ pub(super) async fn successor(
         fetch(INDEX, Some(sha256.with_context(|| format!("{suite} lists no {INDEX}"))?)).await?;
     let mut packages = String::new();
     liblzma::read::XzDecoder::new(fs::File::open(index)?).read_to_string(&mut packages)?;
-    let stanza =
-        packages.split("\n\n").filter(|stanza| field(stanza, "Package") == Some(package)).last();
-    match stanza.map(|stanza| (field(stanza, "Filename"), field(stanza, "SHA256"))) {
-        Some((Some(file), Some(sha256))) => {
-            Ok(Pin { suite: Some(suite.into()), file: file.into(), sha256: sha256.into() })
-        }
-        _ => bail!("Debian {suite} no longer has {package}"),
-    }
+    let stanzas = packages.split("\n\n").filter(|stanza| field(stanza, "Package") == Some(package));
+    let build = stanzas.last().and_then(|last| field(last, "Filename").zip(field(last, "SHA256")));
+    let (file, sha256) =
+        build.with_context(|| format!("Debian {suite} no longer has {package}"))?;
+    Ok(Pin { suite: Some(suite.into()), file: file.into(), sha256: sha256.into() })
 }
 
 /// The text that a key of `keyring` signed, by the verifier that apt itself uses.
 fn signed_text(signed: &Path, keyring: &Path) -> Result<String> {
     let text = signed.with_extension("verified");
     let verify = |verifier, options: &[&str]| {
-        Command::new(verifier)
-            .args(options)
-            .arg("--keyring")
-            .arg(keyring)
-            .arg("--output")
-            .arg(&text)
-            .arg(signed)
-            .output()
+        let mut command = Command::new(verifier);
+        command.args(options).arg("--keyring").arg(keyring);
+        command.arg("--output").arg(&text).arg(signed).output()
     };
-    let good = if let Some(gpgv) = find_on_path("gpgv") {
+    let is_valid = if let Some(gpgv) = find_on_path("gpgv") {
         // Debian signs with several keys, and gpgv fails if it lacks any. One good one is enough.
         let status = String::from_utf8(verify(gpgv, &["--status-fd", "1"])?.stdout)?;
-        let says =
+        let has_status =
             |word: &str| status.lines().any(|line| line.starts_with(&format!("[GNUPG:] {word} ")));
-        says("GOODSIG") && !says("BADSIG") && !says("ERROR")
+        has_status("GOODSIG") && !has_status("BADSIG") && !has_status("ERROR")
     } else if let Some(sqv) = find_on_path("sqv") {
         verify(sqv, &["--cleartext"])?.status.success()
     } else {
@@ -154,7 +138,7 @@ fn signed_text(signed: &Path, keyring: &Path) -> Result<String> {
             "the pinned build is gone, and checking its successor needs gpgv or sqv; install one"
         );
     };
-    ensure!(good, "the mirror's index is not signed by a key in {}", keyring.display());
+    ensure!(is_valid, "the mirror's index is not signed by a key in {}", keyring.display());
     Ok(fs::read_to_string(text)?)
 }
 
@@ -168,25 +152,17 @@ mod tests {
         let stanza =
             "Types: deb\nURIs: http://a.test\nSuites: bookworm bookworm-updates\nComponents: main";
         let disabled = format!("{stanza}\nEnabled: no");
+        let with_options = "deb [arch=amd64 signed-by=k] http://b.test bookworm contrib main";
+        let with_vendor = "deb http://vendor.test stable main\ndeb http://c.test bookworm main";
+        let unusable =
+            "# deb http://e.test bookworm main\ndeb http://f.test bookworm-security main";
         for (release, sources, expected) in [
             (debian, stanza, vec!["http://a.test"]),
             (debian, &disabled, vec![]),
-            (
-                debian,
-                "deb [arch=amd64 signed-by=k] http://b.test bookworm contrib main",
-                vec!["http://b.test"],
-            ),
-            (
-                debian,
-                "deb http://vendor.test stable main\ndeb http://c.test bookworm main",
-                vec!["http://c.test"],
-            ),
+            (debian, with_options, vec!["http://b.test"]),
+            (debian, with_vendor, vec!["http://c.test"]),
             (debian, "deb http://d.test stable main", vec!["http://d.test"]),
-            (
-                debian,
-                "# deb http://e.test bookworm main\ndeb http://f.test bookworm-security main",
-                vec![],
-            ),
+            (debian, unusable, vec![]),
             ("ID=ubuntu\nID_LIKE=debian\nVERSION_CODENAME=bookworm", stanza, vec![]),
             ("ID=debian\nVERSION_ID=\"11\"\nVERSION_CODENAME=bookworm", stanza, vec![]),
         ] {

@@ -5,7 +5,7 @@ mod catalog;
 mod debian;
 mod download;
 mod relocate;
-mod supply;
+mod sources;
 #[cfg(test)]
 mod tests;
 
@@ -15,18 +15,17 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
-use serde::{Deserialize, Serialize};
-
 pub use catalog::Program;
 pub use relocate::RUNTIME_PREFIX;
-pub use supply::Supply;
+use serde::{Deserialize, Serialize};
+pub use sources::Mirrors;
 
 /// Programs that are ready to run.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Programs(BTreeMap<Program, Located>);
+pub struct Programs(BTreeMap<Program, Installed>);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Located {
+struct Installed {
     path: PathBuf,
     /// The unpacked packages that it comes from; none if it was found on PATH.
     packages: Vec<PathBuf>,
@@ -34,45 +33,47 @@ struct Located {
 
 impl Programs {
     /// Downloads what is not cached. One error names everything that this machine lacks.
-    pub async fn get(supply: &Supply, wanted: &[Program]) -> Result<Self> {
-        Self::get_with(supply, wanted, &[]).await
+    pub async fn get(sources: &Mirrors, wanted: &[Program]) -> Result<Self> {
+        Self::get_with(sources, wanted, &[]).await
     }
 
     /// Like `get`, with a minor version such as 1.33 for the packages of some programs.
     pub async fn get_with(
-        supply: &Supply,
+        sources: &Mirrors,
         wanted: &[Program],
         minors: &[(Program, &str)],
     ) -> Result<Self> {
         let mut pins = catalog::pins()?;
         for (program, minor) in minors {
             let name = program.packages()[0];
-            let is_usual = supply.choose(&pins[name]).is_some_and(|pin| {
-                ['-', '_'].iter().any(|mark| pin.file_name().contains(&format!("{mark}{minor}.")))
+            let is_default = sources.select_build(&pins[name]).is_some_and(|pin| {
+                let has = |separator| pin.file_name().contains(&format!("{separator}{minor}."));
+                has('-') || has('_')
             });
             match pins.remove(&format!("{name}@{minor}")) {
                 Some(builds) => drop(pins.insert(name.into(), builds)),
                 None => anyhow::ensure!(
-                    is_usual,
+                    is_default,
                     "no build of {} {minor:?} is pinned; see `farside release build --help`",
                     program.name()
                 ),
             }
         }
-        let (mut found, mut missing) = (BTreeMap::new(), Vec::new());
+        let mut found = BTreeMap::new();
+        let mut missing = Vec::new();
         let mut packaged = Vec::new();
         for &program in wanted {
             let chosen: Option<Vec<_>> = (program.packages().iter())
-                .map(|name| Some((*name, supply.choose(pins.get(*name)?)?)))
+                .map(|name| Some((*name, sources.select_build(pins.get(*name)?)?)))
                 .collect();
-            match chosen {
-                Some(packages) => packaged.push((program, packages)),
-                None => match find_on_path(program.name()).filter(|path| program.accepts(path)) {
-                    Some(path) => {
-                        drop(found.insert(program, Located { path, packages: Vec::new() }))
-                    }
-                    None => missing.push(program.requirement()),
-                },
+            if let Some(packages) = chosen {
+                packaged.push((program, packages));
+            } else if let Some(path) =
+                find_on_path(program.name()).filter(|path| program.accepts(path))
+            {
+                found.insert(program, Installed { path, packages: Vec::new() });
+            } else {
+                missing.push(program.requirement());
             }
         }
         if !missing.is_empty() {
@@ -85,54 +86,52 @@ impl Programs {
         for (program, pins) in packaged {
             let mut packages = Vec::new();
             for (name, pin) in pins {
-                let unpacked = cache::unpacked(supply, name, pin).await;
+                let unpacked = cache::unpacked(sources, name, pin).await;
                 packages.push(unpacked.with_context(|| format!("cannot get the package {name}"))?);
             }
             let candidates = ["bin", "usr/bin", "usr/sbin", "lib/cni"]
                 .map(|bin| packages[0].join(bin).join(program.file()));
             let path = candidates.into_iter().find(|path| path.is_file()).with_context(|| {
-                format!(
-                    "{} holds no {}; delete it to fetch it again",
-                    packages[0].display(),
-                    program.file()
-                )
+                let package = packages[0].display();
+                format!("{package} holds no {}; delete it to fetch it again", program.file())
             })?;
-            found.insert(program, Located { path, packages });
+            found.insert(program, Installed { path, packages });
         }
         Ok(Self(found))
     }
 
-    fn located(&self, program: Program) -> Result<&Located> {
+    fn installed(&self, program: Program) -> Result<&Installed> {
         self.0.get(&program).with_context(|| format!("{} was not fetched", program.name()))
     }
 
     pub fn path(&self, program: Program) -> Result<&Path> {
-        Ok(&self.located(program)?.path)
+        Ok(&self.installed(program)?.path)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Program, &Path)> {
-        self.0.iter().map(|(program, located)| (*program, located.path.as_path()))
+        self.0.iter().map(|(program, installed)| (*program, installed.path.as_path()))
     }
 
     /// A command that dies with this process and sees none of its environment.
     pub fn command(&self, program: Program) -> Result<Command> {
-        let mut command = crate::tied_command(self.path(program)?);
-        self.lend_libraries(program, &mut command)?;
+        let mut command = crate::child_command(self.path(program)?);
+        self.set_library_path(program, &mut command)?;
         Ok(command)
     }
 
     /// The folders of the libraries that came with `program`.
     pub fn libraries(&self, program: Program) -> Result<Vec<PathBuf>> {
-        let packages = self.located(program)?.packages.iter();
+        let packages = self.installed(program)?.packages.iter();
         let folders =
             packages.flat_map(|root| [root.join("lib"), root.join("usr/lib/x86_64-linux-gnu")]);
         Ok(folders.filter(|folder| folder.is_dir()).collect())
     }
 
     /// Lets `command`, and what it starts, find the libraries that came with `program`.
-    pub fn lend_libraries(&self, program: Program, command: &mut Command) -> Result<()> {
+    pub fn set_library_path(&self, program: Program, command: &mut Command) -> Result<()> {
         let folders = self.libraries(program)?;
-        if let Some(extensions) = folders.iter().map(|f| f.join("xtables")).find(|f| f.is_dir()) {
+        let mut xtables = folders.iter().map(|folder| folder.join("xtables"));
+        if let Some(extensions) = xtables.find(|folder| folder.is_dir()) {
             command.env("XTABLES_LIBDIR", extensions);
         }
         if !folders.is_empty() {
@@ -145,71 +144,60 @@ impl Programs {
     pub fn files(&self, program: Program) -> Result<BTreeMap<String, PathBuf>> {
         let path = self.path(program)?;
         let mut files = BTreeMap::from([(format!("bin/{}", program.name()), path.to_owned())]);
+        let alias = |name: &str| (format!("bin/{name}"), path.to_owned());
+        let sibling = |name: &str| (format!("bin/{name}"), path.with_file_name(name));
         match program {
-            Program::Iptables => files.extend(
-                ["save", "restore"].map(|verb| (format!("bin/iptables-{verb}"), path.into())),
-            ),
-            Program::Etcd => files.extend(
-                Some(path.with_file_name("etcdutl"))
-                    .filter(|tool| tool.is_file())
-                    .map(|tool| ("bin/etcdutl".into(), tool)),
-            ),
-            Program::CniPlugins => files.extend(
-                ["host-local", "loopback"]
-                    .map(|name| (format!("bin/{name}"), path.with_file_name(name))),
-            ),
+            Program::Iptables => files.extend(["iptables-save", "iptables-restore"].map(alias)),
+            Program::Etcd if path.with_file_name("etcdutl").is_file() => {
+                files.extend([sibling("etcdutl")])
+            }
+            Program::CniPlugins => files.extend(["host-local", "loopback"].map(sibling)),
             _ => {}
         }
-        for (folder, inner) in
-            self.libraries(program)?.iter().flat_map(|folder| [(folder, ""), (folder, "xtables/")])
+        let libraries = self.libraries(program)?;
+        for (folder, subfolder) in
+            libraries.iter().flat_map(|folder| [(folder, ""), (folder, "xtables/")])
         {
-            for entry in std::fs::read_dir(folder.join(inner)).into_iter().flatten().flatten() {
+            for entry in std::fs::read_dir(folder.join(subfolder)).into_iter().flatten().flatten() {
                 let name = entry.file_name().to_string_lossy().into_owned();
                 if name.contains(".so") && entry.path().is_file() {
-                    files.insert(format!("lib/{inner}{name}"), entry.path());
+                    files.insert(format!("lib/{subfolder}{name}"), entry.path());
                 }
             }
         }
         Ok(files)
     }
 
-    /// Notes programs that lie under `root`, as [`Programs::files`] lays them out.
+    /// Adds programs that are installed under `root`, as [`Programs::files`] lays them out.
     pub fn add_installed(&mut self, root: &Path, programs: &[Program]) {
         for program in programs {
-            self.0.insert(
-                *program,
-                Located {
-                    path: root.join("bin").join(program.name()),
-                    packages: vec![root.into()],
-                },
-            );
+            let path = root.join("bin").join(program.name());
+            self.0.insert(*program, Installed { path, packages: vec![root.into()] });
         }
     }
 
     /// The version of a program that came from a pinned package.
     pub fn version(&self, program: Program) -> Result<Option<String>> {
-        let Some(package) = self.located(program)?.packages.first() else { return Ok(None) };
+        let Some(package) = self.installed(program)?.packages.first() else { return Ok(None) };
         let pins = catalog::pins()?;
-        let builds = pins.values().flat_map(|builds| builds.debian.iter().chain(&builds.conda));
-        let pin =
-            builds.into_iter().find(|pin| package.to_string_lossy().ends_with(&pin.sha256[..12]));
+        let mut builds = pins.values().flat_map(|builds| builds.debian.iter().chain(&builds.conda));
+        let pin = builds.find(|pin| package.to_string_lossy().ends_with(&pin.sha256[..12]));
         let is_version = |word: &&str| word.starts_with(|c: char| c.is_ascii_digit());
-        Ok(pin
-            .and_then(|pin| pin.file_name().split(['-', '_', '~']).find(is_version))
-            .map(String::from))
+        let version = pin.and_then(|pin| pin.file_name().split(['-', '_', '~']).find(is_version));
+        Ok(version.map(String::from))
     }
 }
 
-/// Where system programs and CNI plugins lie, which PATH often omits.
-const USUAL_PLACES: [&str; 5] =
+/// Where system programs and CNI plugins are, which PATH often omits.
+const SYSTEM_PATHS: [&str; 5] =
     ["/usr/sbin", "/sbin", "/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
 
 /// The real file behind a name on PATH.
 pub fn find_on_path(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(USUAL_PLACES.map(PathBuf::from));
-    let runs = |file: &PathBuf| {
-        file.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0)
+    let folders = std::env::split_paths(&path).chain(SYSTEM_PATHS.map(PathBuf::from));
+    let is_executable = |file: &PathBuf| {
+        file.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
     };
-    folders.map(|folder| folder.join(name)).find(runs)?.canonicalize().ok()
+    folders.map(|folder| folder.join(name)).find(is_executable)?.canonicalize().ok()
 }

@@ -14,7 +14,7 @@ const RELEASE: &str = include_str!("../../fixtures/InRelease");
 const INDEX: &[u8] = include_bytes!("../../fixtures/Packages.xz");
 
 struct Mirror {
-    supply: Supply,
+    sources: Mirrors,
     requests: Arc<AtomicUsize>,
     folder: tempfile::TempDir,
 }
@@ -35,7 +35,7 @@ async fn mirror(package: &[u8], release: &str) -> Mirror {
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(serve)).into_future());
     let folder = tempfile::tempdir().unwrap();
-    let supply = Supply {
+    let sources = Mirrors {
         cache: folder.path().join("cache"),
         offline: None,
         conda: url.clone(),
@@ -43,7 +43,7 @@ async fn mirror(package: &[u8], release: &str) -> Mirror {
         debian_keyring: Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/keyring.gpg"),
         save_to: None,
     };
-    Mirror { supply, requests, folder }
+    Mirror { sources, requests, folder }
 }
 
 fn pin(version: u8) -> Pin {
@@ -51,59 +51,59 @@ fn pin(version: u8) -> Pin {
     Pin { suite: Some("test".into()), file: format!("pool/greeter_{version}_amd64.deb"), sha256 }
 }
 
-async fn greeting(supply: &Supply, version: u8) -> Result<String, String> {
-    let place =
-        cache::unpacked(supply, "greeter", &pin(version)).await.map_err(|e| format!("{e:#}"))?;
-    Ok(std::fs::read_to_string(place.join("usr/bin/greeter")).unwrap())
+async fn greeting(sources: &Mirrors, version: u8) -> farside_api::Result<String> {
+    let folder = cache::unpacked(sources, "greeter", &pin(version)).await;
+    let folder = folder.map_err(|error| farside_api::transient!("{error:#}"))?;
+    Ok(std::fs::read_to_string(folder.join("usr/bin/greeter")).unwrap())
 }
 
 #[tokio::test]
-async fn two_at_once_make_one_download() {
+async fn concurrent_requests_share_one_download() {
     let mirror = mirror(PACKAGE, RELEASE).await;
-    let both = tokio::join!(greeting(&mirror.supply, 2), greeting(&mirror.supply, 2));
+    let both = tokio::join!(greeting(&mirror.sources, 2), greeting(&mirror.sources, 2));
     assert_eq!(both, (Ok("hello\n".into()), Ok("hello\n".into())));
     assert_eq!(mirror.requests.load(Ordering::SeqCst), 1);
 }
 
 #[tokio::test]
-async fn a_cut_download_is_refused_and_spoils_nothing() {
-    let cut = mirror(&PACKAGE[..100], RELEASE).await;
-    assert!(greeting(&cut.supply, 2).await.unwrap_err().contains("damaged"));
+async fn a_truncated_download_is_refused_and_not_cached() {
+    let truncated = mirror(&PACKAGE[..100], RELEASE).await;
+    assert!(greeting(&truncated.sources, 2).await.unwrap_err().message().contains("damaged"));
     let whole = mirror(PACKAGE, RELEASE).await;
-    let same_cache = Supply { cache: cut.supply.cache.clone(), ..whole.supply.clone() };
+    let same_cache = Mirrors { cache: truncated.sources.cache.clone(), ..whole.sources.clone() };
     assert_eq!(greeting(&same_cache, 2).await.unwrap(), "hello\n");
 }
 
 #[tokio::test]
-async fn a_dropped_build_gives_way_to_its_signed_successor() {
+async fn a_dropped_build_is_replaced_by_its_signed_successor() {
     let mirror = mirror(PACKAGE, RELEASE).await;
-    assert_eq!(greeting(&mirror.supply, 1).await.unwrap(), "hello\n");
+    assert_eq!(greeting(&mirror.sources, 1).await.unwrap(), "hello\n");
 }
 
 #[tokio::test]
 async fn a_successor_needs_the_whole_chain_of_trust() {
     let forged = mirror(PACKAGE, &RELEASE.replace("Origin: Test", "Origin: Evil")).await;
-    assert!(greeting(&forged.supply, 1).await.unwrap_err().contains("not signed"));
+    assert!(greeting(&forged.sources, 1).await.unwrap_err().message().contains("not signed"));
     let swapped = mirror(b"another package", RELEASE).await;
-    assert!(greeting(&swapped.supply, 1).await.unwrap_err().contains("tampered"));
+    assert!(greeting(&swapped.sources, 1).await.unwrap_err().message().contains("tampered"));
 }
 
 #[tokio::test]
 async fn a_saved_folder_serves_with_no_mirror() {
     let mirror = mirror(PACKAGE, RELEASE).await;
     let saved = mirror.folder.path().join("saved");
-    greeting(&mirror.supply.clone().saving_to(saved.clone()), 2).await.unwrap();
+    greeting(&mirror.sources.clone().saving_packages_to(saved.clone()), 2).await.unwrap();
     let cache = mirror.folder.path().join("other-cache");
-    let offline = Supply { cache, offline: Some(saved), ..mirror.supply.clone() };
+    let offline = Mirrors { cache, offline: Some(saved), ..mirror.sources.clone() };
     assert_eq!(greeting(&offline, 2).await.unwrap(), "hello\n");
-    assert!(greeting(&offline, 1).await.unwrap_err().contains("farside programs --save"));
+    assert!(greeting(&offline, 1).await.unwrap_err().message().contains("farside programs --save"));
     assert_eq!(mirror.requests.load(Ordering::SeqCst), 1);
 }
 
 #[tokio::test]
 async fn another_distribution_takes_what_conda_forge_has() {
-    let supply = Supply { debian: Vec::new(), ..mirror(PACKAGE, RELEASE).await.supply };
+    let sources = Mirrors { debian: Vec::new(), ..mirror(PACKAGE, RELEASE).await.sources };
     let pins = catalog::pins().unwrap();
-    assert!(supply.choose(&pins["etcd-server"]).unwrap().file.ends_with(".tar.bz2"));
-    assert!(supply.choose(&pins["containerd"]).is_none());
+    assert!(sources.select_build(&pins["etcd-server"]).unwrap().file.ends_with(".tar.bz2"));
+    assert!(sources.select_build(&pins["containerd"]).is_none());
 }

@@ -2,22 +2,25 @@
 
 use farside_api::{Object, READY};
 use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::ContainerStatus;
 
-use super::{Health, Status, condition, holds};
+use super::{Health, Status, condition, is_true};
 
 const SCHEDULING_GRACE: SignedDuration = SignedDuration::from_secs(15);
 
-pub(super) fn judge(object: &Object, now: Timestamp) -> Option<Health> {
-    Some(match (object.type_of().group(), object.kind.as_str()) {
-        ("apps" | "extensions", "Deployment") => deployment(object),
-        ("apps", "StatefulSet") => stateful_set(object),
-        ("apps" | "extensions", "DaemonSet") => daemon_set(object),
-        ("apps" | "extensions", "ReplicaSet") => replica_set(object),
-        ("", "Pod") => pod(object, now),
-        ("batch", "Job") => job(object),
-        ("", "Service") => service(object),
-        ("", "PersistentVolumeClaim") => volume_claim(object),
-        ("apiextensions.k8s.io", "CustomResourceDefinition") => definition(object),
+pub(super) fn health(object: &Object, now: Timestamp) -> Option<Health> {
+    let spec = || object.spec_view();
+    let status = || object.status_view();
+    Some(match (object.gvk().group(), object.kind.as_str()) {
+        ("apps" | "extensions", "Deployment") => deployment(object, spec(), status()),
+        ("apps", "StatefulSet") => stateful_set(spec(), status()),
+        ("apps" | "extensions", "DaemonSet") => daemon_set(object, status()),
+        ("apps" | "extensions", "ReplicaSet") => replica_set(object, spec(), status()),
+        ("", "Pod") => pod(object, status(), now),
+        ("batch", "Job") => job(object, status()),
+        ("", "Service") => service(spec()),
+        ("", "PersistentVolumeClaim") => volume_claim(status()),
+        ("apiextensions.k8s.io", "CustomResourceDefinition") => crd(object),
         ("", "ConfigMap" | "Secret") | ("batch", "CronJob") | ("policy", "PodDisruptionBudget") => {
             Health::current("up to date")
         }
@@ -25,152 +28,160 @@ pub(super) fn judge(object: &Object, now: Timestamp) -> Option<Health> {
     })
 }
 
-/// Compares the counts in a workload's status with the number of pods that it should have.
-struct Counts<'a> {
-    object: &'a Object,
-    desired: i64,
+farside_api::views! {
+    /// The fields that the rules read, of all the kinds here.
+    struct Spec {
+        replicas: Option<i64>,
+        progress_deadline_seconds: Option<i64>,
+        update_strategy: UpdateStrategy,
+        #[serde(rename = "type")]
+        type_: String,
+        #[serde(rename = "clusterIP")]
+        cluster_ip: String,
+    }
+    struct UpdateStrategy { #[serde(rename = "type")] type_: String, rolling_update: RollingUpdate }
+    struct RollingUpdate { partition: Option<i64> }
+    struct Observed {
+        observed_generation: Option<i64>,
+        replicas: i64,
+        current_replicas: i64,
+        updated_replicas: i64,
+        available_replicas: i64,
+        ready_replicas: i64,
+        fully_labeled_replicas: i64,
+        current_revision: Option<String>,
+        update_revision: Option<String>,
+        desired_number_scheduled: Option<i64>,
+        current_number_scheduled: i64,
+        updated_number_scheduled: i64,
+        number_available: i64,
+        number_ready: i64,
+        phase: String,
+        start_time: Option<String>,
+    }
+    struct PodStatus { container_statuses: Vec<ContainerStatus> }
 }
 
-impl<'a> Counts<'a> {
-    fn of(object: &'a Object) -> Self {
-        Self { object, desired: object.integer("/spec/replicas").unwrap_or(1) }
-    }
-
-    fn get(&self, field: &str) -> i64 {
-        self.object.body["status"][field].as_i64().unwrap_or(0)
-    }
-
-    fn short_of(&self, goal: i64, field: &str, reason: &str, what: &str) -> Option<Health> {
-        let have = self.get(field);
-        (have < goal).then(|| Health::waiting(reason, format!("{have} of {goal} pods {what}")))
-    }
-
-    fn short(&self, field: &str, reason: &str, what: &str) -> Option<Health> {
-        self.short_of(self.desired, field, reason, what)
-    }
-
-    fn surplus(&self) -> Option<Health> {
-        let extra = self.get("replicas").saturating_sub(self.desired);
-        (extra > 0).then(|| {
-            Health::waiting(
-                "ExtraPods",
-                format!(
-                    "the rollout is not over: {} pods run where {} should",
-                    self.get("replicas"),
-                    self.desired
-                ),
-            )
-        })
-    }
-
-    fn ready(&self) -> Health {
-        Health::current(format!("{0} of {0} pods ready", self.desired))
-    }
+fn too_few(count: i64, desired: i64, reason: &str, adjective: &str) -> Option<Health> {
+    (count < desired)
+        .then(|| Health::in_progress(reason, format!("{count} of {desired} pods {adjective}")))
 }
 
-fn deployment(object: &Object) -> Health {
+fn too_many(count: i64, desired: i64) -> Option<Health> {
+    let message = || format!("the rollout is not over: {count} pods run where {desired} should");
+    (count > desired).then(|| Health::in_progress("ExtraPods", message()))
+}
+
+fn all_ready(desired: i64) -> Health {
+    Health::current(format!("{desired} of {desired} pods ready"))
+}
+
+fn deployment(object: &Object, spec: Spec, status: Observed) -> Health {
     let progressing = condition(object, "Progressing");
     if let Some(stuck) = progressing.filter(|c| c.reason == "ProgressDeadlineExceeded") {
         return Health::failed(stuck.reason, "the rollout passed its progress deadline");
     }
-    let has_deadline =
-        object.integer("/spec/progressDeadlineSeconds").is_some_and(|s| s != i64::from(i32::MAX));
+    let has_deadline = spec.progress_deadline_seconds.is_some_and(|s| s != i64::from(i32::MAX));
     let rolled_out =
         progressing.is_some_and(|c| c.status == "True" && c.reason == "NewReplicaSetAvailable");
-    let counts = Counts::of(object);
-    let updated = counts.get("updatedReplicas");
-    (counts.short("replicas", "LessReplicas", "created"))
-        .or_else(|| counts.short("updatedReplicas", "LessUpdated", "updated"))
-        .or_else(|| counts.surplus())
-        .or_else(|| counts.short_of(updated, "availableReplicas", "LessAvailable", "available"))
-        .or_else(|| counts.short("readyReplicas", "LessReady", "ready"))
+    let desired = spec.replicas.unwrap_or(1);
+    let updated = status.updated_replicas;
+    too_few(status.replicas, desired, "LessReplicas", "created")
+        .or_else(|| too_few(updated, desired, "LessUpdated", "updated"))
+        .or_else(|| too_many(status.replicas, desired))
+        .or_else(|| too_few(status.available_replicas, updated, "LessAvailable", "available"))
+        .or_else(|| too_few(status.ready_replicas, desired, "LessReady", "ready"))
         .unwrap_or_else(|| {
             if has_deadline && !rolled_out {
-                Health::waiting("ReplicaSetNotAvailable", "the new ReplicaSet is not available yet")
-            } else if !holds(object, "Available") {
-                Health::waiting("DeploymentNotAvailable", "not available yet")
+                let message = "the new ReplicaSet is not available yet";
+                Health::in_progress("ReplicaSetNotAvailable", message)
+            } else if !is_true(object, "Available") {
+                Health::in_progress("DeploymentNotAvailable", "not available yet")
             } else {
-                counts.ready()
+                all_ready(desired)
             }
         })
 }
 
-fn stateful_set(object: &Object) -> Health {
-    if object.text("/spec/updateStrategy/type") == Some("OnDelete") {
+fn stateful_set(spec: Spec, status: Observed) -> Health {
+    if spec.update_strategy.type_ == "OnDelete" {
         return Health::current("pods are updated only when deleted");
     }
-    let counts = Counts::of(object);
-    let rollout = || match object.integer("/spec/updateStrategy/rollingUpdate/partition") {
+    let desired = spec.replicas.unwrap_or(1);
+    let rollout = || match spec.update_strategy.rolling_update.partition {
         Some(partition) => {
-            let goal = counts.desired.saturating_sub(partition);
-            counts.short_of(goal, "updatedReplicas", "PartitionRollout", "updated")
+            let desired = desired.saturating_sub(partition);
+            too_few(status.updated_replicas, desired, "PartitionRollout", "updated")
         }
-        None => counts.short("currentReplicas", "LessCurrent", "current").or_else(|| {
-            (object.text("/status/currentRevision") != object.text("/status/updateRevision"))
-                .then(|| Health::waiting("RevisionMismatch", "pods are moving to the new revision"))
+        None => too_few(status.current_replicas, desired, "LessCurrent", "current").or_else(|| {
+            (status.current_revision != status.update_revision).then(|| {
+                Health::in_progress("RevisionMismatch", "pods are moving to the new revision")
+            })
         }),
     };
-    (counts.short("replicas", "LessReplicas", "created"))
-        .or_else(|| counts.short("readyReplicas", "LessReady", "ready"))
-        .or_else(|| counts.surplus())
+    too_few(status.replicas, desired, "LessReplicas", "created")
+        .or_else(|| too_few(status.ready_replicas, desired, "LessReady", "ready"))
+        .or_else(|| too_many(status.replicas, desired))
         .or_else(rollout)
-        .unwrap_or_else(|| counts.ready())
+        .unwrap_or_else(|| all_ready(desired))
 }
 
-fn daemon_set(object: &Object) -> Health {
+fn daemon_set(object: &Object, status: Observed) -> Health {
     if object.metadata.generation.is_none() {
-        return Health::waiting("NoGeneration", "it has no metadata.generation");
+        return Health::in_progress("NoGeneration", "it has no metadata.generation");
     }
-    if object.at("/status/observedGeneration").is_none() {
-        return Health::waiting("NoObservedGeneration", "its controller has not seen it yet");
+    if status.observed_generation.is_none() {
+        return Health::in_progress("NoObservedGeneration", "its controller has not seen it yet");
     }
-    let Some(desired) = object.integer("/status/desiredNumberScheduled") else {
-        return Health::waiting("NoDesiredNumber", "its nodes are not counted yet");
+    let Some(desired) = status.desired_number_scheduled else {
+        return Health::in_progress("NoDesiredNumber", "its nodes are not counted yet");
     };
-    let counts = Counts { object, desired };
-    (counts.short("currentNumberScheduled", "LessCurrent", "scheduled"))
-        .or_else(|| counts.short("updatedNumberScheduled", "LessUpdated", "updated"))
-        .or_else(|| counts.short("numberAvailable", "LessAvailable", "available"))
-        .or_else(|| counts.short("numberReady", "LessReady", "ready"))
-        .unwrap_or_else(|| counts.ready())
+    too_few(status.current_number_scheduled, desired, "LessCurrent", "scheduled")
+        .or_else(|| too_few(status.updated_number_scheduled, desired, "LessUpdated", "updated"))
+        .or_else(|| too_few(status.number_available, desired, "LessAvailable", "available"))
+        .or_else(|| too_few(status.number_ready, desired, "LessReady", "ready"))
+        .unwrap_or_else(|| all_ready(desired))
 }
 
-fn replica_set(object: &Object) -> Health {
+fn replica_set(object: &Object, spec: Spec, status: Observed) -> Health {
     if let Some(failure) = condition(object, "ReplicaFailure").filter(|c| c.status == "True") {
-        return Health::waiting("ReplicaFailure", failure.words());
+        return Health::in_progress("ReplicaFailure", failure.summary());
     }
-    let counts = Counts::of(object);
-    (counts.short("fullyLabeledReplicas", "LessLabelled", "labelled"))
-        .or_else(|| counts.short("availableReplicas", "LessAvailable", "available"))
-        .or_else(|| counts.short("readyReplicas", "LessReady", "ready"))
-        .or_else(|| counts.surplus())
-        .unwrap_or_else(|| counts.ready())
+    let desired = spec.replicas.unwrap_or(1);
+    too_few(status.fully_labeled_replicas, desired, "LessLabelled", "labelled")
+        .or_else(|| too_few(status.available_replicas, desired, "LessAvailable", "available"))
+        .or_else(|| too_few(status.ready_replicas, desired, "LessReady", "ready"))
+        .or_else(|| too_many(status.replicas, desired))
+        .unwrap_or_else(|| all_ready(desired))
 }
 
-fn pod(object: &Object, now: Timestamp) -> Health {
-    match object.text("/status/phase").unwrap_or_default() {
-        "" => Health::waiting("PodNotObserved", "it has no phase yet"),
+fn is_crash_looping(container: &ContainerStatus) -> bool {
+    let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref());
+    waiting.is_some_and(|waiting| waiting.reason.as_deref() == Some("CrashLoopBackOff"))
+}
+
+fn pod(object: &Object, status: Observed, now: Timestamp) -> Health {
+    match status.phase.as_str() {
+        "" => Health::in_progress("PodNotObserved", "it has no phase yet"),
         "Succeeded" => Health::current("ran to its end and succeeded"),
         "Failed" => Health::current("ran to its end and failed"),
-        "Running" if holds(object, READY) => Health::current("ready"),
+        "Running" if is_true(object, READY) => Health::current("ready"),
         "Running" => {
-            let mut containers = object.items("/status/containerStatuses").iter();
-            match containers.find(|c| c["state"]["waiting"]["reason"] == "CrashLoopBackOff") {
-                Some(container) => Health::failed(
-                    "ContainerCrashLooping",
-                    format!("container {} keeps crashing", container["name"]),
-                ),
-                None => Health::waiting("PodRunningNotReady", "running, but not ready"),
-            }
+            let containers = object.status_view::<PodStatus>().container_statuses;
+            let Some(ContainerStatus { name, .. }) = containers.into_iter().find(is_crash_looping)
+            else {
+                return Health::in_progress("PodRunningNotReady", "running, but not ready");
+            };
+            Health::failed("ContainerCrashLooping", format!("container {name:?} keeps crashing"))
         }
         "Pending" => {
             let scheduled = condition(object, "PodScheduled");
             if !scheduled.is_some_and(|c| c.status == "False" && c.reason == "Unschedulable") {
-                return Health::waiting("PodPending", "pending");
+                return Health::in_progress("PodPending", "pending");
             }
             let created = object.metadata.creation_timestamp.as_ref();
             if created.is_some_and(|created| now.duration_since(created.0) < SCHEDULING_GRACE) {
-                Health::waiting("PodNotScheduled", "not scheduled yet")
+                Health::in_progress("PodNotScheduled", "not scheduled yet")
             } else {
                 Health::failed("PodUnschedulable", "cannot be scheduled")
             }
@@ -179,43 +190,42 @@ fn pod(object: &Object, now: Timestamp) -> Health {
     }
 }
 
-fn job(object: &Object) -> Health {
-    if holds(object, "Complete") {
+fn job(object: &Object, status: Observed) -> Health {
+    if is_true(object, "Complete") {
         Health::current("complete")
     } else if let Some(failed) = condition(object, "Failed").filter(|c| c.status == "True") {
-        Health::failed("JobFailed", failed.words())
-    } else if object.is_suspended() && holds(object, "Suspended") {
+        Health::failed("JobFailed", failed.summary())
+    } else if object.is_suspended() && is_true(object, "Suspended") {
         Health::current("suspended")
-    } else if object.at("/status/startTime").is_none() {
-        Health::waiting("JobNotStarted", "not started yet")
+    } else if status.start_time.is_none() {
+        Health::in_progress("JobNotStarted", "not started yet")
     } else {
         Health::current("running")
     }
 }
 
-fn service(object: &Object) -> Health {
-    let has_address = object.text("/spec/clusterIP").is_some_and(|address| !address.is_empty());
-    if object.text("/spec/type") == Some("LoadBalancer") && !has_address {
-        return Health::waiting("NoIPAssigned", "it has no cluster IP yet");
+fn service(spec: Spec) -> Health {
+    if spec.type_ == "LoadBalancer" && spec.cluster_ip.is_empty() {
+        return Health::in_progress("NoIPAssigned", "it has no cluster IP yet");
     }
     Health::current("up to date")
 }
 
-fn volume_claim(object: &Object) -> Health {
-    match object.text("/status/phase") {
-        Some("Bound") => Health::current("bound"),
-        _ => Health::waiting("NotBound", "not bound to a volume"),
+fn volume_claim(status: Observed) -> Health {
+    match status.phase.as_str() {
+        "Bound" => Health::current("bound"),
+        _ => Health::in_progress("NotBound", "not bound to a volume"),
     }
 }
 
-fn definition(object: &Object) -> Health {
-    let verdict = super::conditions(object).find_map(|c| match (c.type_, c.status) {
-        ("NamesAccepted", "False") => Some(Health::failed(c.reason, c.words())),
+fn crd(object: &Object) -> Health {
+    let health = super::conditions(object).find_map(|c| match (c.type_, c.status) {
+        ("NamesAccepted", "False") => Some(Health::failed(c.reason, c.summary())),
         ("Established", "False") if c.reason != "Installing" => {
-            Some(Health::failed(c.reason, c.words()))
+            Some(Health::failed(c.reason, c.summary()))
         }
         ("Established", "True") => Some(Health::current("established")),
         _ => None,
     });
-    verdict.unwrap_or_else(|| Health::waiting("Installing", "not established yet"))
+    health.unwrap_or_else(|| Health::in_progress("Installing", "not established yet"))
 }

@@ -72,7 +72,7 @@ proptest! {
 
 #[test]
 #[ignore = "needs FARSIDE_CORPUS, a folder that holds nephio/kstatus.jsonl"]
-fn agrees_with_the_cases_of_kstatus() {
+fn corpus_agrees_with_the_cases_of_kstatus() {
     let corpus =
         std::path::PathBuf::from(std::env::var_os("FARSIDE_CORPUS").expect("FARSIDE_CORPUS"));
     let lines = std::fs::read_to_string(corpus.join("nephio/kstatus.jsonl")).unwrap();

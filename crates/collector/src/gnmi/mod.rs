@@ -1,7 +1,7 @@
 //! The messages of gNMI that are used here, by the specification's field numbers.
 
+mod memory;
 mod path;
-mod weight;
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use prost::{Message, Oneof};
 use tonic::Status;
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 
-pub(crate) use self::weight::{json_fits, parsed_weight};
+pub(crate) use self::memory::{json_bytes, json_fits};
 
 /// From a target, or from an input.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
@@ -215,9 +215,9 @@ pub struct CapabilityResponse {
 }
 
 /// Leaves gRPC's messages as bytes, which are far smaller in a queue.
-pub struct Raw;
+pub struct BytesCodec;
 
-impl Codec for Raw {
+impl Codec for BytesCodec {
     type Encode = Bytes;
     type Decode = Bytes;
     type Encoder = Self;
@@ -232,7 +232,7 @@ impl Codec for Raw {
     }
 }
 
-impl Encoder for Raw {
+impl Encoder for BytesCodec {
     type Item = Bytes;
     type Error = Status;
 
@@ -242,7 +242,7 @@ impl Encoder for Raw {
     }
 }
 
-impl Decoder for Raw {
+impl Decoder for BytesCodec {
     type Item = Bytes;
     type Error = Status;
 

@@ -3,30 +3,34 @@
 use std::fmt;
 use std::str::FromStr;
 
+use farside_api::{Error, Result, permanent};
+
 use super::{Path, PathElem};
 
 /// The text up to the first of `ends` that no backslash escapes, and the rest from there.
-fn until<'a>(text: &'a str, ends: &[char]) -> (&'a str, &'a str) {
-    let is_end =
-        |(at, c): &(usize, char)| ends.contains(c) && (*c == '/' || !text[..*at].ends_with('\\'));
-    text.split_at(text.char_indices().find(is_end).map_or(text.len(), |(at, _)| at))
+fn split_unescaped<'a>(text: &'a str, ends: &[char]) -> (&'a str, &'a str) {
+    let is_end = |(index, c): &(usize, char)| {
+        ends.contains(c) && (*c == '/' || !text[..*index].ends_with('\\'))
+    };
+    text.split_at(text.char_indices().find(is_end).map_or(text.len(), |(index, _)| index))
 }
 
 fn elements(mut rest: &str) -> Option<Vec<PathElem>> {
-    let (mut all, plain) = (Vec::new(), |text: &str| text.replace("\\]", "]").replace("\\[", "["));
+    let mut all = Vec::new();
+    let unescape = |text: &str| text.replace("\\]", "]").replace("\\[", "[");
     loop {
         rest = rest.trim_start_matches('/');
         if rest.is_empty() {
             return Some(all);
         }
         let name;
-        (name, rest) = until(rest, &['/', '[', ']']);
+        (name, rest) = split_unescaped(rest, &['/', '[', ']']);
         let mut element = PathElem { name: name.into(), ..PathElem::default() };
         while let Some(inside) = rest.strip_prefix('[') {
-            let (pair, after) = until(inside, &['[', ']']);
+            let (pair, after) = split_unescaped(inside, &['[', ']']);
             let (key, value) =
                 pair.split_once('=').filter(|(key, value)| !key.is_empty() && !value.is_empty())?;
-            element.key.insert(plain(key), plain(value));
+            element.key.insert(unescape(key), unescape(value));
             rest = after.strip_prefix(']')?;
         }
         if name.is_empty() || !(rest.is_empty() || rest.starts_with('/')) {
@@ -37,15 +41,15 @@ fn elements(mut rest: &str) -> Option<Vec<PathElem>> {
 }
 
 impl FromStr for Path {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let has_origin = |(origin, rest): &(&str, &str)| {
             !origin.contains(['/', '[']) && (rest.is_empty() || rest.starts_with('/'))
         };
         let (origin, rest) = text.split_once(':').filter(has_origin).unwrap_or(("", text));
         let elem = elements(rest).ok_or_else(|| {
-            format!("{text:?} is not a path; write it like /interfaces/interface[name=eth0]")
+            permanent!("{text:?} is not a path; write it like /interfaces/interface[name=eth0]")
         })?;
         Ok(Self { origin: origin.into(), elem, target: String::new() })
     }
@@ -57,8 +61,8 @@ impl fmt::Display for Path {
         if !self.origin.is_empty() {
             write!(f, "{}:/", self.origin)?;
         }
-        for (at, PathElem { name, key }) in self.elem.iter().enumerate() {
-            write!(f, "{}{name}", if at == 0 { "" } else { "/" })?;
+        for (index, PathElem { name, key }) in self.elem.iter().enumerate() {
+            write!(f, "{}{name}", if index == 0 { "" } else { "/" })?;
             key.iter().try_for_each(|(key, value)| write!(f, "[{key}={value}]"))?;
         }
         Ok(())
@@ -74,10 +78,10 @@ mod tests {
         let samples = ["oc:/interfaces/interface[name=eth1/1][unit=*]/state", r"a[k=\]\[]/.../b:c"];
         farside_testkit::fuzz(5000, &samples, |input| {
             let path = String::from_utf8_lossy(input).parse::<Path>();
-            path.map_or_else(
-                |why| why,
-                |path| format!("{:?}{}", path.to_string(), "e".repeat(path.elem.len().min(9))),
-            )
+            match path {
+                Ok(path) => format!("{:?}{}", path.to_string(), "e".repeat(path.elem.len().min(9))),
+                Err(error) => error.to_string(),
+            }
         });
     }
     use proptest::prelude::*;
@@ -99,11 +103,8 @@ mod tests {
             ("/a[k=v]b", None),
         ] {
             let read = text.parse::<Path>().ok().map(|path| (path.to_string(), path.elem.len()));
-            assert_eq!(
-                read.as_ref().map(|(own, count)| (own.as_str(), *count)),
-                expected,
-                "{text}"
-            );
+            let read = read.as_ref().map(|(printed, count)| (printed.as_str(), *count));
+            assert_eq!(read, expected, "{text}");
         }
     }
 

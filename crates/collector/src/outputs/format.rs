@@ -4,36 +4,37 @@ use std::collections::BTreeMap;
 use std::io;
 
 use bytes::Bytes;
+use farside_api::Result;
 use prost::Message as _;
 use serde::Serialize;
 use serde_json::json;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
-use super::{Message, Shaper};
-use crate::event::{Datum, Origin};
+use super::{Message, Transformer};
+use crate::config::{ConfigKeys, unsupported};
+use crate::event::{EventMeta, EventValue};
 use crate::gnmi::{Notification, Update};
-use crate::settings::{Keys, lacks};
 
 /// For one message. Indents and escapes can make it a hundred times what was sent.
 const MAX_PRINTED_BYTES: usize = 128 << 20;
 
 #[derive(PartialEq)]
-enum Form {
+enum FormatKind {
     Json,
     Event,
     Proto,
 }
 
 pub(super) struct Format {
-    form: Form,
-    splits: bool,
+    kind: FormatKind,
+    split_events: bool,
     pub indent: Option<String>,
 }
 
 /// A notification in the format `json`. As a [`serde_json::Value`], it would take several times the memory.
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
-struct Printed<'a> {
+struct JsonNotification<'a> {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     deletes: Vec<String>,
     #[serde(skip_serializing_if = "str::is_empty")]
@@ -47,50 +48,51 @@ struct Printed<'a> {
     time: Option<jiff::Timestamp>,
     timestamp: i64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    updates: Vec<PrintedUpdate>,
+    updates: Vec<JsonUpdate>,
 }
 
 #[derive(Serialize)]
-struct PrintedUpdate {
+struct JsonUpdate {
     #[serde(rename = "Path")]
     path: String,
-    values: BTreeMap<String, Option<Datum>>,
+    values: BTreeMap<String, Option<EventValue>>,
 }
 
-fn notification(origin: &Origin, own: Notification) -> Printed<'_> {
+fn notification(meta: &EventMeta, notification: Notification) -> JsonNotification<'_> {
     let update = |Update { path, val }| {
         let path = path.unwrap_or_default();
-        let name = path.elem.iter().map(|own| own.name.as_str()).collect::<Vec<_>>().join("/");
-        let values = [(name, val.and_then(|own| Datum::of(own.value?)))].into();
-        PrintedUpdate { path: path.to_string(), values }
+        let name =
+            path.elem.iter().map(|element| element.name.as_str()).collect::<Vec<_>>().join("/");
+        let values = [(name, val.and_then(|typed| EventValue::from_typed(typed.value?)))].into();
+        JsonUpdate { path: path.to_string(), values }
     };
-    let prefix = own.prefix.unwrap_or_default();
-    Printed {
-        deletes: own.delete.iter().map(ToString::to_string).collect(),
+    let prefix = notification.prefix.unwrap_or_default();
+    JsonNotification {
+        deletes: notification.delete.iter().map(ToString::to_string).collect(),
         prefix: prefix.to_string(),
-        source: &origin.source,
-        subscription_name: &origin.subscription,
+        source: &meta.source,
+        subscription_name: &meta.subscription,
         target: prefix.target,
-        time: jiff::Timestamp::from_nanosecond(own.timestamp.into()).ok(),
-        timestamp: own.timestamp,
-        updates: own.update.into_iter().map(update).collect(),
+        time: jiff::Timestamp::from_nanosecond(notification.timestamp.into()).ok(),
+        timestamp: notification.timestamp,
+        updates: notification.update.into_iter().map(update).collect(),
     }
 }
 
 impl Format {
-    pub fn read(keys: &mut Keys, usual: &str) -> Result<Self, String> {
-        let form = match keys.text("format", usual)?.as_str() {
-            "json" => Form::Json,
-            "event" => Form::Event,
-            "proto" => Form::Proto,
-            other => return Err(lacks(&format!("the format {other:?}"))),
+    pub fn read(keys: &mut ConfigKeys, default: &str) -> Result<Self> {
+        let kind = match keys.text("format", default)?.as_str() {
+            "json" => FormatKind::Json,
+            "event" => FormatKind::Event,
+            "proto" => FormatKind::Proto,
+            other => return Err(unsupported(&format!("the format {other:?}"))),
         };
-        Ok(Self { form, splits: keys.take("split-events")?, indent: None })
+        Ok(Self { kind, split_events: keys.take("split-events")?, indent: None })
     }
 
-    /// `None` once `room` is spent.
-    fn print(&self, value: &impl Serialize, room: &mut usize) -> Option<Bytes> {
-        let mut page = Page { bytes: Vec::new(), room };
+    /// `None` once `budget` is spent.
+    fn print(&self, value: &impl Serialize, budget: &mut usize) -> Option<Bytes> {
+        let mut page = LimitedWriter { bytes: Vec::new(), budget };
         let printed = match &self.indent {
             Some(indent) => value.serialize(&mut Serializer::with_formatter(
                 &mut page,
@@ -102,53 +104,55 @@ impl Format {
     }
 
     /// With how many values they hold. As in gnmic, processors see only events.
-    pub fn frames(&self, message: &Message, shaper: &Shaper) -> (Vec<Bytes>, usize) {
-        let room = &mut { MAX_PRINTED_BYTES };
+    pub fn frames(&self, message: &Message, transformer: &Transformer) -> (Vec<Bytes>, usize) {
+        let budget = &mut { MAX_PRINTED_BYTES };
         let (frames, count) = match message {
-            Message::Gnmi(origin, bytes) if self.form != Form::Event => {
-                let Some(response) = shaper.response(origin, bytes) else { return (Vec::new(), 0) };
-                let count =
-                    response.update.as_ref().map_or(0, |own| own.update.len() + own.delete.len());
-                let frame = match self.form {
-                    Form::Proto if shaper.changes_responses() => {
+            Message::Gnmi(meta, bytes) if self.kind != FormatKind::Event => {
+                let Some(response) = transformer.response(meta, bytes) else {
+                    return (Vec::new(), 0);
+                };
+                let update = response.update.as_ref();
+                let count = update.map_or(0, |update| update.update.len() + update.delete.len());
+                let frame = match self.kind {
+                    FormatKind::Proto if transformer.changes_responses() => {
                         Some(response.encode_to_vec().into())
                     }
-                    Form::Proto => Some(bytes.clone()),
+                    FormatKind::Proto => Some(bytes.clone()),
                     _ if response.sync_response => {
-                        self.print(&json!({"sync-response": true}), room)
+                        self.print(&json!({"sync-response": true}), budget)
                     }
-                    _ => {
-                        response.update.and_then(|own| self.print(&notification(origin, own), room))
-                    }
+                    _ => response
+                        .update
+                        .and_then(|update| self.print(&notification(meta, update), budget)),
                 };
-                (frame.map(|own| vec![own]), count)
+                (frame.map(|frame| vec![frame]), count)
             }
             _ => {
-                let events = shaper.events(message);
-                let frames = if self.splits || events.is_empty() {
-                    events.iter().map(|own| self.print(own, room)).collect()
+                let events = transformer.events(message);
+                let frames = if self.split_events || events.is_empty() {
+                    events.iter().map(|event| self.print(event, budget)).collect()
                 } else {
-                    self.print(&events, room).map(|own| vec![own])
+                    self.print(&events, budget).map(|frame| vec![frame])
                 };
-                (frames, events.iter().map(|own| own.values.len() + own.deletes.len()).sum())
+                (frames, events.iter().map(|event| event.values.len() + event.deletes.len()).sum())
             }
         };
         frames.map(|all| (all, count)).unwrap_or_else(|| {
-            shaper.lose(count as u64);
+            transformer.count_lost(count as u64);
             (Vec::new(), 0)
         })
     }
 }
 
-struct Page<'a> {
+struct LimitedWriter<'a> {
     bytes: Vec<u8>,
-    room: &'a mut usize,
+    budget: &'a mut usize,
 }
 
-impl io::Write for Page<'_> {
-    fn write(&mut self, piece: &[u8]) -> io::Result<usize> {
-        *self.room = self.room.checked_sub(piece.len()).ok_or(io::ErrorKind::StorageFull)?;
-        self.bytes.write(piece)
+impl io::Write for LimitedWriter<'_> {
+    fn write(&mut self, chunk: &[u8]) -> io::Result<usize> {
+        *self.budget = self.budget.checked_sub(chunk.len()).ok_or(io::ErrorKind::StorageFull)?;
+        self.bytes.write(chunk)
     }
 
     fn flush(&mut self) -> io::Result<()> {

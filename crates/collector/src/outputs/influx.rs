@@ -3,16 +3,17 @@
 use std::io::Write;
 use std::time::Duration;
 
-use farside_api::gnmic::Span;
+use farside_api::gnmic::GnmicDuration;
+use farside_api::{Error, Result, permanent};
 use serde_json::json;
 
-use super::post::Poster;
-use super::{Fault, Message, Pace, Shaper, Sink, now};
-use crate::event::{Datum, Event};
-use crate::settings::Keys;
+use super::http::HttpWriter;
+use super::{FlushPolicy, Message, Sink, Transformer, now};
+use crate::config::ConfigKeys;
+use crate::event::{Event, EventValue};
 
 pub(super) struct Influx {
-    poster: Poster,
+    writer: HttpWriter,
     is_compressed: bool,
     /// How many nanoseconds a timestamp's unit has.
     unit: i64,
@@ -20,42 +21,31 @@ pub(super) struct Influx {
     lines: String,
 }
 
-pub(super) fn open(keys: &mut Keys) -> Result<(Influx, Pace), String> {
-    let mut poster = Poster::read(keys, "http://localhost:8086", Duration::from_secs(20))?;
-    let (org, bucket, precision) =
-        (keys.text("org", "")?, keys.text("bucket", "")?, keys.text("timestamp-precision", "ns")?);
-    let power = ["ns", "us", "ms", "s"]
-        .iter()
-        .position(|own| *own == precision)
-        .ok_or("timestamp-precision: it must be s, ms, us or ns")?;
-    for url in &mut poster.urls {
+pub(super) fn open(keys: &mut ConfigKeys) -> Result<(Influx, FlushPolicy)> {
+    let mut writer = HttpWriter::read(keys, "http://localhost:8086", Duration::from_secs(20))?;
+    let org = keys.text("org", "")?;
+    let bucket = keys.text("bucket", "")?;
+    let precision = keys.text("timestamp-precision", "ns")?;
+    let power = ["ns", "us", "ms", "s"].iter().position(|unit| *unit == precision);
+    let power = power.ok_or(permanent!("timestamp-precision: it must be s, ms, us or ns"))?;
+    let query = [("org", &org), ("bucket", &bucket), ("precision", &precision)];
+    for url in &mut writer.urls {
         url.set_path(&format!("{}/api/v2/write", url.path().trim_end_matches('/')));
-        url.query_pairs_mut().extend_pairs([
-            ("org", &org),
-            ("bucket", &bucket),
-            ("precision", &precision),
-        ]);
+        url.query_pairs_mut().extend_pairs(query);
     }
     if let Some(token) = keys.take::<Option<String>>("token")? {
-        poster.header("authorization", &format!("Token {token}"))?;
+        writer.header("authorization", &format!("Token {token}"))?;
     }
     let is_compressed = keys.take("use-gzip")?;
     if is_compressed {
-        poster.header("content-encoding", "gzip")?;
+        writer.header("content-encoding", "gzip")?;
     }
-    let batch = Some(keys.take("batch-size")?).filter(|own| *own > 0).unwrap_or(1000).min(100_000);
-    let pace =
-        Pace { batch, linger: Span::or(keys.take("flush-timer")?, 10), ..Pace::retrying(keys)? };
-    Ok((
-        Influx {
-            poster,
-            is_compressed,
-            unit: 1000i64.pow(power as u32),
-            delete_tag: keys.take("delete-tag")?,
-            lines: String::new(),
-        },
-        pace,
-    ))
+    let batch = keys.batch_size("batch-size", 1000)?;
+    let linger = GnmicDuration::or(keys.take("flush-timer")?, 10);
+    let policy = FlushPolicy { batch, linger, ..FlushPolicy::retrying(keys)? };
+    let unit = 1000i64.pow(power as u32);
+    let delete_tag = keys.take("delete-tag")?;
+    Ok((Influx { writer, is_compressed, unit, delete_tag, lines: String::new() }, policy))
 }
 
 /// A name or a tag's value, which must not end its part of the line, nor the line.
@@ -75,35 +65,38 @@ fn escaped(text: &str, special: &str) -> String {
     all
 }
 
-fn field(value: &Datum) -> Option<String> {
+/// A name, and its value as it is printed.
+type Field<'a> = (&'a String, String);
+
+fn field(value: &EventValue) -> Option<String> {
     let quoted = |text: &str| format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\""));
     Some(match value {
-        Datum::Int(number) => format!("{number}i"),
-        Datum::Uint(number) => format!("{number}u"),
-        Datum::Float(number) => number.is_finite().then(|| number.to_string())?,
-        Datum::Bool(truth) => truth.to_string(),
-        Datum::Text(text) => quoted(text),
-        Datum::Bytes(bytes) => quoted(&String::from_utf8_lossy(bytes)),
-        Datum::Other(value) => quoted(&json!(value).to_string()),
+        EventValue::Int(number) => format!("{number}i"),
+        EventValue::Uint(number) => format!("{number}u"),
+        EventValue::Float(number) => number.is_finite().then(|| number.to_string())?,
+        EventValue::Bool(flag) => flag.to_string(),
+        EventValue::Text(text) => quoted(text),
+        EventValue::Bytes(bytes) => quoted(&String::from_utf8_lossy(bytes)),
+        EventValue::Other(value) => quoted(&json!(value).to_string()),
     })
 }
 
 impl Influx {
-    fn line(&mut self, event: &Event, mark: Option<&str>, fields: Vec<(&String, String)>) -> usize {
+    fn line(&mut self, event: &Event, delete_tag: Option<&str>, fields: Vec<Field>) -> usize {
         if fields.is_empty() {
             return 0;
         }
         let mut tags = (*event.tags).clone();
         let name = tags.remove("subscription-name").unwrap_or_else(|| event.name.to_string());
-        tags.extend(mark.map(|mark| (mark.into(), "true".into())));
+        tags.extend(delete_tag.map(|delete_tag| (delete_tag.into(), "true".into())));
         self.lines += &escaped(if name.is_empty() { "default" } else { &name }, ", ");
-        for (name, value) in
-            tags.iter().filter(|(name, value)| !name.is_empty() && !value.is_empty())
+        for (key, value) in tags.iter().filter(|(key, value)| !key.is_empty() && !value.is_empty())
         {
-            self.lines.extend([",", &escaped(name, ", ="), "=", &escaped(value, ", =")]);
+            self.lines.extend([",", &escaped(key, ", ="), "=", &escaped(value, ", =")]);
         }
-        for (at, (name, value)) in fields.iter().enumerate() {
-            self.lines.extend([if at == 0 { " " } else { "," }, &escaped(name, ", ="), "=", value]);
+        for (index, (name, value)) in fields.iter().enumerate() {
+            let separator = if index == 0 { " " } else { "," };
+            self.lines.extend([separator, &escaped(name, ", ="), "=", value]);
         }
         let time = if event.timestamp == 0 { now() } else { event.timestamp };
         self.lines += &format!(" {}\n", time / self.unit);
@@ -112,33 +105,21 @@ impl Influx {
 }
 
 impl Sink for Influx {
-    fn take(&mut self, message: &Message, shaper: &Shaper) -> usize {
-        let (mark, mut count) = (self.delete_tag.clone(), 0);
-        for event in shaper.events(message) {
-            count += self.line(
-                &event,
-                None,
-                event
-                    .values
-                    .iter()
-                    .filter_map(|(name, value)| Some((name, field(value)?)))
-                    .collect(),
-            );
-            count += self.line(
-                &event,
-                Some(&mark),
-                event
-                    .deletes
-                    .iter()
-                    .filter(|_| !mark.is_empty())
-                    .map(|path| (path, "\"\"".into()))
-                    .collect(),
-            );
+    fn take(&mut self, message: &Message, transformer: &Transformer) -> usize {
+        let delete_tag = self.delete_tag.clone();
+        let mut count = 0;
+        for event in transformer.events(message) {
+            let values =
+                event.values.iter().filter_map(|(name, value)| Some((name, field(value)?)));
+            count += self.line(&event, None, values.collect());
+            let deletes = event.deletes.iter().filter(|_| !delete_tag.is_empty());
+            let deletes = deletes.map(|path| (path, "\"\"".into()));
+            count += self.line(&event, Some(&delete_tag), deletes.collect());
         }
         count
     }
 
-    async fn flush(&mut self) -> Result<(), Fault> {
+    async fn flush(&mut self) -> Result<()> {
         if self.lines.is_empty() {
             return Ok(());
         }
@@ -146,12 +127,10 @@ impl Sink for Influx {
         if self.is_compressed {
             let mut encoder =
                 flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-            body = encoder
-                .write_all(&body)
-                .and_then(|()| encoder.finish())
-                .map_err(|error| Fault::Lasting(error.to_string()))?;
+            encoder.write_all(&body).map_err(Error::permanent)?;
+            body = encoder.finish().map_err(Error::permanent)?;
         }
-        self.poster.post(body).await
+        self.writer.post(body).await
     }
 
     fn clear(&mut self) {

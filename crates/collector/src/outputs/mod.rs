@@ -1,20 +1,22 @@
 //! A bounded queue for each output, and the one loop that empties it into a [`Sink`].
 
-mod exporter;
+mod builder;
 mod format;
+mod http;
 mod influx;
-mod naming;
-mod post;
+mod prometheus;
 mod remote_write;
-mod store;
+mod series;
 mod streams;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use farside_api::gnmic::Span;
+use farside_api::gnmic::GnmicDuration;
+use farside_api::{Error, Result};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
@@ -23,34 +25,33 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-pub(crate) use self::exporter::TEXT_FORMAT;
-pub(crate) use self::naming::{base_of, escaped_label};
-use crate::board::Slot;
-use crate::engine::Recipe;
-use crate::event::{Event, Origin};
+pub(crate) use self::builder::escaped_label;
+pub(crate) use self::prometheus::TEXT_FORMAT;
+use crate::config::{ConfigKeys, PluginConfig, unsupported};
+use crate::event::{Event, EventMeta};
 use crate::gnmi::SubscribeResponse;
-use crate::losses::Losses;
+use crate::losses::LossTracker;
 use crate::processors::Processors;
-use crate::settings::{Keys, lacks};
+use crate::state::StateHandle;
 use crate::worker::Worker;
 
-const MOST_QUEUED: u64 = 100_000;
-const MOST_QUEUED_BYTES: u64 = 64 << 20;
+const MAX_QUEUED: u64 = 100_000;
+const MAX_QUEUED_BYTES: u64 = 64 << 20;
 /// A batch is counted in values, and one value may be megabytes.
-const MOST_HELD_BYTES: u64 = 16 << 20;
+const MAX_BATCH_BYTES: u64 = 16 << 20;
 /// Messages gather for this long, as waking for each would cost more than writing it.
-const GATHER: Duration = Duration::from_millis(5);
-const GRACE: Duration = Duration::from_secs(2);
+const BATCH_DELAY: Duration = Duration::from_millis(5);
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(crate) enum Message {
     /// A SubscribeResponse.
-    Gnmi(Arc<Origin>, Bytes),
+    Gnmi(Arc<EventMeta>, Bytes),
     Events(Arc<Vec<Event>>),
 }
 
 #[derive(Default)]
-pub(crate) struct Gauge {
+pub(crate) struct OutputMetrics {
     pub values: AtomicU64,
     /// Messages that found the queue full.
     pub dropped: AtomicU64,
@@ -58,36 +59,35 @@ pub(crate) struct Gauge {
     pub lost: AtomicU64,
     pub bytes: AtomicU64,
     /// Why the last write failed, if it did.
-    fault: Mutex<Option<String>>,
+    error: Mutex<Option<Error>>,
 }
 
 pub(crate) struct Queue {
     sender: mpsc::Sender<(Message, u64)>,
-    pub gauge: Arc<Gauge>,
+    pub metrics: Arc<OutputMetrics>,
 }
 
 pub(crate) type Queues = Vec<Arc<Queue>>;
-pub(crate) struct Inbox(mpsc::Receiver<(Message, u64)>, Arc<Gauge>);
+pub(crate) struct QueueReceiver(mpsc::Receiver<(Message, u64)>, Arc<OutputMetrics>);
 
 impl Queue {
-    pub fn new(entry: &Value) -> (Arc<Self>, Inbox) {
-        let size = entry["buffer-size"]
-            .as_u64()
-            .filter(|size| *size > 0)
-            .unwrap_or(MOST_QUEUED)
-            .min(10 * MOST_QUEUED);
-        let ((sender, receiver), gauge) = (mpsc::channel(size as usize), Arc::<Gauge>::default());
-        (Arc::new(Self { sender, gauge: gauge.clone() }), Inbox(receiver, gauge))
+    pub fn new(entry: &Value) -> (Arc<Self>, QueueReceiver) {
+        let size = entry["buffer-size"].as_u64().filter(|size| *size > 0);
+        let size = size.unwrap_or(MAX_QUEUED).min(10 * MAX_QUEUED);
+        let (sender, receiver) = mpsc::channel(size as usize);
+        let metrics = Arc::<OutputMetrics>::default();
+        (Arc::new(Self { sender, metrics: metrics.clone() }), QueueReceiver(receiver, metrics))
     }
 
     /// It never waits.
-    pub fn offer(&self, message: Message, bytes: usize) {
-        let (bytes, gauge) = (bytes as u64, &self.gauge);
-        if gauge.bytes.fetch_add(bytes, Relaxed) > MOST_QUEUED_BYTES
+    pub fn try_send(&self, message: Message, bytes: usize) {
+        let bytes = bytes as u64;
+        let metrics = &self.metrics;
+        if metrics.bytes.fetch_add(bytes, Relaxed) > MAX_QUEUED_BYTES
             || self.sender.try_send((message, bytes)).is_err()
         {
-            gauge.bytes.fetch_sub(bytes, Relaxed);
-            gauge.dropped.fetch_add(1, Relaxed);
+            metrics.bytes.fetch_sub(bytes, Relaxed);
+            metrics.dropped.fetch_add(1, Relaxed);
         }
     }
 }
@@ -103,25 +103,25 @@ enum AddTarget {
 }
 
 /// What every output does to a message before it writes it.
-struct Shaper {
+struct Transformer {
     processors: Processors,
     add_target: AddTarget,
     overrides_time: bool,
-    gauge: Arc<Gauge>,
+    metrics: Arc<OutputMetrics>,
 }
 
 fn now() -> i64 {
     jiff::Timestamp::now().as_nanosecond() as i64
 }
 
-impl Shaper {
+impl Transformer {
     fn changes_responses(&self) -> bool {
         self.overrides_time || self.add_target != AddTarget::Never
     }
 
-    fn response(&self, origin: &Origin, bytes: &[u8]) -> Option<SubscribeResponse> {
+    fn response(&self, meta: &EventMeta, bytes: &[u8]) -> Option<SubscribeResponse> {
         let Some(mut response) = SubscribeResponse::read(bytes) else {
-            self.lose(1);
+            self.count_lost(1);
             return None;
         };
         if let Some(update) = response.update.as_mut().filter(|_| self.changes_responses()) {
@@ -129,12 +129,8 @@ impl Shaper {
             if self.add_target == AddTarget::Overwrite
                 || (self.add_target == AddTarget::IfNotPresent && prefix.target.is_empty())
             {
-                prefix.target = origin
-                    .source
-                    .rsplit_once(':')
-                    .map_or(&*origin.source, |(host, _)| host)
-                    .trim_matches(['[', ']'])
-                    .into();
+                let host = meta.source.rsplit_once(':').map_or(&*meta.source, |(host, _)| host);
+                prefix.target = host.trim_matches(['[', ']']).into();
             }
             if self.overrides_time {
                 update.timestamp = now();
@@ -143,20 +139,20 @@ impl Shaper {
         Some(response)
     }
 
-    fn lose(&self, values: u64) {
-        self.gauge.lost.fetch_add(values, Relaxed);
+    fn count_lost(&self, values: u64) {
+        self.metrics.lost.fetch_add(values, Relaxed);
     }
 
     fn events(&self, message: &Message) -> Vec<Event> {
         let mut events = match message {
-            Message::Gnmi(origin, bytes) => {
-                let notification = self.response(origin, bytes).and_then(|own| own.update);
-                let (events, unread) = origin.events(notification.unwrap_or_default());
-                self.lose(unread);
+            Message::Gnmi(meta, bytes) => {
+                let notification = self.response(meta, bytes).and_then(|response| response.update);
+                let (events, lost) = meta.events(notification.unwrap_or_default());
+                self.count_lost(lost);
                 events
             }
             Message::Events(events) if self.overrides_time => {
-                events.iter().map(|own| Event { timestamp: now(), ..own.clone() }).collect()
+                events.iter().map(|event| Event { timestamp: now(), ..event.clone() }).collect()
             }
             Message::Events(events) => events.to_vec(),
         };
@@ -165,78 +161,67 @@ impl Shaper {
     }
 }
 
-enum Fault {
-    /// The sink still holds what it could not write.
-    Passing(String),
-    /// Trying again would not help.
-    Lasting(String),
-}
-
 trait Sink: 'static {
     /// Holds a message for the next flush, and gives how many values that is.
-    fn take(&mut self, message: &Message, shaper: &Shaper) -> usize;
-    async fn flush(&mut self) -> Result<(), Fault>;
+    fn take(&mut self, message: &Message, transformer: &Transformer) -> usize;
+    /// After a transient error, it still holds what it could not write.
+    async fn flush(&mut self) -> Result<()>;
     /// Forgets what it holds.
     fn clear(&mut self);
 }
 
 /// When a sink is flushed.
-struct Pace {
+struct FlushPolicy {
     /// How many values it may hold.
     batch: usize,
     /// How long it may hold them.
     linger: Duration,
-    retry_pause: Duration,
+    retry_interval: Duration,
     /// By default, for ever.
     retries: Option<u32>,
 }
 
-impl Default for Pace {
+impl Default for FlushPolicy {
     fn default() -> Self {
-        Self {
-            batch: 1000,
-            linger: Duration::ZERO,
-            retry_pause: Duration::from_secs(2),
-            retries: None,
-        }
+        let retry_interval = Duration::from_secs(2);
+        Self { batch: 1000, linger: Duration::ZERO, retry_interval, retries: None }
     }
 }
 
-impl Pace {
-    fn retrying(keys: &mut Keys) -> Result<Self, String> {
-        Ok(Self {
-            retry_pause: Span::or(keys.take("retry-interval")?, 2),
-            retries: keys.take("max-retries")?,
-            ..Self::default()
-        })
+impl FlushPolicy {
+    fn retrying(keys: &mut ConfigKeys) -> Result<Self> {
+        let retry_interval = GnmicDuration::or(keys.take("retry-interval")?, 2);
+        Ok(Self { retry_interval, retries: keys.take("max-retries")?, ..Self::default() })
     }
 
-    async fn deliver(&self, sink: &mut impl Sink, values: usize, gauge: &Gauge) {
+    async fn flush(&self, sink: &mut impl Sink, values: usize, metrics: &OutputMetrics) {
         let mut tries = 0..self.retries.unwrap_or(u32::MAX);
-        let fault = loop {
+        let error = loop {
             match sink.flush().await {
                 Ok(()) => break None,
-                Err(Fault::Passing(why)) if tries.next().is_some() => {
-                    *gauge.fault.lock() = Some(why)
-                }
-                Err(Fault::Passing(why) | Fault::Lasting(why)) => break Some(why),
+                Err(error) if error.is_permanent() || tries.next().is_none() => break Some(error),
+                Err(error) => *metrics.error.lock() = Some(error),
             }
-            tokio::time::sleep(self.retry_pause).await;
+            tokio::time::sleep(self.retry_interval).await;
         };
         sink.clear();
-        if fault.is_some() { &gauge.lost } else { &gauge.values }.fetch_add(values as u64, Relaxed);
-        *gauge.fault.lock() = fault;
+        if error.is_some() { &metrics.lost } else { &metrics.values }
+            .fetch_add(values as u64, Relaxed);
+        *metrics.error.lock() = error;
     }
 }
 
 /// Ends once nothing can fill the queue, and all of it is written.
-fn drain(
-    (mut sink, pace): (impl Sink, Pace),
-    shaper: Shaper,
-    Inbox(mut queue, gauge): Inbox,
+fn run_sink(
+    (mut sink, policy): (impl Sink, FlushPolicy),
+    transformer: Transformer,
+    QueueReceiver(mut queue, metrics): QueueReceiver,
 ) -> LocalBoxFuture<'static, ()> {
     let work = async move {
-        let (mut batch, mut held, mut held_bytes, mut due) = (Vec::new(), 0, 0, None);
+        let mut batch = Vec::new();
+        let mut buffered = 0;
+        let mut buffered_bytes = 0;
+        let mut due = None;
         loop {
             let receive = queue.recv_many(&mut batch, 4096);
             let count = match due {
@@ -244,22 +229,22 @@ fn drain(
                 None => Some(receive.await),
             };
             for (message, bytes) in batch.drain(..) {
-                held += sink.take(&message, &shaper);
-                gauge.bytes.fetch_sub(bytes, Relaxed);
-                held_bytes = bytes + if due.is_some() { held_bytes } else { 0 };
-                due.get_or_insert_with(|| Instant::now() + pace.linger);
-                if held >= pace.batch || held_bytes >= MOST_HELD_BYTES {
-                    pace.deliver(&mut sink, std::mem::take(&mut held), &gauge).await;
+                buffered += sink.take(&message, &transformer);
+                metrics.bytes.fetch_sub(bytes, Relaxed);
+                buffered_bytes = bytes + if due.is_some() { buffered_bytes } else { 0 };
+                due.get_or_insert_with(|| Instant::now() + policy.linger);
+                if buffered >= policy.batch || buffered_bytes >= MAX_BATCH_BYTES {
+                    policy.flush(&mut sink, std::mem::take(&mut buffered), &metrics).await;
                     due = None;
                 }
             }
             if due.take_if(|due| count == Some(0) || *due <= Instant::now()).is_some() {
-                pace.deliver(&mut sink, std::mem::take(&mut held), &gauge).await;
+                policy.flush(&mut sink, std::mem::take(&mut buffered), &metrics).await;
             }
             match count {
                 Some(0) => return,
-                _ if queue.is_empty() && queue.max_capacity() >= MOST_QUEUED as usize => {
-                    tokio::time::sleep(GATHER).await
+                _ if queue.is_empty() && queue.max_capacity() >= MAX_QUEUED as usize => {
+                    tokio::time::sleep(BATCH_DELAY).await
                 }
                 _ => tokio::task::yield_now().await,
             }
@@ -269,45 +254,50 @@ fn drain(
 }
 
 /// Reports an output's state, even if its thread is stuck.
-async fn watch(gauge: Arc<Gauge>, slot: Slot) {
-    let mut kinds = [
-        (&gauge.dropped, Losses::default(), "it is too slow, and messages are being dropped"),
-        (&gauge.lost, Losses::default(), "values are being lost"),
-    ];
+async fn report_state(metrics: Arc<OutputMetrics>, handle: StateHandle) {
+    let mut dropped = LossTracker::default();
+    let mut lost = LossTracker::default();
     loop {
-        let mut troubles = Vec::from_iter(gauge.fault.lock().clone());
-        for (count, losses, words) in &mut kinds {
-            troubles.extend(losses.are_recent(count.load(Relaxed)).then(|| words.to_string()));
+        let mut errors = Vec::from_iter(metrics.error.lock().as_ref().map(Error::to_string));
+        if dropped.are_recent(metrics.dropped.load(Relaxed)) {
+            errors.push("it is too slow, and messages are being dropped".into());
         }
-        slot.report((!troubles.is_empty()).then(|| troubles.join("; ")));
+        if lost.are_recent(metrics.lost.load(Relaxed)) {
+            errors.push("values are being lost".into());
+        }
+        handle.report((!errors.is_empty()).then(|| errors.join("; ")));
 
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
 
-pub(crate) async fn start(recipe: Recipe, inbox: Inbox, slot: Slot) -> Result<Worker, String> {
-    let gauge = inbox.1.clone();
+pub(crate) async fn start(
+    plugin: PluginConfig,
+    receiver: QueueReceiver,
+    handle: StateHandle,
+) -> Result<Worker> {
+    let metrics = receiver.1.clone();
     let prepare = move || {
-        let (processors, mut all) = Processors::of(&recipe)?;
+        let (processors, mut all) = Processors::new(&plugin)?;
         let keys = &mut all;
         keys.take::<u64>("buffer-size")?;
-        let shaper = Shaper {
+        let transformer = Transformer {
             processors,
             add_target: keys.take("add-target")?,
             overrides_time: keys.take("override-timestamps")?,
-            gauge: inbox.1.clone(),
+            metrics: receiver.1.clone(),
         };
         let work = match keys.text("type", "")?.as_str() {
-            "prometheus" => drain(exporter::open(keys)?, shaper, inbox),
-            "prometheus_write" => drain(remote_write::open(keys)?, shaper, inbox),
-            "influxdb" => drain(influx::open(keys)?, shaper, inbox),
-            "file" => drain(streams::file(keys)?, shaper, inbox),
-            "tcp" => drain(streams::tcp(keys)?, shaper, inbox),
-            "udp" => drain(streams::udp(keys)?, shaper, inbox),
-            "nats" => drain(streams::nats(keys)?, shaper, inbox),
-            other => return Err(lacks(&format!("the type {other:?}"))),
+            "prometheus" => run_sink(prometheus::open(keys)?, transformer, receiver),
+            "prometheus_write" => run_sink(remote_write::open(keys)?, transformer, receiver),
+            "influxdb" => run_sink(influx::open(keys)?, transformer, receiver),
+            "file" => run_sink(streams::file(keys)?, transformer, receiver),
+            "tcp" => run_sink(streams::tcp(keys)?, transformer, receiver),
+            "udp" => run_sink(streams::udp(keys)?, transformer, receiver),
+            "nats" => run_sink(streams::nats(keys)?, transformer, receiver),
+            other => return Err(unsupported(&format!("the type {other:?}"))),
         };
         all.finish().map(|()| work)
     };
-    Ok(Worker::start(GRACE, prepare).await?.beside(watch(gauge, slot)))
+    Ok(Worker::start(GRACE_PERIOD, prepare).await?.with_task(report_state(metrics, handle)))
 }

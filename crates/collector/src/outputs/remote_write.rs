@@ -1,13 +1,14 @@
 //! The output `prometheus_write`.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use farside_api::gnmic::{Labels, Span};
+use farside_api::gnmic::{GnmicDuration, Labels};
+use farside_api::{Error, Result};
 use serde::Deserialize;
 
-use super::naming::Naming;
-use super::post::Poster;
-use super::{Fault, Message, Pace, Shaper, Sink};
-use crate::settings::Keys;
+use super::builder::MetricBuilder;
+use super::http::HttpWriter;
+use super::{FlushPolicy, Message, Sink, Transformer};
+use crate::config::ConfigKeys;
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct WriteRequest {
@@ -35,105 +36,86 @@ struct Sample {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Basic {
+struct BasicAuth {
     username: String,
     password: String,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Token {
+struct Authorization {
     #[serde(rename = "type")]
     scheme: Option<String>,
     credentials: String,
 }
 
 pub(super) struct RemoteWrite {
-    poster: Poster,
-    naming: Naming,
-    most: usize,
-    held: Vec<Vec<u8>>,
+    writer: HttpWriter,
+    builder: MetricBuilder,
+    batch_size: usize,
+    buffered: Vec<Vec<u8>>,
 }
 
-pub(super) fn open(keys: &mut Keys) -> Result<(RemoteWrite, Pace), String> {
-    let timeout = Span::or(keys.take("timeout")?, 10);
-    let mut poster = Poster::read(keys, "", timeout)?;
-    for (name, value) in [
-        ("content-type", "application/x-protobuf"),
-        ("content-encoding", "snappy"),
-        ("x-prometheus-remote-write-version", "0.1.0"),
-    ] {
-        poster.header(name, value)?;
+pub(super) fn open(keys: &mut ConfigKeys) -> Result<(RemoteWrite, FlushPolicy)> {
+    let timeout = GnmicDuration::or(keys.take("timeout")?, 10);
+    let mut writer = HttpWriter::read(keys, "", timeout)?;
+    writer.header("content-type", "application/x-protobuf")?;
+    writer.header("content-encoding", "snappy")?;
+    writer.header("x-prometheus-remote-write-version", "0.1.0")?;
+    if let Some(BasicAuth { username, password }) = keys.take("authentication")? {
+        let encoded = BASE64_STANDARD.encode(format!("{username}:{password}"));
+        writer.header("authorization", &format!("Basic {encoded}"))?;
     }
-    if let Some(Basic { username, password }) = keys.take("authentication")? {
-        poster.header(
-            "authorization",
-            &format!("Basic {}", BASE64_STANDARD.encode(format!("{username}:{password}"))),
-        )?;
+    if let Some(Authorization { scheme, credentials }) = keys.take("authorization")? {
+        let scheme = scheme.as_deref().unwrap_or("Bearer");
+        writer.header("authorization", &format!("{scheme} {credentials}"))?;
     }
-    if let Some(Token { scheme, credentials }) = keys.take("authorization")? {
-        poster.header(
-            "authorization",
-            &format!("{} {credentials}", scheme.as_deref().unwrap_or("Bearer")),
-        )?;
+    for (name, value) in keys.take::<Labels>("headers")? {
+        writer.header(&name, &value)?;
     }
-    keys.take::<Labels>("headers")?
-        .iter()
-        .try_for_each(|(name, value)| poster.header(name, value))?;
-    let most = Some(keys.take("max-time-series-per-write")?)
-        .filter(|own| *own > 0)
-        .unwrap_or(500)
-        .min(100_000);
-    let pace =
-        Pace { batch: most, linger: Span::or(keys.take("interval")?, 10), ..Pace::retrying(keys)? };
-    Ok((RemoteWrite { poster, naming: Naming::read(keys)?, most, held: Vec::new() }, pace))
+    let batch_size = keys.batch_size("max-time-series-per-write", 500)?;
+    let linger = GnmicDuration::or(keys.take("interval")?, 10);
+    let policy = FlushPolicy { batch: batch_size, linger, ..FlushPolicy::retrying(keys)? };
+    let builder = MetricBuilder::read(keys)?;
+    Ok((RemoteWrite { writer, builder, batch_size, buffered: Vec::new() }, policy))
 }
 
 impl Sink for RemoteWrite {
-    fn take(&mut self, message: &Message, shaper: &Shaper) -> usize {
-        let before = self.held.len();
-        for event in shaper.events(message) {
-            let shared = self.naming.labels(&event);
-            for (name, value) in event
-                .values
-                .iter()
-                .filter_map(|(name, value)| Some((name, self.naming.sample(value)?)))
-            {
-                let mut labels: Labels = shared
-                    .iter()
-                    .filter(|(_, own)| !own.is_empty())
-                    .map(|(name, own)| (name.clone(), (*own).into()))
-                    .collect();
-                labels.insert("__name__".into(), self.naming.metric(&event.name, name));
+    fn take(&mut self, message: &Message, transformer: &Transformer) -> usize {
+        let before = self.buffered.len();
+        for event in transformer.events(message) {
+            let shared = self.builder.labels(&event);
+            for (name, value) in self.builder.samples(&event) {
+                let set = shared.iter().filter(|(_, value)| !value.is_empty());
+                let mut labels: Labels =
+                    set.map(|(name, value)| (name.clone(), (*value).into())).collect();
+                labels.insert("__name__".into(), self.builder.metric(&event.name, name));
                 let sample = Some(Sample { value, milliseconds: event.timestamp / 1_000_000 });
-                self.held.push(prost::Message::encode_to_vec(&Series { labels, sample }));
+                self.buffered.push(prost::Message::encode_to_vec(&Series { labels, sample }));
             }
         }
-        self.held.len() - before
+        self.buffered.len() - before
     }
 
-    async fn flush(&mut self) -> Result<(), Fault> {
+    async fn flush(&mut self) -> Result<()> {
         let mut outcome = Ok(());
-        while !self.held.is_empty() {
-            let count = self.held.len().min(self.most);
-            let body = prost::Message::encode_to_vec(&WriteRequest {
-                series: self.held[..count].to_vec(),
-            });
-            let body = snap::raw::Encoder::new()
-                .compress_vec(&body)
-                .map_err(|error| Fault::Lasting(error.to_string()))?;
-            match self.poster.post(body).await {
+        while !self.buffered.is_empty() {
+            let count = self.buffered.len().min(self.batch_size);
+            let series = self.buffered[..count].to_vec();
+            let body = prost::Message::encode_to_vec(&WriteRequest { series });
+            let body = snap::raw::Encoder::new().compress_vec(&body).map_err(Error::permanent)?;
+            match self.writer.post(body).await {
                 Ok(()) => {}
                 // One sample that is out of order must not cost the rest.
-                refused @ Err(Fault::Lasting(_)) => outcome = refused,
-                passing => return passing,
+                Err(error) if error.is_permanent() => outcome = Err(error),
+                Err(error) => return Err(error),
             }
-            self.held.drain(..count);
+            self.buffered.drain(..count);
         }
         outcome
     }
 
     fn clear(&mut self) {
-        self.held.clear();
+        self.buffered.clear();
     }
 }

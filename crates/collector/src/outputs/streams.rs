@@ -6,22 +6,23 @@ use std::time::Duration;
 
 use async_nats::connection::State;
 use bytes::Bytes;
-use farside_api::gnmic::Span;
+use farside_api::gnmic::GnmicDuration;
+use farside_api::{Error, Result, permanent, transient};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
 use super::format::Format;
-use super::{Fault, Message, Pace, Shaper, Sink};
+use super::{FlushPolicy, Message, Sink, Transformer};
+use crate::config::ConfigKeys;
 use crate::nats::Nats;
-use crate::settings::Keys;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// The most that IPv4 carries.
 const DATAGRAM_BYTES: usize = 65_507;
 
-enum Wire {
+enum Transport {
     /// With no name, it is the standard output or error.
     File {
         name: String,
@@ -40,140 +41,121 @@ enum Wire {
         nats: Box<Nats>,
         subject: String,
         prefix: String,
-        patience: Duration,
+        time_limit: Duration,
         open: Option<async_nats::Client>,
     },
 }
 
-pub(super) struct Frames {
-    wire: Wire,
+pub(super) struct MessageSink {
+    transport: Transport,
     format: Format,
     /// What follows each.
     end: String,
     /// Each with its subject.
-    held: VecDeque<(String, Bytes)>,
+    buffered: VecDeque<(String, Bytes)>,
 }
 
-type Opened = Result<(Frames, Pace), String>;
+type Opened = Result<(MessageSink, FlushPolicy)>;
 
-fn frames(wire: Wire, format: Format, end: String, pace: Pace) -> Opened {
-    Ok((Frames { wire, format, end, held: VecDeque::new() }, pace))
+fn sink(transport: Transport, format: Format, end: String, policy: FlushPolicy) -> Opened {
+    Ok((MessageSink { transport, format, end, buffered: VecDeque::new() }, policy))
 }
 
-fn address(keys: &mut Keys) -> Result<String, String> {
-    let has_port =
-        |own: &String| own.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-    Some(keys.take("address")?).filter(has_port).ok_or("address: it must be HOST:PORT".into())
+fn address(keys: &mut ConfigKeys) -> Result<String> {
+    let has_port = |address: &String| {
+        address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+    };
+    Some(keys.take("address")?).filter(has_port).ok_or(permanent!("address: it must be HOST:PORT"))
 }
 
-pub(super) fn file(keys: &mut Keys) -> Opened {
-    let (name, mut format) = (keys.text("filename", "")?, Format::read(keys, "json")?);
+pub(super) fn file(keys: &mut ConfigKeys) -> Opened {
+    let name = keys.text("filename", "")?;
+    let mut format = Format::read(keys, "json")?;
     let open: Option<Box<dyn Write>> = match (keys.text("file-type", "")?.as_str(), name.is_empty())
     {
         ("stderr", true) => Some(Box::new(io::stderr())),
         ("stdout" | "", true) => Some(Box::new(io::stdout())),
         ("" | "file", false) => None,
-        _ => return Err("give a filename, or a file-type of stdout or stderr".into()),
+        _ => return Err(permanent!("give a filename, or a file-type of stdout or stderr")),
     };
     let indent = keys.text("indent", "  ")?;
     format.indent = (keys.take("multiline")? || open.is_some()).then_some(indent);
-    frames(Wire::File { name, open }, format, keys.text("separator", "\n")?, Pace::default())
+    let separator = keys.text("separator", "\n")?;
+    sink(Transport::File { name, open }, format, separator, FlushPolicy::default())
 }
 
-pub(super) fn tcp(keys: &mut Keys) -> Opened {
-    let wire = Wire::Tcp {
-        address: address(keys)?,
-        keep_alive: Span::or(keys.take("keep-alive")?, 15),
-        open: None,
-    };
-    frames(wire, Format::read(keys, "json")?, keys.take("delimiter")?, Pace::retrying(keys)?)
+pub(super) fn tcp(keys: &mut ConfigKeys) -> Opened {
+    let address = address(keys)?;
+    let keep_alive = GnmicDuration::or(keys.take("keep-alive")?, 15);
+    let transport = Transport::Tcp { address, keep_alive, open: None };
+    let format = Format::read(keys, "json")?;
+    sink(transport, format, keys.take("delimiter")?, FlushPolicy::retrying(keys)?)
 }
 
-pub(super) fn udp(keys: &mut Keys) -> Opened {
-    frames(
-        Wire::Udp { address: address(keys)?, open: None },
-        Format::read(keys, "json")?,
-        String::new(),
-        Pace::retrying(keys)?,
-    )
+pub(super) fn udp(keys: &mut ConfigKeys) -> Opened {
+    let transport = Transport::Udp { address: address(keys)?, open: None };
+    sink(transport, Format::read(keys, "json")?, String::new(), FlushPolicy::retrying(keys)?)
 }
 
-pub(super) fn nats(keys: &mut Keys) -> Opened {
+pub(super) fn nats(keys: &mut ConfigKeys) -> Opened {
     let nats = Box::new(Nats::read(keys)?);
-    let pace = Pace { retry_pause: nats.pause, ..Pace::default() };
-    let (subject, prefix) = (keys.text("subject", "telemetry")?, keys.take("subject-prefix")?);
-    let wire = Wire::Nats {
-        nats,
-        subject,
-        prefix,
-        patience: Span::or(keys.take("write-timeout")?, 5),
-        open: None,
-    };
-    frames(wire, Format::read(keys, "event")?, String::new(), pace)
+    let policy = FlushPolicy { retry_interval: nats.interval, ..FlushPolicy::default() };
+    let subject = keys.text("subject", "telemetry")?;
+    let prefix = keys.take("subject-prefix")?;
+    let time_limit = GnmicDuration::or(keys.take("write-timeout")?, 5);
+    let transport = Transport::Nats { nats, subject, prefix, time_limit, open: None };
+    sink(transport, Format::read(keys, "event")?, String::new(), policy)
 }
 
-async fn within<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    timeout(PATIENCE, work).await?
-}
-
-async fn datagrams(address: &str) -> io::Result<UdpSocket> {
-    let peer =
-        tokio::net::lookup_host(address).await?.next().ok_or(io::ErrorKind::AddrNotAvailable)?;
+async fn connect_udp(address: &str) -> io::Result<UdpSocket> {
+    let mut peers = timeout(TIMEOUT, tokio::net::lookup_host(address)).await??;
+    let peer = peers.next().ok_or(io::ErrorKind::AddrNotAvailable)?;
     let socket = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).await?;
     socket.connect(peer).await.map(|()| socket)
 }
 
-impl Sink for Frames {
-    fn take(&mut self, message: &Message, shaper: &Shaper) -> usize {
-        let subject = match (&self.wire, message) {
-            (Wire::Nats { prefix, .. }, Message::Gnmi(origin, _)) if !prefix.is_empty() => {
-                format!("{prefix}.{}.{}", origin.source.replace('.', "-"), origin.subscription)
+impl Sink for MessageSink {
+    fn take(&mut self, message: &Message, transformer: &Transformer) -> usize {
+        let subject = match (&self.transport, message) {
+            (Transport::Nats { prefix, .. }, Message::Gnmi(meta, _)) if !prefix.is_empty() => {
+                format!("{prefix}.{}.{}", meta.source.replace('.', "-"), meta.subscription)
             }
-            (Wire::Nats { subject, prefix, .. }, _) => {
+            (Transport::Nats { subject, prefix, .. }, _) => {
                 if prefix.is_empty() { subject } else { prefix }.clone()
             }
             _ => String::new(),
         };
-        let (frames, count) = self.format.frames(message, shaper);
-        self.held.extend(
-            frames.into_iter().map(|frame| (subject.replace(char::is_whitespace, "_"), frame)),
-        );
+        let (frames, count) = self.format.frames(message, transformer);
+        let with_subject = |frame| (subject.replace(char::is_whitespace, "_"), frame);
+        self.buffered.extend(frames.into_iter().map(with_subject));
         count
     }
 
-    async fn flush(&mut self) -> Result<(), Fault> {
+    async fn flush(&mut self) -> Result<()> {
         let joined = || {
-            self.held
-                .iter()
-                .flat_map(|(_, frame)| [&frame[..], self.end.as_bytes()])
-                .collect::<Vec<_>>()
-                .concat()
+            let parts =
+                self.buffered.iter().flat_map(|(_, frame)| [&frame[..], self.end.as_bytes()]);
+            parts.collect::<Vec<_>>().concat()
         };
-        let failed = |place: &str, error: io::Error| {
-            Fault::Passing(format!("cannot write to {place}: {error}"))
-        };
+        let failed = |to: &str, error: io::Error| transient!("cannot write to {to}: {error}");
         let mut too_large = Ok(());
-        match &mut self.wire {
-            Wire::File { name, open } => {
+        match &mut self.transport {
+            Transport::File { name, open } => {
                 let file = match open {
                     Some(file) => file,
-                    None => open.insert(Box::new(
-                        std::fs::File::options()
-                            .create(true)
-                            .append(true)
-                            .open(&*name)
-                            .map_err(|error| failed(name, error))?,
-                    )),
+                    None => {
+                        let file = std::fs::File::options().create(true).append(true).open(&*name);
+                        open.insert(Box::new(file.map_err(|error| failed(name, error))?))
+                    }
                 };
-                file.write_all(&joined())
-                    .and_then(|()| file.flush())
-                    .map_err(|error| failed(name, error))?;
+                let written = file.write_all(&joined()).and_then(|()| file.flush());
+                written.map_err(|error| failed(name, error))?;
             }
-            Wire::Tcp { address, keep_alive, open } => {
+            Transport::Tcp { address, keep_alive, open } => {
                 let write = async {
                     let mut stream = match open.take() {
                         Some(stream) => stream,
-                        None => within(TcpStream::connect(&*address)).await?,
+                        None => timeout(TIMEOUT, TcpStream::connect(&*address)).await??,
                     };
                     SockRef::from(&stream)
                         .set_tcp_keepalive(&TcpKeepalive::new().with_time(*keep_alive))?;
@@ -181,57 +163,46 @@ impl Sink for Frames {
                 };
                 *open = Some(write.await.map_err(|error| failed(address, error))?);
             }
-            Wire::Udp { address, open } => {
+            Transport::Udp { address, open } => {
                 let socket = match open.take() {
                     Some(socket) => socket,
-                    None => {
-                        within(datagrams(address)).await.map_err(|error| failed(address, error))?
-                    }
+                    None => connect_udp(address).await.map_err(|error| failed(address, error))?,
                 };
-                while let Some((_, frame)) = self.held.front() {
+                while let Some((_, frame)) = self.buffered.front() {
                     if frame.len() > DATAGRAM_BYTES {
-                        too_large = Err(Fault::Lasting(
-                            "a message is too large for UDP; set split-events".into(),
-                        ));
+                        too_large =
+                            Err(permanent!("a message is too large for UDP; set split-events"));
                     } else {
                         socket.send(frame).await.map_err(|error| failed(address, error))?;
                     }
-                    self.held.pop_front();
+                    self.buffered.pop_front();
                 }
                 *open = Some(socket);
             }
-            Wire::Nats { nats, patience, open, .. } => {
+            Transport::Nats { nats, time_limit, open, .. } => {
                 let client = match open {
                     Some(client) => client,
-                    None => open.insert(nats.connect().await.map_err(Fault::Passing)?),
+                    None => open.insert(nats.connect().await.map_err(Error::transient)?),
                 };
-                let lost = || Fault::Passing("the connection to NATS was lost".into());
+                let lost = || transient!("the connection to NATS was lost");
                 if client.connection_state() != State::Connected {
                     return Err(lost());
                 }
-                while let Some((subject, frame)) = self.held.front().cloned() {
-                    if let Err(error) = timeout(*patience, client.publish(subject, frame))
-                        .await
-                        .map_err(|_| lost())?
-                    {
-                        too_large = Err(Fault::Lasting(format!(
-                            "NATS refuses a message: {}",
-                            error.kind()
-                        )));
+                while let Some((subject, frame)) = self.buffered.front().cloned() {
+                    let published = timeout(*time_limit, client.publish(subject, frame)).await;
+                    if let Err(error) = published.map_err(|_| lost())? {
+                        too_large = Err(permanent!("NATS refuses a message: {}", error.kind()));
                     }
-                    self.held.pop_front();
+                    self.buffered.pop_front();
                 }
-                timeout(*patience, client.flush())
-                    .await
-                    .ok()
-                    .and_then(Result::ok)
-                    .ok_or_else(lost)?;
+                let flushed = timeout(*time_limit, client.flush()).await;
+                flushed.ok().and_then(Result::ok).ok_or_else(lost)?;
             }
         }
         too_large
     }
 
     fn clear(&mut self) {
-        self.held.clear();
+        self.buffered.clear();
     }
 }

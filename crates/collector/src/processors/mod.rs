@@ -9,15 +9,15 @@ use std::sync::Arc;
 
 use farside_api::gnmic::Labels;
 use farside_api::gnmic::rest::PROCESSORS_KEY;
+use farside_api::{Result, permanent};
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
 use self::condition::Condition;
 use self::strings::Transform;
-use crate::engine::Recipe;
-use crate::event::{Datum, Event};
-use crate::settings::{Keys, lacks};
+use crate::config::{ConfigKeys, PluginConfig, unsupported};
+use crate::event::{Event, EventValue};
 
 /// Regular expressions for the parts of an event.
 struct Patterns {
@@ -27,23 +27,21 @@ struct Patterns {
     tags: Vec<Regex>,
 }
 
-fn pattern(text: &str) -> Result<Regex, String> {
-    Regex::new(text).map_err(|_| format!("{text:?} is not a regular expression"))
+fn pattern(text: &str) -> Result<Regex> {
+    Regex::new(text).map_err(|_| permanent!("{text:?} is not a regular expression"))
 }
 
-fn patterns(keys: &mut Keys, key: &str) -> Result<Vec<Regex>, String> {
-    keys.take::<Vec<String>>(key)?
-        .iter()
-        .map(|text| pattern(text).map_err(|why| format!("{key}: {why}")))
-        .collect()
+fn patterns(keys: &mut ConfigKeys, key: &str) -> Result<Vec<Regex>> {
+    let texts: Vec<String> = keys.take(key)?;
+    texts.iter().map(|text| pattern(text).map_err(|error| error.context(key))).collect()
 }
 
-fn any(patterns: &[Regex], text: &str) -> bool {
-    patterns.iter().any(|own| own.is_match(text))
+fn any_match(patterns: &[Regex], text: &str) -> bool {
+    patterns.iter().any(|pattern| pattern.is_match(text))
 }
 
 impl Patterns {
-    fn read(keys: &mut Keys) -> Result<Self, String> {
+    fn read(keys: &mut ConfigKeys) -> Result<Self> {
         Ok(Self {
             value_names: patterns(keys, "value-names")?,
             values: patterns(keys, "values")?,
@@ -55,7 +53,7 @@ impl Patterns {
     /// Each pattern, with each text that it is for.
     fn pairs<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = (&'a Regex, &'a str)> {
         let each = |patterns: &'a [Regex], text: Option<&'a str>| {
-            patterns.iter().filter_map(move |own| Some((own, text?)))
+            patterns.iter().filter_map(move |pattern| Some((pattern, text?)))
         };
         let values = event.values.iter().flat_map(move |(name, value)| {
             each(&self.value_names, Some(name)).chain(each(&self.values, value.text()))
@@ -65,7 +63,7 @@ impl Patterns {
         }))
     }
 
-    fn find(&self, event: &Event) -> bool {
+    fn matches(&self, event: &Event) -> bool {
         self.pairs(event).any(|(pattern, text)| pattern.is_match(text))
     }
 }
@@ -97,27 +95,27 @@ enum Processor {
 }
 
 /// `None` leaves it as it is.
-fn convert(value: &Datum, to: Type) -> Option<Datum> {
-    let whole = || match value {
-        Datum::Int(number) => Some(i128::from(*number)),
-        Datum::Uint(number) => Some(i128::from(*number)),
-        Datum::Float(number) => Some(*number as i128),
-        Datum::Text(text) => text.parse().ok(),
+fn convert(value: &EventValue, to: Type) -> Option<EventValue> {
+    let integer = || match value {
+        EventValue::Int(number) => Some(i128::from(*number)),
+        EventValue::Uint(number) => Some(i128::from(*number)),
+        EventValue::Float(number) => Some(*number as i128),
+        EventValue::Text(text) => text.parse().ok(),
         _ => None,
     };
     Some(match (to, value) {
-        (Type::Int, _) => Datum::Int(whole()?.try_into().ok()?),
-        (Type::Uint, _) => Datum::Uint(whole()?.max(0).try_into().ok()?),
-        (Type::Float, Datum::Bytes(bytes)) => {
-            let single = bytes[..].try_into().map(|own| f32::from_be_bytes(own).into());
-            Datum::Float(single.or(bytes[..].try_into().map(f64::from_be_bytes)).ok()?)
+        (Type::Int, _) => EventValue::Int(integer()?.try_into().ok()?),
+        (Type::Uint, _) => EventValue::Uint(integer()?.max(0).try_into().ok()?),
+        (Type::Float, EventValue::Bytes(bytes)) => {
+            let single = bytes[..].try_into().map(|bytes| f32::from_be_bytes(bytes).into());
+            EventValue::Float(single.or(bytes[..].try_into().map(f64::from_be_bytes)).ok()?)
         }
-        (Type::Float, Datum::Bool(_)) => return None,
-        (Type::Float, _) => Datum::Float(value.number()?),
-        (Type::String, Datum::Float(number)) => Datum::Text(number.to_string()),
-        (Type::String, Datum::Bool(truth)) => Datum::Text(truth.to_string()),
-        (Type::String, Datum::Text(_)) => return None,
-        (Type::String, _) => Datum::Text(whole()?.to_string()),
+        (Type::Float, EventValue::Bool(_)) => return None,
+        (Type::Float, _) => EventValue::Float(value.number()?),
+        (Type::String, EventValue::Float(number)) => EventValue::Text(number.to_string()),
+        (Type::String, EventValue::Bool(flag)) => EventValue::Text(flag.to_string()),
+        (Type::String, EventValue::Text(_)) => return None,
+        (Type::String, _) => EventValue::Text(integer()?.to_string()),
     })
 }
 
@@ -130,10 +128,12 @@ fn add_tags(event: &mut Event, tags: impl IntoIterator<Item = (String, String)>,
 }
 
 impl Processor {
-    fn new(entry: &Value) -> Result<Self, String> {
-        let only = entry.as_object().filter(|own| own.len() == 1).and_then(|own| own.iter().next());
-        let (type_, config) = only.ok_or("it must be a map from one type to its keys")?;
-        let mut all = Keys::of(config)?;
+    fn new(entry: &Value) -> Result<Self> {
+        let only =
+            entry.as_object().filter(|entry| entry.len() == 1).and_then(|map| map.iter().next());
+        let (type_, config) =
+            only.ok_or(permanent!("it must be a map from one type to its keys"))?;
+        let mut all = ConfigKeys::new(config)?;
         let keys = &mut all;
         let processor = match type_.as_str() {
             "event-drop" => Self::Drop(Condition::read(keys)?, Patterns::read(keys)?),
@@ -151,9 +151,9 @@ impl Processor {
             },
             "event-convert" => Self::Convert(
                 patterns(keys, "value-names")?,
-                keys.take::<Option<_>>("type")?.ok_or("it needs a type")?,
+                keys.take::<Option<_>>("type")?.ok_or(permanent!("it needs a type"))?,
             ),
-            other => return Err(lacks(other)),
+            other => return Err(unsupported(other)),
         };
         all.finish().map(|()| processor)
     }
@@ -162,31 +162,32 @@ impl Processor {
     fn apply(&self, event: &mut Event) -> bool {
         match self {
             // A condition fails on a tag that the event lacks. gnmic then drops the event.
-            Self::Drop(Some(condition), _) => return condition.holds(event) != Some(true),
-            Self::Drop(None, patterns) => return !patterns.find(event),
+            Self::Drop(Some(condition), _) => return condition.evaluate(event) != Some(true),
+            Self::Drop(None, patterns) => return !patterns.matches(event),
             Self::AddTag { condition, patterns, deletes, add, overwrite } => {
-                let by_patterns =
-                    || patterns.find(event) || event.deletes.iter().any(|path| any(deletes, path));
-                if condition.as_ref().map_or_else(by_patterns, |own| own.holds(event) == Some(true))
-                {
+                let is_match = match condition {
+                    Some(condition) => condition.evaluate(event) == Some(true),
+                    None if patterns.matches(event) => true,
+                    None => event.deletes.iter().any(|path| any_match(deletes, path)),
+                };
+                if is_match {
                     add_tags(event, add.clone(), *overwrite);
                 }
             }
             Self::Strings(patterns, transforms) => strings::apply(patterns, transforms, event),
             Self::ExtractTags { patterns, overwrite } => {
                 let mut found = Vec::new();
-                for (pattern, groups) in patterns
-                    .pairs(event)
-                    .filter_map(|(pattern, text)| Some((pattern, pattern.captures(text)?)))
-                {
+                for (pattern, text) in patterns.pairs(event) {
+                    let Some(groups) = pattern.captures(text) else { continue };
                     found.extend(pattern.capture_names().flatten().map(|name| {
-                        (name.into(), groups.name(name).map_or("", |own| own.as_str()).into())
+                        (name.into(), groups.name(name).map_or("", |group| group.as_str()).into())
                     }));
                 }
                 add_tags(event, found, *overwrite);
             }
             Self::Convert(names, to) => {
-                for (_, value) in event.values.iter_mut().filter(|(name, _)| any(names, name)) {
+                for (_, value) in event.values.iter_mut().filter(|(name, _)| any_match(names, name))
+                {
                     if let Some(converted) = convert(value, *to) {
                         *value = converted;
                     }
@@ -201,16 +202,15 @@ pub(crate) struct Processors(Vec<Processor>);
 
 impl Processors {
     /// With the entry's other keys.
-    pub fn of(recipe: &Recipe) -> Result<(Self, Keys), String> {
-        let mut keys = Keys::of(&recipe.entry)?;
+    pub fn new(plugin: &PluginConfig) -> Result<(Self, ConfigKeys)> {
+        let mut keys = ConfigKeys::new(&plugin.entry)?;
         keys.take::<Vec<String>>(PROCESSORS_KEY)?;
         let read = |(name, entry): &(String, Option<Value>)| {
-            entry
-                .as_ref()
-                .map_or(Err("it does not exist".into()), Processor::new)
-                .map_err(|why| format!("the processor {name}: {why}"))
+            let entry = entry.as_ref().ok_or(permanent!("it does not exist"));
+            let processor = entry.and_then(Processor::new);
+            processor.map_err(|error| error.context(format!("the processor {name}")))
         };
-        Ok((Self(recipe.processors.iter().map(read).collect::<Result<_, _>>()?), keys))
+        Ok((Self(plugin.processors.iter().map(read).collect::<Result<_, _>>()?), keys))
     }
 
     pub fn apply(&self, events: &mut Vec<Event>) {

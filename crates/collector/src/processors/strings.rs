@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use farside_api::{Result, permanent};
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Patterns, any, pattern};
-use crate::event::{Datum, Event};
-use crate::outputs::base_of;
-use crate::settings::{Keys, lacks};
+use super::{Patterns, any_match, pattern};
+use crate::config::{ConfigKeys, unsupported};
+use crate::event::{Event, EventValue, path_base};
 
 #[derive(Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
-enum Side {
+enum ApplyOn {
     Name,
     Value,
 }
@@ -32,21 +32,21 @@ enum Operation {
 
 pub(super) struct Transform {
     operation: Operation,
-    side: Side,
+    apply_on: ApplyOn,
     keep: bool,
 }
 
 impl Transform {
-    pub fn read(keys: &mut Keys) -> Result<Vec<Self>, String> {
+    pub fn read(keys: &mut ConfigKeys) -> Result<Vec<Self>> {
         let all: Vec<BTreeMap<String, Value>> = keys.take("transforms")?;
-        all.iter()
-            .flatten()
-            .map(|(name, own)| Self::new(name, own).map_err(|why| format!("{name}: {why}")))
-            .collect()
+        let parse = |(name, entry): (&String, _)| {
+            Self::new(name, entry).map_err(|error| error.context(name))
+        };
+        all.iter().flatten().map(parse).collect()
     }
 
-    fn new(name: &str, entry: &Value) -> Result<Self, String> {
-        let mut keys = Keys::of(entry)?;
+    fn new(name: &str, entry: &Value) -> Result<Self> {
+        let mut keys = ConfigKeys::new(entry)?;
         let operation = match name {
             "replace" => Operation::Replace(pattern(&keys.text("old", "")?)?, keys.take("new")?),
             "trim-prefix" => Operation::TrimPrefix(keys.take("prefix")?),
@@ -61,12 +61,12 @@ impl Transform {
                 last: keys.take("ignore-last")?,
             },
             "path-base" => Operation::PathBase,
-            _ => return Err(lacks("this transform")),
+            _ => return Err(unsupported("this transform")),
         };
-        let side =
-            keys.take::<Option<_>>("apply-on")?.ok_or("it needs apply-on: name, or value")?;
+        let apply_on: Option<ApplyOn> = keys.take("apply-on")?;
+        let apply_on = apply_on.ok_or(permanent!("it needs apply-on: name, or value"))?;
         let keep = keys.take("keep")?;
-        keys.finish().map(|()| Self { operation, side, keep })
+        keys.finish().map(|()| Self { operation, apply_on, keep })
     }
 
     fn change(&self, text: &mut String) {
@@ -75,8 +75,8 @@ impl Transform {
             Operation::TrimPrefix(prefix) => text.strip_prefix(prefix).unwrap_or(text).into(),
             Operation::TrimSuffix(suffix) => text.strip_suffix(suffix).unwrap_or(text).into(),
             Operation::Title => {
-                let word = |own: &str| {
-                    let (head, tail) = own.split_at(own.chars().next().map_or(0, char::len_utf8));
+                let word = |text: &str| {
+                    let (head, tail) = text.split_at(text.chars().next().map_or(0, char::len_utf8));
                     head.to_uppercase() + &tail.to_lowercase()
                 };
                 text.split_inclusive(|c: char| !c.is_alphanumeric() && !"_'.".contains(c))
@@ -90,26 +90,25 @@ impl Transform {
                     text.split(on).filter(|part| !on.is_empty() || !part.is_empty()).collect();
                 parts.get(*first..parts.len().saturating_sub(*last)).unwrap_or_default().join(with)
             }
-            Operation::PathBase => base_of(text).into(),
+            Operation::PathBase => path_base(text).into(),
         };
     }
 }
 
-/// Takes each of `picked` through every transform in turn.
+/// Takes each of `selected` through every transform in turn.
 fn rewrite<T: Clone>(
     all: &mut BTreeMap<String, T>,
-    picked: Vec<(String, T)>,
+    selected: Vec<(String, T)>,
     transforms: &[Transform],
     text: fn(&mut T) -> Option<&mut String>,
 ) {
-    for (mut name, mut value) in picked {
+    for (mut name, mut value) in selected {
         for transform in transforms {
             if !transform.keep {
                 all.remove(&name);
             }
-            if let Some(text) =
-                if transform.side == Side::Name { Some(&mut name) } else { text(&mut value) }
-            {
+            let is_name = transform.apply_on == ApplyOn::Name;
+            if let Some(text) = if is_name { Some(&mut name) } else { text(&mut value) } {
                 transform.change(text);
             }
             all.insert(name.clone(), value.clone());
@@ -120,16 +119,15 @@ fn rewrite<T: Clone>(
 pub(super) fn apply(patterns: &Patterns, transforms: &[Transform], event: &mut Event) {
     let mut values = event.values.clone();
     values.retain(|name, value| {
-        any(&patterns.value_names, name)
-            || value.text().is_some_and(|text| any(&patterns.values, text))
+        any_match(&patterns.value_names, name)
+            || value.text().is_some_and(|text| any_match(&patterns.values, text))
     });
     rewrite(&mut event.values, Vec::from_iter(values), transforms, |value| {
-        if let Datum::Text(text) = value { Some(text) } else { None }
+        if let EventValue::Text(text) = value { Some(text) } else { None }
     });
-    let tags = event
-        .tags
-        .iter()
-        .filter(|(name, value)| any(&patterns.tag_names, name) || any(&patterns.tags, value));
+    let tags = event.tags.iter().filter(|(name, value)| {
+        any_match(&patterns.tag_names, name) || any_match(&patterns.tags, value)
+    });
     let tags: Vec<_> = tags.map(|(name, value)| (name.clone(), value.clone())).collect();
     if !tags.is_empty() {
         rewrite(Arc::make_mut(&mut event.tags), tags, transforms, |text| Some(text));

@@ -5,10 +5,11 @@ mod session;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use axum::http;
 use bytes::Bytes;
 use futures::StreamExt;
@@ -22,7 +23,7 @@ use tonic::codec::CompressionEncoding::Gzip;
 use tonic::{Response, Status, Streaming};
 
 pub use self::model::COUNTERS;
-use crate::gnmi::{CAPABILITIES, CapabilityResponse, Raw, SUBSCRIBE};
+use crate::gnmi::{BytesCodec, CAPABILITIES, CapabilityResponse, SUBSCRIBE};
 use crate::tls::TlsFiles;
 
 pub struct Router {
@@ -61,13 +62,8 @@ impl Router {
         key_file: String,
         ca_file: Option<String>,
     ) -> Result<Self> {
-        let files = TlsFiles {
-            cert_file,
-            key_file,
-            ca_file: ca_file.unwrap_or_default(),
-            ..TlsFiles::default()
-        };
-        let mut tls = files.server().map_err(|why| anyhow!(why))?;
+        let ca_file = ca_file.unwrap_or_default();
+        let mut tls = TlsFiles { cert_file, key_file, ca_file, ..TlsFiles::default() }.server()?;
         tls.alpn_protocols = vec![b"h2".into()];
         Ok(Self { tls: Some(Arc::new(tls).into()), ..self })
     }
@@ -76,7 +72,8 @@ impl Router {
     pub async fn serve(self: Arc<Self>, listener: TcpListener) -> Result<()> {
         let mut connections = JoinSet::new();
         loop {
-            let ((stream, _), router) = (listener.accept().await?, self.clone());
+            let (stream, _) = listener.accept().await?;
+            let router = self.clone();
             while connections.try_join_next().is_some() {}
             self.connections.fetch_add(1, Relaxed);
             connections.spawn(async move {
@@ -86,43 +83,40 @@ impl Router {
                     None => Box::new(stream),
                 };
                 let service =
-                    hyper::service::service_fn(move |request| router.clone().answer(request));
-                anyhow::Ok(
-                    hyper::server::conn::http2::Builder::new(TokioExecutor::new())
-                        .serve_connection(TokioIo::new(stream), service)
-                        .await?,
-                )
+                    hyper::service::service_fn(move |request| router.clone().handle(request));
+                let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+                anyhow::Ok(server.serve_connection(TokioIo::new(stream), service).await?)
             });
         }
     }
 
-    async fn answer(
+    async fn handle(
         self: Arc<Self>,
         request: http::Request<hyper::body::Incoming>,
     ) -> Result<http::Response<tonic::body::Body>, Infallible> {
         let given = |header: &str, before: &str| {
-            request.headers().get(header).and_then(|own| own.to_str().ok()?.strip_prefix(before))
+            request
+                .headers()
+                .get(header)
+                .and_then(|value| value.to_str().ok()?.strip_prefix(before))
         };
         let login = given("password", "").or(given("authorization", "Bearer "));
-        if !self.passwords.is_empty()
-            && !self.passwords.iter().any(|own| Some(own.as_str()) == login)
-        {
+        let is_accepted = self.passwords.iter().any(|password| Some(password.as_str()) == login);
+        if !self.passwords.is_empty() && !is_accepted {
             return Ok(Status::unauthenticated("the login is wrong").into_http());
         }
-        let mut grpc = tonic::server::Grpc::new(Raw).accept_compressed(Gzip).send_compressed(Gzip);
+        let mut grpc =
+            tonic::server::Grpc::new(BytesCodec).accept_compressed(Gzip).send_compressed(Gzip);
         let capabilities = |_| {
-            let all = CapabilityResponse {
-                supported_encodings: vec![0, 2, 3, 4],
-                version: "0.10.0".into(),
-            };
+            let supported_encodings = vec![0, 2, 3, 4];
+            let all = CapabilityResponse { supported_encodings, version: "0.10.0".into() };
             std::future::ready(Ok::<_, Status>(Response::new(Bytes::from(all.encode_to_vec()))))
         };
         let subscribe = move |request: tonic::Request<Streaming<Bytes>>| {
             let (sender, mut receiver) = mpsc::channel(64);
             tokio::spawn(session::run(self.clone(), request.into_inner(), sender));
-            std::future::ready(Ok::<_, Status>(Response::new(
-                futures::stream::poll_fn(move |context| receiver.poll_recv(context)).boxed(),
-            )))
+            let responses = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
+            std::future::ready(Ok::<_, Status>(Response::new(responses.boxed())))
         };
         Ok(match request.uri().path() {
             CAPABILITIES => grpc.unary(tower::service_fn(capabilities), request).await,

@@ -28,7 +28,7 @@ pub const COUNTERS: [(&str, u64); 16] = [
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Leaf {
     Count(u64),
-    Word(&'static str),
+    Text(&'static str),
 }
 
 #[derive(Clone)]
@@ -37,33 +37,28 @@ pub(super) struct Container {
     pub leaves: Vec<(&'static str, Leaf)>,
 }
 
-fn element(name: &str) -> PathElem {
+pub(super) fn element(name: &str) -> PathElem {
     PathElem { name: name.into(), ..PathElem::default() }
 }
 
-fn of_interface(name: String, rest: &[&str], leaves: Vec<(&'static str, Leaf)>) -> Container {
+fn interface(name: String, rest: &[&str], leaves: Vec<(&'static str, Leaf)>) -> Container {
     let interface = PathElem { name: "interface".into(), key: [("name".into(), name)].into() };
-    Container {
-        path: [element("interfaces"), interface]
-            .into_iter()
-            .chain(rest.iter().map(|own| element(own)))
-            .collect(),
-        leaves,
-    }
+    let mut path = vec![element("interfaces"), interface];
+    path.extend(rest.iter().copied().map(element));
+    Container { path, leaves }
 }
 
 impl Container {
     /// With only the leaves at or below a path, if it has any.
-    fn within(mut self, wanted: &[PathElem]) -> Option<Self> {
-        let is_named = |asked: &PathElem, name: &str| {
-            asked.name == "*" || asked.name.rsplit(':').next() == Some(name)
+    fn filter(mut self, wanted: &[PathElem]) -> Option<Self> {
+        let is_named = |requested: &PathElem, name: &str| {
+            requested.name == "*" || requested.name.rsplit(':').next() == Some(name)
         };
-        let fits = |(asked, own): (&PathElem, &PathElem)| {
-            is_named(asked, &own.name)
-                && asked
-                    .key
-                    .iter()
-                    .all(|(key, value)| value == "*" || own.key.get(key) == Some(value))
+        let fits = |(requested, actual): (&PathElem, &PathElem)| {
+            let has_key = |(key, value): (&String, &String)| {
+                value == "*" || actual.key.get(key) == Some(value)
+            };
+            is_named(requested, &actual.name) && requested.key.iter().all(has_key)
         };
         match wanted.get(self.path.len()..) {
             _ if !wanted.iter().zip(&self.path).all(fits) => return None,
@@ -71,7 +66,7 @@ impl Container {
             Some([leaf]) => self.leaves.retain(|(name, _)| is_named(leaf, name)),
             Some(_) => return None,
         }
-        Some(self).filter(|own| !own.leaves.is_empty())
+        Some(self).filter(|container| !container.leaves.is_empty())
     }
 }
 
@@ -79,26 +74,24 @@ impl Router {
     /// The interface `tunnel0` comes and goes each second, so that there is always a change to see.
     pub(super) fn read(&self, wanted: &[PathElem]) -> impl Iterator<Item = Container> + Send {
         let elapsed = self.start.elapsed();
-        let up = || vec![("oper-status", Leaf::Word("UP")), ("mtu", Leaf::Count(9000))];
-        let ports = (0..self.interfaces).flat_map(move |at| {
-            let name = format!("ethernet-{}/{}", at / 48 + 1, at % 48 + 1);
-            let milliseconds = elapsed.as_millis() as u64 + 3_600_000 * (u64::from(at) + 1);
+        let up = || vec![("oper-status", Leaf::Text("UP")), ("mtu", Leaf::Count(9000))];
+        let ports = (0..self.interfaces).flat_map(move |index| {
+            let name = format!("ethernet-{}/{}", index / 48 + 1, index % 48 + 1);
+            let milliseconds = elapsed.as_millis() as u64 + 3_600_000 * (u64::from(index) + 1);
             let counters = COUNTERS
                 .map(|(name, rate)| (name, Leaf::Count(rate.wrapping_mul(milliseconds) / 1000)));
             [
-                of_interface(name.clone(), &["state"], up()),
-                of_interface(name, &["state", "counters"], counters.into()),
+                interface(name.clone(), &["state"], up()),
+                interface(name, &["state", "counters"], counters.into()),
             ]
         });
-        let tunnel = elapsed
-            .as_secs()
-            .is_multiple_of(2)
-            .then(|| of_interface("tunnel0".into(), &["state"], up()));
+        let has_tunnel = elapsed.as_secs().is_multiple_of(2);
+        let tunnel = has_tunnel.then(|| interface("tunnel0".into(), &["state"], up()));
         let leaves = vec![
             ("connections", Leaf::Count(self.connections.load(Relaxed))),
             ("streams", Leaf::Count(self.streams.load(Relaxed))),
         ];
-        let own = Container { path: ["system", "gnmi", "state"].map(element).into(), leaves };
-        ports.chain(tunnel).chain([own]).filter_map(move |own| own.within(wanted))
+        let state = Container { path: ["system", "gnmi", "state"].map(element).into(), leaves };
+        ports.chain(tunnel).chain([state]).filter_map(move |container| container.filter(wanted))
     }
 }

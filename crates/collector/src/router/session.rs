@@ -12,40 +12,37 @@ use prost::Message;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, MissedTickBehavior};
-use tonic::{Status, Streaming};
+use tonic::{Result, Status, Streaming};
 
 use super::Router;
-use super::model::{Container, Leaf};
+use super::model::{Container, Leaf, element};
 use crate::gnmi::*;
 
 /// How often it looks for changes, and the shortest pause between samples.
 const TICK: Duration = Duration::from_millis(100);
 
+type Responses = Sender<Result<Bytes>>;
+
 struct Session<'a> {
     router: &'a Router,
     list: SubscriptionList,
-    sender: &'a Sender<Result<Bytes, Status>>,
+    sender: &'a Responses,
 }
 
 /// One path of a session.
-struct Feed<'a> {
-    own: &'a Subscription,
+struct PathStream<'a> {
+    subscription: &'a Subscription,
     path: Vec<PathElem>,
     /// What was last sent, by path, if only changes are.
     sent: BTreeMap<String, Container>,
 }
 
-pub(super) async fn run(
-    router: Arc<Router>,
-    mut requests: Streaming<Bytes>,
-    sender: Sender<Result<Bytes, Status>>,
-) {
+pub(super) async fn run(router: Arc<Router>, mut requests: Streaming<Bytes>, sender: Responses) {
     let serve = async {
-        let first = SubscribeRequest::decode(requests.message().await?.unwrap_or_default())
-            .ok()
-            .and_then(|own| own.subscribe);
+        let first = SubscribeRequest::decode(requests.message().await?.unwrap_or_default());
+        let list = first.unwrap_or_default().subscribe;
         let list =
-            first.ok_or_else(|| Status::invalid_argument("the first request must subscribe"))?;
+            list.ok_or_else(|| Status::invalid_argument("the first request must subscribe"))?;
         Session { router: &router, list, sender: &sender }.serve(requests).await
     };
     router.streams.fetch_add(1, Relaxed);
@@ -57,37 +54,34 @@ pub(super) async fn run(
 }
 
 impl Session<'_> {
-    fn is(&self, encoding: Encoding) -> bool {
+    fn has_encoding(&self, encoding: Encoding) -> bool {
         self.list.encoding == encoding as i32
     }
 
-    async fn serve(&self, mut requests: Streaming<Bytes>) -> Result<(), Status> {
-        if self.is(Encoding::Bytes) {
+    async fn serve(&self, mut requests: Streaming<Bytes>) -> Result<()> {
+        if self.has_encoding(Encoding::Bytes) {
             return Err(Status::unimplemented("it has no such encoding"));
         }
-        let mut feeds = Vec::new();
-        for own in &self.list.subscription {
-            let path: Vec<_> = [&self.list.prefix, &own.path]
-                .into_iter()
-                .flatten()
-                .flat_map(|own| own.elem.clone())
-                .collect();
-            if self.router.read(&path).next().is_none() && path.iter().all(|own| own.key.is_empty())
+        let mut streams = Vec::new();
+        for subscription in &self.list.subscription {
+            let parts = [&self.list.prefix, &subscription.path].into_iter().flatten();
+            let path: Vec<_> = parts.flat_map(|part| part.elem.clone()).collect();
+            if self.router.read(&path).next().is_none()
+                && path.iter().all(|element| element.key.is_empty())
             {
                 return Err(Status::not_found("it has no such path"));
             }
-            feeds.push(Feed { own, path, sent: BTreeMap::new() });
+            streams.push(PathStream { subscription, path, sent: BTreeMap::new() });
         }
         loop {
-            for feed in &mut feeds {
-                self.sample(feed, true, self.list.updates_only).await?;
+            for stream in &mut streams {
+                self.sample(stream, true, self.list.updates_only).await?;
             }
             self.send(SubscribeResponse { update: None, sync_response: true }).await?;
             match self.list.mode {
                 list_mode::STREAM => {
-                    return try_join_all(feeds.iter_mut().map(|feed| self.stream(feed)))
-                        .await
-                        .map(drop);
+                    let streams = streams.iter_mut().map(|stream| self.stream(stream));
+                    return try_join_all(streams).await.map(drop);
                 }
                 list_mode::POLL if requests.message().await?.is_some() => {}
                 _ => return Ok(()),
@@ -95,56 +89,49 @@ impl Session<'_> {
         }
     }
 
-    async fn stream(&self, feed: &mut Feed<'_>) -> Result<(), Status> {
-        let pause = match (feed.own.mode, feed.own.sample_interval) {
+    async fn stream(&self, stream: &mut PathStream<'_>) -> Result<()> {
+        let interval = match (stream.subscription.mode, stream.subscription.sample_interval) {
             (stream_mode::ON_CHANGE, _) => TICK,
             (_, 0) => Duration::from_secs(1),
             (_, given) => Duration::from_nanos(given).max(TICK),
         };
-        let (mut ticks, mut beat) =
-            (tokio::time::interval_at(Instant::now() + pause, pause), Instant::now());
+        let mut ticks = tokio::time::interval_at(Instant::now() + interval, interval);
+        let mut last_heartbeat = Instant::now();
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            let is_whole = feed.own.heartbeat_interval > 0
-                && beat.elapsed() >= Duration::from_nanos(feed.own.heartbeat_interval);
-            if is_whole {
-                beat = Instant::now();
+            let heartbeat = Duration::from_nanos(stream.subscription.heartbeat_interval);
+            let resend = !heartbeat.is_zero() && last_heartbeat.elapsed() >= heartbeat;
+            if resend {
+                last_heartbeat = Instant::now();
             }
             if !self.router.is_paused.load(Relaxed) {
-                self.sample(feed, is_whole, false).await?;
+                self.sample(stream, resend, false).await?;
             }
         }
     }
 
-    async fn sample(
-        &self,
-        feed: &mut Feed<'_>,
-        is_whole: bool,
-        is_silent: bool,
-    ) -> Result<(), Status> {
-        let remembers = feed.own.mode == stream_mode::ON_CHANGE || feed.own.suppress_redundant;
-        let mut before = std::mem::take(&mut feed.sent);
-        for mut container in self.router.read(&feed.path) {
-            if remembers {
+    async fn sample(&self, stream: &mut PathStream<'_>, resend: bool, silent: bool) -> Result<()> {
+        let sends_changes_only = stream.subscription.mode == stream_mode::ON_CHANGE
+            || stream.subscription.suppress_redundant;
+        let mut before = std::mem::take(&mut stream.sent);
+        for mut container in self.router.read(&stream.path) {
+            if sends_changes_only {
                 let key = Path { elem: container.path.clone(), ..Path::default() }.to_string();
-                let known = before.remove(&key).filter(|_| !is_whole);
-                feed.sent.insert(key, container.clone());
-                container
-                    .leaves
-                    .retain(|leaf| known.as_ref().is_none_or(|known| !known.leaves.contains(leaf)));
+                let previous = before.remove(&key).filter(|_| !resend);
+                stream.sent.insert(key, container.clone());
+                container.leaves.retain(|leaf| {
+                    previous.as_ref().is_none_or(|previous| !previous.leaves.contains(leaf))
+                });
             }
-            if !is_silent && !container.leaves.is_empty() {
+            if !silent && !container.leaves.is_empty() {
                 self.router.values_sent.fetch_add(container.leaves.len() as u64, Relaxed);
                 self.notify(self.encoded(container)).await?;
             }
         }
         for gone in before.into_values() {
-            self.notify(Notification {
-                delete: vec![Path { elem: gone.path, ..Path::default() }],
-                ..Notification::default()
-            })
-            .await?;
+            let delete = vec![Path { elem: gone.path, ..Path::default() }];
+            self.notify(Notification { delete, ..Notification::default() }).await?;
         }
         Ok(())
     }
@@ -155,58 +142,41 @@ impl Session<'_> {
             path: Some(Path { elem, ..Path::default() }),
             val: Some(TypedValue { value: Some(value) }),
         };
-        let is_ietf = self.is(Encoding::JsonIetf);
-        if is_ietf || self.is(Encoding::Json) {
+        let is_ietf = self.has_encoding(Encoding::JsonIetf);
+        if is_ietf || self.has_encoding(Encoding::Json) {
             let value = |leaf| match leaf {
                 Leaf::Count(count) if is_ietf => json!(count.to_string()),
                 Leaf::Count(count) => json!(count),
-                Leaf::Word(word) => json!(word),
+                Leaf::Text(text) => json!(text),
             };
-            let text = leaves
-                .into_iter()
-                .map(|(name, leaf)| (name, value(leaf)))
-                .collect::<Value>()
-                .to_string()
-                .into_bytes();
-            return Notification {
-                update: vec![update(
-                    path,
-                    if is_ietf { Typed::JsonIetf(text) } else { Typed::Json(text) },
-                )],
-                ..Notification::default()
-            };
+            let fields: Value =
+                leaves.into_iter().map(|(name, leaf)| (name, value(leaf))).collect();
+            let text = fields.to_string().into_bytes();
+            let value = if is_ietf { Typed::JsonIetf(text) } else { Typed::Json(text) };
+            return Notification { update: vec![update(path, value)], ..Notification::default() };
         }
-        let value = |leaf| match (leaf, self.is(Encoding::Ascii)) {
+        let value = |leaf| match (leaf, self.has_encoding(Encoding::Ascii)) {
             (Leaf::Count(count), false) => Typed::Uint(count),
             (Leaf::Count(count), true) => Typed::Ascii(count.to_string()),
-            (Leaf::Word(word), false) => Typed::Text(word.into()),
-            (Leaf::Word(word), true) => Typed::Ascii(word.into()),
+            (Leaf::Text(text), false) => Typed::Text(text.into()),
+            (Leaf::Text(text), true) => Typed::Ascii(text.into()),
         };
-        let update = leaves
-            .into_iter()
-            .map(|(name, leaf)| {
-                update(vec![PathElem { name: name.into(), ..PathElem::default() }], value(leaf))
-            })
-            .collect();
-        Notification {
-            prefix: Some(Path { elem: path, ..Path::default() }),
-            update,
-            ..Notification::default()
-        }
+        let update = |(name, leaf)| update(vec![element(name)], value(leaf));
+        let update = leaves.into_iter().map(update).collect();
+        let prefix = Some(Path { elem: path, ..Path::default() });
+        Notification { prefix, update, ..Notification::default() }
     }
 
-    async fn notify(&self, mut own: Notification) -> Result<(), Status> {
-        own.timestamp = jiff::Timestamp::now().as_nanosecond() as i64;
-        if let Some(asked) = self.list.prefix.as_ref().filter(|asked| !asked.target.is_empty()) {
-            own.prefix.get_or_insert_default().target.clone_from(&asked.target);
+    async fn notify(&self, mut notification: Notification) -> Result<()> {
+        notification.timestamp = jiff::Timestamp::now().as_nanosecond() as i64;
+        if let Some(prefix) = self.list.prefix.as_ref().filter(|prefix| !prefix.target.is_empty()) {
+            notification.prefix.get_or_insert_default().target.clone_from(&prefix.target);
         }
-        self.send(SubscribeResponse { update: Some(own), sync_response: false }).await
+        self.send(SubscribeResponse { update: Some(notification), sync_response: false }).await
     }
 
-    async fn send(&self, response: SubscribeResponse) -> Result<(), Status> {
-        self.sender
-            .send(Ok(response.encode_to_vec().into()))
-            .await
-            .map_err(|_| Status::cancelled("the client has gone"))
+    async fn send(&self, response: SubscribeResponse) -> Result<()> {
+        let sent = self.sender.send(Ok(response.encode_to_vec().into())).await;
+        sent.map_err(|_| Status::cancelled("the client has gone"))
     }
 }

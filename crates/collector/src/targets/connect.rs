@@ -1,12 +1,15 @@
 //! gRPC to one target, over one connection.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
-use axum::http::{self, Uri, uri::Authority, uri::PathAndQuery};
+use axum::http::uri::{Authority, PathAndQuery};
+use axum::http::{self, Uri};
 use bytes::Bytes;
-use farside_api::gnmic::Span;
+use farside_api::gnmic::GnmicDuration;
 use farside_api::gnmic::rest::TargetConfig;
+use farside_api::{Result, permanent, transient};
 use farside_cluster::root_cause;
 use farside_link::HttpProxy;
 use farside_link::http::Stream;
@@ -26,9 +29,9 @@ use tonic::metadata::MetadataMap;
 use url::Url;
 
 use super::Request;
-use crate::gnmi::{Empty, MAX_MESSAGE_BYTES, Raw, SUBSCRIBE, SubscribeRequest};
-use crate::settings::lacks;
-use crate::tls::{Limits, TlsFiles};
+use crate::config::unsupported;
+use crate::gnmi::{BytesCodec, Empty, MAX_MESSAGE_BYTES, SUBSCRIBE, SubscribeRequest};
+use crate::tls::{TlsFiles, TlsLimits};
 
 const WINDOW_BYTES: u32 = 1 << 20;
 const READ_BYTES: usize = 32 << 10;
@@ -41,13 +44,13 @@ enum Proxy {
 pub(super) struct Dialer {
     pub config: TargetConfig,
     origin: Uri,
-    login: http::HeaderMap,
+    metadata: http::HeaderMap,
     proxy: Option<Proxy>,
 }
 
 pub(super) struct Connection {
     sender: Sender,
-    pub has_answered: AtomicBool,
+    pub has_responded: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -67,62 +70,49 @@ impl tower::Service<http::Request<tonic::body::Body>> for Sender {
     }
 }
 
-fn limits(own: &TargetConfig) -> Limits<'_> {
-    Limits { least: &own.tls_min_version, most: &own.tls_max_version, ciphers: &own.cipher_suites }
+fn limits(config: &TargetConfig) -> TlsLimits<'_> {
+    TlsLimits {
+        min_version: &config.tls_min_version,
+        max_version: &config.tls_max_version,
+        ciphers: &config.cipher_suites,
+    }
 }
 
 impl Dialer {
-    pub fn new(config: TargetConfig) -> Result<Self, String> {
-        let address = config
-            .address
-            .parse::<Authority>()
-            .ok()
-            .filter(|own| own.port().is_some() && !own.as_str().contains('@'));
-        let origin = address.and_then(|own| {
-            format!("{}://{own}", if config.insecure { "http" } else { "https" }).parse().ok()
-        });
+    pub fn new(config: TargetConfig) -> Result<Self> {
+        let address = config.address.parse::<Authority>().ok();
+        let address =
+            address.filter(|address| address.port().is_some() && !address.as_str().contains('@'));
+        let scheme = if config.insecure { "http" } else { "https" };
+        let origin = address.and_then(|address| format!("{scheme}://{address}").parse().ok());
         if !config.insecure {
             TlsFiles { skip_verify: true, ..TlsFiles::default() }.client(limits(&config))?;
         }
-        let mut login = http::HeaderMap::new();
+        let mut metadata = http::HeaderMap::new();
         if config.insecure && !config.token.is_empty() {
             tracing::warn!(address = config.address, "its token is not sent, as it has no TLS");
         }
-        let token = if config.token.is_empty() || config.insecure {
-            String::new()
-        } else {
-            format!("Bearer {}", config.token)
-        };
-        for (key, text) in [
-            ("username", &config.username),
-            ("password", &config.password),
-            ("authorization", &token),
-        ] {
-            if !text.is_empty() {
-                let mut value = http::HeaderValue::from_str(text).map_err(|_| {
-                    format!("its {key} has a line break, or another control character; remove that")
-                })?;
-                value.set_sensitive(true);
-                login.insert(key, value);
-            }
+        let sends_token = !config.token.is_empty() && !config.insecure;
+        let token = if sends_token { format!("Bearer {}", config.token) } else { String::new() };
+        let TargetConfig { username, password, .. } = &config;
+        let headers = [("username", username), ("password", password), ("authorization", &token)];
+        for (key, text) in headers.into_iter().filter(|(_, text)| !text.is_empty()) {
+            let mut value = http::HeaderValue::from_str(text).map_err(|_| {
+                permanent!("its {key} has a line break, or another control character; remove that")
+            })?;
+            value.set_sensitive(true);
+            metadata.insert(key, value);
         }
         let proxy = match Url::parse(&config.proxy) {
             _ if config.proxy.is_empty() => None,
             Ok(url) if url.scheme() == "socks5" => Some(Proxy::Socks(url)),
-            _ => Some(Proxy::Http(
-                config
-                    .proxy
-                    .clone()
-                    .try_into()
-                    .map_err(|_| lacks("proxies but for socks5:// and http://"))?,
-            )),
+            _ => match config.proxy.clone().try_into() {
+                Ok(proxy) => Some(Proxy::Http(proxy)),
+                Err(_) => return Err(unsupported("proxies but for socks5:// and http://")),
+            },
         };
-        Ok(Self {
-            origin: origin.ok_or("address: it must be one HOST:PORT")?,
-            login,
-            proxy,
-            config,
-        })
+        let origin = origin.ok_or(permanent!("address: it must be one HOST:PORT"))?;
+        Ok(Self { origin, metadata, proxy, config })
     }
 
     async fn dial(&self) -> anyhow::Result<TcpStream> {
@@ -131,21 +121,14 @@ impl Dialer {
             None => TcpStream::connect(address).await?,
             Some(Proxy::Http(proxy)) => farside_link::dial(address, Some(proxy)).await?,
             Some(Proxy::Socks(url)) => {
-                let proxy = format!(
-                    "{}:{}",
-                    url.host_str().unwrap_or_default(),
-                    url.port().unwrap_or(1080)
-                );
-                let plain = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy();
-                match url.password() {
+                let host = url.host_str().unwrap_or_default();
+                let proxy = format!("{host}:{}", url.port().unwrap_or(1080));
+                let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy();
+                let user = decode(url.username());
+                match url.password().map(decode) {
                     Some(password) => {
-                        Socks5Stream::connect_with_password(
-                            &*proxy,
-                            address,
-                            &plain(url.username()),
-                            &plain(password),
-                        )
-                        .await?
+                        Socks5Stream::connect_with_password(&*proxy, address, &user, &password)
+                            .await?
                     }
                     None => Socks5Stream::connect(&*proxy, address).await?,
                 }
@@ -153,37 +136,35 @@ impl Dialer {
             }
         };
         stream.set_nodelay(true)?;
-        let pause = Span::or(self.config.tcp_keepalive, 15);
+        let interval = GnmicDuration::or(self.config.tcp_keepalive, 15);
         SockRef::from(&stream)
-            .set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
+            .set_tcp_keepalive(&TcpKeepalive::new().with_time(interval).with_interval(interval))?;
         Ok(stream)
     }
 
     /// The files are read each time, as they are renewed.
     async fn secure(&self, stream: impl Stream) -> anyhow::Result<Box<dyn Stream>> {
-        let own = &self.config;
-        if own.insecure {
+        let config = &self.config;
+        if config.insecure {
             return Ok(Box::new(stream));
         }
         let files = TlsFiles {
-            ca_file: own.tls_ca.clone(),
-            cert_file: own.tls_cert.clone(),
-            key_file: own.tls_key.clone(),
-            skip_verify: own.skip_verify == Some(true),
+            ca_file: config.tls_ca.clone(),
+            cert_file: config.tls_cert.clone(),
+            key_file: config.tls_key.clone(),
+            skip_verify: config.skip_verify == Some(true),
             ..TlsFiles::default()
         };
-        let mut tls = files.client(limits(own)).map_err(anyhow::Error::msg)?;
+        let mut tls = files.client(limits(config))?;
         tls.alpn_protocols = vec![b"h2".into()];
-        let name = Some(own.tls_server_name.as_str())
-            .filter(|name| !name.is_empty())
-            .or(self.origin.host());
-        let name =
-            ServerName::try_from(name.unwrap_or_default().trim_matches(['[', ']']).to_owned())?;
+        let name = Some(config.tls_server_name.as_str()).filter(|name| !name.is_empty());
+        let name = name.or(self.origin.host()).unwrap_or_default().trim_matches(['[', ']']);
+        let name = ServerName::try_from(name.to_owned())?;
         Ok(Box::new(TlsConnector::from(std::sync::Arc::new(tls)).connect(name, stream).await?))
     }
 
     /// With what drives it, which ends by saying why it was lost.
-    pub async fn connect(&self) -> Result<(Connection, BoxFuture<'static, String>), String> {
+    pub async fn connect(&self) -> Result<(Connection, BoxFuture<'static, String>)> {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .timer(TokioTimer::new())
@@ -191,40 +172,36 @@ impl Dialer {
             .initial_connection_window_size(2 * WINDOW_BYTES);
         if let Some(pings) = &self.config.grpc_keepalive {
             builder
-                .keep_alive_interval(Span::or(pings.time, 10))
-                .keep_alive_timeout(Span::or(pings.timeout, 20))
+                .keep_alive_interval(GnmicDuration::or(pings.time, 10))
+                .keep_alive_timeout(GnmicDuration::or(pings.timeout, 20))
                 .keep_alive_while_idle(pings.permit_without_stream);
         }
         let connect = async {
             let stream =
                 self.secure(BufReader::with_capacity(READ_BYTES, self.dial().await?)).await?;
             // hyper does not wait for the server's greeting, and a frozen target still accepts TCP.
-            let (heard, has_spoken) = tokio::sync::oneshot::channel();
-            let mut heard = Some(heard);
+            let (on_read, first_read) = tokio::sync::oneshot::channel();
+            let mut on_read = Some(on_read);
             let stream = tokio_util::io::InspectReader::new(stream, move |read| {
-                let _ = heard.take_if(|_| !read.is_empty()).map(|own| own.send(()));
+                let _ = on_read.take_if(|_| !read.is_empty()).map(|sender| sender.send(()));
             });
             let (sender, mut driver) = builder.handshake(TokioIo::new(stream)).await?;
             tokio::select! {
-                Ok(()) = has_spoken => anyhow::Ok((sender, driver)),
+                Ok(()) = first_read => anyhow::Ok((sender, driver)),
                 end = &mut driver => Err(anyhow::anyhow!(end.map_or_else(|error| root_cause(&error), |()| "it hung up".into()))),
             }
         };
-        let outcome = tokio::time::timeout(Span::or(self.config.timeout, 10), connect)
+        let outcome = tokio::time::timeout(GnmicDuration::or(self.config.timeout, 10), connect)
             .await
             .unwrap_or_else(|_| Err(anyhow::anyhow!("no answer")));
         let (sender, driver) = outcome
-            .map_err(|error| format!("cannot connect to {}: {error:#}", self.config.address))?;
-        let lost = driver.map(|end| {
-            format!(
-                "the connection was lost{}",
-                end.err().map(|error| format!(": {}", root_cause(&error))).unwrap_or_default()
-            )
+            .map_err(|error| transient!("cannot connect to {}: {error:#}", self.config.address))?;
+        let lost = driver.map(|end| match end {
+            Ok(()) => "the connection was lost".into(),
+            Err(error) => format!("the connection was lost: {}", root_cause(&error)),
         });
-        Ok((
-            Connection { sender: Sender(sender), has_answered: AtomicBool::new(false) },
-            lost.boxed(),
-        ))
+        let connection = Connection { sender: Sender(sender), has_responded: false.into() };
+        Ok((connection, lost.boxed()))
     }
 
     /// Hands on each response, until the stream ends.
@@ -232,8 +209,8 @@ impl Dialer {
         &self,
         connection: &Connection,
         request: &Request,
-        mut pass_on: impl FnMut(Bytes),
-    ) -> Result<(), String> {
+        mut forward: impl FnMut(Bytes),
+    ) -> Result<()> {
         let mut grpc =
             tonic::client::Grpc::with_origin(connection.sender.clone(), self.origin.clone())
                 .max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -241,37 +218,36 @@ impl Dialer {
             grpc = grpc.send_compressed(Gzip).accept_compressed(Gzip);
         }
         // Some targets end a stream whose requests have ended, so these never do.
-        let polls = stream::unfold(request.poll_every, |pause| async move {
-            match pause {
-                Some(pause) => tokio::time::sleep(pause).await,
+        let polls = stream::unfold(request.poll_every, |interval| async move {
+            match interval {
+                Some(interval) => tokio::time::sleep(interval).await,
                 None => std::future::pending().await,
             }
-            Some((SubscribeRequest { poll: Some(Empty {}), ..SubscribeRequest::default() }, pause))
+            Some((SubscribeRequest { poll: Some(Empty {}), ..Default::default() }, interval))
         });
         let (requests, end) =
             stream::abortable(stream::iter([request.message(self.config.encoding)]).chain(polls));
         let _end = EndOnDrop(end);
-        let mut call =
-            tonic::Request::new(requests.map(|own| Bytes::from(own.encode_to_vec())).boxed());
-        *call.metadata_mut() = MetadataMap::from_headers(self.login.clone());
+        let encoded = requests.map(|request| Bytes::from(request.encode_to_vec()));
+        let mut call = tonic::Request::new(encoded.boxed());
+        *call.metadata_mut() = MetadataMap::from_headers(self.metadata.clone());
         let read = async {
-            let mut responses =
-                grpc.streaming(call, PathAndQuery::from_static(SUBSCRIBE), Raw).await?.into_inner();
+            let path = PathAndQuery::from_static(SUBSCRIBE);
+            let mut responses = grpc.streaming(call, path, BytesCodec).await?.into_inner();
             while let Some(response) = responses.message().await? {
-                connection.has_answered.store(true, Relaxed);
-                pass_on(response);
+                connection.has_responded.store(true, Relaxed);
+                forward(response);
             }
             Ok(())
         };
         read.await.map_err(|status: tonic::Status| {
-            let said =
+            let message =
                 std::error::Error::source(&status).map_or(status.message().into(), root_cause);
             // A target may quote what it was given.
-            let secrets = [&self.config.password, &self.config.token]
-                .into_iter()
-                .filter(|own| !own.is_empty());
-            let said = secrets.fold(said, |said, secret| said.replace(secret, "***"));
-            format!("{:?}: {}", status.code(), &said[..said.floor_char_boundary(300)])
+            let TargetConfig { password, token, .. } = &self.config;
+            let secrets = [password, token].into_iter().filter(|text| !text.is_empty());
+            let message = secrets.fold(message, |message, secret| message.replace(secret, "***"));
+            transient!("{:?}: {}", status.code(), &message[..message.floor_char_boundary(300)])
         })
     }
 }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use farside_api::gnmic::Span;
+use farside_api::Result;
+use farside_api::gnmic::GnmicDuration;
 use farside_api::gnmic::rest::{Phase, State, TargetConfig};
 use farside_cluster::Backoff;
 use futures::future::{AbortHandle, abortable};
@@ -19,71 +20,67 @@ use tokio::task::JoinSet;
 
 use self::connect::{Connection, Dialer};
 pub(crate) use self::request::Request;
-use crate::board::Slot;
-use crate::event::Origin;
+use crate::event::EventMeta;
 use crate::outputs::{Message, Queues};
+use crate::state::StateHandle;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 /// One subscription at one target.
-pub(crate) struct Wish {
+pub(crate) struct TargetSubscription {
     pub request: Arc<Request>,
-    pub origin: Arc<Origin>,
+    pub meta: Arc<EventMeta>,
     pub queues: Queues,
 }
 
-type Wishes = BTreeMap<String, Wish>;
+type Subscriptions = BTreeMap<String, TargetSubscription>;
 
 pub(crate) struct Target {
     /// With only what a connection depends on.
     config: TargetConfig,
-    wishes: watch::Sender<Wishes>,
+    desired: watch::Sender<Subscriptions>,
     task: JoinSet<()>,
 }
 
 impl Target {
-    /// It keeps `known`'s connection, unless that was made otherwise.
+    /// It keeps the `existing` connection, unless the settings that it depends on have changed.
     pub async fn update(
-        known: Option<Self>,
+        existing: Option<Self>,
         name: &str,
-        read: Result<(TargetConfig, Wishes), String>,
-        slot: &Slot,
-    ) -> Result<Self, String> {
-        let read = read.map(|(own, wishes)| {
-            let address = if own.address.is_empty() { name.into() } else { own.address };
-            (
-                TargetConfig {
-                    address,
-                    subscriptions: Vec::new(),
-                    outputs: Vec::new(),
-                    event_tags: BTreeMap::new(),
-                    ..own
-                },
-                wishes,
-            )
+        parsed: Result<(TargetConfig, Subscriptions)>,
+        handle: &StateHandle,
+    ) -> Result<Self> {
+        let parsed = parsed.map(|(mut config, desired)| {
+            if config.address.is_empty() {
+                config.address = name.into();
+            }
+            config.subscriptions.clear();
+            config.outputs.clear();
+            config.event_tags.clear();
+            (config, desired)
         });
-        let (config, wishes) = match (known, read) {
-            (Some(known), Ok((config, wishes))) if known.config == config => {
-                known.wishes.send_replace(wishes);
-                return Ok(known);
+        let (config, desired) = match (existing, parsed) {
+            (Some(existing), Ok((config, desired))) if existing.config == config => {
+                existing.desired.send_replace(desired);
+                return Ok(existing);
             }
-            (Some(known), read) => {
-                known.stop().await;
-                read?
+            (Some(existing), parsed) => {
+                existing.stop().await;
+                parsed?
             }
-            (None, read) => read?,
+            (None, parsed) => parsed?,
         };
-        let (dialer, (wishes, receiver), mut task) =
-            (Dialer::new(config.clone())?, watch::channel(wishes), JoinSet::new());
-        slot.set(State { connection_state: "CONNECTING".into(), ..State::default() });
-        task.spawn(
-            Task { dialer, wishes: receiver, slot: slot.clone(), streams: Mutex::default() }.run(),
-        );
-        Ok(Self { config, wishes, task })
+        let dialer = Dialer::new(config.clone())?;
+        let (desired, receiver) = watch::channel(desired);
+        let mut task = JoinSet::new();
+        handle.set(State { connection_state: "CONNECTING".into(), ..State::default() });
+        let streams = Mutex::default();
+        task.spawn(TargetTask { dialer, desired: receiver, handle: handle.clone(), streams }.run());
+        Ok(Self { config, desired, task })
     }
 
-    pub fn origin(&self, subscription: &str) -> Option<Arc<Origin>> {
-        Some(self.wishes.borrow().get(subscription)?.origin.clone())
+    pub fn meta(&self, subscription: &str) -> Option<Arc<EventMeta>> {
+        Some(self.desired.borrow().get(subscription)?.meta.clone())
     }
 
     pub async fn stop(mut self) {
@@ -92,30 +89,26 @@ impl Target {
 }
 
 #[derive(Clone, PartialEq)]
-enum Flow {
+enum StreamState {
     /// The target has yet to answer.
-    Asked,
+    Requested,
     Running,
     /// It was asked once, and has been answered whole.
     Done(Arc<Request>),
     Failed(String),
 }
 
-struct Task {
+struct TargetTask {
     dialer: Dialer,
-    wishes: watch::Receiver<Wishes>,
-    slot: Slot,
-    streams: Mutex<BTreeMap<String, Flow>>,
+    desired: watch::Receiver<Subscriptions>,
+    handle: StateHandle,
+    streams: Mutex<BTreeMap<String, StreamState>>,
 }
 
-impl Task {
+impl TargetTask {
     fn backoff(&self) -> Backoff {
-        let first = Span::or(self.dialer.config.retry_timer, 10);
-        Backoff::new(first, first.max(LONGEST_PAUSE))
-    }
-
-    fn works(&self) -> bool {
-        self.streams.lock().values().any(|flow| matches!(flow, Flow::Running | Flow::Done(_)))
+        let first = GnmicDuration::or(self.dialer.config.retry_timer, 10);
+        Backoff::new(first, first.max(MAX_BACKOFF))
     }
 
     async fn run(self) {
@@ -123,108 +116,114 @@ impl Task {
         loop {
             let failed_reason = match self.dialer.connect().await {
                 Ok((connection, lost)) => {
-                    let why = tokio::select! {
+                    let cause = tokio::select! {
                         biased;
-                        why = lost => why,
+                        cause = lost => cause,
                         () = self.subscribe(&connection) => return,
                     };
-                    if connection.has_answered.load(Relaxed) {
+                    if connection.has_responded.load(Relaxed) {
                         backoff.reset();
                     }
-                    why
+                    cause
                 }
-                Err(why) => why,
+                Err(cause) => cause.to_string(),
             };
-            self.streams.lock().retain(|_, flow| matches!(flow, Flow::Done(_)));
-            self.slot.set(State {
+            self.streams.lock().retain(|_, stream| matches!(stream, StreamState::Done(_)));
+            self.handle.set(State {
                 state: Phase::Failed,
                 failed_reason,
                 connection_state: "TRANSIENT_FAILURE".into(),
                 ..State::default()
             });
-            tokio::time::sleep(backoff.step()).await;
+            tokio::time::sleep(backoff.next_delay()).await;
         }
     }
 
-    /// Keeps one stream for each wish, and starts again only one whose request has changed.
+    /// Keeps one stream for each subscription, and starts again only one whose request has changed.
     async fn subscribe(&self, connection: &Connection) {
-        let (mut wishes, mut streams) = (self.wishes.clone(), FuturesUnordered::new());
+        let mut desired = self.desired.clone();
+        let mut streams = FuturesUnordered::new();
         let mut open = BTreeMap::<String, (Arc<Request>, AbortHandle)>::new();
         loop {
-            let wanted: BTreeMap<_, _> = wishes
-                .borrow_and_update()
-                .iter()
-                .map(|(name, wish)| (name.clone(), wish.request.clone()))
-                .collect();
-            open.extract_if(.., |name, (request, _)| wanted.get(name) != Some(request))
-                .for_each(|(_, (_, handle))| handle.abort());
-            self.streams.lock().retain(|name, flow| {
-                open.contains_key(name)
-                    || wanted.get(name).is_some_and(|own| *flow == Flow::Done(own.clone()))
+            let request = |(name, subscription): (&String, &TargetSubscription)| {
+                (name.clone(), subscription.request.clone())
+            };
+            let requests: BTreeMap<_, _> =
+                desired.borrow_and_update().iter().map(request).collect();
+            open.extract_if(.., |name, (request, _)| requests.get(name) != Some(request))
+                .for_each(|(_, (_, abort))| abort.abort());
+            self.streams.lock().retain(|name, stream| {
+                let is_done =
+                    |request: &Arc<Request>| *stream == StreamState::Done(request.clone());
+                open.contains_key(name) || requests.get(name).is_some_and(is_done)
             });
-            for (name, request) in wanted {
+            for (name, request) in requests {
                 if !self.streams.lock().contains_key(&name) {
-                    self.streams.lock().insert(name.clone(), Flow::Asked);
-                    let (stream, handle) =
-                        abortable(self.keep(connection, name.clone(), request.clone()));
+                    self.streams.lock().insert(name.clone(), StreamState::Requested);
+                    let (stream, abort) =
+                        abortable(self.run_stream(connection, name.clone(), request.clone()));
                     streams.push(stream);
-                    open.insert(name, (request, handle));
+                    open.insert(name, (request, abort));
                 }
             }
             self.report();
             tokio::select! {
-                changed = wishes.changed() => if changed.is_err() { return },
+                changed = desired.changed() => if changed.is_err() { return },
                 Some(_) = streams.next() => {}
             }
         }
     }
 
-    async fn keep(&self, connection: &Connection, name: String, request: Arc<Request>) {
+    async fn run_stream(&self, connection: &Connection, name: String, request: Arc<Request>) {
         let mut backoff = self.backoff();
-        let tell = |flow| {
-            self.streams.lock().insert(name.clone(), flow);
+        let set_state = |stream| {
+            self.streams.lock().insert(name.clone(), stream);
             self.report();
         };
         loop {
             let mut is_first = true;
-            let pass_on = |message: bytes::Bytes| {
+            let forward = |message: bytes::Bytes| {
                 if std::mem::take(&mut is_first) {
                     backoff.reset();
-                    tell(Flow::Running);
+                    set_state(StreamState::Running);
                 }
-                if let Some(Wish { origin, queues, .. }) = self.wishes.borrow().get(&name) {
-                    origin.received.fetch_add(1, Relaxed);
+                if let Some(TargetSubscription { meta, queues, .. }) =
+                    self.desired.borrow().get(&name)
+                {
+                    meta.received.fetch_add(1, Relaxed);
                     queues.iter().for_each(|queue| {
-                        queue.offer(Message::Gnmi(origin.clone(), message.clone()), message.len())
+                        queue.try_send(Message::Gnmi(meta.clone(), message.clone()), message.len())
                     });
                 }
             };
-            match self.dialer.stream(connection, &request, pass_on).await {
-                Ok(()) if request.ends() => return tell(Flow::Done(request.clone())),
-                Ok(()) => tell(Flow::Failed("the target ended the stream".into())),
-                Err(why) => tell(Flow::Failed(why)),
+            match self.dialer.stream(connection, &request, forward).await {
+                Ok(()) if request.is_finite() => {
+                    return set_state(StreamState::Done(request.clone()));
+                }
+                Ok(()) => set_state(StreamState::Failed("the target ended the stream".into())),
+                Err(cause) => set_state(StreamState::Failed(cause.to_string())),
             }
-            tokio::time::sleep(backoff.step()).await;
+            tokio::time::sleep(backoff.next_delay()).await;
         }
     }
 
     fn report(&self) {
-        let (works, streams) = (self.works(), self.streams.lock().clone());
-        let failure = streams.iter().find_map(|(name, flow)| {
-            if let Flow::Failed(why) = flow { Some(format!("{name}: {why}")) } else { None }
+        let streams = self.streams.lock().clone();
+        let is_working = |stream: &_| matches!(stream, StreamState::Running | StreamState::Done(_));
+        let failure = streams.iter().find_map(|(name, stream)| match stream {
+            StreamState::Failed(cause) => Some(format!("{name}: {cause}")),
+            _ => None,
         });
         let state = match failure {
-            _ if works => Phase::Running,
+            _ if streams.values().any(is_working) => Phase::Running,
             Some(_) => Phase::Failed,
             None => Phase::Starting,
         };
-        let subscriptions = streams
-            .into_iter()
-            .map(|(name, flow)| {
-                (name, if flow == Flow::Running { Phase::Running } else { Phase::Stopped })
-            })
-            .collect();
-        self.slot.set(State {
+        let phase =
+            |stream| if stream == StreamState::Running { Phase::Running } else { Phase::Stopped };
+        let subscriptions =
+            streams.into_iter().map(|(name, stream)| (name, phase(stream))).collect();
+        self.handle.set(State {
             state,
             failed_reason: failure.unwrap_or_default(),
             connection_state: "READY".into(),

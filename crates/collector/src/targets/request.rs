@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use farside_api::gnmic::rest::SubscriptionConfig;
-use farside_api::gnmic::{Encoding, Span};
+use farside_api::gnmic::{Encoding, GnmicDuration};
+use farside_api::{Result, permanent};
 use jiff::Timestamp;
 
 use crate::gnmi::{
@@ -19,105 +20,93 @@ pub(crate) struct Request {
     pub poll_every: Option<Duration>,
 }
 
-/// `stem` comes before each path.
-fn paths(
-    own: &SubscriptionConfig,
-    is_stream: bool,
-    stem: &Path,
-) -> Result<Vec<Subscription>, String> {
-    let nanoseconds = |span: Option<Span>| {
-        span.filter(|_| is_stream).map_or(0, |own| own.0.max(0).unsigned_abs())
+/// `prefix` comes before each path.
+fn paths(config: &SubscriptionConfig, is_stream: bool, prefix: &Path) -> Result<Vec<Subscription>> {
+    let nanoseconds = |span: Option<GnmicDuration>| {
+        span.filter(|_| is_stream).map_or(0, |span| span.0.max(0).unsigned_abs())
     };
-    let mode = match own.stream_mode.to_uppercase().replace('-', "_").as_str() {
+    let mode = match config.stream_mode.to_uppercase().replace('-', "_").as_str() {
         "" | "TARGET_DEFINED" => stream_mode::TARGET_DEFINED,
         "ON_CHANGE" => stream_mode::ON_CHANGE,
         "SAMPLE" => stream_mode::SAMPLE,
-        _ => return Err("stream-mode: it must be target-defined, on-change or sample".into()),
+        _ => return Err(permanent!("stream-mode: it must be target-defined, on-change or sample")),
     };
     let subscription = |text: &String| {
         let mut path: Path = text.parse()?;
-        path.elem.splice(..0, stem.elem.clone());
+        path.elem.splice(..0, prefix.elem.clone());
         if path.origin.is_empty() {
-            path.origin.clone_from(&stem.origin);
+            path.origin.clone_from(&prefix.origin);
         }
+        let is_sampled = mode != stream_mode::ON_CHANGE;
         Ok(Subscription {
             path: Some(path),
             mode: if is_stream { mode } else { stream_mode::TARGET_DEFINED },
-            sample_interval: nanoseconds(
-                own.sample_interval.filter(|_| mode != stream_mode::ON_CHANGE),
-            ),
-            suppress_redundant: own.suppress_redundant
-                && is_stream
-                && mode != stream_mode::ON_CHANGE,
-            heartbeat_interval: nanoseconds(own.heartbeat_interval),
+            sample_interval: nanoseconds(config.sample_interval.filter(|_| is_sampled)),
+            suppress_redundant: config.suppress_redundant && is_stream && is_sampled,
+            heartbeat_interval: nanoseconds(config.heartbeat_interval),
         })
     };
-    own.paths.iter().map(subscription).collect()
+    config.paths.iter().map(subscription).collect()
 }
 
 impl Request {
-    pub fn new(own: &SubscriptionConfig) -> Result<Self, String> {
-        let mode = match own.mode.to_uppercase().as_str() {
+    pub fn new(config: &SubscriptionConfig) -> Result<Self> {
+        let mode = match config.mode.to_uppercase().as_str() {
             "" | "STREAM" => list_mode::STREAM,
             "ONCE" => list_mode::ONCE,
             "POLL" => list_mode::POLL,
-            _ => return Err("mode: it must be stream, once or poll".into()),
+            _ => return Err(permanent!("mode: it must be stream, once or poll")),
         };
-        let mut subscription = paths(own, mode == list_mode::STREAM, &Path::default())?;
-        for inner in &own.stream_subscriptions {
+        let mut subscription = paths(config, mode == list_mode::STREAM, &Path::default())?;
+        for inner in &config.stream_subscriptions {
             subscription.extend(paths(inner, mode == list_mode::STREAM, &inner.prefix.parse()?)?);
         }
         if subscription.is_empty() {
-            return Err("it has no paths".into());
+            return Err(permanent!("it has no paths"));
         }
-        let prefix = Some(Path { target: own.target.clone(), ..own.prefix.parse()? })
-            .filter(|own| *own != Path::default());
+        let prefix = Some(Path { target: config.target.clone(), ..config.prefix.parse()? })
+            .filter(|prefix| *prefix != Path::default());
         // Go writes a time that is not set as one in the year 1, which is out of range.
-        let time = |own: Option<Timestamp>| i64::try_from(own?.as_nanosecond()).ok();
-        if own
-            .history
-            .as_ref()
-            .is_some_and(|own| time(own.end).is_some() && time(own.start).is_none())
-        {
-            return Err("history: an end needs a start".into());
-        }
-        let history =
-            own.history.as_ref().and_then(|own| match (time(own.snapshot), time(own.start)) {
-                (None, None) => None,
-                (None, Some(start)) => Some(History {
-                    snapshot_time: None,
-                    range: Some(TimeRange { start, end: time(own.end).unwrap_or(i64::MAX) }),
-                }),
-                (snapshot_time, _) => Some(History { snapshot_time, range: None }),
-            });
-        let depth = (own.depth > 0).then_some(Level { value: own.depth });
-        let extension = [Extension { history, depth: None }, Extension { history: None, depth }];
+        let time = |time: Option<Timestamp>| i64::try_from(time?.as_nanosecond()).ok();
+        let given = config.history.clone().unwrap_or_default();
+        let history = match (time(given.snapshot), time(given.start), time(given.end)) {
+            (_, None, Some(_)) => return Err(permanent!("history: an end needs a start")),
+            (None, None, None) => None,
+            (None, Some(start), end) => {
+                let range = Some(TimeRange { start, end: end.unwrap_or(i64::MAX) });
+                Some(History { snapshot_time: None, range })
+            }
+            (snapshot_time, ..) => Some(History { snapshot_time, range: None }),
+        };
+        let depth = (config.depth > 0).then_some(Level { value: config.depth });
+        let mut extension =
+            vec![Extension { history, depth: None }, Extension { history: None, depth }];
+        extension.retain(|extension| *extension != Extension::default());
         Ok(Self {
             list: SubscriptionList {
                 prefix,
                 subscription,
-                qos: own.qos.map(|value| Level { value }),
+                qos: config.qos.map(|value| Level { value }),
                 mode,
                 encoding: 0,
-                updates_only: own.updates_only,
+                updates_only: config.updates_only,
             },
-            extension: extension.into_iter().filter(|own| *own != Extension::default()).collect(),
-            encoding: own.encoding,
-            poll_every: (mode == list_mode::POLL).then(|| Span::or(own.sample_interval, 10)),
+            extension,
+            encoding: config.encoding,
+            poll_every: (mode == list_mode::POLL)
+                .then(|| GnmicDuration::or(config.sample_interval, 10)),
         })
     }
 
     /// Whether the target is meant to end its stream.
-    pub fn ends(&self) -> bool {
-        self.list.mode == list_mode::ONCE || self.extension.iter().any(|own| own.history.is_some())
+    pub fn is_finite(&self) -> bool {
+        self.list.mode == list_mode::ONCE
+            || self.extension.iter().any(|extension| extension.history.is_some())
     }
 
-    pub fn message(&self, usual: Option<Encoding>) -> SubscribeRequest {
-        let encoding = self.encoding.or(usual).unwrap_or_default() as i32;
-        SubscribeRequest {
-            subscribe: Some(SubscriptionList { encoding, ..self.list.clone() }),
-            poll: None,
-            extension: self.extension.clone(),
-        }
+    pub fn message(&self, default: Option<Encoding>) -> SubscribeRequest {
+        let encoding = self.encoding.or(default).unwrap_or_default() as i32;
+        let subscribe = Some(SubscriptionList { encoding, ..self.list.clone() });
+        SubscribeRequest { subscribe, poll: None, extension: self.extension.clone() }
     }
 }

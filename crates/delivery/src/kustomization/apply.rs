@@ -5,31 +5,33 @@ use farside_api::{Kind, Object, ObjectRef, kinds};
 use farside_cluster::{Cluster, ClusterError};
 use farside_manifest::merge_values;
 use futures::future::try_join_all;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use serde_json::{Value, json};
 
-use crate::halt::Halt;
-use crate::wait::Checked;
+use crate::error::{ReconcileError, ReconcileResult, retryable, target_error};
+use crate::wait::HealthTarget;
 
 /// The same as Flux's, so that either can take over from the other.
 const MANAGER: &str = "kustomize-controller";
-const AT_ONCE: usize = 4;
+const BATCH_SIZE: usize = 4;
 /// On a namespace, the `<namespace>/<name>` of the Kustomization that created it. No other prunes it.
 const CREATED_BY: &str = "farside.dev/created-by";
 
-fn is_foundation(kind: &Kind) -> bool {
+fn is_cluster_definition(kind: &Kind) -> bool {
     kind.is(&kinds::NAMESPACE) || kind.is(&kinds::CRD)
 }
 
 /// Namespaces and CRDs; then the rest, with what pods and bindings need ahead of them, and with
 /// webhooks last, as their servers cannot answer yet.
 pub(super) fn stages(manifests: Vec<Value>) -> [Vec<Value>; 2] {
-    let (first, mut rest): (Vec<_>, Vec<_>) =
-        manifests.into_iter().partition(|m| is_foundation(&ObjectRef::of_manifest(m).kind));
-    rest.sort_by_key(rank);
+    let is_first =
+        |manifest: &Value| is_cluster_definition(&ObjectRef::from_manifest(manifest).kind);
+    let (first, mut rest): (Vec<_>, Vec<_>) = manifests.into_iter().partition(is_first);
+    rest.sort_by_key(apply_order);
     [first, rest]
 }
 
-fn rank(manifest: &Value) -> u8 {
+fn apply_order(manifest: &Value) -> u8 {
     match manifest["kind"].as_str().unwrap_or_default() {
         "ServiceAccount" | "Role" | "ClusterRole" | "ResourceQuota" | "LimitRange" => 0,
         kind if kind.ends_with("Class") => 0,
@@ -40,28 +42,25 @@ fn rank(manifest: &Value) -> u8 {
 }
 
 /// Whether an object's label or annotation `kustomize.toolkit.fluxcd.io/<key>` is `value`.
-pub(super) fn asks(metadata: &Value, key: &str, value: &str) -> bool {
+pub(super) fn has_directive(metadata: &Value, key: &str, value: &str) -> bool {
     let key = format!("kustomize.toolkit.fluxcd.io/{key}");
     ["labels", "annotations"]
         .iter()
-        .any(|place| metadata[place][&key].as_str().is_some_and(|v| v.eq_ignore_ascii_case(value)))
+        .any(|field| metadata[field][&key].as_str().is_some_and(|v| v.eq_ignore_ascii_case(value)))
 }
 
-fn failure(name: &ObjectRef, error: &ClusterError) -> Halt {
-    let doing = format!("cannot apply {name}");
+fn apply_error(name: &ObjectRef, error: ClusterError) -> ReconcileError {
+    let step = format!("cannot apply {name}");
     match error {
         // The API server quotes the values that it finds fault with.
         ClusterError::Refused { code: code @ (400 | 422 | 500), .. }
             if name.kind.is(&kinds::SECRET) =>
         {
-            Halt::Failed(
-                Reason::ReconciliationFailed,
-                format!(
-                    "{doing}: it is invalid (HTTP {code}); `kubectl apply --dry-run=server` shows why"
-                ),
-            )
+            let advice = "`kubectl apply --dry-run=server` shows why";
+            let message = format!("{step}: it is invalid (HTTP {code}); {advice}");
+            retryable(Reason::ReconciliationFailed, message)
         }
-        _ => Halt::at_target(Reason::ReconciliationFailed, doing, error),
+        _ => target_error(Reason::ReconciliationFailed, &step, error),
     }
 }
 
@@ -73,25 +72,26 @@ pub(super) struct Applier<'a> {
 
 impl<'a> Applier<'a> {
     pub fn new(cluster: &'a Cluster, owner: &Object, spec: &'a KustomizationSpec) -> Self {
-        Self { cluster, owner: owner.reference(), spec }
+        Self { cluster, owner: owner.object_ref(), spec }
     }
 
     fn creator(&self) -> String {
         format!("{}/{}", self.owner.namespace, self.owner.name)
     }
 
-    /// Whether a refusal is to be got past by making the object anew. Flux does so for any invalid
+    /// Whether a refused object must be deleted and created again. Flux does so for any invalid
     /// object, which would lose a good one to a typing error.
-    fn replaces(&self, manifest: &Value, error: &ClusterError) -> bool {
-        let signs = [
+    fn should_replace(&self, manifest: &Value, error: &ClusterError) -> bool {
+        let markers = [
             "immutable",
             "Forbidden: updates to",
             "cannot change",
             "may not change",
             "may not be changed",
         ];
-        let is_fixed = matches!(error, ClusterError::Refused { code: 400 | 403 | 422, message } if signs.iter().any(|sign| message.contains(sign)));
-        is_fixed && (self.spec.force || asks(&manifest["metadata"], "force", "enabled"))
+        let is_immutable = matches!(error, ClusterError::Refused { code: 400 | 403 | 422, message } if markers.iter().any(|marker| message.contains(marker)));
+        is_immutable
+            && (self.spec.force || has_directive(&manifest["metadata"], "force", "enabled"))
     }
 
     async fn replace(&self, name: &ObjectRef, manifest: &Value) -> Result<Object, ClusterError> {
@@ -103,36 +103,31 @@ impl<'a> Applier<'a> {
     }
 
     /// Labels each manifest as ours, and makes its namespace fit its kind.
-    pub async fn prepare(&self, mut manifests: Vec<Value>) -> Result<Vec<Value>, Halt> {
+    pub async fn prepare(&self, mut manifests: Vec<Value>) -> ReconcileResult<Vec<Value>> {
         for manifest in &mut manifests {
-            let name = ObjectRef::of_manifest(manifest);
-            let is_namespaced =
-                self.cluster.is_namespaced(&name.kind).await.map_err(|e| failure(&name, &e))?;
+            let name = ObjectRef::from_manifest(manifest);
+            let failed = |error| apply_error(&name, error);
+            let is_namespaced = self.cluster.is_namespaced(&name.kind).await.map_err(failed)?;
             if is_namespaced && name.namespace.is_empty() {
                 let message =
                     format!("{name} has no namespace; give it one, or set spec.targetNamespace");
-                return Err(Halt::Failed(Reason::ReconciliationFailed, message));
+                return Err(retryable(Reason::ReconciliationFailed, message));
             }
-            let labels = json!({KUSTOMIZATION_NAME: self.owner.name, KUSTOMIZATION_NAMESPACE: self.owner.namespace});
-            let mut common = json!(self.spec.common_metadata);
-            merge_values(&mut common, json!({"labels": labels}));
-            common
-                .as_object_mut()
-                .into_iter()
-                .for_each(|parts| parts.retain(|_, part| *part != json!({})));
-            merge_values(manifest, json!({"metadata": common}));
+            let mut metadata = self.spec.common_metadata.to_object_meta();
+            let labels = metadata.labels.get_or_insert_default();
+            labels.insert(KUSTOMIZATION_NAME.into(), self.owner.name.clone());
+            labels.insert(KUSTOMIZATION_NAMESPACE.into(), self.owner.namespace.clone());
             if name.kind.is(&kinds::NAMESPACE) {
-                let creator = match self.cluster.get(&name).await.map_err(|e| failure(&name, &e))? {
+                let creator = match self.cluster.get(&name).await.map_err(failed)? {
                     Some(live) => live.annotation(CREATED_BY).map(String::from),
                     None => Some(self.creator()),
                 };
+                let annotations = &mut metadata.annotations;
                 if let Some(creator) = creator {
-                    merge_values(
-                        manifest,
-                        json!({"metadata": {"annotations": {CREATED_BY: creator}}}),
-                    );
+                    annotations.get_or_insert_default().insert(CREATED_BY.into(), creator);
                 }
             }
+            merge_values(manifest, json!({"metadata": metadata}));
             if let (false, Some(metadata)) = (is_namespaced, manifest["metadata"].as_object_mut()) {
                 metadata.remove("namespace");
             }
@@ -141,104 +136,102 @@ impl<'a> Applier<'a> {
     }
 
     /// Finds an invalid object before any is changed. Other refusals may pass once more is applied.
-    pub async fn rehearse(&self, manifests: &[Value]) -> Result<(), Halt> {
-        let rehearse = async |manifest: &Value| match self.cluster.rehearse(MANAGER, manifest).await
-        {
-            Err(error @ ClusterError::Refused { code: 400 | 422 | 500, .. })
-                if !self.replaces(manifest, &error) =>
+    pub async fn dry_run(&self, manifests: &[Value]) -> ReconcileResult<()> {
+        let dry_run = async |manifest: &Value| {
+            let name = ObjectRef::from_manifest(manifest);
+            if let Err(error) = self.cluster.apply_dry_run(MANAGER, manifest).await
+                && matches!(error, ClusterError::Refused { code: 400 | 422 | 500, .. })
+                && !self.should_replace(manifest, &error)
+                && !self.should_skip(&name, manifest).await.unwrap_or(false)
             {
-                let name = ObjectRef::of_manifest(manifest);
-                let is_skipped = self.skips(&name, manifest).await.unwrap_or(false);
-                if is_skipped { Ok(()) } else { Err(failure(&name, &error)) }
+                return Err(apply_error(&name, error));
             }
-            _ => Ok(()),
+            Ok(())
         };
-        for some in manifests.chunks(AT_ONCE) {
-            try_join_all(some.iter().map(&rehearse)).await?;
+        for batch in manifests.chunks(BATCH_SIZE) {
+            try_join_all(batch.iter().map(&dry_run)).await?;
         }
         Ok(())
     }
 
     /// Gives the objects that were not skipped.
-    pub async fn apply(&self, manifests: &[Value]) -> Result<Vec<Checked>, Halt> {
+    pub async fn apply(&self, manifests: &[Value]) -> ReconcileResult<Vec<HealthTarget>> {
         let mut applied = Vec::new();
-        for some in
-            manifests.chunk_by(|a, b| rank(a) == rank(b)).flat_map(|equals| equals.chunks(AT_ONCE))
-        {
-            applied.extend(
-                try_join_all(some.iter().map(|manifest| self.apply_one(manifest)))
-                    .await?
-                    .into_iter()
-                    .flatten(),
-            );
+        let groups = manifests.chunk_by(|a, b| apply_order(a) == apply_order(b));
+        for batch in groups.flat_map(|group| group.chunks(BATCH_SIZE)) {
+            let results = try_join_all(batch.iter().map(|manifest| self.apply_one(manifest)));
+            applied.extend(results.await?.into_iter().flatten());
         }
-        for crd in manifests.iter().filter(|m| ObjectRef::of_manifest(m).kind.is(&kinds::CRD)) {
-            let served = self.cluster.await_crd(crd).await;
-            served.map_err(|error| failure(&ObjectRef::of_manifest(crd), &error))?;
+        for manifest in manifests {
+            let name = ObjectRef::from_manifest(manifest);
+            if name.kind.is(&kinds::CRD) {
+                self.cluster
+                    .await_crd(manifest)
+                    .await
+                    .map_err(|error| apply_error(&name, error))?;
+            }
         }
         Ok(applied)
     }
 
-    async fn skips(&self, name: &ObjectRef, manifest: &Value) -> Result<bool, ClusterError> {
-        let is_off = |metadata: &Value| {
-            asks(metadata, "reconcile", "disabled") || asks(metadata, "ssa", "ignore")
+    async fn should_skip(&self, name: &ObjectRef, manifest: &Value) -> Result<bool, ClusterError> {
+        let is_disabled = |metadata: &Value| {
+            has_directive(metadata, "reconcile", "disabled")
+                || has_directive(metadata, "ssa", "ignore")
         };
-        let own = &manifest["metadata"];
+        let metadata = &manifest["metadata"];
         let live = self.cluster.get(name).await?;
-        Ok(is_off(own)
+        Ok(is_disabled(metadata)
             || live.is_some_and(|live| {
-                asks(own, "ssa", "ifnotpresent") || is_off(&json!(live.metadata))
+                has_directive(metadata, "ssa", "ifnotpresent") || is_disabled(&json!(live.metadata))
             }))
     }
 
-    async fn apply_one(&self, manifest: &Value) -> Result<Option<Checked>, Halt> {
-        let name = ObjectRef::of_manifest(manifest);
+    async fn apply_one(&self, manifest: &Value) -> ReconcileResult<Option<HealthTarget>> {
+        let name = ObjectRef::from_manifest(manifest);
         let apply = async {
-            if self.skips(&name, manifest).await? {
-                return Ok(false);
+            if self.should_skip(&name, manifest).await? {
+                return Ok(None);
             }
             let live = match self.cluster.apply(MANAGER, manifest).await {
-                Err(error) if self.replaces(manifest, &error) => {
+                Err(error) if self.should_replace(manifest, &error) => {
                     self.replace(&name, manifest).await?
                 }
                 applied => applied?,
             };
-            if !asks(&json!(live.metadata), "ssa", "merge")
-                && let Some(managers) = claim_kubectls_fields(json!(live.metadata.managed_fields))
+            if !has_directive(&json!(live.metadata), "ssa", "merge")
+                && let Some(managers) = live.metadata.managed_fields.and_then(claim_kubectl_fields)
             {
                 let patch = json!({"metadata": {"resourceVersion": live.metadata.resource_version, "managedFields": managers}});
-                match self.cluster.merge(&name, &patch).await {
-                    // It changed meanwhile; the next pass will see to it.
+                match self.cluster.merge_patch(&name, &patch).await {
+                    // It changed meanwhile; the next reconcile will see to it.
                     Err(error) if error.is_conflict() => {}
                     claimed => drop((claimed?, self.cluster.apply(MANAGER, manifest).await?)),
                 }
             }
-            Ok(true)
+            Ok(Some(HealthTarget::from_manifest(manifest)))
         };
-        let is_applied = apply.await.map_err(|error| failure(&name, &error))?;
-        Ok(is_applied.then(|| Checked::of_manifest(manifest)))
+        apply.await.map_err(|error| apply_error(&name, error))
     }
 
     /// Deletes those of `objects` that still carry our labels and do not ask to be kept. Gives the
     /// namespaces that stay because someone else created them.
-    pub async fn prune(&self, mut objects: Vec<ObjectRef>) -> Result<Vec<ObjectRef>, Halt> {
-        objects.sort_by_key(|name| is_foundation(&name.kind));
+    pub async fn prune(&self, mut objects: Vec<ObjectRef>) -> ReconcileResult<Vec<ObjectRef>> {
+        objects.sort_by_key(|name| is_cluster_definition(&name.kind));
         let mut foreign = Vec::new();
         for name in objects {
-            let failed = |error| {
-                Halt::at_target(Reason::PruneFailed, format_args!("cannot delete {name}"), &error)
-            };
+            let step = format!("cannot delete {name}");
+            let failed = |error| target_error(Reason::PruneFailed, &step, error);
             let Some(live) = self.cluster.get(&name).await.map_err(failed)? else { continue };
             let is_ours = live.label(KUSTOMIZATION_NAME) == Some(&self.owner.name)
                 && live.label(KUSTOMIZATION_NAMESPACE) == Some(&self.owner.namespace);
             let keeps = [("prune", "disabled"), ("reconcile", "disabled"), ("ssa", "ignore")];
-            if !is_ours || keeps.iter().any(|(key, value)| asks(&json!(live.metadata), key, value))
-            {
+            let metadata = json!(live.metadata);
+            if !is_ours || keeps.iter().any(|(key, value)| has_directive(&metadata, key, value)) {
                 continue;
             }
-            if name.kind.is(&kinds::NAMESPACE)
-                && live.annotation(CREATED_BY) != Some(&self.creator())
-            {
+            let is_creator = live.annotation(CREATED_BY) == Some(&self.creator());
+            if name.kind.is(&kinds::NAMESPACE) && !is_creator {
                 foreign.push(name);
             } else {
                 self.cluster.delete(&name).await.map_err(failed)?;
@@ -249,18 +242,16 @@ impl<'a> Applier<'a> {
 }
 
 /// What someone added with kubectl is drift too. Once it is ours, the next apply removes it.
-fn claim_kubectls_fields(managers: Value) -> Option<Vec<Value>> {
-    let Value::Array(managers) = managers else { return None };
-    let is_kubectl = |entry: &Value| {
-        entry["manager"].as_str().is_some_and(|m| m.starts_with("kubectl"))
-            && entry["subresource"].is_null()
-    };
-    let (theirs, mut kept): (Vec<_>, Vec<_>) = managers.into_iter().partition(is_kubectl);
-    let ours = kept
-        .iter_mut()
-        .find(|entry| entry["manager"] == MANAGER && entry["operation"] == "Apply")?;
+fn claim_kubectl_fields(managers: Vec<ManagedFieldsEntry>) -> Option<Vec<ManagedFieldsEntry>> {
+    let (theirs, mut kept): (Vec<_>, Vec<_>) = managers.into_iter().partition(|entry| {
+        entry.manager.as_ref().is_some_and(|name| name.starts_with("kubectl"))
+            && entry.subresource.is_none()
+    });
+    let ours = kept.iter_mut().find(|entry| {
+        entry.manager.as_deref() == Some(MANAGER) && entry.operation.as_deref() == Some("Apply")
+    })?;
     for entry in &theirs {
-        merge_values(&mut ours["fieldsV1"], entry["fieldsV1"].clone());
+        merge_values(&mut ours.fields_v1.get_or_insert_default().0, json!(entry.fields_v1));
     }
     (!theirs.is_empty()).then_some(kept)
 }

@@ -7,14 +7,16 @@
 
 use std::collections::BTreeSet;
 
-use farside_manifest::to_flow_yaml;
-use farside_manifest::{Tree, clean_path, objects_in, parse_document, parse_rendered};
+use farside_api::{Error, Result, permanent};
+use farside_manifest::{
+    Tree, clean_path, objects_in, parse_document, parse_rendered, to_flow_yaml,
+};
 use serde_json::{Value, json};
 
-const NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
+const KUSTOMIZATION_FILES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 const MAX_DEPTH: usize = 64;
 
-const HARMLESS: &[&str] = &[
+const HARMLESS_FIELDS: &[&str] = &[
     "apiVersion",
     "kind",
     "metadata",
@@ -33,10 +35,10 @@ const HARMLESS: &[&str] = &[
     "sortOptions",
 ];
 /// Fields that list files or folders.
-const LISTS: &[&str] = &["resources", "bases", "components", "crds", "configurations"];
-const PLUGINS: &[&str] = &["generators", "transformers", "validators"];
+const PATH_LIST_FIELDS: &[&str] = &["resources", "bases", "components", "crds", "configurations"];
+const PLUGIN_FIELDS: &[&str] = &["generators", "transformers", "validators"];
 /// Fields whose entries name files under these keys.
-const ENTRIES: &[&str] = &[
+const ENTRY_FIELDS: &[&str] = &[
     "patches",
     "patchesJson6902",
     "replacements",
@@ -54,60 +56,48 @@ pub(super) enum Restrictor {
     LoadRestrictionsRootOnly,
 }
 
+#[derive(Default)]
 pub(super) struct Confined {
     pub files: Tree,
     /// `None` if there is nothing to build.
-    pub needs: Option<Restrictor>,
+    pub restrictor: Option<Restrictor>,
     /// The files that kustomize reads for their content, which must be decrypted before it runs.
     pub inputs: BTreeSet<String>,
 }
 
 /// `additions` go into the kustomization of `folder`: a list is added to, and anything else is set.
-pub(super) fn confine(source: &Tree, folder: &str, additions: &Value) -> Result<Confined, String> {
-    let mut walk = Walk {
-        source,
-        files: Tree::default(),
-        visited: BTreeSet::new(),
-        inputs: BTreeSet::new(),
-        has_plugins: false,
-    };
+pub(super) fn confine(source: &Tree, folder: &str, additions: &Value) -> Result<Confined> {
+    let mut walk = Walk { source, confined: Confined::default(), visited: [folder.into()].into() };
     let (path, mut kustomization) = match kustomization_in(source, folder) {
         Some(path) => (path.clone(), walk.parse(&path)?),
-        None => match generate(source, folder) {
-            resources if resources.is_empty() && additions["components"].is_null() => {
-                return Ok(Confined { files: walk.files, needs: None, inputs: walk.inputs });
+        None => {
+            let resources = default_resources(source, folder);
+            if resources.is_empty() && additions["components"].is_null() {
+                return Ok(Confined::default());
             }
-            resources => (join(folder, NAMES[0]), json!({"resources": resources})),
-        },
+            (join(folder, KUSTOMIZATION_FILES[0]), json!({"resources": resources}))
+        }
     };
     for (field, added) in additions.as_object().into_iter().flatten() {
         match (&mut kustomization[field], added) {
-            (Value::Array(own), Value::Array(added)) if field == "images" => {
-                added.iter().for_each(|image| merge_image(own, image));
+            (Value::Array(existing), Value::Array(added)) if field == "images" => {
+                added.iter().for_each(|image| merge_image(existing, image));
             }
-            (Value::Array(own), Value::Array(added)) => own.extend(added.iter().cloned()),
-            (own, added) => *own = added.clone(),
+            (Value::Array(existing), Value::Array(added)) => existing.extend(added.iter().cloned()),
+            (existing, added) => *existing = added.clone(),
         }
     }
-    walk.visited.insert(folder.into());
-    walk.admit(folder, &path, &kustomization, 0)?;
-    if !walk.has_plugins {
-        return Ok(Confined {
-            files: walk.files,
-            needs: Some(Restrictor::LoadRestrictionsNone),
-            inputs: walk.inputs,
-        });
-    }
-    for (path, content) in source.under("") {
-        if walk.files.get(path).is_none() && !NAMES.contains(&file_name(path)) {
-            walk.files.insert(path, content).map_err(|e| e.to_string())?;
+    walk.visit(&path, &kustomization, 0)?;
+    let mut confined = walk.confined;
+    let restrictor = confined.restrictor.get_or_insert(Restrictor::LoadRestrictionsNone);
+    if *restrictor == Restrictor::LoadRestrictionsRootOnly {
+        for (path, content) in source.under("") {
+            if confined.files.get(path).is_none() && !is_kustomization(path) {
+                confined.files.insert(path, content).map_err(Error::permanent)?;
+            }
         }
     }
-    Ok(Confined {
-        files: walk.files,
-        needs: Some(Restrictor::LoadRestrictionsRootOnly),
-        inputs: walk.inputs,
-    })
+    Ok(confined)
 }
 
 /// A second entry for one image would not match it once the first has renamed it.
@@ -130,8 +120,8 @@ fn join(folder: &str, name: &str) -> String {
     format!("{folder}/{name}").trim_start_matches('/').into()
 }
 
-fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
+fn is_kustomization(path: &str) -> bool {
+    KUSTOMIZATION_FILES.contains(&path.rsplit('/').next().unwrap_or(path))
 }
 
 fn is_yaml(path: &str) -> bool {
@@ -139,7 +129,8 @@ fn is_yaml(path: &str) -> bool {
 }
 
 fn kustomization_in(source: &Tree, folder: &str) -> Option<String> {
-    NAMES.iter().map(|name| join(folder, name)).find(|path| source.get(path).is_some())
+    let mut paths = KUSTOMIZATION_FILES.iter().map(|name| join(folder, name));
+    paths.find(|path| source.get(path).is_some())
 }
 
 /// Tools keep their settings in hidden YAML files. One that does not parse may be a manifest.
@@ -149,30 +140,28 @@ fn is_hidden_setting(path: &str, content: &[u8]) -> bool {
     path.split('/').any(|part| part.starts_with('.'))
         && is_yaml(path)
         && parse_rendered(content).is_ok_and(|documents| !documents.iter().any(is_manifest))
-        && !NAMES.contains(&file_name(path))
+        && !is_kustomization(path)
 }
 
 /// Every manifest below a folder; a folder with a kustomization counts as one.
-fn generate(source: &Tree, folder: &str) -> BTreeSet<String> {
-    let relative = source
+fn default_resources(source: &Tree, folder: &str) -> BTreeSet<String> {
+    source
         .under(folder)
-        .map(|(path, content)| (path[folder.len()..].trim_start_matches('/'), content));
-    relative
+        .map(|(path, content)| (path[folder.len()..].trim_start_matches('/'), content))
         .filter(|(path, content)| !is_hidden_setting(path, content))
         .filter_map(|(path, _)| {
             let mut above = path.match_indices('/').map(|(end, _)| &path[..end]);
-            let own = above.find(|inner| kustomization_in(source, &join(folder, inner)).is_some());
-            own.or(is_yaml(path).then_some(path)).map(|resource| format!("./{resource}"))
+            let existing =
+                above.find(|inner| kustomization_in(source, &join(folder, inner)).is_some());
+            existing.or(is_yaml(path).then_some(path)).map(|resource| format!("./{resource}"))
         })
         .collect()
 }
 
 struct Walk<'a> {
     source: &'a Tree,
-    files: Tree,
+    confined: Confined,
     visited: BTreeSet<String>,
-    inputs: BTreeSet<String>,
-    has_plugins: bool,
 }
 
 /// The strings of a field that holds one or a list.
@@ -193,98 +182,83 @@ fn is_inline(text: &str) -> bool {
 }
 
 impl Walk<'_> {
-    fn parse(&self, path: &str) -> Result<Value, String> {
-        match parse_document(self.source.get(path).unwrap_or_default()) {
-            Ok(kustomization) if kustomization.is_object() => Ok(kustomization),
-            Ok(_) => {
-                Err(format!("{path}: a kustomization must be a map, with a list of resources"))
-            }
-            Err(error) => Err(format!("{path}: {error}")),
-        }
+    fn parse(&self, path: &str) -> Result<Value> {
+        let parsed = parse_document(self.source.get(path).unwrap_or_default());
+        let kustomization = parsed.map_err(|error| permanent!("{path}: {error}"))?;
+        let no_map = permanent!("{path}: a kustomization must be a map, with a list of resources");
+        Some(kustomization).filter(Value::is_object).ok_or(no_map)
     }
 
-    fn admit(
-        &mut self,
-        folder: &str,
-        path: &str,
-        kustomization: &Value,
-        depth: usize,
-    ) -> Result<(), String> {
-        self.files.insert(path, to_flow_yaml(kustomization)).map_err(|e| e.to_string())?;
+    fn visit(&mut self, path: &str, kustomization: &Value, depth: usize) -> Result<()> {
+        self.confined.files.insert(path, to_flow_yaml(kustomization)).map_err(Error::permanent)?;
         for (field, value) in kustomization.as_object().into_iter().flatten() {
             let field = field.as_str();
             let mut named = Vec::new();
-            if LISTS.contains(&field) {
+            if PATH_LIST_FIELDS.contains(&field) {
                 named.extend(texts(value));
-            } else if PLUGINS.contains(&field) || field == "patchesStrategicMerge" {
-                self.has_plugins |= PLUGINS.contains(&field) && texts(value).next().is_some();
+            } else if PLUGIN_FIELDS.contains(&field) || field == "patchesStrategicMerge" {
+                if PLUGIN_FIELDS.contains(&field) && texts(value).next().is_some() {
+                    self.confined.restrictor = Some(Restrictor::LoadRestrictionsRootOnly);
+                }
                 named.extend(texts(value).filter(|text| !is_inline(text)));
-            } else if ENTRIES.contains(&field) {
+            } else if ENTRY_FIELDS.contains(&field) {
                 for (key, value) in one_or_many(value).iter().filter_map(Value::as_object).flatten()
                 {
                     // Go matches keys whatever their case, in any alphabet.
                     let key = key.to_uppercase().to_lowercase();
-                    let file = |text| {
-                        if key == "files" {
-                            str::split_once(text, '=').map_or(text, |(_, file)| file)
-                        } else {
-                            text
-                        }
+                    let file = |text| match str::split_once(text, '=') {
+                        Some((_, file)) if key == "files" => file,
+                        _ => text,
                     };
                     named.extend(texts(value).filter(|_| FILE_KEYS.contains(&&*key)).map(file));
                 }
-            } else if !HARMLESS.contains(&field) {
-                return Err(format!(
+            } else if !HARMLESS_FIELDS.contains(&field) {
+                return Err(permanent!(
                     "{path}: the field {field} is not supported; check the spelling, or remove it"
                 ));
             }
             for target in named {
-                self.follow(folder, path, field, target, depth)?;
+                self.follow(path, field, target, depth)?;
             }
         }
         Ok(())
     }
 
-    fn follow(
-        &mut self,
-        folder: &str,
-        from: &str,
-        field: &str,
-        target: &str,
-        depth: usize,
-    ) -> Result<(), String> {
-        let refuse = |why: &str| Err(format!("{from}: {field} names {target:?}, which {why}"));
+    /// `from` is the kustomization whose `field` names `target`.
+    fn follow(&mut self, from: &str, field: &str, target: &str, depth: usize) -> Result<()> {
+        let (folder, _) = from.rsplit_once('/').unwrap_or_default();
+        let refuse =
+            |cause: &str| Err(permanent!("{from}: {field} names {target:?}, which {cause}"));
+        let has_prefix = |prefix| target.to_lowercase().starts_with(prefix);
         if target.contains("://")
-            || ["http:", "https:", "git@", "github.com"]
-                .iter()
-                .any(|start| target.to_lowercase().starts_with(start))
+            || ["http:", "https:", "git@", "github.com"].into_iter().any(has_prefix)
         {
             // Its address may hold a token.
-            return Err(format!(
+            return Err(permanent!(
                 "{from}: {field} names a remote address; copy its files into the source, or give it a source of its own"
             ));
         }
         let Some(path) = clean_path(folder, target) else { return refuse("is outside the source") };
         if let Some(content) = self.source.get(&path) {
-            if NAMES.contains(&file_name(&path)) {
+            if is_kustomization(&path) {
                 return refuse("is a kustomization; name its folder");
             }
             if field == "resources" {
-                objects_in(&path, content).map_err(|e| e.to_string())?;
+                objects_in(&path, content).map_err(Error::permanent)?;
             } else if is_yaml(&path) && !field.ends_with("Generator") {
-                parse_rendered(content).map_err(|e| format!("{path}: {e}"))?;
+                parse_rendered(content).map_err(|error| permanent!("{path}: {error}"))?;
             }
             if matches!(field, "secretGenerator" | "patches") {
-                self.inputs.insert(path.clone());
+                self.confined.inputs.insert(path.clone());
             }
-            return self.files.insert(&path, content).map_err(|e| e.to_string());
+            return self.confined.files.insert(&path, content).map_err(Error::permanent);
         }
         match kustomization_in(self.source, &path) {
             None if self.source.is_folder(&path) => refuse("has no kustomization.yaml"),
             None => refuse("does not exist; links are not followed"),
             Some(_) if depth >= MAX_DEPTH => refuse("is nested too deeply"),
             Some(inner) if self.visited.insert(path.clone()) => {
-                self.admit(&path, &inner, &self.parse(&inner)?, depth + 1)
+                self.visit(&inner, &self.parse(&inner)?, depth + 1)
             }
             Some(_) => Ok(()),
         }
@@ -299,18 +273,12 @@ mod tests {
 
     const MAP: &str = "{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}";
 
-    fn confined(kustomization: Option<Value>) -> Result<Confined, String> {
+    fn confined(kustomization: Option<Value>) -> Result<Confined> {
         let mut source = Tree::default();
-        for path in [
-            "app/a.yaml",
-            "app/deep/b.yml",
-            "app/own/c.yaml",
-            "app/.hidden/d.yaml",
-            "base/e.yaml",
-            "app/notes.md",
-        ] {
-            source.insert(path, MAP).unwrap();
+        for path in ["a.yaml", "deep/b.yml", "own/c.yaml", ".hidden/d.yaml", "notes.md"] {
+            source.insert(&format!("app/{path}"), MAP).unwrap();
         }
+        source.insert("base/e.yaml", MAP).unwrap();
         source.insert("app/own/kustomization.yaml", "resources: [c.yaml]").unwrap();
         source.insert("app/.lint.yaml", "rules: {}").unwrap();
         source.insert("base/broken.yaml", "a: [").unwrap();
@@ -324,68 +292,55 @@ mod tests {
     #[test]
     fn a_folder_with_no_kustomization_gets_one() {
         let files = confined(None).unwrap().files;
-        let generated: Value =
-            serde_json::from_slice(files.get("app/kustomization.yaml").unwrap()).unwrap();
-        assert_eq!(
-            generated,
-            json!({"namespace": "edge", "resources": ["./.hidden/d.yaml", "./a.yaml", "./deep/b.yml", "./own"]})
-        );
+        let generated = parse_document(files.get("app/kustomization.yaml").unwrap()).unwrap();
+        let resources = ["./.hidden/d.yaml", "./a.yaml", "./deep/b.yml", "./own"];
+        assert_eq!(generated, json!({"namespace": "edge", "resources": resources}));
         assert_eq!(files.get("base/e.yaml"), None);
     }
 
     #[test]
     fn an_image_of_the_spec_is_merged_into_the_kustomizations_own() {
-        let own = json!({"name": "a", "newName": "b", "digest": "sha256:1"});
-        for (added, expected) in [
-            (
-                json!({"name": "a", "newTag": "2"}),
-                json!([{"name": "a", "newName": "b", "newTag": "2"}]),
-            ),
-            (
-                json!({"name": "a", "newName": "c"}),
-                json!([{"name": "a", "newName": "c", "digest": "sha256:1"}]),
-            ),
-            (json!({"name": "b", "newTag": "2"}), json!([own, {"name": "b", "newTag": "2"}])),
-        ] {
-            let mut images = vec![own.clone()];
-            merge_image(&mut images, &added);
-            assert_eq!(json!(images), expected);
-        }
+        let existing = json!({"name": "a", "newName": "b", "digest": "sha256:1"});
+        let merged = |added: &Value| {
+            let mut images = vec![existing.clone()];
+            merge_image(&mut images, added);
+            images
+        };
+        let retagged = json!({"name": "a", "newName": "b", "newTag": "2"});
+        assert_eq!(merged(&json!({"name": "a", "newTag": "2"})), [retagged]);
+        let renamed = json!({"name": "a", "newName": "c", "digest": "sha256:1"});
+        assert_eq!(merged(&json!({"name": "a", "newName": "c"})), [renamed]);
+        let other = json!({"name": "b", "newTag": "2"});
+        assert_eq!(merged(&other), [existing.clone(), other]);
     }
 
     #[test]
     fn files_above_the_overlay_load_unless_plugins_run() {
-        let needs = |kustomization| confined(Some(kustomization)).unwrap().needs.unwrap();
+        let restrictor = |kustomization| confined(Some(kustomization)).unwrap().restrictor.unwrap();
         let inline = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}";
-        assert_eq!(
-            needs(json!({"resources": ["../base/e.yaml"], "patchesStrategicMerge": [inline]})),
-            Restrictor::LoadRestrictionsNone
-        );
-        assert_eq!(
-            needs(json!({"transformers": ["a.yaml"]})),
-            Restrictor::LoadRestrictionsRootOnly
-        );
+        let overlay = json!({"resources": ["../base/e.yaml"], "patchesStrategicMerge": [inline]});
+        assert_eq!(restrictor(overlay), Restrictor::LoadRestrictionsNone);
+        let with_plugin = json!({"transformers": ["a.yaml"]});
+        assert_eq!(restrictor(with_plugin), Restrictor::LoadRestrictionsRootOnly);
     }
 
     #[test]
-    fn every_way_out_is_refused() {
-        for (kustomization, says) in [
-            (json!({"resources": ["../../x.yaml"]}), "outside the source"),
+    fn every_path_out_of_the_source_is_refused() {
+        let outside = "outside the source";
+        for (kustomization, expected) in [
+            (json!({"resources": ["../../x.yaml"]}), outside),
             (json!({"resources": ["https://example.org/x.yaml"]}), "remote address"),
             (json!({"resources": ["../rogue"]}), "rogue/kustomization.yaml: crds"),
             (json!({"resources": ["../base/broken.yaml"]}), "base/broken.yaml: malformed YAML"),
             (json!({"Resources": ["/etc/passwd"]}), "not supported"),
             (json!({"helmCharts": [{"name": "a"}]}), "not supported"),
-            (json!({"secretGenerator": [{"files": ["key=/etc/passwd"]}]}), "outside the source"),
-            (
-                json!({"configMapGenerator": [{"ENVſ": ["/proc/self/environ"]}]}),
-                "outside the source",
-            ),
-            (json!({"openapi": {"path": "/etc/passwd"}}), "outside the source"),
-            (json!({"patchesStrategicMerge": ["a\n/../../../etc/passwd"]}), "outside the source"),
+            (json!({"secretGenerator": [{"files": ["key=/etc/passwd"]}]}), outside),
+            (json!({"configMapGenerator": [{"ENVſ": ["/proc/self/environ"]}]}), outside),
+            (json!({"openapi": {"path": "/etc/passwd"}}), outside),
+            (json!({"patchesStrategicMerge": ["a\n/../../../etc/passwd"]}), outside),
         ] {
             let error = confined(Some(kustomization.clone())).err().unwrap();
-            assert!(error.contains(says), "{kustomization}: {error}");
+            assert!(error.message().contains(expected), "{kustomization}: {error}");
         }
     }
 

@@ -6,42 +6,42 @@ mod confine;
 mod sops;
 mod substitute;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use farside_api::ConditionStatus::{False, True, Unknown};
 use farside_api::flux::{
     DeletionPolicy, HEALTHY, Inventory, KustomizationSpec, KustomizationStatus, Reason, SourceRef,
-    given,
+    non_empty,
 };
-use farside_api::{GoDuration, Kind, Object, ObjectRef, READY, RECONCILING, Truth, kinds};
-use farside_cluster::Cluster;
-use farside_cluster::{Live, Objects};
-use serde::Deserialize;
+use farside_api::{GoDuration, Kind, Object, ObjectRef, READY, RECONCILING, kinds, views};
+use farside_cluster::{Cluster, ClusterReader, ObjectReader, data_value};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use self::apply::Applier;
-use self::build::Fillings;
-pub(crate) use self::build::build_plain;
+pub use self::build::kustomize_build;
+use self::build::{BuildInputs, build_tree};
 use self::sops::Decryptor;
 use self::substitute::Variables;
+use crate::controller::FluxReconciler;
 use crate::dependencies;
-use crate::driver::{Delivery, Outcome};
-use crate::halt::Halt;
-use crate::source::Available;
-use crate::target::Delivered;
-use crate::wait::Checked;
-use crate::wait::{Progress, Wait};
+use crate::error::{Outcome, ReconcileResult, retryable, target_error};
+use crate::source::ReadySource;
+use crate::target::DeliveryLocation;
+use crate::wait::{HealthState, HealthTarget, HealthWait};
 
-type Pass<'a> = crate::pass::Pass<'a, KustomizationStatus>;
+type Context<'a> = crate::context::Context<'a, KustomizationStatus>;
 
 #[derive(Default)]
-pub(crate) struct Kustomization {
+pub(crate) struct KustomizationReconciler {
     /// It outlives its deadline, so that a late recovery is seen at once.
-    wait: Option<Wait>,
-    /// What the round's build decrypted.
-    revealed: farside_manifest::Secrets,
+    wait: Option<HealthWait>,
+    /// What the last build decrypted.
+    decrypted: farside_manifest::Redactor,
 }
 
-impl Delivery for Kustomization {
+impl FluxReconciler for KustomizationReconciler {
     type Spec = KustomizationSpec;
     type Status = KustomizationStatus;
     const KIND: Kind = kinds::KUSTOMIZATION;
@@ -55,112 +55,84 @@ impl Delivery for Kustomization {
         Some(spec.retry_interval.unwrap_or(spec.interval).0)
     }
 
-    async fn deliver(&mut self, pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
-        pass.health_rules()?;
-        let name = pass.source_name(
-            "spec.sourceRef",
-            &spec.source_ref,
-            &[kinds::GIT_REPOSITORY, kinds::OCI_REPOSITORY],
-        )?;
-        let source = Available::of(pass, &name, Reason::ArtifactFailed).await?;
+    async fn reconcile(&mut self, ctx: &mut Context<'_>, spec: &Self::Spec) -> ReconcileResult {
+        ctx.health_rules()?;
+        let allowed = [kinds::GIT_REPOSITORY, kinds::OCI_REPOSITORY];
+        let name = ctx.source_name("spec.sourceRef", &spec.source_ref, &allowed)?;
+        let source = ReadySource::get(ctx, &name, Reason::ArtifactFailed).await?;
         let revision = source.artifact.revision.as_str();
-        let variables = Variables::of(pass, &spec.post_build).await?;
-        let decryptor = Decryptor::of(pass, spec.decryption.as_ref()).await?;
-        let begins = pass.begins((
-            revision,
-            &source.artifact.digest,
-            variables.digest(),
-            &decryptor.secret_version,
-        ));
-        let fillings = Fillings { variables, decryptor };
-        if begins {
+        let variables = Variables::load(ctx, &spec.post_build).await?;
+        let decryptor = Decryptor::load(ctx, spec.decryption.as_ref()).await?;
+        let inputs =
+            (revision, &source.artifact.digest, variables.digest(), &decryptor.secret_version);
+        let is_due = ctx.start_if_due(inputs);
+        let inputs = BuildInputs { variables, decryptor };
+        if is_due {
             self.wait = None;
-            dependencies::check(pass, is_new(pass, revision), |dependency| {
-                lags(dependency, &name, revision)
-            })
-            .await?;
+            let is_behind = |dependency: &Object| behind_reason(dependency, &name, revision);
+            dependencies::check(ctx, is_new(ctx, revision), is_behind).await?;
         } else if self.wait.is_none() {
             return Ok(Outcome::Idle);
         }
-        let site = pass.target(Reason::ReconciliationFailed).await?;
+        let site = ctx.target_cluster(Reason::ReconciliationFailed).await?;
         let wait = match &mut self.wait {
             Some(wait) => wait,
             idle => {
-                let round = start_round(pass, spec, &source, &fillings, &site).await;
-                self.revealed = fillings.decryptor.revealed.lock().clone();
-                idle.insert(round.map_err(|halt| fillings.redact(halt))?)
+                let result = build_and_apply(ctx, spec, &source, &inputs, &site).await;
+                self.decrypted = inputs.decryptor.decrypted.lock().clone();
+                idle.insert(result.map_err(|error| inputs.redact(error))?)
             }
         };
 
-        match wait.look(&site, Reason::HealthCheckFailed).await? {
-            Progress::Waiting(awaited) => {
+        match wait.check(&site).await? {
+            HealthState::Waiting(pending) => {
                 // A retry keeps showing why the last try failed.
-                if !pass.has_reason(READY, Reason::HealthCheckFailed) {
-                    pass.progress(&awaited);
-                    pass.set(HEALTHY, Truth::Unknown, Reason::Progressing, &awaited);
+                if !ctx.has_reason(READY, Reason::HealthCheckFailed) {
+                    ctx.mark_progressing(&pending);
+                    ctx.set_condition(HEALTHY, Unknown, Reason::Progressing, &pending);
                 }
                 Ok(Outcome::Waiting(wait.deadline))
             }
-            Progress::Failed(cause) => {
-                let cause = self.revealed.redact(&fillings.variables.secrets.redact(&cause));
-                pass.set(HEALTHY, Truth::False, Reason::HealthCheckFailed, &cause);
-                Err(Halt::Failed(Reason::HealthCheckFailed, cause))
+            HealthState::Failed(cause) => {
+                let cause = self.decrypted.redact(&inputs.variables.secrets.redact(&cause));
+                ctx.set_condition(HEALTHY, False, Reason::HealthCheckFailed, &cause);
+                Err(retryable(Reason::HealthCheckFailed, cause))
             }
-            Progress::Healthy => {
+            HealthState::Healthy => {
                 self.wait = None;
                 if spec.wait || !spec.health_checks.is_empty() {
-                    pass.set(HEALTHY, Truth::True, Reason::Succeeded, "every health check passed");
+                    let message = "every health check passed";
+                    ctx.set_condition(HEALTHY, True, Reason::Succeeded, message);
                 } else {
-                    pass.clear(HEALTHY);
+                    ctx.remove_condition(HEALTHY);
                 }
-                pass.status.last_applied_revision = Some(revision.into());
-                pass.succeed(
-                    Reason::ReconciliationSucceeded,
-                    &format!("Applied revision: {revision}"),
-                );
+                ctx.status.last_applied_revision = Some(revision.into());
+                let message = format!("Applied revision: {revision}");
+                ctx.mark_ready(Reason::ReconciliationSucceeded, &message);
                 Ok(Outcome::Done)
             }
         }
     }
 
-    fn has_delivered(status: &Self::Status) -> bool {
-        !inventory(status).is_empty()
-    }
-
-    async fn withdraw(pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
+    async fn finalize(ctx: &mut Context<'_>, spec: &Self::Spec) -> ReconcileResult {
         if !prunes_on_deletion(spec) {
             return Ok(Outcome::Done);
         }
-        let Some(access) = pass.access_for_deletion().await? else {
-            pass.leave_behind("that Secret is gone").await;
-            return Ok(Outcome::Done);
-        };
-        let site = pass.target_by(&access, Reason::ReconciliationFailed).await?;
-        if pass.begins("withdraw") {
-            prune(pass, spec, site.cluster(), inventory(&pass.status)).await?;
-        } else if pass.schedule.due.is_some() {
+        let Some(site) = ctx.cluster_for_deletion().await? else { return Ok(Outcome::Done) };
+        if ctx.start_if_due("finalize") {
+            prune(ctx, spec, site.cluster(), inventory(&ctx.status)).await?;
+        } else if ctx.schedule.due.is_some() {
             return Ok(Outcome::Idle);
         }
-        let deleted =
-            pass.object.metadata.deletion_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
-        let waited =
-            Duration::try_from(jiff::Timestamp::now().duration_since(deleted)).unwrap_or_default();
         // As in Flux, it lets go at the timeout.
-        if let Some(left) =
-            termination_timeout(pass, spec).await?.and_then(|timeout| timeout.checked_sub(waited))
-        {
-            for name in inventory(&pass.status) {
-                let live = site
-                    .get(&name)
-                    .await
-                    .map_err(|error| Halt::at_target(Reason::PruneFailed, &name, &error))?;
-                let live = if live.is_some() {
-                    site.cluster().get(&name).await.unwrap_or_default()
-                } else {
-                    None
-                };
-                if live.is_some_and(|live| live.is_deleting()) {
-                    pass.progress(&format!("waiting for {name} to go"));
+        if let Some(left) = termination_time_left(ctx, spec).await {
+            for name in inventory(&ctx.status) {
+                let failed = |error| target_error(Reason::PruneFailed, &name.to_string(), error);
+                if site.get(&name).await.map_err(failed)?.is_some()
+                    && let Ok(Some(live)) = site.cluster().get(&name).await
+                    && live.is_deleting()
+                {
+                    ctx.mark_progressing(&format!("waiting for the deletion of {name}"));
                     return Ok(Outcome::Waiting(tokio::time::Instant::now() + left));
                 }
             }
@@ -177,147 +149,159 @@ fn prunes_on_deletion(spec: &KustomizationSpec) -> bool {
     }
 }
 
-/// How long a deletion waits for its objects to go. A dependency that is deleted with it waits for
-/// this one, and so for them.
-async fn termination_timeout(
-    pass: &Pass<'_>,
-    spec: &KustomizationSpec,
-) -> Result<Option<Duration>, Halt> {
+/// How much longer a deletion waits for its objects to go. A dependency that is deleted with it
+/// waits for this one, and so for them.
+async fn termination_time_left(ctx: &Context<'_>, spec: &KustomizationSpec) -> Option<Duration> {
     let mut waits = spec.deletion_policy == DeletionPolicy::WaitForTermination;
-    for name in dependencies::dependencies_of(&pass.object) {
-        waits |= pass
-            .referred(&name)
-            .await
-            .is_ok_and(|found| found.is_some_and(|found| found.is_deleting()));
+    for name in dependencies::dependencies_of(&ctx.object) {
+        let found = ctx.get_referenced(&name).await;
+        waits |= matches!(found, Ok(Some(found)) if found.is_deleting());
     }
     let grace = (!spec.depends_on.is_empty()).then_some(dependencies::DELETION_GRACE);
-    Ok(waits.then(|| spec.timeout()).or(grace))
+    let deleted = ctx.object.metadata.deletion_timestamp.as_ref().map(|time| time.0);
+    let waited = jiff::Timestamp::now().duration_since(deleted.unwrap_or_default());
+    waits.then(|| spec.timeout()).or(grace)?.checked_sub(waited.try_into().unwrap_or_default())
 }
 
 async fn prune(
-    pass: &Pass<'_>,
+    ctx: &Context<'_>,
     spec: &KustomizationSpec,
     cluster: &Cluster,
     objects: Vec<ObjectRef>,
-) -> Result<(), Halt> {
-    for name in Applier::new(cluster, &pass.object, spec).prune(objects).await? {
+) -> ReconcileResult<()> {
+    for name in Applier::new(cluster, &ctx.object, spec).prune(objects).await? {
         let message =
             format!("left {name} on {}: this Kustomization did not create it", cluster.name());
-        pass.subject.report_left_behind(pass.observer, &message).await;
+        ctx.handle.report_left_behind(ctx.observer, &message).await;
     }
     Ok(())
 }
 
 /// After a change of `kubeConfig`, does to the cluster that it was on what a deletion would.
-async fn leave_old_cluster(
-    pass: &mut Pass<'_>,
+async fn clean_up_old_cluster(
+    ctx: &mut Context<'_>,
     spec: &KustomizationSpec,
     cluster: &Cluster,
-) -> Result<(), Halt> {
-    let objects = inventory(&pass.status);
-    let delivered = pass.locate(cluster, &objects).await?;
+) -> ReconcileResult<()> {
+    let objects = inventory(&ctx.status);
+    let delivered = ctx.locate_delivered(cluster, &objects).await?;
     match &delivered {
-        Delivered::Here | Delivered::Nowhere => {}
-        Delivered::On(old) if prunes_on_deletion(spec) => prune(pass, spec, old, objects).await?,
-        Delivered::On(_) => pass.leave_behind("spec.prune or spec.deletionPolicy keeps them").await,
-        Delivered::OutOfReach(why) => pass.leave_behind(why).await,
+        DeliveryLocation::Here | DeliveryLocation::Nowhere => {}
+        DeliveryLocation::On(old) if prunes_on_deletion(spec) => {
+            prune(ctx, spec, old, objects).await?
+        }
+        DeliveryLocation::On(_) => {
+            ctx.report_orphaned("spec.prune or spec.deletionPolicy keeps them").await
+        }
+        DeliveryLocation::Unreachable(cause) => ctx.report_orphaned(cause).await,
     }
-    if !matches!(delivered, Delivered::Here) {
-        pass.status.inventory = None;
+    if !matches!(delivered, DeliveryLocation::Here) {
+        ctx.status.inventory = None;
     }
-    pass.status.delivered_to = Some(pass.delivered_to(cluster));
+    ctx.status.delivered_to = Some(ctx.delivered_to(cluster));
     Ok(())
 }
 
-fn is_new(pass: &Pass<'_>, revision: &str) -> bool {
-    !pass.is_observed() || pass.status.last_applied_revision.as_deref() != Some(revision)
+fn is_new(ctx: &Context<'_>, revision: &str) -> bool {
+    !ctx.is_generation_observed() || ctx.status.last_applied_revision.as_deref() != Some(revision)
 }
 
 fn inventory(status: &KustomizationStatus) -> Vec<ObjectRef> {
     status.inventory.as_ref().map(Inventory::objects).unwrap_or_default()
 }
 
+/// The keys of a ConfigMap or Secret, each with its text.
+fn text_data(object: &Object) -> impl Iterator<Item = (String, String)> {
+    object.view::<DataView>().data.into_keys().map(|key| {
+        let value = data_value(object, &key).unwrap_or_default();
+        (key, String::from_utf8_lossy(&value).into())
+    })
+}
+
+views! {
+    struct DataView { data: BTreeMap<String, IgnoredAny> }
+    struct SpecView { source_ref: Option<SourceRef> }
+    struct StatusView { last_applied_revision: Option<String> }
+}
+
 /// A dependency that reads the same source must have applied the same revision.
-fn lags(dependency: &Object, source: &ObjectRef, revision: &str) -> Option<String> {
-    let its_source = SourceRef::deserialize(dependency.at("/spec/sourceRef")?).ok()?;
-    let is_behind = its_source.seen_from(dependency.namespace()) == *source
-        && dependency.text("/status/lastAppliedRevision") != Some(revision);
+fn behind_reason(dependency: &Object, source: &ObjectRef, revision: &str) -> Option<String> {
+    let SpecView { source_ref } = dependency.spec_view();
+    let StatusView { last_applied_revision } = dependency.status_view();
+    let is_behind = source_ref?.resolve(dependency.namespace()) == *source
+        && last_applied_revision.as_deref() != Some(revision);
     is_behind.then(|| format!("has not applied {revision}"))
 }
 
 /// Builds, applies and prunes, and gives what is left to wait for.
-async fn start_round(
-    pass: &mut Pass<'_>,
+async fn build_and_apply(
+    ctx: &mut Context<'_>,
     spec: &KustomizationSpec,
-    source: &Available,
-    fillings: &Fillings,
-    site: &Live<'_>,
-) -> Result<Wait, Halt> {
+    source: &ReadySource,
+    inputs: &BuildInputs,
+    site: &ClusterReader<'_>,
+) -> ReconcileResult<HealthWait> {
     let revision = &source.artifact.revision;
-    let is_new = is_new(pass, revision);
-    let is_retry = pass.has_reason(RECONCILING, Reason::ProgressingWithRetry)
-        && pass.status.last_attempted_revision.as_ref() == Some(revision);
-    pass.status.last_attempted_revision = Some(revision.clone());
-    // A routine pass and a retry are no news, and cost no write unless their outcome is.
+    let is_new = is_new(ctx, revision);
+    let is_retry = ctx.has_reason(RECONCILING, Reason::ProgressingWithRetry)
+        && ctx.status.last_attempted_revision.as_ref() == Some(revision);
+    ctx.status.last_attempted_revision = Some(revision.clone());
+    // A routine reconcile or a retry writes no status unless its outcome changes.
     if is_new && !is_retry {
-        pass.progress(&format!("applying revision {revision}"));
-        pass.clear(HEALTHY);
-        pass.save().await?;
+        ctx.mark_progressing(&format!("applying revision {revision}"));
+        ctx.remove_condition(HEALTHY);
+        ctx.write_status().await?;
     }
 
-    let manifests = build::build(pass.engine, &pass.tools(), source, spec, fillings).await?;
-    leave_old_cluster(pass, spec, site.cluster()).await?;
-    let applied =
-        tokio::time::timeout(spec.timeout(), apply_all(pass, spec, site, manifests, is_new)).await;
-    let applied = applied.map_err(|_| {
-        let message =
-            format!("applying took more than {}; raise spec.timeout", GoDuration(spec.timeout()));
-        Halt::Failed(Reason::ReconciliationFailed, message)
-    })??;
-    let namespace = given(&spec.target_namespace).unwrap_or(pass.object.namespace());
-    let checked = spec.health_checks.iter().map(|check| check.seen_from(namespace));
+    let tree = source.unpack(ctx.engine, |error| retryable(Reason::ArtifactFailed, error)).await?;
+    let origin = format!("{} at {revision}", source.object.object_ref());
+    let manifests = build_tree(&ctx.tools(), tree, &origin, spec, inputs).await?;
+    clean_up_old_cluster(ctx, spec, site.cluster()).await?;
+    let timeout = GoDuration(spec.timeout());
+    let applied = tokio::time::timeout(timeout.0, apply_all(ctx, spec, site, manifests, is_new));
+    let late = format!("applying took more than {timeout}; raise spec.timeout");
+    let applied = applied.await.map_err(|_| retryable(Reason::ReconciliationFailed, late))??;
+    let namespace = non_empty(&spec.target_namespace).unwrap_or(ctx.object.namespace());
+    let checks = spec.health_checks.iter().map(|check| check.resolve(namespace));
     // A Job that it has just applied may be gone already.
-    let checked = checked.map(|name| {
-        applied
-            .iter()
-            .find(|applied| applied.name.is(&name))
-            .cloned()
-            .unwrap_or(Checked::named(name))
+    let checks = checks.map(|name| {
+        let same = applied.iter().find(|applied| applied.name.is(&name));
+        same.cloned().unwrap_or(HealthTarget::new(name))
     });
-    let checked: Vec<_> = checked.collect();
-    let awaited = if spec.wait { applied } else { checked };
-    Wait::begin(site, awaited, pass.health_rules()?, spec.timeout(), Reason::HealthCheckFailed)
+    let pending = if spec.wait { applied } else { checks.collect() };
+    HealthWait::start(site, pending, ctx.health_rules()?, timeout.0, Reason::HealthCheckFailed)
         .await
 }
 
 /// Gives the objects that were applied.
 async fn apply_all(
-    pass: &mut Pass<'_>,
+    ctx: &mut Context<'_>,
     spec: &KustomizationSpec,
-    site: &Live<'_>,
+    site: &ClusterReader<'_>,
     manifests: Vec<Value>,
     is_new: bool,
-) -> Result<Vec<Checked>, Halt> {
-    let (applier, earlier) =
-        (Applier::new(site.cluster(), &pass.object, spec), inventory(&pass.status));
-    let (mut wanted, mut applied) = (Vec::new(), Vec::new());
+) -> ReconcileResult<Vec<HealthTarget>> {
+    let applier = Applier::new(site.cluster(), &ctx.object, spec);
+    let earlier = inventory(&ctx.status);
+    let mut desired = Vec::new();
+    let mut applied = Vec::new();
     for stage in apply::stages(manifests) {
         let stage = applier.prepare(stage).await?;
         if is_new {
-            applier.rehearse(&stage).await?;
+            applier.dry_run(&stage).await?;
         }
         // Listed before they are made, so that a crash orphans nothing.
-        wanted.extend(stage.iter().map(ObjectRef::of_manifest));
+        desired.extend(stage.iter().map(ObjectRef::from_manifest));
         if !stage.is_empty() {
-            pass.status.inventory = Some(Inventory::of(wanted.iter().chain(&earlier)));
-            pass.save().await?;
+            ctx.status.inventory = Some(Inventory::from_objects(desired.iter().chain(&earlier)));
+            ctx.write_status().await?;
         }
         applied.extend(applier.apply(&stage).await?);
     }
     if spec.prune {
-        let dropped = earlier.into_iter().filter(|old| !wanted.iter().any(|new| old.is(new)));
-        prune(pass, spec, site.cluster(), dropped.collect()).await?;
+        let dropped = earlier.into_iter().filter(|old| !desired.iter().any(|new| old.is(new)));
+        prune(ctx, spec, site.cluster(), dropped.collect()).await?;
     }
-    pass.status.inventory = Some(Inventory::of(&wanted));
+    ctx.status.inventory = Some(Inventory::from_objects(&desired));
     Ok(applied)
 }

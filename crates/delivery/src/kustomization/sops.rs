@@ -1,6 +1,6 @@
 //! Decrypting what SOPS encrypted with age.
 //!
-//! Each value is sealed by itself, bound to its place in the document. The MAC over the whole is
+//! Each value is encrypted by itself, bound to its path in the document. The MAC over the whole is
 //! not checked, as in Flux: kustomize has changed the document by then.
 
 use std::sync::Arc;
@@ -11,17 +11,15 @@ use aes_gcm::aes::Aes256;
 use age::x25519::Identity;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::flux::{Decryption, Reason};
-use farside_api::{ObjectRef, kinds};
-use farside_cluster::data_of;
-use farside_manifest::{parse_rendered, to_yaml};
+use farside_api::{Error, ObjectRef, Result, kinds, permanent};
+use farside_manifest::{Redactor, parse_rendered, to_yaml};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::Pass;
-use crate::halt::Halt;
-use farside_manifest::Secrets;
+use super::Context;
+use crate::error::{ReconcileResult, blocked};
 
-const SEALED: &str = "ENC[AES256_GCM,";
+const ENCRYPTED_PREFIX: &str = "ENC[AES256_GCM,";
 const ARMOUR: [&str; 2] =
     ["-----BEGIN AGE ENCRYPTED FILE-----", "-----END AGE ENCRYPTED FILE-----"];
 type Cipher = aes_gcm::AesGcm<Aes256, U32>;
@@ -32,76 +30,67 @@ pub(super) struct Decryptor {
     identities: Option<Vec<Identity>>,
     pub secret_version: Option<String>,
     /// Every value that was decrypted, to be kept out of messages.
-    pub revealed: Arc<Mutex<Secrets>>,
+    pub decrypted: Arc<Mutex<Redactor>>,
 }
 
-fn is_sealed(document: &Value) -> bool {
+fn is_encrypted(document: &Value) -> bool {
     document["sops"]["mac"].is_string()
 }
 
 impl Decryptor {
-    pub async fn of(pass: &Pass<'_>, spec: Option<&Decryption>) -> Result<Self, Halt> {
+    pub async fn load(ctx: &Context<'_>, spec: Option<&Decryption>) -> ReconcileResult<Self> {
         let Some(spec) = spec else { return Ok(Self::default()) };
-        let fault =
-            |why: String| Halt::Blocked(Reason::BuildFailed, format!("spec.decryption: {why}"));
+        let invalid =
+            |cause: String| blocked(Reason::BuildFailed, format!("spec.decryption: {cause}"));
         let Some(named) = &spec.secret_ref else {
             return Ok(Self { identities: Some(Vec::new()), ..Self::default() });
         };
-        let name = ObjectRef::new(kinds::SECRET, pass.object.namespace(), &named.name);
-        let secret = pass
-            .referred(&name)
-            .await?
-            .ok_or_else(|| fault(format!("{name} does not exist; create it")))?;
+        let name = ObjectRef::new(kinds::SECRET, ctx.object.namespace(), &named.name);
+        let secret = ctx.get_referenced(&name).await?;
+        let secret = secret.ok_or_else(|| invalid(format!("{name} does not exist; create it")))?;
         let mut identities = Vec::new();
-        let keys = secret.body["data"].as_object().into_iter().flat_map(|data| data.keys());
-        for key in keys.filter(|key| key.ends_with(".agekey")) {
-            let text =
-                String::from_utf8_lossy(&data_of(&secret, key).unwrap_or_default()).into_owned();
-            for line in text
-                .lines()
-                .map(str::trim)
-                .filter(|line| !line.is_empty() && !line.starts_with('#'))
-            {
-                identities.push(line.parse().map_err(|_| {
-                    fault(format!("{key} in {name} is not what age-keygen writes"))
-                })?);
+        for (key, text) in super::text_data(&secret).filter(|(key, _)| key.ends_with(".agekey")) {
+            let lines = text.lines().map(str::trim);
+            for line in lines.filter(|line| !line.is_empty() && !line.starts_with('#')) {
+                let malformed =
+                    |_| invalid(format!("{key} in {name} is not what age-keygen writes"));
+                identities.push(line.parse().map_err(malformed)?);
             }
         }
         if identities.is_empty() {
-            return Err(fault(format!(
-                "{name} has no key whose name ends in .agekey; only age is supported"
-            )));
+            let cause = "has no key whose name ends in .agekey; only age is supported";
+            return Err(invalid(format!("{name} {cause}")));
         }
         let secret_version = secret.metadata.resource_version.clone();
         Ok(Self { identities: Some(identities), secret_version, ..Self::default() })
     }
 
     /// The document's own key, from whichever of its copies one of our identities opens.
-    fn cipher<'a>(&self, copies: impl IntoIterator<Item = &'a str>) -> Result<Cipher, String> {
-        let identities =
-            self.identities.as_ref().ok_or("it is encrypted with SOPS; set spec.decryption")?;
-        let open = |copy: &str| {
-            let copy = copy.replace("\\n", "\n");
+    fn cipher<'a>(&self, wrapped_keys: impl IntoIterator<Item = &'a str>) -> Result<Cipher> {
+        let identities = self.identities.as_ref();
+        let identities = identities
+            .ok_or_else(|| permanent!("it is encrypted with SOPS; set spec.decryption"))?;
+        let decrypt_value = |wrapped: &str| {
+            let wrapped = wrapped.replace("\\n", "\n");
             identities.iter().find_map(|identity| {
-                Cipher::new_from_slice(&age::decrypt(identity, copy.as_bytes()).ok()?).ok()
+                Cipher::new_from_slice(&age::decrypt(identity, wrapped.as_bytes()).ok()?).ok()
             })
         };
-        copies.into_iter().find_map(open).ok_or_else(|| {
-            "no age identity in spec.decryption.secretRef opens it; encrypt it to one of them, in a single key group".into()
+        wrapped_keys.into_iter().find_map(decrypt_value).ok_or_else(|| {
+            permanent!("no age identity in spec.decryption.secretRef opens it; encrypt it to one of them, in a single key group")
         })
     }
 
-    /// `place` is the keys that lead to the value, each followed by a colon.
-    fn open(&self, cipher: &Cipher, sealed: &str, place: &str) -> Result<Value, String> {
-        let part = |name: &str| sealed.split([',', ']']).find_map(|part| part.strip_prefix(name));
+    /// `path` is the keys that lead to the value, each followed by a colon.
+    fn decrypt_value(&self, cipher: &Cipher, encrypted: &str, path: &str) -> Result<Value> {
+        let part =
+            |name: &str| encrypted.split([',', ']']).find_map(|part| part.strip_prefix(name));
         let bytes = |name| BASE64_STANDARD.decode(part(name)?).ok();
         let plain = || {
-            let (nonce, message) = (
-                bytes("iv:")?.as_slice().try_into().ok()?,
-                [bytes("data:")?, bytes("tag:")?].concat(),
-            );
+            let nonce = bytes("iv:")?.as_slice().try_into().ok()?;
+            let message = [bytes("data:")?, bytes("tag:")?].concat();
             let text =
-                cipher.decrypt(&nonce, Payload { msg: &message, aad: place.as_bytes() }).ok()?;
+                cipher.decrypt(&nonce, Payload { msg: &message, aad: path.as_bytes() }).ok()?;
             let text = String::from_utf8(text).ok()?;
             Some(match part("type:")? {
                 "int" | "float" => serde_json::from_str(&text).ok()?,
@@ -110,89 +99,78 @@ impl Decryptor {
             })
         };
         let value: Value = plain().ok_or_else(|| {
-            format!("the value at {place} was altered or moved, or is not text; encrypt it again")
+            permanent!("the value at {path} was altered or moved, or is not text; encrypt it again")
         })?;
-        self.revealed.lock().note(&value);
+        self.decrypted.lock().add_secret(&value);
         Ok(value)
     }
 
-    fn open_all(&self, cipher: &Cipher, value: &mut Value, place: &str) -> Result<(), String> {
+    fn decrypt_all(&self, cipher: &Cipher, value: &mut Value, path: &str) -> Result<()> {
         match value {
-            Value::String(text) if text.starts_with(SEALED) => {
-                *value = self.open(cipher, text, place)?
+            Value::String(text) if text.starts_with(ENCRYPTED_PREFIX) => {
+                *value = self.decrypt_value(cipher, text, path)?
             }
             Value::Array(items) => {
-                items.retain(|item| {
-                    !item.as_str().is_some_and(|text| {
-                        text.starts_with(SEALED) && text.ends_with("type:comment]")
-                    })
-                });
-                items.iter_mut().try_for_each(|item| self.open_all(cipher, item, place))?;
+                let is_comment = |text: &str| {
+                    text.starts_with(ENCRYPTED_PREFIX) && text.ends_with("type:comment]")
+                };
+                items.retain(|item| !item.as_str().is_some_and(is_comment));
+                items.iter_mut().try_for_each(|item| self.decrypt_all(cipher, item, path))?;
             }
             Value::Object(fields) => {
-                fields.iter_mut().try_for_each(|(key, field)| {
-                    self.open_all(cipher, field, &format!("{place}{key}:"))
-                })?;
+                for (key, field) in fields {
+                    self.decrypt_all(cipher, field, &format!("{path}{key}:"))?;
+                }
             }
             _ => {}
         }
         Ok(())
     }
 
-    fn open_document(&self, document: &mut Value) -> Result<(), String> {
-        let about =
-            document.as_object_mut().and_then(|fields| fields.remove("sops")).unwrap_or_default();
-        let copies = [&about["age"], &about["key_groups"][0]["age"]]
-            .into_iter()
-            .filter_map(Value::as_array)
-            .flatten();
-        self.open_all(&self.cipher(copies.filter_map(|copy| copy["enc"].as_str()))?, document, "")
+    fn decrypt_document(&self, document: &mut Value) -> Result<()> {
+        let sops = document.as_object_mut().and_then(|fields| fields.remove("sops"));
+        let sops = sops.unwrap_or_default();
+        let recipients = [&sops["age"], &sops["key_groups"][0]["age"]];
+        let recipients = recipients.into_iter().filter_map(Value::as_array).flatten();
+        let cipher = self.cipher(recipients.filter_map(|recipient| recipient["enc"].as_str()))?;
+        self.decrypt_all(&cipher, document, "")
     }
 
     /// Decrypts a manifest, or the files in a Secret's data. Tells whether there was any need.
-    pub fn open_manifest(&self, manifest: &mut Value) -> Result<bool, String> {
-        if is_sealed(manifest) {
-            // Some operators decrypt their own objects.
-            let is_theirs = self.identities.is_none() && manifest["kind"] != "Secret";
-            return if is_theirs { Ok(false) } else { self.open_document(manifest).map(|()| true) };
+    pub fn decrypt_manifest(&self, manifest: &mut Value) -> Result<bool> {
+        let is_secret = manifest["kind"] == "Secret";
+        // Some operators decrypt their own objects.
+        if is_encrypted(manifest) && (is_secret || self.identities.is_some()) {
+            return self.decrypt_document(manifest).map(|()| true);
         }
-        let (is_secret, mut changed) = (manifest["kind"] == "Secret", false);
-        for (key, value) in manifest
-            .get_mut("data")
-            .and_then(Value::as_object_mut)
-            .filter(|_| is_secret)
-            .into_iter()
-            .flatten()
-        {
+        let mut changed = false;
+        let data = manifest.get_mut("data").and_then(Value::as_object_mut);
+        for (key, value) in data.filter(|_| is_secret).into_iter().flatten() {
             let content =
                 value.as_str().and_then(|text| BASE64_STANDARD.decode(text.replace('\n', "")).ok());
-            if let Some(plain) = self
-                .open_file(key, &content.unwrap_or_default())
-                .map_err(|why| format!("{key}: {why}"))?
-            {
-                (*value, changed) = (BASE64_STANDARD.encode(plain).into(), true);
+            let plain = self.decrypt_file(key, &content.unwrap_or_default());
+            if let Some(plain) = plain.map_err(|error| error.context(key))? {
+                *value = BASE64_STANDARD.encode(plain).into();
+                changed = true;
             }
         }
         Ok(changed)
     }
 
     /// `None` for a file that is not encrypted, or if no decryption is asked for.
-    pub fn open_file(&self, name: &str, content: &[u8]) -> Result<Option<String>, String> {
-        let Some(text) = str::from_utf8(content)
-            .ok()
-            .filter(|text| self.identities.is_some() && text.contains(SEALED))
-        else {
+    pub fn decrypt_file(&self, name: &str, content: &[u8]) -> Result<Option<String>> {
+        let text = str::from_utf8(content).unwrap_or_default();
+        if self.identities.is_none() || !text.contains(ENCRYPTED_PREFIX) {
             return Ok(None);
-        };
-        if text.lines().any(|line| line.starts_with("sops_mac=") || line.trim() == "[sops]") {
-            return self.open_lines(text).map(Some);
         }
-        let Some(mut documents) =
-            parse_rendered(content).ok().filter(|documents| documents.iter().all(is_sealed))
-        else {
+        if text.lines().any(|line| line.starts_with("sops_mac=") || line.trim() == "[sops]") {
+            return self.decrypt_lines(text).map(Some);
+        }
+        let Ok(mut documents) = parse_rendered(content) else { return Ok(None) };
+        if !documents.iter().all(is_encrypted) {
             return Ok(None);
-        };
-        documents.iter_mut().try_for_each(|document| self.open_document(document))?;
+        }
+        documents.iter_mut().try_for_each(|document| self.decrypt_document(document))?;
         let is_yaml = name.ends_with(".yaml") || name.ends_with(".yml");
         Ok(Some(match &documents[..] {
             [only] if name.ends_with(".json") => format!("{only:#}"),
@@ -200,52 +178,45 @@ impl Decryptor {
             [Value::Object(only)]
                 if !is_yaml
                     && only.len() == 1
-                    && only.get("data").is_some_and(Value::is_string) =>
+                    && let Some(Value::String(data)) = only.get("data") =>
             {
-                only["data"].as_str().unwrap_or_default().into()
+                data.clone()
             }
-            _ => documents
-                .iter()
-                .map(to_yaml)
-                .collect::<Result<Vec<_>, _>>()
-                .map_err(|e| e.to_string())?
-                .join("---\n"),
+            _ => {
+                let texts: Result<Vec<_>, _> = documents.iter().map(to_yaml).collect();
+                texts.map_err(Error::permanent)?.join("---\n")
+            }
         }))
     }
 
     /// A dotenv or an INI file.
-    fn open_lines(&self, text: &str) -> Result<String, String> {
+    fn decrypt_lines(&self, text: &str) -> Result<String> {
         // Each copy of the key is armoured, on one line or between triple quotes.
-        let copies = text.match_indices(ARMOUR[0]).filter_map(|(start, _)| {
+        let wrapped_keys = text.match_indices(ARMOUR[0]).filter_map(|(start, _)| {
             Some(&text[start..start + text[start..].find(ARMOUR[1])? + ARMOUR[1].len()])
         });
-        let cipher = self.cipher(copies)?;
+        let cipher = self.cipher(wrapped_keys)?;
         let is_ini = text.lines().any(|line| line.trim() == "[sops]");
-        let (mut section, mut plain) =
-            (if is_ini { "DEFAULT:".to_owned() } else { String::new() }, String::new());
-        for line in text
-            .lines()
-            .filter(|line| !line.starts_with(['#', ';']) && (is_ini || !line.starts_with("sops_")))
-        {
-            if let Some(name) = line
-                .trim()
-                .strip_prefix('[')
-                .and_then(|rest| rest.strip_suffix(']'))
-                .filter(|_| is_ini)
-            {
+        let mut section = if is_ini { "DEFAULT:".to_owned() } else { String::new() };
+        let mut plain = String::new();
+        let lines = text.lines().filter(|line| !line.starts_with(['#', ';']));
+        for line in lines.filter(|line| is_ini || !line.starts_with("sops_")) {
+            let header = line.trim().strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+            if let Some(name) = header.filter(|_| is_ini) {
                 section = format!("{name}:");
             }
-            match line
-                .split_once('=')
-                .and_then(|(key, value)| Some((key, &value[value.find(SEALED)?..])))
+            let entry = line.split_once('=');
+            match entry
+                .and_then(|(key, value)| Some((key, &value[value.find(ENCRYPTED_PREFIX)?..])))
             {
                 _ if section == "sops:" => continue,
-                Some((key, sealed)) => {
-                    let value = self.open(&cipher, sealed, &format!("{section}{}:", key.trim()))?;
-                    let value = value
-                        .as_str()
-                        .map_or_else(|| value.to_string(), |text| text.replace('\n', "\\n"));
-                    plain += &format!("{}{value}\n", &line[..line.len() - sealed.len()]);
+                Some((key, encrypted)) => {
+                    let path = format!("{section}{}:", key.trim());
+                    let value = match self.decrypt_value(&cipher, encrypted, &path)? {
+                        Value::String(text) => text.replace('\n', "\\n"),
+                        other => other.to_string(),
+                    };
+                    plain += &format!("{}{value}\n", &line[..line.len() - encrypted.len()]);
                 }
                 None => plain += &format!("{line}\n"),
             }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use farside_api::flux::{PostBuild, Reason, SubstituteStrategy, ValuesKind};
-use farside_cluster::data_of;
+use farside_api::{Result, permanent};
+use farside_manifest::Redactor;
 
-use super::Pass;
-use crate::halt::Halt;
-use farside_manifest::Secrets;
+use super::Context;
+use crate::error::{ReconcileResult, blocked};
 
 const MAX_NESTING: usize = 16;
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
@@ -18,7 +18,7 @@ const MAX_MATCHED_CHARS: usize = 2048;
 pub(super) struct Variables {
     values: BTreeMap<String, String>,
     strategy: SubstituteStrategy,
-    pub secrets: Secrets,
+    pub secrets: Redactor,
 }
 
 fn is_name_char(c: char) -> bool {
@@ -26,28 +26,23 @@ fn is_name_char(c: char) -> bool {
 }
 
 impl Variables {
-    pub async fn of(pass: &Pass<'_>, spec: &PostBuild) -> Result<Self, Halt> {
-        let fault =
-            |why: String| Halt::Blocked(Reason::BuildFailed, format!("spec.postBuild: {why}"));
+    pub async fn load(ctx: &Context<'_>, spec: &PostBuild) -> ReconcileResult<Self> {
+        let invalid =
+            |cause: String| blocked(Reason::BuildFailed, format!("spec.postBuild: {cause}"));
         let mut variables = Self { strategy: spec.substitute_strategy, ..Self::default() };
         for from in &spec.substitute_from {
-            let name = from.kind.named(pass.object.namespace(), &from.name);
-            let found = match pass.referred(&name).await? {
-                Some(found) => found,
-                None if from.optional => continue,
-                None => {
-                    return Err(fault(format!(
-                        "{name} does not exist; create it, or mark it optional"
-                    )));
-                }
-            };
-            for key in found.body["data"].as_object().into_iter().flat_map(|data| data.keys()) {
-                let value = String::from_utf8_lossy(&data_of(&found, key).unwrap_or_default())
-                    .replace('\n', "");
+            let name = from.kind.object_ref(ctx.object.namespace(), &from.name);
+            let found = ctx.get_referenced(&name).await?;
+            if found.is_none() && !from.optional {
+                let cause = format!("{name} does not exist; create it, or mark it optional");
+                return Err(invalid(cause));
+            }
+            for (key, value) in found.as_deref().into_iter().flat_map(super::text_data) {
+                let value = value.replace('\n', "");
                 if from.kind == ValuesKind::Secret {
-                    variables.secrets.note(&value.as_str().into());
+                    variables.secrets.add_secret(&value.as_str().into());
                 }
-                variables.values.insert(key.clone(), value);
+                variables.values.insert(key, value);
             }
         }
         variables.values.extend(
@@ -56,7 +51,7 @@ impl Variables {
         match variables.values.keys().find(|key| {
             !key.chars().all(is_name_char) || key.starts_with(|c: char| c.is_ascii_digit())
         }) {
-            Some(key) => Err(fault(format!(
+            Some(key) => Err(invalid(format!(
                 "{key:?} is not a variable's name; use letters, digits and underscores"
             ))),
             None => Ok(variables),
@@ -72,19 +67,19 @@ impl Variables {
         farside_api::sha256_hex(format!("{:?}", self.values).as_bytes())
     }
 
-    pub fn expand(&self, mut text: &str) -> Result<String, String> {
-        self.until(&mut text, "", 0)
+    pub fn expand(&self, mut text: &str) -> Result<String> {
+        self.expand_until(&mut text, "", 0)
     }
 
     /// Expands up to one of `stops`, which is left unread.
-    fn until(&self, text: &mut &str, stops: &str, depth: usize) -> Result<String, String> {
+    fn expand_until(&self, text: &mut &str, stops: &str, depth: usize) -> Result<String> {
         let mut output = String::new();
         while let Some(next) = text.chars().next().filter(|next| !stops.contains(*next)) {
             if let Some(rest) = text.strip_prefix("${") {
                 *text = rest;
-                output += &self.expression(text, depth + 1)?;
+                output += &self.expand_expression(text, depth + 1)?;
                 if output.len() > MAX_OUTPUT_BYTES {
-                    return Err("it grows past 64 MiB".into());
+                    return Err(permanent!("it grows past 64 MiB"));
                 }
                 continue;
             }
@@ -98,15 +93,15 @@ impl Variables {
     }
 
     /// What follows `${`, to its `}`.
-    fn expression(&self, text: &mut &str, depth: usize) -> Result<String, String> {
+    fn expand_expression(&self, text: &mut &str, depth: usize) -> Result<String> {
         let take = |text: &mut &str, start: &str| {
             text.strip_prefix(start).map(|rest| *text = rest).is_some()
         };
         let wants_length = take(text, "#");
         let (name, rest) = text.split_at(text.find(|c| !is_name_char(c)).unwrap_or(text.len()));
         *text = rest;
-        let bad = || {
-            format!(
+        let invalid = || {
+            permanent!(
                 "${{{name}…}} is not a substitution that Flux knows; write $${{ to keep it as it is"
             )
         };
@@ -117,31 +112,25 @@ impl Variables {
         let operator =
             operators.into_iter().find(|operator| take(text, operator)).unwrap_or_default();
         if name.is_empty() || depth > MAX_NESTING {
-            return Err(bad());
+            return Err(invalid());
         }
-        let splits = if operator.starts_with('/') {
-            "/"
-        } else if operator == ":" {
-            ":"
-        } else {
-            ""
+        let splits = match operator {
+            ":" => ":",
+            _ if operator.starts_with('/') => "/",
+            _ => "",
         };
-        let first = self.until(text, &format!("}}{splits}"), depth)?;
-        let second = if !splits.is_empty() && take(text, splits) {
-            Some(self.until(text, "}", depth)?)
-        } else {
-            None
-        };
+        let first = self.expand_until(text, &format!("}}{splits}"), depth)?;
+        let has_second = !splits.is_empty() && take(text, splits);
+        let second = has_second.then(|| self.expand_until(text, "}", depth)).transpose()?;
         let value = self.values.get(name).map(String::as_str);
         if value.is_none() && !operator.ends_with(['-', '=']) && text.starts_with('}') {
-            return Err(format!(
+            return Err(permanent!(
                 "the variable {name} is not set; set it, give it a default as in ${{{name}:=text}}, or write $${{ to keep it as it is"
             ));
         }
         let value = value.unwrap_or_default();
-        let result = apply(operator, value, &first, second.as_deref())
-            .filter(|_| take(text, "}"))
-            .ok_or_else(bad)?;
+        let result = apply(operator, value, &first, second.as_deref());
+        let result = result.filter(|_| take(text, "}")).ok_or_else(invalid)?;
         Ok(if wants_length { result.len().to_string() } else { result })
     }
 }
@@ -158,14 +147,11 @@ fn apply(operator: &str, value: &str, first: &str, second: Option<&str>) -> Opti
         ",," => value.to_lowercase(),
         ":-" | ":=" | "-" | "=" => if value.is_empty() { first } else { value }.into(),
         ":" => {
-            let (offset, length): (i64, _) =
-                (first.trim().parse().ok()?, value.chars().count() as i64);
+            let offset: i64 = first.trim().parse().ok()?;
+            let length = value.chars().count() as i64;
             let start = if offset < 0 { (length + offset).max(0) } else { offset };
-            value
-                .chars()
-                .skip(start as usize)
-                .take(second.map_or(Some(usize::MAX), |count| count.trim().parse().ok())?)
-                .collect()
+            let count = second.map_or(Some(usize::MAX), |count| count.trim().parse().ok())?;
+            value.chars().skip(start as usize).take(count).collect()
         }
         "/" => value.replacen(first, with, 1),
         "//" => value.replace(first, with),
@@ -180,7 +166,8 @@ fn trim(value: &str, pattern: &str, at_end: bool, longest: bool) -> Option<Strin
     let ordered = |text: &str| -> Vec<char> {
         if at_end { text.chars().rev().collect() } else { text.chars().collect() }
     };
-    let (value, pattern) = (ordered(value), ordered(pattern));
+    let value = ordered(value);
+    let pattern = ordered(pattern);
     if value.len().max(pattern.len()) > MAX_MATCHED_CHARS || pattern.contains(&'[') {
         return None;
     }
@@ -188,21 +175,16 @@ fn trim(value: &str, pattern: &str, at_end: bool, longest: bool) -> Option<Strin
     let mut matches: Vec<_> = (0..=value.len()).map(|length| length == 0).collect();
     for wanted in pattern {
         let before = matches.clone();
-        for length in 0..=value.len() {
-            let follows =
-                length > 0 && before[length - 1] && (wanted == '?' || wanted == value[length - 1]);
-            matches[length] = if wanted == '*' {
-                before[length] || (length > 0 && matches[length - 1])
-            } else {
-                follows
+        matches[0] &= wanted == '*';
+        for (index, found) in value.iter().enumerate() {
+            matches[index + 1] = match wanted {
+                '*' => before[index + 1] || matches[index],
+                _ => before[index] && (wanted == '?' || wanted == *found),
             };
         }
     }
-    let cut = if longest {
-        matches.iter().rposition(|is| *is)
-    } else {
-        matches.iter().position(|is| *is)
-    };
+    let mut lengths = (0..=value.len()).filter(|length| matches[*length]);
+    let cut = if longest { lengths.next_back() } else { lengths.next() };
     Some(ordered(&value[cut.unwrap_or(0)..].iter().collect::<String>()).into_iter().collect())
 }
 
@@ -212,7 +194,7 @@ mod tests {
 
     use super::*;
 
-    fn expand(text: &str) -> Result<String, String> {
+    fn expand(text: &str) -> Result<String> {
         let values = [("host", "upf.edge.example"), ("again", "${host}")]
             .map(|(name, value)| (name.into(), value.into()));
         Variables { values: values.into(), ..Variables::default() }.expand(text)
@@ -224,29 +206,21 @@ mod tests {
             ("${host} $host ${unset:=}. ${again}", "upf.edge.example $host . ${host}"),
             (r"$${host} a\\b", r"${host} a\\b"),
             ("${unset:=a/b} ${host:-x} ${unset=${host:0:3}}", "a/b upf.edge.example upf"),
-            (
-                "${#host} ${host^} ${host^^} ${host: -7}",
-                "16 Upf.edge.example UPF.EDGE.EXAMPLE example",
-            ),
-            (
-                "${host#*.} ${host##*.} ${host%.*} ${host%%.*} ${host#x}",
-                "edge.example example upf.edge upf upf.edge.example",
-            ),
-            (
-                r"${host/./-} ${host//./\/} ${host/#upf/smf} ${host/%e/E}",
-                "upf-edge.example upf/edge/example smf.edge.example upf.edge.examplE",
-            ),
+            ("${#host} ${host: -7}", "16 example"),
+            ("${host^} ${host^^}", "Upf.edge.example UPF.EDGE.EXAMPLE"),
+            ("${host#*.} ${host##*.} ${host#x}", "edge.example example upf.edge.example"),
+            ("${host%.*} ${host%%.*}", "upf.edge upf"),
+            (r"${host/./-} ${host//./\/}", "upf-edge.example upf/edge/example"),
+            ("${host/#upf/smf} ${host/%e/E}", "smf.edge.example upf.edge.examplE"),
         ] {
             assert_eq!(expand(text).unwrap(), expected);
         }
         for unset in ["${unset}", "${#unset}", "${unset^^}", "${unset/a/b}", "${host:-${unset}}"] {
-            assert!(
-                expand(unset).unwrap_err().contains("the variable unset is not set"),
-                "{unset}"
-            );
+            let error = expand(unset).unwrap_err();
+            assert!(error.message().contains("the variable unset is not set"), "{unset}");
         }
-        for bad in ["${host", "${}", "${a.b}", "${host:?gone}", "${list[@]}"] {
-            assert!(expand(bad).unwrap_err().contains("$${"), "{bad}");
+        for invalid in ["${host", "${}", "${a.b}", "${host:?gone}", "${list[@]}"] {
+            assert!(expand(invalid).unwrap_err().message().contains("$${"), "{invalid}");
         }
     }
 

@@ -1,7 +1,7 @@
 //! `driftDetection`: what applying the release again would change.
 
-use farside_api::flux::{DriftDetection, DriftMode, Target, given};
-use farside_api::{LabelSelector, Object, ObjectRef};
+use farside_api::flux::{DriftDetection, DriftMode, Target, non_empty};
+use farside_api::{Error, LabelSelector, Object, ObjectRef, Result, permanent};
 use farside_cluster::helm_storage::Release;
 use farside_cluster::{Cluster, ClusterError};
 use farside_manifest::merge_values;
@@ -15,7 +15,7 @@ const OPT_OUT: &str = "helm.toolkit.fluxcd.io/driftDetection";
 const NEVER_DRIFT: [&str; 4] =
     ["/metadata/managedFields", "/metadata/resourceVersion", "/metadata/generation", "/status"];
 
-pub(super) struct Detector<'a> {
+pub(super) struct DriftDetector<'a> {
     mode: DriftMode,
     rules: Vec<(Matcher, &'a [String])>,
 }
@@ -28,24 +28,25 @@ struct Matcher {
 }
 
 impl Matcher {
-    fn of(target: &Target) -> Result<Self, String> {
+    fn new(target: &Target) -> Result<Self> {
         let pattern = |text| {
-            let text = given(text).unwrap_or(".*");
+            let text = non_empty(text).unwrap_or(".*");
             Regex::new(&format!("^(?:{text})$"))
-                .map_err(|_| format!("{text:?} is not a regular expression"))
+                .map_err(|_| permanent!("{text:?} is not a regular expression"))
         };
+        let selector = |text| non_empty(text).unwrap_or_default().parse().map_err(Error::permanent);
         let patterns =
             [&target.group, &target.version, &target.kind, &target.namespace, &target.name]
                 .map(pattern);
         Ok(Self {
             patterns: patterns.into_iter().collect::<Result<_, _>>()?,
-            labels: given(&target.label_selector).unwrap_or_default().parse()?,
-            annotations: given(&target.annotation_selector).unwrap_or_default().parse()?,
+            labels: selector(&target.label_selector)?,
+            annotations: selector(&target.annotation_selector)?,
         })
     }
 
     fn matches(&self, manifest: &Value) -> bool {
-        let ObjectRef { kind, namespace, name } = ObjectRef::of_manifest(manifest);
+        let ObjectRef { kind, namespace, name } = ObjectRef::from_manifest(manifest);
         let parts = [kind.group(), kind.version(), &kind.name, &namespace, &name];
         self.patterns.iter().zip(parts).all(|(pattern, part)| pattern.is_match(part))
             && self.labels.matches_by(|key| manifest["metadata"]["labels"][key].as_str())
@@ -53,19 +54,17 @@ impl Matcher {
     }
 }
 
-impl<'a> Detector<'a> {
-    pub fn of(spec: &'a DriftDetection) -> Result<Self, String> {
+impl<'a> DriftDetector<'a> {
+    pub fn new(spec: &'a DriftDetection) -> Result<Self> {
         let mut rules = Vec::new();
         for rule in &spec.ignore {
             if let Some(path) =
                 rule.paths.iter().find(|path| !path.is_empty() && !path.starts_with('/'))
             {
-                return Err(format!("{path:?} is not a JSON pointer; start it with a slash"));
+                return Err(permanent!("{path:?} is not a JSON pointer; start it with a slash"));
             }
-            rules.push((
-                Matcher::of(&rule.target.clone().unwrap_or_default())?,
-                rule.paths.as_slice(),
-            ));
+            let matcher = Matcher::new(&rule.target.clone().unwrap_or_default())?;
+            rules.push((matcher, rule.paths.as_slice()));
         }
         Ok(Self { mode: spec.mode, rules })
     }
@@ -73,29 +72,28 @@ impl<'a> Detector<'a> {
     /// `None` if the whole object may differ.
     fn ignored(&self, manifest: &Value) -> Option<Vec<&str>> {
         let rules = self.rules.iter().filter(|(matcher, _)| matcher.matches(manifest));
-        let paths: Vec<_> = rules
-            .flat_map(|(_, paths)| paths.iter().map(String::as_str))
-            .chain(NEVER_DRIFT)
-            .collect();
+        let paths = rules.flat_map(|(_, paths)| paths.iter().map(String::as_str));
+        let paths: Vec<_> = paths.chain(NEVER_DRIFT).collect();
         let opts_out = ["labels", "annotations"]
             .iter()
-            .any(|place| manifest["metadata"][place][OPT_OUT] == "disabled");
+            .any(|field| manifest["metadata"][field][OPT_OUT] == "disabled");
         (!opts_out && !paths.contains(&"")).then_some(paths)
     }
 
-    /// Names what differs, and no values. Unless the mode is `warn`, it has been put right.
-    pub async fn run(
+    /// Names what differs, and no values. Unless the mode is `warn`, it has been corrected.
+    pub async fn detect_and_correct(
         &self,
         cluster: &Cluster,
         release: &Release,
     ) -> Result<Vec<String>, ClusterError> {
-        let (at, mut found) = (release.snapshot(), Vec::new());
-        let annotations = json!({"meta.helm.sh/release-name": at.name, "meta.helm.sh/release-namespace": at.namespace});
-        let marks = json!({"metadata": {"labels": {"app.kubernetes.io/managed-by": "Helm"}, "annotations": annotations}});
+        let snapshot = release.snapshot();
+        let mut found = Vec::new();
+        let annotations = json!({"meta.helm.sh/release-name": snapshot.name, "meta.helm.sh/release-namespace": snapshot.namespace});
+        let ownership = json!({"metadata": {"labels": {"app.kubernetes.io/managed-by": "Helm"}, "annotations": annotations}});
         for mut manifest in release.manifests()? {
             let Some(ignored) = self.ignored(&manifest) else { continue };
-            merge_values(&mut manifest, marks.clone());
-            let name = ObjectRef::of_manifest(&manifest);
+            merge_values(&mut manifest, ownership.clone());
+            let name = ObjectRef::from_manifest(&manifest);
             let corrects = self.mode == DriftMode::Enabled;
             let Some(live) = cluster.get(&name).await? else {
                 // A Job that cleared itself away has run, and must not run again.
@@ -107,32 +105,27 @@ impl<'a> Detector<'a> {
                 }
                 continue;
             };
-            let changes = changes(&live, &cluster.rehearse(MANAGER, &manifest).await?, &ignored);
+            let changes =
+                changes(&live, &cluster.apply_dry_run(MANAGER, &manifest).await?, &ignored);
             let Some(first) = changes.first() else { continue };
             found.push(format!("{name} differs at {}", first.path()));
             if corrects {
-                let same = json!({"op": "test", "path": "/metadata/resourceVersion", "value": live.metadata.resource_version});
-                cluster
-                    .patch(
-                        MANAGER,
-                        &name,
-                        [same]
-                            .into_iter()
-                            .chain(changes.iter().map(|change| json!(change)))
-                            .collect(),
-                    )
-                    .await?;
+                let precondition = json!({"op": "test", "path": "/metadata/resourceVersion", "value": live.metadata.resource_version});
+                let patch =
+                    [precondition].into_iter().chain(changes.iter().map(|change| json!(change)));
+                cluster.json_patch(MANAGER, &name, patch.collect()).await?;
             }
         }
         Ok(found)
     }
 }
 
-fn changes(live: &Object, wanted: &Object, ignored: &[&str]) -> Vec<json_patch::PatchOperation> {
-    let (live, mut wanted) = (json!(live), json!(wanted));
+fn changes(live: &Object, desired: &Object, ignored: &[&str]) -> Vec<json_patch::PatchOperation> {
+    let live = json!(live);
+    let mut desired = json!(desired);
     // Taken over first, as a change higher up would carry them along.
     for path in ignored {
-        if let Some((slot, value)) = wanted.pointer_mut(path).zip(live.pointer(path)) {
+        if let Some((slot, value)) = desired.pointer_mut(path).zip(live.pointer(path)) {
             *slot = value.clone();
         }
     }
@@ -141,11 +134,8 @@ fn changes(live: &Object, wanted: &Object, ignored: &[&str]) -> Vec<json_patch::
             path.strip_prefix(start).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         })
     };
-    json_patch::diff(&live, &wanted)
-        .0
-        .into_iter()
-        .filter(|change| !is_ignored(change.path().as_str()))
-        .collect()
+    let changes = json_patch::diff(&live, &desired).0.into_iter();
+    changes.filter(|change| !is_ignored(change.path().as_str())).collect()
 }
 
 #[cfg(test)]
@@ -155,25 +145,21 @@ mod tests {
     #[test]
     fn a_rule_spares_only_its_paths_of_its_targets() {
         let object = |replicas: i64, image: &str| json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web", "labels": {"tier": "front"}, "generation": replicas}, "spec": {"replicas": replicas, "image": image}});
-        let (live, wanted) = (object(5, "b"), object(1, "a"));
+        let live = Object::from_value(object(5, "b")).unwrap();
+        let desired = Object::from_value(object(1, "a")).unwrap();
+        let target = json!({"kind": "Deploy.*", "labelSelector": "tier=front"});
         for (rule, expected) in [
             (json!({"paths": []}), "/spec/image /spec/replicas"),
             (json!({"paths": ["/spec/replicas"]}), "/spec/image"),
             (json!({"paths": ["/spec/rep"]}), "/spec/image /spec/replicas"),
-            (
-                json!({"paths": ["/spec"], "target": {"kind": "Deploy.*", "labelSelector": "tier=front"}}),
-                "",
-            ),
+            (json!({"paths": ["/spec"], "target": target}), ""),
             (json!({"paths": ["/spec"], "target": {"name": "we"}}), "/spec/image /spec/replicas"),
             (json!({"paths": [""]}), ""),
         ] {
             let spec = serde_json::from_value(json!({"ignore": [rule]})).unwrap();
-            let [live_object, wanted_object] =
-                [&live, &wanted].map(|value| Object::from_value(value.clone()).unwrap());
-            let found = Detector::of(&spec)
-                .unwrap()
-                .ignored(&wanted)
-                .map(|ignored| changes(&live_object, &wanted_object, &ignored));
+            let detector = DriftDetector::new(&spec).unwrap();
+            let found =
+                detector.ignored(&json!(desired)).map(|ignored| changes(&live, &desired, &ignored));
             let paths: Vec<_> =
                 found.iter().flatten().map(|change| change.path().as_str()).collect();
             assert_eq!(paths.join(" "), expected, "{rule}");

@@ -4,25 +4,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::flux::{
-    CrdPolicy, HelmReleaseSpec, Reason, ReleaseAction, ReleaseAddress, ServerSide,
+    CrdPolicy, HelmReleaseSpec, Reason, ReleaseAction, ReleaseAddress, ServerSideApply,
 };
-use farside_api::{GoDuration, ObjectRef};
+use farside_api::{GoDuration, ObjectRef, Result, permanent, transient, views};
 use farside_cluster::helm_storage::Release;
 use farside_cluster::{Cluster, ClusterError};
-use farside_manifest::{Integers, to_flow_yaml};
+use farside_fetch::local::{disk_error, temp_dir};
+use farside_manifest::{Integers, Redactor, to_flow_yaml};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::chart::Package;
+use super::chart::PackagedChart;
 use super::outage::is_outage;
-use super::post_render;
 use super::relay::{ClusterRelay, DatabaseRelay};
-use super::settings::{Settings, timeout};
-use super::sql::Database;
-use crate::halt::Halt;
-use crate::tool::{Tool, Tools, disk_error};
-use farside_manifest::Secrets;
+use super::settings::{ActionSettings, timeout};
+use super::sql::SqlStorage;
+use super::{namespaces, post_render};
+use crate::error::{ReconcileError, ReconcileResult, retryable, target_error};
+use crate::tool::{Tool, Tools};
 
-/// helm's own timeout is for each hook and each wait; ours is a net under all of them.
+/// helm's own timeout is for each hook and each wait; ours bounds the whole run.
 const TIMEOUTS_PER_RUN: u32 = 4;
 const MARGIN: Duration = Duration::from_secs(60);
 
@@ -33,39 +34,39 @@ pub(super) struct Helm<'a> {
     pub address: &'a ReleaseAddress,
     pub spec: &'a HelmReleaseSpec,
     /// Where the records are, if not in Secrets at the site.
-    pub database: Option<&'a Database>,
+    pub database: Option<&'a SqlStorage>,
 }
 
 /// An install or an upgrade.
-pub(super) struct Change<'a> {
+pub(super) struct ReleaseRequest<'a> {
     pub action: ReleaseAction,
-    pub package: &'a Package,
+    pub package: &'a PackagedChart,
     pub values: &'a Value,
     pub integers: &'a Integers,
     /// The revision that it follows.
-    pub over: Option<&'a Release>,
+    pub previous: Option<&'a Release>,
+}
+
+views! {
+    /// The hooks in a release's record.
+    struct RecordHooks { hooks: Vec<Hook> }
+    struct Hook { events: Vec<String> }
 }
 
 /// One run of helm.
-struct Run<'a> {
+#[derive(Default)]
+struct Command {
     tool: Tool,
-    verb: &'a str,
+    verb: &'static str,
     flags: Vec<String>,
-    files: Vec<(&'a str, Vec<u8>)>,
+    files: Vec<(&'static str, Vec<u8>)>,
     post_renderers: Vec<Value>,
     timeout: Duration,
 }
 
-impl<'a> Run<'a> {
-    fn new(tool: Tool, verb: &'a str, timeout: Duration) -> Self {
-        Self {
-            tool,
-            verb,
-            flags: Vec::new(),
-            files: Vec::new(),
-            post_renderers: Vec::new(),
-            timeout,
-        }
+impl Command {
+    fn new(tool: Tool, verb: &'static str, timeout: Duration) -> Self {
+        Self { tool, verb, timeout, ..Self::default() }
     }
 
     fn with(self, flag: impl ToString) -> Self {
@@ -77,7 +78,7 @@ impl<'a> Run<'a> {
         self
     }
 
-    fn with_chart(mut self, archive: &[u8], change: &Change) -> Self {
+    fn with_chart(mut self, archive: &[u8], change: &ReleaseRequest) -> Self {
         self.files = vec![
             ("chart.tgz", archive.into()),
             ("values.json", to_flow_yaml(change.values).into()),
@@ -88,37 +89,37 @@ impl<'a> Run<'a> {
     }
 
     /// As in Flux, conflicts on the server are always forced, and `force` matters only off it.
-    fn applying(self, choice: ServerSide, over: Option<&Release>, force: bool) -> Self {
-        let on_server = is_on_server(choice, over);
-        self.with(format!("--server-side={on_server}"))
-            .with_if(on_server, "--force-conflicts")
-            .with_if(force && !on_server, "--force-replace")
+    fn with_apply_mode(self, server_side: bool, force: bool) -> Self {
+        self.with(format!("--server-side={server_side}"))
+            .with_if(server_side, "--force-conflicts")
+            .with_if(force && !server_side, "--force-replace")
     }
 
-    fn waiting(self, waits: bool, for_jobs: bool) -> Self {
+    fn with_wait(self, waits: bool, for_jobs: bool) -> Self {
         self.with_if(waits, "--wait=watcher").with_if(waits && for_jobs, "--wait-for-jobs")
     }
 }
 
-fn is_on_server(choice: ServerSide, over: Option<&Release>) -> bool {
-    choice == ServerSide::Enabled
-        || (choice == ServerSide::Auto && over.is_some_and(Release::is_server_side))
+fn is_server_side(choice: ServerSideApply, previous: Option<&Release>) -> bool {
+    choice == ServerSideApply::Enabled
+        || (choice == ServerSideApply::Auto && previous.is_some_and(Release::is_server_side))
 }
 
-pub(super) fn storage_error(error: ClusterError) -> Halt {
-    Halt::at_target(Reason::StateError, "cannot use Helm's records", &error)
+pub(super) fn storage_error(error: ClusterError) -> ReconcileError {
+    target_error(Reason::StateError, "cannot use Helm's records", error)
 }
 
 impl Helm<'_> {
-    /// Fails if helm's complaint is about the way to the cluster.
-    pub fn rule_out_outage(&self, complaint: &str) -> Result<(), Halt> {
-        if !is_outage(complaint, &self.cluster.config().cluster_url.to_string()) {
+    /// Fails if helm's error is about the connection to the cluster.
+    pub fn check_reachable(&self, message: &str) -> ReconcileResult<()> {
+        if !is_outage(message, &self.cluster.config().cluster_url.to_string()) {
             return Ok(());
         }
-        let (cluster, cause) = (self.cluster.name().into(), complaint.into());
-        Err(Halt::failed(Reason::ClusterUnreachable, ClusterError::Unreachable { cluster, cause }))
+        let cluster = self.cluster.name().into();
+        let error = ClusterError::Unreachable { cluster, cause: message.into() };
+        Err(retryable(Reason::ClusterUnreachable, error))
     }
-    pub async fn latest(&self) -> Result<Option<Release>, Halt> {
+    pub async fn latest(&self) -> ReconcileResult<Option<Release>> {
         if let Some(database) = self.database {
             return database.latest(self.address).await;
         }
@@ -126,99 +127,103 @@ impl Helm<'_> {
         Release::read(self.cluster, storage_namespace, name).await.map_err(storage_error)
     }
 
-    pub async fn mark_failed(&self, release: &mut Release, why: &str) -> Result<(), Halt> {
+    pub async fn mark_failed(&self, release: &mut Release, message: &str) -> ReconcileResult<()> {
         match self.database {
-            Some(database) => database.mark_failed(release, why).await,
-            None => release.mark_failed(self.cluster, why).await.map_err(storage_error),
+            Some(database) => database.mark_failed(release, message).await,
+            None => release.mark_failed(self.cluster, message).await.map_err(storage_error),
+        }
+    }
+
+    /// An uninstall goes by the record alone, so the kept namespaces are taken out of that.
+    pub async fn disown_kept_namespaces(&self, release: &mut Release) -> ReconcileResult<()> {
+        let kept = namespaces::kept(self.cluster, release).await.map_err(storage_error)?;
+        match self.database {
+            _ if kept.is_empty() => Ok(()),
+            None => release.disown(self.cluster, &kept).await.map_err(storage_error),
+            Some(database) => {
+                release.remove_objects(&kept).map_err(storage_error)?;
+                database.mark_failed(release, "Being uninstalled").await
+            }
         }
     }
 
     /// helm has no policy for CRDs, so they are applied here. It still says which the chart has,
     /// as that depends on the subcharts that the values turn on.
-    pub async fn apply_crds(&self, change: &Change<'_>) -> Result<(), String> {
-        let Settings { crds: policy, timeout, .. } = Settings::of(self.spec, change.action);
-        let Some(archive) =
-            change.package.without_templates.as_ref().filter(|_| policy != CrdPolicy::Skip)
-        else {
-            return Ok(());
-        };
-        let run = Run::new(Tool::Helm, "template", timeout).with_chart(archive, change);
-        let output = self
-            .run(
-                run.with("--include-crds")
-                    .with("--dry-run=server")
-                    .with("--skip-schema-validation")
-                    .with("--take-ownership"),
-            )
-            .await?;
+    pub async fn apply_crds(&self, change: &ReleaseRequest<'_>) -> Result<()> {
+        let ActionSettings { crds, timeout, .. } = ActionSettings::new(self.spec, change.action);
+        let archive = change.package.without_templates.as_ref();
+        let Some(archive) = archive.filter(|_| crds != CrdPolicy::Skip) else { return Ok(()) };
+        let run = Command::new(Tool::Helm, "template", timeout).with_chart(archive, change);
+        let run = run.with("--include-crds").with("--dry-run=server");
+        let output =
+            self.run(run.with("--skip-schema-validation").with("--take-ownership")).await?;
         let manifests = farside_manifest::parse_rendered(&output)
-            .map_err(|error| format!("its CRDs: {error}"))?;
+            .map_err(|error| permanent!("its CRDs: {error}"))?;
         for manifest in manifests.iter().filter(|manifest| manifest["kind"].is_string()) {
-            let name = ObjectRef::of_manifest(manifest);
+            let name = ObjectRef::from_manifest(manifest);
             let apply = async {
-                if policy == CrdPolicy::CreateReplace || self.cluster.get(&name).await?.is_none() {
+                if crds == CrdPolicy::CreateReplace || self.cluster.get(&name).await?.is_none() {
                     let mut manifest = manifest.clone();
                     manifest.as_object_mut().map(|fields| fields.remove("status"));
                     self.cluster.apply("helm", &manifest).await?;
                 }
                 self.cluster.await_crd(manifest).await
             };
-            apply.await.map_err(|error| format!("cannot apply {name}: {error}"))?;
+            apply.await.map_err(|error| transient!("cannot apply {name}: {error}"))?;
         }
         Ok(())
     }
 
     /// The record that the change would store.
-    pub async fn render(&self, change: &Change<'_>) -> Result<Value, String> {
-        let output = self
-            .run(self.change(change, Tool::Helm).with("--dry-run=server").with("--output=json"))
-            .await?;
-        serde_json::from_slice(&output).map_err(|_| "helm's output is not JSON".into())
+    pub async fn render(&self, change: &ReleaseRequest<'_>) -> Result<Value> {
+        let run = self.change(change, Tool::Helm).with("--dry-run=server").with("--output=json");
+        let output = self.run(run).await?;
+        serde_json::from_slice(&output).map_err(|_| transient!("helm's output is not JSON"))
     }
 
     /// Renders the change, spares the namespaces that it takes over, and tells whether it has hooks
     /// that run once it is healthy.
-    pub async fn rehearse(&self, change: &Change<'_>) -> Result<bool, String> {
+    pub async fn dry_run(&self, change: &ReleaseRequest<'_>) -> Result<bool> {
         let release = self.render(change).await?;
-        if change.package.mentions.namespaces {
-            let rendered = Release::of_record(release.clone());
-            self.keep_foreign_namespaces(&rendered).await.map_err(|error| error.to_string())?;
+        if change.package.hints.namespaces {
+            let rendered = Release::from_record(release.clone());
+            namespaces::keep_foreign(self.cluster, self.address, &rendered).await?;
         }
         let event =
             if change.action == ReleaseAction::Install { "post-install" } else { "post-upgrade" };
-        let hooks = release["hooks"].as_array().into_iter().flatten();
-        Ok(hooks
-            .flat_map(|hook| hook["events"].as_array().into_iter().flatten())
-            .any(|found| found == event))
+        let RecordHooks { hooks } = RecordHooks::deserialize(&release).unwrap_or_default();
+        Ok(hooks.iter().flat_map(|hook| &hook.events).any(|found| found == event))
     }
 
     /// helm itself waits for health only where hooks must follow it.
-    pub async fn apply(&self, change: &Change<'_>, has_post_hooks: bool) -> Result<(), String> {
-        let tool = if change.package.mentions.hooks { Tool::HelmWithHooks } else { Tool::Helm };
-        let settings = Settings::of(self.spec, change.action);
+    pub async fn apply(&self, change: &ReleaseRequest<'_>, has_post_hooks: bool) -> Result<()> {
+        let tool = if change.package.hints.hooks { Tool::HelmWithHooks } else { Tool::Helm };
+        let settings = ActionSettings::new(self.spec, change.action);
         let waits = has_post_hooks && settings.runs_hooks && settings.waits;
-        self.run(self.change(change, tool).waiting(waits, settings.waits_for_jobs)).await.map(drop)
+        self.run(self.change(change, tool).with_wait(waits, settings.waits_for_jobs))
+            .await
+            .map(drop)
     }
 
-    fn change(&self, change: &Change<'_>, tool: Tool) -> Run<'static> {
-        let (settings, upgrade) = (Settings::of(self.spec, change.action), &self.spec.upgrade);
+    fn change(&self, change: &ReleaseRequest<'_>, tool: Tool) -> Command {
+        let settings = ActionSettings::new(self.spec, change.action);
+        let upgrade = &self.spec.upgrade;
         let is_install = change.action == ReleaseAction::Install;
-        let run = Run::new(tool, if is_install { "install" } else { "upgrade" }, settings.timeout);
-        Run { post_renderers: post_render::steps(self.spec), ..run }
+        let verb = if is_install { "install" } else { "upgrade" };
+        let server_side = is_server_side(settings.server_side, change.previous);
+        let post_renderers = post_render::steps(self.spec);
+        Command { post_renderers, ..Command::new(tool, verb, settings.timeout) }
             .with_chart(&change.package.archive, change)
-            .applying(settings.server_side, change.over, !is_install && upgrade.force)
+            .with_apply_mode(server_side, !is_install && upgrade.force)
             .with("--skip-crds")
             .with_if(!settings.runs_hooks, "--no-hooks")
             .with_if(!settings.checks_schema, "--skip-schema-validation")
             // A server-side apply is checked by the server. helm would fetch each API group's
             // schema over the site's link, only to learn that.
-            .with_if(
-                !settings.checks_open_api || is_on_server(settings.server_side, change.over),
-                "--disable-openapi-validation",
-            )
+            .with_if(!settings.checks_open_api || server_side, "--disable-openapi-validation")
             .with_if(settings.takes_ownership, "--take-ownership")
             .with_if(is_install && self.spec.install.create_namespace, "--create-namespace")
-            .with_if(is_install && change.over.is_some(), "--replace")
+            .with_if(is_install && change.previous.is_some(), "--replace")
             // Without this, an upgrade to no values keeps the old ones.
             .with_if(!is_install, "--reset-values")
             .with_if(!is_install && upgrade.cleanup_on_fail, "--cleanup-on-fail")
@@ -229,51 +234,53 @@ impl Helm<'_> {
         format!("--history-max={}", self.spec.max_history.unwrap_or(5))
     }
 
-    pub async fn rollback(&self, revision: i64, over: Option<&Release>) -> Result<(), String> {
-        let own = &self.spec.rollback;
-        let run = Run::new(Tool::HelmWithHooks, "rollback", timeout(self.spec, own.timeout))
-            .with(revision)
-            .with(self.history_limit())
-            .applying(own.server_side_apply, over, own.force)
-            .waiting(!own.disable_wait, !own.disable_wait_for_jobs)
-            .with_if(own.disable_hooks, "--no-hooks")
-            .with_if(own.cleanup_on_fail, "--cleanup-on-fail");
+    pub async fn rollback(&self, revision: i64, previous: Option<&Release>) -> Result<()> {
+        let options = &self.spec.rollback;
+        let run =
+            Command::new(Tool::HelmWithHooks, "rollback", timeout(self.spec, options.timeout))
+                .with(revision)
+                .with(self.history_limit())
+                .with_apply_mode(is_server_side(options.server_side_apply, previous), options.force)
+                .with_wait(!options.disable_wait, !options.disable_wait_for_jobs)
+                .with_if(options.disable_hooks, "--no-hooks")
+                .with_if(options.cleanup_on_fail, "--cleanup-on-fail");
         self.run(run).await.map(drop)
     }
 
-    pub async fn uninstall(&self) -> Result<(), String> {
-        let own = &self.spec.uninstall;
-        let run = Run::new(Tool::HelmWithHooks, "uninstall", timeout(self.spec, own.timeout))
-            .with("--ignore-not-found")
-            .with(format!("--cascade={:?}", own.deletion_propagation).to_lowercase())
-            .waiting(!own.disable_wait, false)
-            .with_if(own.disable_hooks, "--no-hooks")
-            .with_if(own.keep_history, "--keep-history");
+    pub async fn uninstall(&self) -> Result<()> {
+        let options = &self.spec.uninstall;
+        let run =
+            Command::new(Tool::HelmWithHooks, "uninstall", timeout(self.spec, options.timeout))
+                .with("--ignore-not-found")
+                .with(format!("--cascade={:?}", options.deletion_propagation).to_lowercase())
+                .with_wait(!options.disable_wait, false)
+                .with_if(options.disable_hooks, "--no-hooks")
+                .with_if(options.keep_history, "--keep-history");
         self.run(run).await.map(drop)
     }
 
-    pub async fn test(&self) -> Result<(), String> {
+    pub async fn test(&self) -> Result<()> {
         let mut run =
-            Run::new(Tool::HelmWithHooks, "test", timeout(self.spec, self.spec.test.timeout));
+            Command::new(Tool::HelmWithHooks, "test", timeout(self.spec, self.spec.test.timeout));
         for filter in &self.spec.test.filters {
-            run = run.with(format!(
-                "--filter={}name={}",
-                if filter.exclude { "!" } else { "" },
-                filter.name
-            ));
+            let not = if filter.exclude { "!" } else { "" };
+            run = run.with(format!("--filter={not}name={}", filter.name));
         }
         self.run(run).await.map(drop)
     }
 
-    async fn run(&self, mut run: Run<'_>) -> Result<Vec<u8>, String> {
-        // The turn comes first, so that a long queue holds no ports and no copies of charts.
-        let (turn, folder) = (self.tools.turn(run.tool).await, self.tools.folder()?);
+    async fn run(&self, mut run: Command) -> Result<Vec<u8>> {
+        // The permit comes first, so that a long queue holds no ports and no copies of charts.
+        let permit = self.tools.acquire(run.tool).await;
+        let folder = temp_dir(&self.tools.scratch)?;
         let relay = ClusterRelay::start(self.cluster, self.address.clone()).await?;
-        let (mut to_database, mut hidden, mut settings) = (None, Secrets::default(), Vec::new());
+        let mut database_relay = None;
+        let mut redactor = Redactor::default();
+        let mut settings = Vec::new();
         if let Some(database) = self.database {
-            let relay = to_database.insert(DatabaseRelay::start(database.server.clone()).await?);
-            settings.extend(database.helm_settings(relay.address));
-            hidden.note(&database.password.as_str().into());
+            let relay = database_relay.insert(DatabaseRelay::start(database.server.clone()).await?);
+            settings.extend(database.helm_env(relay.address));
+            redactor.add_secret(&database.password.as_str().into());
         }
         run.files.push(("kubeconfig", relay.kubeconfig().to_string().into()));
         for (name, content) in &run.files {
@@ -284,25 +291,26 @@ impl Helm<'_> {
                 .map_err(disk_error)?;
             run = run.with(format!("--post-renderer={}", post_render::PLUGIN));
         }
-        let mut arguments =
-            vec![run.verb.into(), self.address.name.clone(), "--kubeconfig=kubeconfig".into()];
-        arguments.extend([
+        let mut arguments = vec![
+            run.verb.into(),
+            self.address.name.clone(),
+            "--kubeconfig=kubeconfig".into(),
             format!("--namespace={}", self.address.namespace),
             format!("--timeout={}", GoDuration(run.timeout)),
-        ]);
+        ];
         arguments.extend(run.flags);
         let limit = run.timeout * TIMEOUTS_PER_RUN + MARGIN;
-        let outcome = turn.run(folder.path(), &arguments, &settings, limit).await;
-        let of_renderer = post_render::complaint(folder.path());
+        let outcome = permit.run(folder.path(), &arguments, &settings, limit).await;
+        let renderer_error = post_render::read_error(folder.path());
         // helm leaves a cache of many files, and the next chart need not wait for those to go.
         tokio::task::spawn_blocking(move || drop(folder));
-        outcome.map_err(|complaint| {
-            let complaint = of_renderer.unwrap_or(complaint);
-            let complaint = complaint
-                .trim_start_matches("INSTALLATION FAILED: ")
-                .trim_start_matches("UPGRADE FAILED: ");
-            let complaint = relay.readdressed(complaint);
-            hidden.redact(&to_database.and_then(|own| own.explain(&complaint)).unwrap_or(complaint))
+        outcome.map_err(|error| {
+            renderer_error.unwrap_or(error).map_message(|message| {
+                let message = message.trim_start_matches("INSTALLATION FAILED: ");
+                let message = relay.restore_address(message.trim_start_matches("UPGRADE FAILED: "));
+                let explained = database_relay.and_then(|relay| relay.explain(&message));
+                redactor.redact(&explained.unwrap_or(message))
+            })
         })
     }
 }

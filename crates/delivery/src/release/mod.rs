@@ -1,6 +1,9 @@
-//! HelmRelease: gathers what is wanted, and runs a round when that changes or the interval is up.
+//! HelmRelease: resolves the chart and values, and releases when they change or the interval is up.
 
+mod action_status;
+mod atomic_release;
 mod chart;
+mod debounce;
 mod drift;
 mod helm;
 mod history;
@@ -9,262 +12,233 @@ mod outage;
 mod plan;
 mod post_render;
 mod preview;
-mod quiet;
 mod relay;
-mod round;
 mod settings;
 mod sql;
-mod terms;
 mod values;
 
 use std::time::Duration;
 
 use farside_api::flux::{
     FORCE_AT, HelmReleaseSpec, HelmReleaseStatus, REQUESTED_AT, RESET_AT, Reason, ReleaseAddress,
-    ReleaseState, given,
+    ReleaseState, non_empty,
 };
 use farside_api::{Kind, kinds};
 use farside_cluster::helm_storage::record_name;
 use tokio::time::Instant;
 
-use self::chart::{Choice, Known};
-use self::drift::Detector;
+use self::atomic_release::{AtomicRelease, PendingRevision};
+use self::chart::{CachedResolution, ResolvedChart};
+use self::drift::DriftDetector;
 use self::helm::Helm;
 pub use self::post_render::post_render;
 pub use self::preview::preview;
-use self::round::{Awaited, Round};
-use self::settings::retry_pause;
-use self::sql::Database;
+use self::settings::retry_interval;
+use self::sql::SqlStorage;
 use self::values::Values;
+use crate::controller::FluxReconciler;
 use crate::dependencies;
-use crate::driver::{Delivery, Outcome};
-use crate::halt::Halt;
-use crate::target::Delivered;
+use crate::error::{Outcome, ReconcileResult, invalid_spec, retryable};
+use crate::target::DeliveryLocation;
 
-type Pass<'a> = crate::pass::Pass<'a, HelmReleaseStatus>;
+type Context<'a> = crate::context::Context<'a, HelmReleaseStatus>;
 
 #[derive(Default)]
-pub(crate) struct HelmRelease {
-    chart: Option<Known>,
-    awaited: Option<Awaited>,
+pub(crate) struct HelmReleaseReconciler {
+    chart: Option<CachedResolution>,
+    pending: Option<PendingRevision>,
     /// The change that is waiting to be complete, and since when.
     change: Option<(String, Instant)>,
 }
 
-impl Delivery for HelmRelease {
+impl FluxReconciler for HelmReleaseReconciler {
     type Spec = HelmReleaseSpec;
     type Status = HelmReleaseStatus;
     const KIND: Kind = kinds::HELM_RELEASE;
     const HAS_FINALIZER: bool = true;
 
     fn interval(spec: &Self::Spec) -> Duration {
-        let own = spec.interval.map_or(Duration::from_secs(600), |interval| interval.0);
-        let of_chart = spec
-            .chart
-            .as_ref()
-            .and_then(|chart| chart.spec.interval)
-            .filter(|interval| !interval.0.is_zero());
-        of_chart.map_or(own, |interval| interval.0.min(own))
+        let interval = spec.interval.map_or(Duration::from_secs(600), |interval| interval.0);
+        let chart_interval = spec.chart.as_ref().and_then(|chart| chart.spec.interval);
+        let chart_interval = chart_interval.filter(|interval| !interval.0.is_zero());
+        chart_interval.map_or(interval, |chart| chart.0.min(interval))
     }
 
     fn retry_interval(spec: &Self::Spec) -> Option<Duration> {
-        [spec.install.strategy, spec.upgrade.strategy].into_iter().filter_map(retry_pause).min()
+        [spec.install.strategy, spec.upgrade.strategy].into_iter().filter_map(retry_interval).min()
     }
 
-    async fn deliver(&mut self, pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
-        let address = spec.address(&pass.object.reference());
+    async fn reconcile(&mut self, ctx: &mut Context<'_>, spec: &Self::Spec) -> ReconcileResult {
+        let address = spec.address(&ctx.object.object_ref());
         check_names(&address)?;
-        pass.health_rules()?;
-        let invalid = |why| Halt::Stalled(Reason::InvalidSpec, why);
-        let drift = Detector::of(&spec.drift_detection)
-            .map_err(|why| invalid(format!("spec.driftDetection.ignore: {why}")))?;
-        let database = Database::of(pass).await?;
+        ctx.health_rules()?;
+        let drift = DriftDetector::new(&spec.drift_detection)
+            .map_err(|error| invalid_spec(error.context("spec.driftDetection.ignore")))?;
+        let database = SqlStorage::from_annotation(ctx).await?;
         if database.is_some()
-            && given(&spec.storage_namespace).is_some_and(|named| named != address.namespace)
+            && non_empty(&spec.storage_namespace)
+                .is_some_and(|namespace| namespace != address.namespace)
         {
-            return Err(invalid("in a database, records lie under the release's own namespace; remove spec.storageNamespace".into()));
+            let message = "in a database, records lie under the release's own namespace; remove spec.storageNamespace";
+            return Err(invalid_spec(message));
         }
-        let chart = Choice::of(pass, spec, Self::interval(spec), &mut self.chart).await?;
-        let values = Values::of(pass, spec).await?;
-        let begins = pass.begins((
-            &chart.version,
-            values.digest(),
-            database.as_ref().map(|database| &database.secret_version),
-        ));
-        if begins {
-            self.awaited = None;
+        let chart =
+            ResolvedChart::resolve(ctx, spec, Self::interval(spec), &mut self.chart).await?;
+        let values = Values::load(ctx, spec).await?;
+        let secret_version = database.as_ref().map(|database| &database.secret_version);
+        let attempt = Attempt {
+            generation: Some(ctx.object.generation()),
+            revision: Some(chart.version.clone()),
+            config_digest: Some(values.digest()),
+        };
+        let is_due = ctx.start_if_due((&attempt, secret_version));
+        if is_due {
+            self.pending = None;
             if database.is_some() {
-                sql::check_alone(pass, &address).await?;
+                sql::check_name_is_unique(ctx, &address).await?;
             }
-            let is_change = attempt(pass, &chart, &values) != last_attempt(&pass.status);
-            if is_change && !pass.status.history.is_empty() {
-                quiet::wait(
-                    pass,
-                    spec,
-                    format!("{:?}", attempt(pass, &chart, &values)),
-                    &mut self.change,
-                )
-                .await?;
+            let is_change = attempt != Attempt::from_status(&ctx.status);
+            if is_change && !ctx.status.history.is_empty() {
+                debounce::wait(ctx, spec, format!("{attempt:?}"), &mut self.change).await?;
             }
-            dependencies::check(pass, is_change, |_| None).await?;
-        } else if self.awaited.is_none() {
+            dependencies::check(ctx, is_change, |_| None).await?;
+        } else if self.pending.is_none() {
             return Ok(Outcome::Idle);
         }
-        let site = pass.target(Reason::RESTClientError).await?;
-        let helm = Helm {
-            tools: &pass.tools(),
-            cluster: site.cluster(),
-            address: &address,
-            spec,
-            database: database.as_ref(),
-        };
+        let site = &ctx.target_cluster(Reason::RESTClientError).await?;
+        let tools = &ctx.tools();
+        let database = database.as_ref();
+        let helm = Helm { tools, cluster: site.cluster(), address: &address, spec, database };
         let mut is_forced = false;
-        if begins {
-            leave_old_cluster(pass, &helm).await?;
-            if let Some(old) = pass.status.address().filter(|old| *old != address) {
-                uninstall(pass, &Helm { address: &old, ..helm }).await?;
+        if is_due {
+            clean_up_old_cluster(ctx, &helm).await?;
+            if let Some(old) = ctx.status.address().filter(|old| *old != address) {
+                uninstall(ctx, &Helm { address: &old, ..helm }).await?;
             }
-            is_forced = note_attempt(pass, &chart, &values);
-            pass.status.storage_namespace = Some(address.storage_namespace.clone());
+            is_forced = record_attempt(ctx, attempt, &values);
+            ctx.status.storage_namespace = Some(address.storage_namespace.clone());
         }
-        let round =
-            Round { pass, helm, site: &site, chart: &chart, values: &values, drift, is_forced };
-        round.run(&mut self.awaited).await
+
+        let release =
+            AtomicRelease { ctx, helm, site, chart: &chart, values: &values, drift, is_forced };
+        release.run(&mut self.pending).await
     }
 
-    fn has_delivered(status: &Self::Status) -> bool {
-        status.address().is_some()
-    }
-
-    async fn withdraw(pass: &mut Pass<'_>, spec: &Self::Spec) -> Result<Outcome, Halt> {
-        let Some(address) = pass.status.address() else { return Ok(Outcome::Done) };
-        let Some(access) = pass.access_for_deletion().await? else {
-            pass.leave_behind("that Secret is gone").await;
-            return Ok(Outcome::Done);
-        };
-        let cluster = pass.target_by(&access, Reason::RESTClientError).await?.cluster().clone();
-        let database = Database::of(pass).await?;
-        if !pass.begins("withdraw") {
+    async fn finalize(ctx: &mut Context<'_>, spec: &Self::Spec) -> ReconcileResult {
+        let Some(address) = ctx.status.address() else { return Ok(Outcome::Done) };
+        let Some(site) = ctx.cluster_for_deletion().await? else { return Ok(Outcome::Done) };
+        let database = SqlStorage::from_annotation(ctx).await?;
+        if !ctx.start_if_due("finalize") {
             return Ok(Outcome::Idle);
         }
-        uninstall(
-            pass,
-            &Helm {
-                tools: &pass.tools(),
-                cluster: &cluster,
-                address: &address,
-                spec,
-                database: database.as_ref(),
-            },
-        )
-        .await?;
+        let tools = &ctx.tools();
+        let database = database.as_ref();
+        let helm = Helm { tools, cluster: site.cluster(), address: &address, spec, database };
+        uninstall(ctx, &helm).await?;
         Ok(Outcome::Done)
     }
 }
 
-async fn uninstall(pass: &mut Pass<'_>, helm: &Helm<'_>) -> Result<(), Halt> {
+async fn uninstall(ctx: &mut Context<'_>, helm: &Helm<'_>) -> ReconcileResult<()> {
     let name = &helm.address.name;
     let is_kept = |state| state == ReleaseState::Uninstalled && helm.spec.uninstall.keep_history;
     if let Some(mut latest) = helm.latest().await?.filter(|latest| !is_kept(latest.state())) {
         helm.disown_kept_namespaces(&mut latest).await?;
-        let failed =
-            |why| Halt::Failed(Reason::UninstallFailed, format!("cannot uninstall {name}: {why}"));
-        helm.uninstall()
-            .await
-            .map_err(|why| helm.rule_out_outage(&why).err().unwrap_or_else(|| failed(why)))?;
+        if let Err(error) = helm.uninstall().await {
+            helm.check_reachable(error.message())?;
+            let message = format!("cannot uninstall {name}: {error}");
+            return Err(retryable(Reason::UninstallFailed, message));
+        }
     }
-    pass.status.history.clear();
+    ctx.status.history.clear();
     Ok(())
 }
 
 /// After a change of `kubeConfig`, uninstalls the release from the cluster that it was on.
-async fn leave_old_cluster(pass: &mut Pass<'_>, helm: &Helm<'_>) -> Result<(), Halt> {
-    if let Some(address) = pass.status.address() {
-        let revision = pass
-            .status
-            .history
-            .iter()
-            .find(|entry| !entry.status.is_pending())
-            .or(pass.status.history.first());
+async fn clean_up_old_cluster(ctx: &mut Context<'_>, helm: &Helm<'_>) -> ReconcileResult<()> {
+    if let Some(address) = ctx.status.address() {
+        let history = &ctx.status.history;
+        let revision = history.iter().find(|entry| !entry.status.is_pending()).or(history.first());
+        let record = revision.map(|revision| record_name(&address.storage_namespace, revision));
         let objects = match helm.database {
-            Some(_) => pass.status.inventory.clone().unwrap_or_default().objects(),
-            None => Vec::from_iter(
-                revision.map(|revision| record_name(&address.storage_namespace, revision)),
-            ),
+            Some(_) => ctx.status.inventory.clone().unwrap_or_default().objects(),
+            None => Vec::from_iter(record),
         };
-        match pass.locate(helm.cluster, &objects).await? {
-            Delivered::Here => {}
-            Delivered::Nowhere => pass.status.history.clear(),
-            Delivered::On(old) => {
-                uninstall(pass, &Helm { cluster: &old, address: &address, ..*helm }).await?
+        match ctx.locate_delivered(helm.cluster, &objects).await? {
+            DeliveryLocation::Here => {}
+            DeliveryLocation::Nowhere => ctx.status.history.clear(),
+            DeliveryLocation::On(old) => {
+                uninstall(ctx, &Helm { cluster: &old, address: &address, ..*helm }).await?
             }
-            Delivered::OutOfReach(why) => {
-                pass.leave_behind(&why).await;
-                pass.status.history.clear();
+            DeliveryLocation::Unreachable(cause) => {
+                ctx.report_orphaned(&cause).await;
+                ctx.status.history.clear();
             }
         }
     }
-    pass.status.delivered_to = Some(pass.delivered_to(helm.cluster));
+    ctx.status.delivered_to = Some(ctx.delivered_to(helm.cluster));
     Ok(())
 }
 
 /// These go into helm's arguments, label selectors and request paths.
-fn check_names(address: &ReleaseAddress) -> Result<(), Halt> {
+fn check_names(address: &ReleaseAddress) -> ReconcileResult<()> {
     for (field, name) in [
         ("releaseName", &address.name),
         ("targetNamespace", &address.namespace),
         ("storageNamespace", &address.storage_namespace),
     ] {
-        if !name.split('.').all(farside_api::is_label) {
+        if !name.split('.').all(farside_api::is_dns_label) {
             let message = format!(
                 "spec.{field}: {name:?} is not a valid name; use lower-case letters, digits and inner dashes"
             );
-            return Err(Halt::Stalled(Reason::InvalidSpec, message));
+            return Err(invalid_spec(message));
         }
     }
     Ok(())
 }
 
-/// A generation, a chart's version, and a digest of values.
-type Attempt = (Option<i64>, Option<String>, Option<String>);
-
-fn attempt(pass: &Pass<'_>, chart: &Choice, values: &Values) -> Attempt {
-    (Some(pass.object.generation()), Some(chart.version.clone()), Some(values.digest()))
+/// What `status.lastAttempted…` records.
+#[derive(Debug, PartialEq)]
+struct Attempt {
+    generation: Option<i64>,
+    revision: Option<String>,
+    config_digest: Option<String>,
 }
 
-fn last_attempt(status: &HelmReleaseStatus) -> Attempt {
-    (
-        status.last_attempted_generation,
-        status.last_attempted_revision.clone(),
-        status.last_attempted_config_digest.clone(),
-    )
+impl Attempt {
+    fn from_status(status: &HelmReleaseStatus) -> Self {
+        Self {
+            generation: status.last_attempted_generation,
+            revision: status.last_attempted_revision.clone(),
+            config_digest: status.last_attempted_config_digest.clone(),
+        }
+    }
 }
 
 /// Records what is being tried, and starts the count of failures anew if that is new or a reset
 /// is asked for. Tells whether an upgrade is forced.
-fn note_attempt(pass: &mut Pass<'_>, chart: &Choice, values: &Values) -> bool {
-    let attempt = attempt(pass, chart, values);
-    let earlier = last_attempt(&pass.status);
-    let is_hidden_change =
-        values.integers.any_inexact() && earlier.2.is_some() && earlier.2 != attempt.2;
-    let (object, status) = (&pass.object, &mut pass.status);
+fn record_attempt(ctx: &mut Context<'_>, attempt: Attempt, values: &Values) -> bool {
+    let earlier = Attempt::from_status(&ctx.status);
+    let is_hidden_change = values.integers.any_inexact()
+        && earlier.config_digest.is_some()
+        && earlier.config_digest != attempt.config_digest;
+    let object = &ctx.object;
+    let status = &mut ctx.status;
     // Either counts only when it equals requestedAt, and only once.
-    let is_asked = |annotation, handled: &mut Option<String>| {
-        let asked = object.annotation(annotation).map(String::from);
-        let is_new = asked.is_some()
-            && asked != *handled
-            && asked.as_deref() == object.annotation(REQUESTED_AT);
-        *handled = asked.or(handled.take());
+    let is_requested = |annotation, handled: &mut Option<String>| {
+        let request = object.annotation(annotation).map(String::from);
+        let is_new = request.is_some()
+            && request != *handled
+            && request.as_deref() == object.annotation(REQUESTED_AT);
+        *handled = request.or(handled.take());
         is_new
     };
-    let is_reset = is_asked(RESET_AT, &mut status.last_handled_reset_at);
+    let is_reset = is_requested(RESET_AT, &mut status.last_handled_reset_at);
     if is_reset || attempt != earlier {
         (status.failures, status.install_failures, status.upgrade_failures) = (0, 0, 0);
     }
-    (
-        status.last_attempted_generation,
-        status.last_attempted_revision,
-        status.last_attempted_config_digest,
-    ) = attempt;
-    is_asked(FORCE_AT, &mut status.last_handled_force_at) || is_hidden_change
+    status.last_attempted_generation = attempt.generation;
+    status.last_attempted_revision = attempt.revision;
+    status.last_attempted_config_digest = attempt.config_digest;
+    is_requested(FORCE_AT, &mut status.last_handled_force_at) || is_hidden_change
 }

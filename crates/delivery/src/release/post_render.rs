@@ -16,15 +16,11 @@ const INPUT: &str = "rendered.yaml";
 /// One kustomization for each step. None names a file but its input.
 pub(super) fn steps(spec: &HelmReleaseSpec) -> Vec<Value> {
     let mut steps: Vec<_> = (spec.post_renderers.iter().map(|renderer| &renderer.kustomize))
-        .map(|own| json!({"patches": all_patches(&own.patches, &own.patches_strategic_merge, &own.patches_json6902), "images": own.images}))
+        .map(|kustomize| json!({"patches": all_patches(&kustomize.patches, &kustomize.patches_strategic_merge, &kustomize.patches_json6902), "images": kustomize.images}))
         .collect();
     let common = &spec.common_metadata;
     if !common.labels.is_empty() || !common.annotations.is_empty() {
-        let mut metadata = json!(common);
-        metadata
-            .as_object_mut()
-            .into_iter()
-            .for_each(|parts| parts.retain(|_, part| *part != json!({})));
+        let mut metadata = json!(common.to_object_meta());
         metadata["name"] = "any".into();
         let patch = json!({"apiVersion": "v1", "kind": "Any", "metadata": metadata});
         steps.push(json!({"patches": [{"patch": patch.to_string(), "target": {"name": ".*"}}]}));
@@ -59,9 +55,9 @@ pub(super) fn install(home: &Path, kustomize: &Path, steps: &[Value]) -> std::io
 }
 
 /// Why the plugin failed, which helm does not pass on.
-pub(super) fn complaint(home: &Path) -> Option<String> {
+pub(super) fn read_error(home: &Path) -> Option<farside_api::Error> {
     let errors = std::fs::read_to_string(home.join(ERRORS)).ok()?;
-    Some(format!("spec.postRenderers: {}", crate::tool::complaint(&errors)?))
+    Some(crate::tool::error_in(&errors)?.context("spec.postRenderers"))
 }
 
 /// The plugin itself: passes standard input through each step.
@@ -71,13 +67,9 @@ pub fn post_render() -> std::io::Result<()> {
     let folders = (0..).map(|index| Path::new(STEPS).join(format!("{index}")));
     for folder in folders.take_while(|folder| folder.is_dir()) {
         std::fs::write(folder.join(INPUT), &manifests)?;
-        let mut kustomize = farside_artifacts::tied_command("./kustomize");
-        let built = kustomize
-            .arg("build")
-            .arg(&folder)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .output()?;
+        let mut kustomize = farside_artifacts::child_command("./kustomize");
+        kustomize.arg("build").arg(&folder);
+        let built = kustomize.stdout(Stdio::piped()).stderr(Stdio::piped()).output()?;
         if !built.status.success() {
             std::fs::write(ERRORS, built.stderr)?;
             return Err(std::io::Error::other("kustomize failed"));

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use farside_api::GoDuration;
 use farside_api::flux::{
-    CrdPolicy, HelmReleaseSpec, ReleaseAction, ServerSide, Strategy, StrategyName,
+    CrdPolicy, HelmReleaseSpec, ReleaseAction, ServerSideApply, Strategy, StrategyName,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Of an install or an upgrade.
-pub(super) struct Settings {
+pub(super) struct ActionSettings {
     pub timeout: Duration,
     pub waits: bool,
     pub waits_for_jobs: bool,
@@ -19,14 +19,14 @@ pub(super) struct Settings {
     pub checks_open_api: bool,
     pub takes_ownership: bool,
     pub crds: CrdPolicy,
-    pub server_side: ServerSide,
+    pub server_side: ServerSideApply,
     pub ignores_tests: bool,
 }
 
 /// The two types share their fields' names, and nothing else.
 macro_rules! settings {
     ($spec:ident, $action:expr, $crds:expr, $server_side:expr) => {
-        Settings {
+        ActionSettings {
             timeout: timeout($spec, $action.timeout),
             waits: !$action.disable_wait,
             waits_for_jobs: !$action.disable_wait_for_jobs,
@@ -44,29 +44,30 @@ macro_rules! settings {
     };
 }
 
-impl Settings {
-    pub fn of(spec: &HelmReleaseSpec, action: ReleaseAction) -> Self {
-        let (install, upgrade) = (&spec.install, &spec.upgrade);
+impl ActionSettings {
+    pub fn new(spec: &HelmReleaseSpec, action: ReleaseAction) -> Self {
+        let install = &spec.install;
+        let upgrade = &spec.upgrade;
         if action == ReleaseAction::Upgrade {
             return settings!(spec, upgrade, CrdPolicy::Skip, upgrade.server_side_apply);
         }
         let crds = if install.skip_crds { CrdPolicy::Skip } else { CrdPolicy::Create };
         let server_side = if install.server_side_apply == Some(false) {
-            ServerSide::Disabled
+            ServerSideApply::Disabled
         } else {
-            ServerSide::Enabled
+            ServerSideApply::Enabled
         };
         settings!(spec, install, crds, server_side)
     }
 }
 
 /// An action's own timeout, or else the spec's.
-pub(super) fn timeout(spec: &HelmReleaseSpec, own: Option<GoDuration>) -> Duration {
-    own.or(spec.timeout).map_or(DEFAULT_TIMEOUT, |timeout| timeout.0)
+pub(super) fn timeout(spec: &HelmReleaseSpec, action_timeout: Option<GoDuration>) -> Duration {
+    action_timeout.or(spec.timeout).map_or(DEFAULT_TIMEOUT, |timeout| timeout.0)
 }
 
-/// The pause between tries, for a strategy that only tries again.
-pub(super) fn retry_pause(strategy: Strategy) -> Option<Duration> {
-    let pause = strategy.retry_interval.map_or(DEFAULT_TIMEOUT, |pause| pause.0);
-    (strategy.name == StrategyName::RetryOnFailure).then_some(pause)
+/// The delay between tries, for a strategy that only tries again.
+pub(super) fn retry_interval(strategy: Strategy) -> Option<Duration> {
+    let interval = strategy.retry_interval.map_or(DEFAULT_TIMEOUT, |interval| interval.0);
+    (strategy.name == StrategyName::RetryOnFailure).then_some(interval)
 }

@@ -1,102 +1,96 @@
 //! Sources: fetch something, keep it in the store, and publish it as the artifact.
 
-mod charts;
 mod git;
-mod ignore;
-mod index;
-mod keys;
-mod losses;
+mod helm;
+mod lost_artifacts;
 mod oci;
-mod registry;
-mod web;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use farside_api::flux::{Artifact, Reason, SourceStatus};
-use farside_api::{GoDuration, Object, ObjectRef, READY, Truth};
+use farside_api::flux::{Artifact, LocalRef, Reason, SourceStatus};
+use farside_api::{ConditionStatus, GoDuration, Object, ObjectRef, READY, kinds};
+use farside_fetch::local::disk_error;
+use farside_fetch::{DEFAULT_TIMEOUT, Fetched, SourceSecrets};
+pub(crate) use git::GitRepositoryReconciler;
+pub(crate) use helm::HelmRepositoryReconciler;
 use jiff::Timestamp;
-use url::Url;
-
-pub(crate) use charts::Shelf;
-pub(crate) use git::{GitRepository, fetch_commit};
-pub(crate) use ignore::Patterns;
-pub(crate) use index::{HelmRepository, Listing, listings};
-pub(crate) use keys::Keys;
-pub(crate) use losses::Losses;
-pub(crate) use oci::OciRepository;
-use web::Remote;
-pub(crate) use web::Web;
+pub(crate) use lost_artifacts::LostArtifacts;
+pub(crate) use oci::OciRepositoryReconciler;
 
 use crate::Engine;
-use crate::driver::{Outcome, Status};
-use crate::halt::Halt;
-use crate::pass::{Pass, Schedule};
-use crate::tool::disk_error;
+use crate::context::{self, Schedule};
+use crate::error::{Outcome, ReconcileError, ReconcileResult, blocked, retryable};
+use crate::status::FluxStatus;
 
-const IN_STORAGE: &str = "ArtifactInStorage";
+const ARTIFACT_IN_STORAGE: &str = "ArtifactInStorage";
 const FETCH_FAILED: &str = "FetchFailed";
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A revision, and its content unless the store has it already.
-struct Fetched {
-    revision: String,
-    content: Option<Vec<u8>>,
+type Context<'a> = context::Context<'a, SourceStatus>;
+
+pub(crate) async fn read_secrets(
+    ctx: &context::Context<'_, impl FluxStatus>,
+    namespace: &str,
+    secret_ref: &Option<LocalRef>,
+    cert_secret_ref: &Option<LocalRef>,
+) -> ReconcileResult<SourceSecrets> {
+    let mut secrets = SourceSecrets::default();
+    for (field, reference, secret) in [
+        ("secretRef", secret_ref, &mut secrets.login),
+        ("certSecretRef", cert_secret_ref, &mut secrets.certificates),
+    ] {
+        let Some(reference) = reference else { continue };
+        let name = ObjectRef::new(kinds::SECRET, namespace, &reference.name);
+        let missing = format!("{name} does not exist; create it, or correct spec.{field}");
+        let found = ctx.get_referenced(&name).await?;
+        *secret = Some(found.ok_or(blocked(Reason::AuthenticationFailed, missing))?);
+    }
+    Ok(secrets)
 }
 
-fn checked_url(parsed: Result<Url, &str>) -> Result<Url, Halt> {
-    parsed.map_err(|why| Halt::Stalled(Reason::URLInvalid, format!("spec.url {why}")))
-}
-
-/// One round of a source. `fetch` is told which revision is stored.
-async fn refresh<F: Future<Output = Result<Fetched, Halt>>>(
-    pass: &mut Pass<'_, SourceStatus>,
+/// Fetches and stores a source's artifact, if that is due. `fetch` is told the stored revision.
+async fn reconcile_artifact<F: Future<Output = ReconcileResult<Fetched>>>(
+    ctx: &mut Context<'_>,
     url: &str,
-    keys: &Keys,
+    secrets: &SourceSecrets,
     timeout: Option<GoDuration>,
     fetch: impl FnOnce(Option<String>) -> F,
-) -> Result<Outcome, Halt> {
-    let (store, owner) = (&pass.engine.store, pass.object.uid().to_owned());
-    pass.engine.losses.follow(pass.observer, &pass.object);
-    let is_lost = pass.status.artifact.as_ref().is_some_and(|own| !store.has(&owner, &own.digest));
-    // One that is failing keeps its pauses.
-    if is_lost && pass.has_reason(READY, Reason::Succeeded) {
-        *pass.schedule = Schedule::default();
+) -> ReconcileResult {
+    let store = &ctx.engine.store;
+    let owner = ctx.object.uid().to_owned();
+    ctx.engine.lost_artifacts.subscribe(ctx.observer, &ctx.object);
+    let is_stored = |artifact: &Artifact| store.has(&owner, &artifact.digest);
+    let is_lost = !ctx.status.artifact.as_ref().is_none_or(is_stored);
+    // One that is failing keeps its backoff.
+    if is_lost && ctx.has_reason(READY, Reason::Succeeded) {
+        *ctx.schedule = Schedule::default();
     }
-    if !pass.begins(keys.version()) {
+    if !ctx.start_if_due(secrets.resource_versions()) {
         return Ok(Outcome::Idle);
     }
-    if pass.condition(READY).is_none() {
-        pass.progress(&format!("fetching {url}"));
-        pass.save().await?;
+    if ctx.condition(READY).is_none() {
+        ctx.mark_progressing(&format!("fetching {url}"));
+        ctx.write_status().await?;
     }
     // A changed spec may make another artifact of the same revision.
-    let stored = pass
-        .status
-        .artifact
-        .as_ref()
-        .filter(|artifact| pass.is_observed() && store.has(&owner, &artifact.digest));
-    let timeout = timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0);
-    let fetched =
-        tokio::time::timeout(timeout, fetch(stored.map(|artifact| artifact.revision.clone())))
-            .await;
-    let fetched = fetched.unwrap_or_else(|_| {
-        let message = format!(
-            "{url} did not deliver in {}; check it, or raise spec.timeout",
-            GoDuration(timeout)
-        );
-        Err(Halt::Failed(Reason::Failed, message))
+    let stored = ctx.status.artifact.as_ref().filter(|_| ctx.is_generation_observed());
+    let stored = stored.filter(|stored| is_stored(stored)).map(|stored| stored.revision.clone());
+    let timeout = timeout.unwrap_or(GoDuration(DEFAULT_TIMEOUT));
+    let fetched = tokio::time::timeout(timeout.0, fetch(stored)).await.unwrap_or_else(|_| {
+        let message =
+            format!("{url} did not deliver in {timeout}; check it, or raise spec.timeout");
+        Err(retryable(Reason::Failed, message))
     });
-    if let Err(Halt::Failed(reason, message)) = &fetched {
-        pass.set(FETCH_FAILED, Truth::True, reason, message);
+    if let Err(ReconcileError::Failed(reason, error)) = &fetched
+        && !error.is_permanent()
+    {
+        ctx.set_condition(FETCH_FAILED, ConditionStatus::True, *reason, error);
     }
     let Fetched { revision, content } = fetched?;
     let message = format!("stored revision {revision}");
     if let Some(content) = content {
-        let blob = store
-            .put(&owner, &content)
-            .map_err(|e| Halt::Failed(Reason::StorageOperationFailed, disk_error(e)))?;
-        pass.status.artifact = Some(Artifact {
+        let blob = store.put(&owner, &content).map_err(disk_error);
+        let blob = blob.map_err(|error| retryable(Reason::StorageOperationFailed, error))?;
+        ctx.status.artifact = Some(Artifact {
             revision,
             digest: blob.digest,
             url: format!("store:{}", blob.path),
@@ -106,58 +100,63 @@ async fn refresh<F: Future<Output = Result<Fetched, Halt>>>(
             last_update_time: Timestamp::now(),
         });
     }
-    pass.clear(FETCH_FAILED);
-    pass.set(IN_STORAGE, Truth::True, Reason::Succeeded, &message);
-    pass.succeed(Reason::Succeeded, &message);
+    ctx.remove_condition(FETCH_FAILED);
+    ctx.set_condition(ARTIFACT_IN_STORAGE, ConditionStatus::True, Reason::Succeeded, &message);
+    ctx.mark_ready(Reason::Succeeded, &message);
     Ok(Outcome::Done)
 }
 
 /// A source whose artifact is in the store.
-pub(crate) struct Available {
-    pub source: Arc<Object>,
+pub(crate) struct ReadySource {
+    pub object: Arc<Object>,
     pub artifact: Artifact,
-    /// With which its reader waits.
+    /// The reason that its consumer reports while the artifact is missing.
     reason: Reason,
 }
 
-impl Available {
-    /// Waits, with `reason`, for the source to have an artifact.
-    pub async fn of<S: Status>(
-        pass: &Pass<'_, S>,
+impl ReadySource {
+    /// Is blocked, with `reason`, until the source has an artifact.
+    pub async fn get(
+        ctx: &context::Context<'_, impl FluxStatus>,
         name: &ObjectRef,
         reason: Reason,
-    ) -> Result<Self, Halt> {
-        let lacking =
-            |why| Halt::Blocked(reason, format!("source artifact not found: {name} {why}"));
-        let source = pass.referred(name).await?.ok_or_else(|| lacking("does not exist"))?;
-        let artifact = source.status::<SourceStatus>().ok().and_then(|status| status.artifact);
-        let artifact = artifact.ok_or_else(|| lacking("has fetched nothing yet"))?;
+    ) -> ReconcileResult<Self> {
+        let missing = |cause| blocked(reason, format!("source artifact not found: {name} {cause}"));
+        let object = ctx.get_referenced(name).await?.ok_or_else(|| missing("does not exist"))?;
+        let artifact = object.status::<SourceStatus>().ok().and_then(|status| status.artifact);
+        let artifact = artifact.ok_or_else(|| missing("has fetched nothing yet"))?;
         // Its artifact may be of another branch, tag or address than its spec now names.
-        let conditions = source.conditions();
-        let is_current =
-            conditions.get(IN_STORAGE).is_some_and(|stored| stored.describes(source.generation()));
-        if !is_current && !source.is_suspended() {
-            return Err(lacking("has not fetched its present spec"));
+        let conditions = object.conditions();
+        let stored = conditions.get(ARTIFACT_IN_STORAGE);
+        let is_current = stored.is_some_and(|stored| stored.is_for_generation(object.generation()));
+        if !is_current && !object.is_suspended() {
+            return Err(missing("has not fetched its present spec"));
         }
-        let found = Self { source, artifact, reason };
-        match pass.engine.store.has(found.source.uid(), &found.artifact.digest) {
-            true => Ok(found),
-            false => Err(found.lost(pass.engine)),
-        }
+        let source = Self { object, artifact, reason };
+        let is_stored = ctx.engine.store.has(source.object.uid(), &source.artifact.digest);
+        if is_stored { Ok(source) } else { Err(source.report_lost(ctx.engine)) }
     }
 
-    pub fn read(&self, engine: &Engine) -> Result<Vec<u8>, Halt> {
-        engine.store.get(self.source.uid(), &self.artifact.digest).ok_or_else(|| self.lost(engine))
+    pub fn read_artifact(&self, engine: &Engine) -> ReconcileResult<Vec<u8>> {
+        let content = engine.store.get(self.object.uid(), &self.artifact.digest);
+        content.ok_or_else(|| self.report_lost(engine))
     }
 
-    fn lost(&self, engine: &Engine) -> Halt {
-        engine.losses.report(&self.source);
-        let name = self.source.reference();
-        Halt::Blocked(
-            self.reason,
-            format!(
-                "source artifact not found: the copy of {name} is damaged or gone, and is being fetched again"
-            ),
-        )
+    /// `unreadable` reports an artifact that is not an archive.
+    pub async fn unpack(
+        &self,
+        engine: &Engine,
+        unreadable: impl FnOnce(farside_api::Error) -> ReconcileError,
+    ) -> ReconcileResult<farside_manifest::Tree> {
+        farside_fetch::local::unpack(self.read_artifact(engine)?).await.map_err(unreadable)
+    }
+
+    fn report_lost(&self, engine: &Engine) -> ReconcileError {
+        engine.lost_artifacts.report(&self.object);
+        let name = self.object.object_ref();
+        let message = format!(
+            "source artifact not found: the copy of {name} is damaged or gone, and is being fetched again"
+        );
+        blocked(self.reason, message)
     }
 }

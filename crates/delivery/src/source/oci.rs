@@ -2,58 +2,57 @@
 
 use std::time::Duration;
 
-use farside_api::flux::{LayerOperation, OciRef, OciRepositorySpec, Reason, SourceStatus, given};
-use farside_api::{Kind, kinds};
-use farside_manifest::Tree;
+use farside_api::flux::{
+    LayerOperation, OciRef, OciRepositorySpec, Reason, SourceStatus, non_empty,
+};
+use farside_api::{Error, Kind, Result, kinds, permanent};
+use farside_fetch::local::run_blocking;
+use farside_fetch::{FetchResult, Fetched, Registry, ignore, registry_url};
+use farside_manifest::{Tree, VersionRange};
 use regex::Regex;
 
-use super::registry::{Registry, api_url};
-use super::{Fetched, Keys, checked_url, ignore, refresh};
-use crate::driver::{Delivery, Outcome};
-use crate::halt::Halt;
-use crate::pass::Pass;
-use crate::tool::off_thread;
-use farside_manifest::VersionRange;
+use super::{Context, read_secrets, reconcile_artifact};
+use crate::controller::FluxReconciler;
+use crate::error::{ReconcileResult, fetch_error, invalid_spec};
 
 #[derive(Default)]
-pub(crate) struct OciRepository;
+pub(crate) struct OciRepositoryReconciler;
 
-enum Wanted<'a> {
-    Exact(&'a str),
-    Range(&'a str, VersionRange, Regex),
+/// The field of `spec.ref` that takes precedence.
+enum OciSelector<'a> {
+    TagOrDigest(&'a str),
+    Semver { text: &'a str, range: VersionRange, filter: Regex },
 }
 
-impl<'a> Wanted<'a> {
-    fn of(reference: &'a OciRef) -> Result<Self, String> {
-        Ok(match (given(&reference.digest), given(&reference.semver)) {
-            (Some(digest), _) => Self::Exact(digest),
-            (None, Some(range)) => Self::Range(
-                range,
-                VersionRange::parse(range).map_err(|why| format!("spec.ref.semver: {why}"))?,
-                Regex::new(given(&reference.semver_filter).unwrap_or_default())
-                    .map_err(|_| "spec.ref.semverFilter is not a regular expression")?,
-            ),
-            (None, None) => Self::Exact(given(&reference.tag).unwrap_or("latest")),
+impl<'a> OciSelector<'a> {
+    fn new(reference: &'a OciRef) -> Result<Self> {
+        Ok(match (non_empty(&reference.digest), non_empty(&reference.semver)) {
+            (Some(digest), _) => Self::TagOrDigest(digest),
+            (None, Some(text)) => Self::Semver {
+                text,
+                range: VersionRange::parse(text)
+                    .map_err(|cause| permanent!("spec.ref.semver: {cause}"))?,
+                filter: Regex::new(non_empty(&reference.semver_filter).unwrap_or_default())
+                    .map_err(|_| permanent!("spec.ref.semverFilter is not a regular expression"))?,
+            },
+            (None, None) => Self::TagOrDigest(non_empty(&reference.tag).unwrap_or("latest")),
         })
     }
 
-    async fn resolve(&self, registry: &mut Registry) -> Result<String, Halt> {
+    async fn resolve(&self, registry: &mut Registry) -> FetchResult<String> {
         match self {
-            Self::Exact(reference) => Ok((*reference).into()),
-            Self::Range(text, range, filter) => {
-                let versions =
-                    registry.versions().await?.into_iter().filter(|tag| filter.is_match(tag));
-                let lacking = || {
-                    registry
-                        .failed(format_args!("it has no tag in the range {text}; correct spec.ref"))
-                };
-                range.highest_semver(versions, |tag| tag).ok_or_else(lacking)
+            Self::TagOrDigest(reference) => Ok((*reference).into()),
+            Self::Semver { text, range, filter } => {
+                let tags = registry.tags().await?.into_iter().filter(|tag| filter.is_match(tag));
+                range.highest_semver(tags, |tag| tag).ok_or_else(|| {
+                    registry.error(format!("it has no tag in the range {text}; correct spec.ref"))
+                })
             }
         }
     }
 }
 
-impl Delivery for OciRepository {
+impl FluxReconciler for OciRepositoryReconciler {
     type Spec = OciRepositorySpec;
     type Status = SourceStatus;
     const KIND: Kind = kinds::OCI_REPOSITORY;
@@ -62,39 +61,37 @@ impl Delivery for OciRepository {
         spec.interval.0
     }
 
-    async fn deliver(
-        &mut self,
-        pass: &mut Pass<'_, SourceStatus>,
-        spec: &Self::Spec,
-    ) -> Result<Outcome, Halt> {
-        let wanted =
-            Wanted::of(&spec.reference).map_err(|why| Halt::Stalled(Reason::InvalidSpec, why))?;
-        let url = checked_url(api_url(&spec.url, spec.insecure))?;
-        let keys = Keys::of(pass, pass.object.namespace(), &spec.secret_ref, &spec.cert_secret_ref)
-            .await?;
-        let mut registry = Registry::new(pass.engine.web.remote(url, &keys)?);
-        let fetch = |stored: Option<String>| async move {
-            let reference = wanted.resolve(&mut registry).await?;
-            let (manifest, digest) = registry.manifest(&reference).await?;
-            let revision =
-                if reference == digest { digest } else { format!("{reference}@{digest}") };
-            if stored.as_ref() == Some(&revision) {
-                return Ok(Fetched { revision, content: None });
-            }
-            let mut layer =
-                registry.layer(&manifest, given(&spec.layer_selector.media_type)).await?;
-            if spec.layer_selector.operation == LayerOperation::Extract {
-                let patterns = spec.ignore.clone();
-                let filter = move || {
-                    ignore::pack(
-                        Tree::unpack(&layer).map_err(|e| e.to_string())?,
-                        patterns.as_deref(),
-                    )
-                };
-                layer = off_thread(filter).await.map_err(|why| registry.failed(why))?;
-            }
-            Ok(Fetched { revision, content: Some(layer) })
-        };
-        refresh(pass, &spec.url, &keys, spec.timeout, fetch).await
+    async fn reconcile(&mut self, ctx: &mut Context<'_>, spec: &Self::Spec) -> ReconcileResult {
+        let failed = fetch_error(Reason::OCIArtifactPullFailed);
+        let selector = OciSelector::new(&spec.reference).map_err(invalid_spec)?;
+        let url = registry_url(&spec.url, spec.insecure).map_err(failed)?;
+        let namespace = ctx.object.namespace();
+        let secrets = read_secrets(ctx, namespace, &spec.secret_ref, &spec.cert_secret_ref).await?;
+        let registry = Registry::new(&ctx.engine.fetcher, url, &secrets).map_err(failed)?;
+        let fetch = async |stored| pull(registry, &selector, spec, stored).await.map_err(failed);
+        reconcile_artifact(ctx, &spec.url, &secrets, spec.timeout, fetch).await
     }
+}
+
+async fn pull(
+    mut registry: Registry,
+    selector: &OciSelector<'_>,
+    spec: &OciRepositorySpec,
+    stored: Option<String>,
+) -> FetchResult<Fetched> {
+    let reference = selector.resolve(&mut registry).await?;
+    let (manifest, digest) = registry.manifest(&reference).await?;
+    let revision = if reference == digest { digest } else { format!("{reference}@{digest}") };
+    if stored.as_ref() == Some(&revision) {
+        return Ok(Fetched { revision, content: None });
+    }
+    let mut layer = registry.layer(&manifest, non_empty(&spec.layer_selector.media_type)).await?;
+    if spec.layer_selector.operation == LayerOperation::Extract {
+        let patterns = spec.ignore.clone();
+        let repack = run_blocking(move || {
+            ignore::pack(Tree::unpack(&layer).map_err(Error::permanent)?, patterns.as_deref())
+        });
+        layer = repack.await.map_err(|error| registry.error(error))?;
+    }
+    Ok(Fetched { revision, content: Some(layer) })
 }

@@ -1,84 +1,56 @@
 //! The table of `docs/nfdeployment.md`, as a pure function. The first row that fits decides.
 
-use farside_api::flux::{HEALTHY, RELEASED, REMEDIATED, Reason};
+use farside_api::app::OWNER;
+use farside_api::flux::{HEALTHY, RELEASED, REMEDIATED, Reason, ReleaseState};
 use farside_api::nephio::NfState;
-use farside_api::{Condition, Conditions, Object, READY, STALLED, Truth, kinds};
+use farside_api::{
+    Condition, ConditionStatus, Conditions, Object, ObjectRef, READY, STALLED, kinds,
+};
 use farside_cluster::health::Status;
 
-use super::observe::{Site, Snapshot, Trouble};
-use super::{Earlier, source_finding};
-use crate::workload::Rollout;
+use super::observe::{SiteView, Snapshot, UnhealthyWorkload};
+use super::view::{self, FluxObject};
+use super::{PreviousState, source_finding};
+use crate::workload::{RolloutProgress, is_wait_failure};
 use crate::{Finding, State};
 
-pub(super) struct Ruling {
+pub(super) struct Decision {
     pub state: NfState,
-    pub message: String,
-    pub causes: Vec<Finding>,
+    pub finding: Finding,
     pub is_routine: bool,
     pub awaits_dependency: bool,
 }
 
-impl Ruling {
-    fn new(state: NfState, message: impl ToString, causes: Vec<Finding>) -> Self {
-        Self {
-            state,
-            message: message.to_string(),
-            causes,
-            is_routine: false,
-            awaits_dependency: false,
-        }
+pub(super) fn decide(snapshot: &Snapshot, previous: Option<PreviousState>) -> Decision {
+    let object = snapshot.object;
+    let FluxObject { spec, status } = &snapshot.view;
+    let rules = Rules { snapshot, object, spec, status, conditions: object.conditions() };
+    if let SiteView::Unreachable(why) = &snapshot.site {
+        return rules.decision(NfState::Unknown, why, Vec::new());
     }
-}
-
-pub(super) fn rule(snapshot: &Snapshot, earlier: Option<Earlier>) -> Ruling {
-    if let Site::Unreachable(why) = &snapshot.site {
-        return Ruling::new(NfState::Unknown, why, Vec::new());
-    }
-    let facts =
-        Facts { snapshot, object: snapshot.object, conditions: snapshot.object.conditions() };
-    if let Some(failure) = facts.failure() {
+    if let Some(failure) = rules.failure() {
         return failure;
     }
-    let ready = facts.condition(READY);
-    if facts.object.is_suspended() {
-        return if facts.was_applied() {
-            facts.live(earlier, "suspended, and healthy")
-        } else {
-            Ruling::new(
-                NfState::NotReady,
-                "suspended and never applied; clear spec.suspend",
-                Vec::new(),
-            )
-        };
+    if object.is_suspended() && rules.was_applied() {
+        return rules.by_workloads(previous, "suspended, and healthy");
+    } else if object.is_suspended() {
+        let message = "suspended and never applied; clear spec.suspend";
+        return rules.decision(NfState::NotReady, message, Vec::new());
     }
-    match ready {
-        Some(ready) if ready.is_true() => match facts.unapplied_revision() {
+    match rules.condition(READY) {
+        Some(ready) if ready.is_true() => match rules.unapplied_revision() {
             Some(new) => {
-                Ruling::new(NfState::Deploying, format!("{new} is not applied yet"), Vec::new())
+                rules.decision(NfState::Deploying, format!("{new} is not applied yet"), Vec::new())
             }
-            None => facts.live(earlier, &ready.message),
+            None => rules.by_workloads(previous, &ready.message),
         },
-        _ if facts.has_nothing_new() => Ruling { is_routine: true, ..facts.routine(earlier) },
-        _ => {
-            let unseen = format!("generation {} is not picked up yet", facts.object.generation());
-            let mut causes = facts.known_causes();
-            let source =
-                facts.source().filter(|source| source.state != State::Delivery(NfState::Ready));
-            causes.extend(source);
-            Ruling {
-                awaits_dependency: ready.and_then(reason) == Some(Reason::DependencyNotReady),
-                ..Ruling::new(NfState::Deploying, ready.map_or(unseen, words), causes)
-            }
-        }
+        _ if rules.has_nothing_new() => Decision { is_routine: true, ..rules.routine(previous) },
+        ready => rules.deploying(ready),
     }
 }
 
-fn reason(condition: &Condition) -> Option<Reason> {
-    Reason::parse(&condition.reason)
-}
-
-fn words(condition: &Condition) -> String {
-    match (reason(condition), condition.message.as_str()) {
+fn describe(condition: &Condition) -> String {
+    match (condition.reason(), condition.message.as_str()) {
         (_, "") => condition.reason.clone(),
         (Some(Reason::Progressing), message) => message.into(),
         (_, message) => format!("{}: {message}", condition.reason),
@@ -86,9 +58,9 @@ fn words(condition: &Condition) -> String {
 }
 
 /// Whether a Ready that is False means "not yet".
-fn is_a_wait(ready: &Condition) -> bool {
+fn is_waiting(ready: &Condition) -> bool {
     use Reason::*;
-    match reason(ready) {
+    match ready.reason() {
         Some(DependencyNotReady | SourceNotReady | ClusterUnreachable) => true,
         Some(HealthCheckCanceled | PendingRelease | Progressing) => true,
         // One reason covers a source that is not there yet and a path that is wrong.
@@ -101,57 +73,77 @@ fn is_a_wait(ready: &Condition) -> bool {
     }
 }
 
-struct Facts<'a> {
+/// Whether unhealthy workloads can explain a failure. Those of an earlier revision do not explain
+/// a chart that does not render.
+fn is_explained_by_workloads(failure: &Condition) -> bool {
+    use Reason::*;
+    match failure.reason() {
+        Some(HealthCheckFailed | TestFailed) => true,
+        Some(RollbackSucceeded | RetriesExceeded | MissingRollbackTarget) => true,
+        _ => is_wait_failure(&failure.message),
+    }
+}
+
+struct Rules<'a> {
     snapshot: &'a Snapshot<'a>,
     object: &'a Object,
+    spec: &'a view::Spec,
+    status: &'a view::Status,
     conditions: Conditions,
 }
 
-impl Facts<'_> {
-    fn is_release(&self) -> bool {
-        self.object.type_of().is(&kinds::HELM_RELEASE)
+impl Rules<'_> {
+    fn decision(&self, state: NfState, message: impl ToString, causes: Vec<Finding>) -> Decision {
+        let finding = Finding::new(self.object.object_ref(), State::Delivery(state), message);
+        let finding = finding.with_causes(causes);
+        Decision { state, finding, is_routine: false, awaits_dependency: false }
+    }
+
+    fn is_helm_release(&self) -> bool {
+        self.object.gvk().is(&kinds::HELM_RELEASE)
     }
 
     /// Suspending makes a new generation that nothing looks at, so what was applied still stands.
     fn condition(&self, type_: &str) -> Option<&Condition> {
-        let frozen = self.object.is_suspended() && self.was_applied();
-        self.conditions.get(type_).filter(|c| frozen || c.describes(self.object.generation()))
+        let is_frozen = self.object.is_suspended() && self.was_applied();
+        self.conditions
+            .get(type_)
+            .filter(|c| is_frozen || c.is_for_generation(self.object.generation()))
     }
 
     fn was_applied(&self) -> bool {
-        let worked = |past: &serde_json::Value| {
-            past["status"] == "deployed" || past["status"] == "superseded"
+        let succeeded = |past: &view::Snapshot| {
+            matches!(past.status, ReleaseState::Deployed | ReleaseState::Superseded)
         };
         self.conditions.is_true(READY)
-            || self.object.text("/status/lastAppliedRevision").is_some()
-            || self.object.items("/status/history").iter().any(worked)
+            || self.status.last_applied_revision.is_some()
+            || self.status.history.iter().any(succeeded)
     }
 
-    fn is_observed(object: &Object) -> bool {
-        object.integer("/status/observedGeneration") == Some(object.generation())
+    fn source_artifact(&self) -> Option<view::Artifact> {
+        self.snapshot.source.as_ref()?.status_view::<view::Status>().artifact
     }
 
     /// A revision that a Kustomization's source holds and that is not the applied one.
-    fn unapplied_revision(&self) -> Option<&str> {
-        let applied = self.object.text("/status/lastAppliedRevision")?;
-        let offered = self.snapshot.source.as_ref()?.text("/status/artifact/revision")?;
-        (!self.is_release() && offered != applied).then_some(offered)
+    fn unapplied_revision(&self) -> Option<String> {
+        let applied = self.status.last_applied_revision.as_ref()?;
+        let fetched = self.source_artifact()?.revision?;
+        (!self.is_helm_release() && fetched != *applied).then_some(fetched)
     }
 
-    fn retried_what_it_applied(&self) -> bool {
-        let applied = self.object.text("/status/lastAppliedRevision");
-        Self::is_observed(self.object)
-            && applied.is_some()
-            && applied == self.object.text("/status/lastAttemptedRevision")
+    fn retried_applied_revision(&self) -> bool {
+        self.object.is_observed()
+            && self.status.last_applied_revision.is_some()
+            && self.status.last_applied_revision == self.status.last_attempted_revision
     }
 
     fn has_nothing_new(&self) -> bool {
-        if !self.is_release() {
-            return self.retried_what_it_applied() && self.unapplied_revision().is_none();
+        if !self.is_helm_release() {
+            return self.retried_applied_revision() && self.unapplied_revision().is_none();
         }
         // A HelmRelease's Ready is Unknown only during an action.
-        Self::is_observed(self.object)
-            && self.condition(READY).is_some_and(|ready| ready.status == Truth::False)
+        self.object.is_observed()
+            && self.condition(READY).is_some_and(|ready| ready.status == ConditionStatus::False)
             && self.conditions.is_true(RELEASED)
     }
 
@@ -159,124 +151,149 @@ impl Facts<'_> {
         self.snapshot.source.as_deref().map(source_finding)
     }
 
-    fn troubles(&self) -> &[Trouble] {
+    fn unhealthy(&self) -> &[UnhealthyWorkload] {
         match &self.snapshot.site {
-            Site::Seen(troubles) => troubles,
+            SiteView::Seen(workloads) => workloads,
             _ => &[],
         }
     }
 
-    /// The workloads that something holds back, as against those that are only starting.
+    /// The workloads that are failing, as against those that are only starting.
     fn known_causes(&self) -> Vec<Finding> {
-        let locals = self.snapshot.delivered.locals.iter().map(|local| &local.finding);
-        let findings = self.troubles().iter().map(|trouble| &trouble.finding).chain(locals);
-        let known = |f: &&Finding| {
+        let locals = self.snapshot.locals.iter().map(|local| &local.finding);
+        let findings = self.unhealthy().iter().map(|workload| &workload.finding).chain(locals);
+        let is_known = |f: &&Finding| {
             !f.causes.is_empty() || f.detail.is_some() || f.state == State::Health(Status::Failed)
         };
-        findings.filter(known).cloned().collect()
+        findings.filter(is_known).cloned().collect()
     }
 
-    fn failure(&self) -> Option<Ruling> {
+    fn deploying(&self, ready: Option<&Condition>) -> Decision {
+        let reason = ready.and_then(Condition::reason);
+        let mut causes = self.known_causes();
+        if let Some(source) = self.source().filter(|s| s.state != State::Delivery(NfState::Ready)) {
+            let awaits_source =
+                matches!(reason, Some(Reason::SourceNotReady | Reason::ArtifactFailed));
+            causes.insert(if awaits_source { 0 } else { causes.len() }, source);
+        }
+        let unobserved = format!("generation {} is not picked up yet", self.object.generation());
+        Decision {
+            awaits_dependency: reason == Some(Reason::DependencyNotReady),
+            ..self.decision(NfState::Deploying, ready.map_or(unobserved, describe), causes)
+        }
+    }
+
+    fn failure(&self) -> Option<Decision> {
         let ready = self.condition(READY);
         let stalled = self.condition(STALLED).filter(|stalled| stalled.is_true());
-        let gave_up =
-            |c| matches!(reason(c), Some(Reason::RetriesExceeded | Reason::MissingRollbackTarget));
-        if let Some(stalled) = stalled.filter(|stalled| !gave_up(stalled)) {
-            return Some(Ruling::new(NfState::Stalled, words(stalled), Vec::new()));
+        let gave_up = [Some(Reason::RetriesExceeded), Some(Reason::MissingRollbackTarget)];
+        if let Some(stalled) = stalled.filter(|stalled| !gave_up.contains(&stalled.reason())) {
+            return Some(self.decision(NfState::Stalled, describe(stalled), Vec::new()));
         }
-        let failed = ready.filter(|ready| ready.status == Truth::False && !is_a_wait(ready));
-        // What went wrong stays in Released while Ready speaks of the remedy, or of the next try.
-        let attempt =
-            self.condition(RELEASED).filter(|c| c.status == Truth::False && !is_a_wait(c));
-        let is_retry = self.object.integer("/status/failures") > Some(0)
-            && ready.is_some_and(|ready| ready.status == Truth::Unknown || is_a_wait(ready));
-        let Some(shown) = failed.or(stalled).or(attempt.filter(|_| is_retry)) else {
+        let has_failed = |c: &&Condition| c.status == ConditionStatus::False && !is_waiting(c);
+        let failed = ready.filter(has_failed);
+        // What went wrong stays in Released while Ready speaks of the remediation, or of the next try.
+        let released = self.condition(RELEASED).filter(has_failed);
+        let is_pending = |c: &Condition| c.status == ConditionStatus::Unknown || is_waiting(c);
+        let is_retry = self.status.failures > 0 && ready.is_some_and(is_pending);
+        let Some(latest) = failed.or(stalled).or(released.filter(|_| is_retry)) else {
             return self.source_failure();
         };
-        let mut message = words(shown);
-        if let Some(attempt) =
-            attempt.filter(|_| failed.is_some() && self.condition(REMEDIATED).is_some())
-        {
-            message = format!("{}; then {message}", words(attempt));
+        let is_remediated = failed.is_some() && self.condition(REMEDIATED).is_some();
+        let first = released.filter(|_| is_remediated).unwrap_or(latest);
+        let was_healthy =
+            latest.reason() == Some(Reason::HealthCheckFailed) && self.retried_applied_revision();
+        let state = if was_healthy { NfState::NotReady } else { NfState::Failed };
+        let mut decision = self.decision(state, &first.message, self.known_causes());
+        let finding = &mut decision.finding;
+        if finding.extract_recorded_cause() {
+            finding.message = format!("{}: {}", first.reason, finding.message);
+        } else {
+            finding.message = describe(first);
+            finding.is_root_cause = !is_explained_by_workloads(first);
         }
-        if let Some(stalled) = stalled.filter(|_| failed.is_some()) {
-            message = format!("{message}; {}", words(stalled));
+        for later in [Some(latest), stalled].into_iter().flatten().filter(|later| *later != first) {
+            finding.add_detail(&describe(later));
         }
-        let relapsed =
-            reason(shown) == Some(Reason::HealthCheckFailed) && self.retried_what_it_applied();
-        let state = if relapsed { NfState::NotReady } else { NfState::Failed };
-        Some(Ruling::new(state, message, self.known_causes()))
+        // An App's HelmRelease is the App's to try again.
+        if stalled.is_some() && self.is_helm_release() && self.object.label(OWNER).is_none() {
+            let ObjectRef { name, namespace, .. } = &finding.object;
+            finding.advice =
+                Some(format!("flux reconcile helmrelease {name} -n {namespace} --reset"));
+        }
+        Some(decision)
     }
 
     /// A source that fails counts when it was asked for something new. A failed poll does not.
-    fn source_failure(&self) -> Option<Ruling> {
-        let (source, finding) = (self.snapshot.source.as_ref()?, self.source()?);
-        let is_new = source.at("/status/artifact").is_none() || !Self::is_observed(source);
+    fn source_failure(&self) -> Option<Decision> {
+        let source = self.snapshot.source.as_ref()?;
+        let finding = self.source()?;
+        let is_new = self.source_artifact().is_none() || !source.is_observed();
         let state = match finding.state {
             _ if self.object.is_suspended() => return None,
-            State::Delivery(NfState::Stalled) if !source.type_of().is(&kinds::HELM_CHART) => {
+            State::Delivery(NfState::Stalled) if !source.gvk().is(&kinds::HELM_CHART) => {
                 NfState::Stalled
             }
             State::Delivery(NfState::Failed | NfState::Stalled) if is_new => NfState::Failed,
             _ => return None,
         };
-        Some(Ruling::new(state, "its source cannot be fetched", vec![finding]))
+        Some(self.decision(state, "its source cannot be fetched", vec![finding]))
     }
 
-    fn routine(&self, earlier: Option<Earlier>) -> Ruling {
-        let kept = earlier.filter(|earlier| earlier.blamed).map(|earlier| earlier.state);
-        match (kept, &self.snapshot.site) {
-            (Some(state @ NfState::Failed), _)
-            | (
-                Some(state @ (NfState::NotReady | NfState::Deploying | NfState::Stalled)),
-                Site::Unseen,
-            ) => Ruling::new(state, "Flux is trying again", self.known_causes()),
-            _ => self.live(earlier, "applied and healthy"),
+    /// Flux is reconciling it with nothing new to apply.
+    fn routine(&self, previous: Option<PreviousState>) -> Decision {
+        let kept = previous.filter(|previous| previous.was_cause).map(|previous| previous.state);
+        let is_unseen = matches!(self.snapshot.site, SiteView::Unseen);
+        let is_kept = |state: &NfState| match state {
+            NfState::NotReady | NfState::Deploying | NfState::Stalled => is_unseen,
+            state => *state == NfState::Failed,
+        };
+        match kept.filter(is_kept) {
+            Some(state) => self.decision(state, "Flux is trying again", self.known_causes()),
+            None => self.by_workloads(previous, "applied and healthy"),
         }
     }
 
-    fn checked_health(&self) -> bool {
-        let waits = |pointer| self.object.at(pointer).is_none_or(|off| *off != true);
-        if self.is_release() {
-            waits("/spec/install/disableWait") && waits("/spec/upgrade/disableWait")
+    fn flux_checked_health(&self) -> bool {
+        if self.is_helm_release() {
+            !self.spec.install.disable_wait && !self.spec.upgrade.disable_wait
         } else {
             self.conditions.get(HEALTHY).is_some()
         }
     }
 
-    /// Judges the workloads of what was applied.
-    fn live(&self, earlier: Option<Earlier>, if_healthy: &str) -> Ruling {
-        if let Site::Closed(why) = &self.snapshot.site {
-            return Ruling::new(
-                NfState::Unknown,
-                format!("cannot see its workloads: {why}"),
-                Vec::new(),
-            );
+    /// It is applied, so the health of its workloads decides.
+    fn by_workloads(&self, previous: Option<PreviousState>, if_healthy: &str) -> Decision {
+        use RolloutProgress::{Finished, UnderWay};
+        if let SiteView::Denied(why) = &self.snapshot.site {
+            let message = format!("cannot see its workloads: {why}");
+            return self.decision(NfState::Unknown, message, Vec::new());
         }
-        let earlier =
-            earlier.filter(|earlier| earlier.blamed || earlier.state != NfState::NotReady);
-        let earlier = earlier.map(|earlier| earlier.state);
-        let never_healthy = |trouble: &Trouble| match (earlier, trouble.rollout) {
-            (_, Rollout::Finished) | (Some(NfState::NotReady), _) => false,
-            (Some(NfState::Deploying | NfState::Failed), Rollout::UnderWay) => true,
-            _ if self.checked_health() => false,
-            (Some(NfState::Deploying | NfState::Failed), _) | (_, Rollout::UnderWay) => true,
+        let previous =
+            previous.filter(|previous| previous.was_cause || previous.state != NfState::NotReady);
+        let previous = previous.map(|previous| previous.state);
+        let never_healthy = |workload: &UnhealthyWorkload| match (previous, workload.rollout) {
+            (_, Finished) | (Some(NfState::NotReady), _) => false,
+            (Some(NfState::Deploying | NfState::Failed), UnderWay) => true,
+            _ if self.flux_checked_health() => false,
+            (Some(NfState::Deploying | NfState::Failed), _) | (_, UnderWay) => true,
             _ => false,
         };
-        let state = |trouble: &Trouble| match trouble.finding.state {
-            _ if !never_healthy(trouble) => NfState::NotReady,
+        let state = |workload: &UnhealthyWorkload| match workload.finding.state {
+            _ if !never_healthy(workload) => NfState::NotReady,
             State::Health(Status::Failed) => NfState::Failed,
             _ => NfState::Deploying,
         };
-        let Some(worst) = self.troubles().iter().rev().max_by_key(|trouble| state(trouble)) else {
-            return Ruling::new(NfState::Ready, if_healthy, Vec::new());
+        let Some(worst) = self.unhealthy().iter().rev().max_by_key(|workload| state(workload))
+        else {
+            return self.decision(NfState::Ready, if_healthy, Vec::new());
         };
         let message = match state(worst) {
             NfState::NotReady => format!("{} is no longer healthy", worst.finding.object),
             _ => format!("applied, but {} is not healthy yet", worst.finding.object),
         };
-        let others = self.troubles().iter().filter(|other| !std::ptr::eq(*other, worst));
-        let causes = [worst].into_iter().chain(others).map(|trouble| trouble.finding.clone());
-        Ruling::new(state(worst), message, causes.collect())
+        let others = self.unhealthy().iter().filter(|other| !std::ptr::eq(*other, worst));
+        let causes = [worst].into_iter().chain(others).map(|workload| workload.finding.clone());
+        self.decision(state(worst), message, causes.collect())
     }
 }

@@ -1,5 +1,5 @@
 use farside_api::nephio::NfState::{self, *};
-use farside_cluster::Files;
+use farside_cluster::FileReader;
 use futures::FutureExt;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -46,17 +46,19 @@ fn short_deployment(progressing: &str) -> Value {
     with(deployment, "metadata", "name", "web")
 }
 
-fn verdict(objects: &[Value], earlier: Option<NfState>) -> Verdict {
+fn verdict(objects: &[Value], earlier: Option<NfState>) -> FluxHealth {
     let objects: Vec<_> = objects.iter().map(|o| Object::from_value(o.clone()).unwrap()).collect();
-    let files: Files = objects.iter().cloned().collect();
-    let earlier = earlier.map(|state| Earlier { state, blamed: true });
-    judge(&files, &objects[0], earlier, Timestamp::UNIX_EPOCH).now_or_never().unwrap().unwrap()
+    let files: FileReader = objects.iter().cloned().collect();
+    let earlier = earlier.map(|state| PreviousState { state, was_cause: true });
+    let assessing = assess_flux_object(&files, &objects[0], earlier, Timestamp::UNIX_EPOCH);
+    assessing.now_or_never().unwrap().unwrap()
 }
 
 #[test]
 fn conditions_alone_decide_these() {
     let unhealthy = || applied("Ready=False/HealthCheckFailed");
-    let retrying = release("Ready=Unknown/Progressing Released=False/InstallFailed");
+    let changed = || with(applied("Ready=True/Done"), "metadata", "generation", 3);
+    let retrying = |conditions| with(release(conditions), "status", "failures", 1);
     for (object, expected) in [
         (fresh(""), Deploying),
         (fresh("Ready=Unknown/Progressing"), Deploying),
@@ -74,16 +76,8 @@ fn conditions_alone_decide_these() {
         (with(unhealthy(), "status", "lastAttemptedRevision", "2"), Failed),
         (with(unhealthy(), "status", "observedGeneration", 1), Failed),
         (with(unhealthy(), "metadata", "generation", 3), Deploying),
-        (with(applied("Ready=True/Done"), "metadata", "generation", 3), Deploying),
-        (
-            with(
-                with(applied("Ready=True/Done"), "metadata", "generation", 3),
-                "spec",
-                "suspend",
-                true,
-            ),
-            Ready,
-        ),
+        (changed(), Deploying),
+        (with(changed(), "spec", "suspend", true), Ready),
         (release("Ready=True/InstallSucceeded"), Ready),
         (release("Ready=Unknown/Progressing Released=True/InstallSucceeded"), Deploying),
         (release("Ready=False/DependencyNotReady Released=True/InstallSucceeded"), Ready),
@@ -91,16 +85,8 @@ fn conditions_alone_decide_these() {
         (release("Ready=False/RollbackSucceeded Remediated=True/RollbackSucceeded"), Failed),
         (release("Ready=False/InstallFailed Stalled=True/RetriesExceeded"), Failed),
         (release("Stalled=True/MissingRollbackTarget"), Failed),
-        (with(retrying, "status", "failures", 1), Failed),
-        (
-            with(
-                release("Ready=False/DependencyNotReady Released=False/UpgradeFailed"),
-                "status",
-                "failures",
-                1,
-            ),
-            Failed,
-        ),
+        (retrying("Ready=Unknown/Progressing Released=False/InstallFailed"), Failed),
+        (retrying("Ready=False/DependencyNotReady Released=False/UpgradeFailed"), Failed),
     ] {
         assert_eq!(verdict(std::slice::from_ref(&object), None).state, expected, "{object}");
     }
@@ -119,32 +105,26 @@ fn a_source_counts_when_it_has_or_owes_something_new() {
         (source("Ready=False/GitOperationFailed", 1, "1"), Failed),
         (source("Stalled=True/URLInvalid", 2, "1"), Stalled),
     ] {
-        assert_eq!(
-            verdict(&[applied("Ready=True/Done"), source.clone()], None).state,
-            expected,
-            "{source}"
-        );
+        let objects = [applied("Ready=True/Done"), source.clone()];
+        assert_eq!(verdict(&objects, None).state, expected, "{source}");
     }
 }
 
 #[test]
 fn a_chart_that_flux_cannot_find_is_a_failure() {
     let chart = json!({"spec": {"sourceRef": {"kind": "HelmRepository", "name": "a"}}});
+    let invalid = "Ready=False/InvalidChartReference Stalled=True/InvalidChartReference";
     let waiting = with(release("Ready=False/SourceNotReady"), "spec", "chart", chart);
     let objects = [
         with(waiting, "status", "helmChart", "ns/a"),
         object(&kinds::HELM_REPOSITORY, "Ready=True/Succeeded", json!({})),
-        object(
-            &kinds::HELM_CHART,
-            "Ready=False/InvalidChartReference Stalled=True/InvalidChartReference",
-            json!({}),
-        ),
+        object(&kinds::HELM_CHART, invalid, json!({})),
     ];
     assert_eq!(verdict(&objects, None).state, Failed);
 }
 
 #[test]
-fn a_sick_workload_is_not_ready_only_if_it_was_healthy_once() {
+fn an_unhealthy_workload_is_not_ready_only_if_it_was_healthy_once() {
     for (conditions, progressing, earlier, expected) in [
         ("Ready=True/Done Healthy=True/Succeeded", "NewReplicaSetAvailable", Some(Ready), NotReady),
         ("Ready=True/Done Healthy=True/Succeeded", "ReplicaSetUpdated", None, NotReady),
@@ -168,14 +148,25 @@ fn the_cause_is_followed_through_a_dependency_to_a_pod() {
         json!({"name": "c", "image": "gone:1", "state": {"waiting": {"reason": "ErrImagePull"}}});
     let pod = object(&kinds::POD, "", json!({"containerStatuses": [container]}));
     let pod = with(pod, "metadata", "labels", json!({"app": "web"}));
-    let verdict = verdict(&[waiting, with(first, "metadata", "name", "b"), deployment, pod], None);
+    let first = with(first, "metadata", "name", "b");
+    let verdict = verdict(&[waiting, first, deployment.clone(), pod.clone()], None);
     assert_eq!(verdict.state, Deploying);
-    assert!(verdict.finding.summary().ends_with("cannot pull the image gone:1"), "{verdict:?}");
+    let cause = verdict.finding.cause();
+    assert!(cause.message.ends_with("cannot pull the image gone:1"), "{verdict:?}");
+    assert_eq!(cause.chain.len(), 3);
+
+    // Pods that were failing before explain a timeout, but not a new revision that does not build.
+    for (conditions, root) in
+        [("Ready=False/HealthCheckFailed", "Pod/"), ("Ready=False/BuildFailed", "Kustomization/")]
+    {
+        let failed = self::verdict(&[applied(conditions), deployment.clone(), pod.clone()], None);
+        assert!(failed.finding.cause().object.starts_with(root), "{failed:?}");
+    }
 }
 
 proptest! {
     #[test]
-    fn a_routine_pass_changes_no_state(
+    fn a_routine_reconciliation_changes_no_state(
         earlier in prop::sample::select(vec![Ready, Deploying, NotReady, Failed, Stalled]),
         conditions in "Ready=(Unknown/Progressing|False/DependencyNotReady)",
     ) {

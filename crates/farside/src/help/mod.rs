@@ -7,23 +7,25 @@ use clap::Command;
 /// One on each line. The longest run of its first words that names a command says whose it is.
 const EXAMPLES: &str = include_str!("examples.txt");
 
-fn shown(command: &Command) -> impl Iterator<Item = &Command> {
-    command.get_subcommands().filter(|own| !own.is_hide_set() && own.get_name() != "help")
+fn visible_subcommands(command: &Command) -> impl Iterator<Item = &Command> {
+    command.get_subcommands().filter(|child| !child.is_hide_set() && child.get_name() != "help")
 }
 
 fn add_examples(mut command: Command, path: &str) -> Command {
-    let names: Vec<_> = shown(&command).map(|own| own.get_name().to_owned()).collect();
-    let is_own = |line: &&str| {
+    let names: Vec<_> =
+        visible_subcommands(&command).map(|child| child.get_name().to_owned()).collect();
+    let belongs_here = |line: &&str| {
         let rest = line.strip_prefix(path).filter(|rest| rest.is_empty() || rest.starts_with(' '));
         rest.is_some_and(|rest| !names.iter().any(|name| rest.split(' ').nth(1) == Some(name)))
     };
-    let lines: String = EXAMPLES.lines().filter(is_own).map(|line| format!("\n  {line}")).collect();
+    let lines: String =
+        EXAMPLES.lines().filter(belongs_here).map(|line| format!("\n  {line}")).collect();
     if !lines.is_empty() {
         command = command.after_help(format!("Examples:{lines}"));
     }
-    command.mut_subcommands(|own| {
-        let path = format!("{path} {}", own.get_name());
-        add_examples(own, &path)
+    command.mut_subcommands(|child| {
+        let path = format!("{path} {}", child.get_name());
+        add_examples(child, &path)
     })
 }
 
@@ -36,7 +38,8 @@ fn leaves<'a>(command: &'a Command, path: String, all: &mut Vec<(String, &'a Com
     if !command.is_subcommand_required_set() {
         all.push((path.clone(), command));
     }
-    shown(command).for_each(|own| leaves(own, format!("{path} {}", own.get_name()), all));
+    visible_subcommands(command)
+        .for_each(|child| leaves(child, format!("{path} {}", child.get_name()), all));
 }
 
 pub fn reference(mut command: Command) -> String {
@@ -47,52 +50,39 @@ pub fn reference(mut command: Command) -> String {
     command.build();
     let mut all = Vec::new();
     leaves(&command, "farside".into(), &mut all);
-    for (path, own) in all {
-        let examples = own.get_after_help().map(ToString::to_string).unwrap_or_default();
+    for (path, leaf) in all {
+        let examples = leaf.get_after_help().map(ToString::to_string).unwrap_or_default();
         let examples: Vec<_> = examples.lines().skip(1).map(str::trim).collect();
-        let _ = write!(
-            page,
-            "\n## {path}\n\n{}.\n\n```sh\n{}\n```\n",
-            own.get_about().unwrap_or_default(),
-            examples.join("\n")
-        );
-        let is_listed = |own: &&clap::Arg| {
-            !own.is_hide_set() && own.get_id() != "help" && own.get_help_heading().is_none()
+        let about = leaf.get_about().unwrap_or_default();
+        let _ = write!(page, "\n## {path}\n\n{about}.\n\n```sh\n{}\n```\n", examples.join("\n"));
+        let is_listed = |argument: &&clap::Arg| {
+            !argument.is_hide_set()
+                && argument.get_id() != "help"
+                && argument.get_help_heading().is_none()
         };
-        for (at, argument) in own.get_arguments().filter(is_listed).enumerate() {
+        for (at, argument) in leaf.get_arguments().filter(is_listed).enumerate() {
             let mut words = argument.get_help().map(ToString::to_string).unwrap_or_default();
             let takes_value = argument.get_action().takes_values();
-            let choices: Vec<_> = argument
-                .get_possible_values()
-                .iter()
-                .map(|own| own.get_name().to_owned())
-                .collect();
-            words.extend(
-                (takes_value && !choices.is_empty())
-                    .then(|| format!(" [one of: {}]", choices.join(", "))),
-            );
-            let usual = argument
-                .get_default_values()
-                .first()
-                .filter(|_| takes_value && !argument.is_hide_default_value_set());
-            words.extend(usual.map(|own| format!(" [default: {}]", own.display())));
-            let short = argument
-                .get_short()
-                .filter(|_| argument.get_long().is_some())
-                .map(|own| format!("-{own}, "))
-                .unwrap_or_default();
-            let row = [format!("`{short}{argument}`"), words.trim().into()]
-                .map(|cell| cell.replace('|', r"\|"))
-                .join(" | ");
-            let _ = writeln!(
-                page,
-                "{}| {row} |",
-                if at == 0 { "\n| Argument | Meaning |\n|---|---|\n" } else { "" }
-            );
+            let choices = argument.get_possible_values();
+            let choices: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
+            let has_choices = takes_value && !choices.is_empty();
+            words.extend(has_choices.then(|| format!(" [one of: {}]", choices.join(", "))));
+            let shows_default = takes_value && !argument.is_hide_default_value_set();
+            let default = argument.get_default_values().first().filter(|_| shows_default);
+            words.extend(default.map(|value| format!(" [default: {}]", value.display())));
+            let short = argument.get_short().filter(|_| argument.get_long().is_some());
+            let short = short.map(|short| format!("-{short}, ")).unwrap_or_default();
+            let cells = [format!("`{short}{argument}`"), words.trim().into()];
+            let row = cells.map(|cell| cell.replace('|', r"\|")).join(" | ");
+            let header = if at == 0 { "\n| Argument | Meaning |\n|---|---|\n" } else { "" };
+            let _ = writeln!(page, "{header}| {row} |");
         }
     }
     page
 }
+
+#[cfg(test)]
+mod docs_tests;
 
 #[cfg(test)]
 mod tests {
@@ -100,25 +90,24 @@ mod tests {
 
     #[test]
     fn each_command_has_an_example_that_it_takes_and_each_argument_its_help() {
-        let (command, mut all, mut faults) = (crate::command(), Vec::new(), Vec::new());
+        let command = crate::command();
+        let mut all = Vec::new();
+        let mut problems = Vec::new();
         leaves(&command, "farside".into(), &mut all);
-        for (path, own) in all {
-            faults.extend(own.get_after_help().is_none().then(|| format!("{path} has no example")));
-            let bare =
-                own.get_arguments().filter(|own| own.get_help().is_none() && !own.is_hide_set());
-            faults
+        for (path, leaf) in all {
+            problems
+                .extend(leaf.get_after_help().is_none().then(|| format!("{path} has no example")));
+            let bare = leaf
+                .get_arguments()
+                .filter(|argument| argument.get_help().is_none() && !argument.is_hide_set());
+            problems
                 .extend(bare.map(|argument| format!("{path}: {} has no help", argument.get_id())));
         }
         for line in EXAMPLES.lines() {
             let words = line.split(" >").next().unwrap().split(' ');
-            faults.extend(
-                command
-                    .clone()
-                    .try_get_matches_from(words)
-                    .err()
-                    .map(|why| format!("{line}: {why}")),
-            );
+            let error = command.clone().try_get_matches_from(words).err();
+            problems.extend(error.map(|why| format!("{line}: {why}")));
         }
-        assert!(faults.is_empty(), "{}", faults.join("\n"));
+        assert!(problems.is_empty(), "{}", problems.join("\n"));
     }
 }

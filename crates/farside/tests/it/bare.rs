@@ -7,11 +7,12 @@ use std::sync::Arc;
 use farside_api::ObjectRef;
 use farside_cluster::Cluster;
 use farside_sandbox::ApiServer;
+use farside_testkit::PanicGuard;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::process::Child;
 
-use crate::lab::{FARSIDE, eventually, fresh_folder};
+use crate::harness::{FARSIDE, eventually, fresh_folder};
 
 pub fn pid_of(process: &Child) -> Pid {
     Pid::from_raw(process.id().unwrap().cast_signed()).unwrap()
@@ -26,13 +27,15 @@ pub struct Bare {
     pub cluster: Arc<Cluster>,
     pub folder: PathBuf,
     _server: ApiServer,
+    _panics: PanicGuard,
 }
 
 impl Bare {
     pub async fn start(name: &str) -> Self {
         let folder = fresh_folder(name);
         let server = ApiServer::start(&folder).await.unwrap();
-        Self { cluster: server.cluster.clone(), folder, _server: server }
+        let _panics = PanicGuard::new(Some(&folder));
+        Self { cluster: server.cluster.clone(), folder, _server: server, _panics }
     }
 
     pub async fn put(&self, manifest: &Value) -> ObjectRef {
@@ -40,7 +43,7 @@ impl Bare {
             self.cluster.apply("test", manifest).await.is_ok()
         })
         .await;
-        ObjectRef::of_manifest(manifest)
+        ObjectRef::from_manifest(manifest)
     }
 
     /// A field that is null is left out.
@@ -53,10 +56,10 @@ impl Bare {
     /// As the Job controller would, were it here.
     pub async fn finish_job(&self, job: &ObjectRef) {
         let now = format!("{:.0}", jiff::Timestamp::now());
-        let conditions =
-            ["SuccessCriteriaMet", "Complete"].map(|own| json!({"type": own, "status": "True"}));
+        let conditions = ["SuccessCriteriaMet", "Complete"]
+            .map(|type_| json!({"type": type_, "status": "True"}));
         let status = json!({"startTime": now, "completionTime": now, "succeeded": 1, "conditions": conditions});
-        self.cluster.merge_status(job, &json!({"status": status})).await.unwrap();
+        self.cluster.merge_patch_status(job, &json!({"status": status})).await.unwrap();
     }
 
     pub fn command(&self, line: &str) -> Command {
@@ -74,16 +77,24 @@ impl Bare {
 
     /// It runs until dropped. Gives its log too.
     pub fn start_hub(&self, flags: &str) -> (Child, PathBuf) {
-        self.keep("hub", &format!("--sites-listen 127.0.0.1:0 --proxy-listen 127.0.0.1:0 {flags}"))
+        self.start_role(
+            "hub",
+            &format!("--sites-listen 127.0.0.1:0 --proxy-listen 127.0.0.1:0 {flags}"),
+        )
     }
 
     /// The same, of `hub` or `operator`.
-    pub fn keep(&self, role: &str, flags: &str) -> (Child, PathBuf) {
+    pub fn start_role(&self, role: &str, flags: &str) -> (Child, PathBuf) {
         let line = format!("{role} --state-dir {role} {flags}");
-        let (mut own, log) = (
-            tokio::process::Command::from(self.command(&line)),
-            self.folder.join(format!("log/{role}.log")),
-        );
-        (own.stderr(std::fs::File::create(&log).unwrap()).kill_on_drop(true).spawn().unwrap(), log)
+        let mut process = tokio::process::Command::from(self.command(&line));
+        let log = self.folder.join(format!("log/{role}.log"));
+        (
+            process
+                .stderr(std::fs::File::create(&log).unwrap())
+                .kill_on_drop(true)
+                .spawn()
+                .unwrap(),
+            log,
+        )
     }
 }

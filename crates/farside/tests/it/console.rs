@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use farside_api::{Kind, ObjectRef, gnmic, kinds};
-use farside_cluster::lease::{Leadership, Seat};
+use farside_cluster::lease::{LeaderRole, Leadership};
 use farside_sandbox::Browser;
 use serde_json::{Value, json};
 
-use crate::apps::holds;
+use crate::apps::assert_contains;
 use crate::bare::Bare;
-use crate::lab::{Case, PATIENCE, eventually, logged, succeeded};
+use crate::harness::{Case, TIMEOUT, eventually, logged, succeeded};
 use crate::manifests::*;
 use crate::telemetry::resources;
 use crate::telemetry::rig::client;
@@ -22,10 +22,8 @@ const TAB: &str = "\u{e004}";
 
 /// It runs until dropped. Gives its address, token and all.
 async fn console(bare: &Bare, flags: &str) -> (tokio::process::Child, String) {
-    let (mut command, log) = (
-        tokio::process::Command::from(bare.command(&format!("console {flags}"))),
-        bare.folder.join("log/console.log"),
-    );
+    let mut command = tokio::process::Command::from(bare.command(&format!("console {flags}")));
+    let log = bare.folder.join("log/console.log");
     let process =
         command.stdout(std::fs::File::create(&log).unwrap()).kill_on_drop(true).spawn().unwrap();
     (process, logged(&log, "\n").await.split_whitespace().last().unwrap().into())
@@ -43,7 +41,7 @@ async fn add_site(
     bare.cluster.apply("test", &site.manifest(json!({"metadata": {"labels": {"region": region}}, "spec": {"initialRelease": "one"}}))).await.unwrap();
     let ready = json!({"type": "Ready", "status": "False", "reason": state, "message": message, "lastTransitionTime": "2026-01-01T00:00:00Z"});
     bare.cluster
-        .merge_status(&site, &json!({"status": {"state": state, "conditions": [ready]}}))
+        .merge_patch_status(&site, &json!({"status": {"state": state, "conditions": [ready]}}))
         .await
         .unwrap();
 }
@@ -62,7 +60,7 @@ impl Reader<'_> {
             }
         };
         assert!(
-            tokio::time::timeout(PATIENCE, look).await.is_ok(),
+            tokio::time::timeout(TIMEOUT, look).await.is_ok(),
             "{words:?} is not in {}",
             self.text().await
         );
@@ -89,7 +87,7 @@ impl Reader<'_> {
         for _ in 0..60 {
             self.types(TAB).await;
             let focus = self.0.evaluate("document.activeElement.matches('a, button') && document.activeElement.textContent").await.unwrap();
-            if focus.as_str().is_some_and(|own| own.contains(words)) {
+            if focus.as_str().is_some_and(|text| text.contains(words)) {
                 return self.types(ENTER).await;
             }
         }
@@ -131,10 +129,10 @@ async fn only_its_own_pages_get_in_once_and_with_the_users_rights() {
     for manifest in [rbac("Role", json!({"rules": rules})), rbac("RoleBinding", binding), rollout] {
         bare.cluster.apply("test", &manifest).await.unwrap();
     }
-    let mut own: Value =
+    let mut kubeconfig: Value =
         std::fs::read_to_string(bare.folder.join("kubeconfig")).unwrap().parse().unwrap();
-    own["users"][0]["user"]["as"] = "reader".into();
-    std::fs::write(bare.folder.join("reader"), own.to_string()).unwrap();
+    kubeconfig["users"][0]["user"]["as"] = "reader".into();
+    std::fs::write(bare.folder.join("reader"), kubeconfig.to_string()).unwrap();
     eventually("the role counts", async || {
         bare.farside("site list --kubeconfig reader").status.success()
     })
@@ -165,7 +163,8 @@ async fn only_its_own_pages_get_in_once_and_with_the_users_rights() {
     assert_eq!(ask("POST /api/session", &[("origin", "http://evil.test")], token).await.0, 403);
     let (code, key) = ask("POST /api/session", &[ours], token).await;
     assert_eq!((code, ask("POST /api/session", &[ours], token).await.0), (200, 401));
-    let (key, spent) = (format!("Bearer {key}"), format!("Bearer {token}"));
+    let key = format!("Bearer {key}");
+    let spent = format!("Bearer {token}");
     let known = ("authorization", key.as_str());
     for (line, headers, code, words) in [
         ("GET /api/view/fleet", &[known][..], 200, "mine"),
@@ -191,7 +190,7 @@ async fn only_its_own_pages_get_in_once_and_with_the_users_rights() {
 async fn the_fleet_and_telemetry_follow_changes_and_keep_text_as_text() {
     let bare = Bare::start("console-fleet").await;
     succeeded(bare.farside("install"));
-    let mut lease = Leadership::acquire(&bare.cluster, Seat::Hub, "test").await.unwrap();
+    let mut lease = Leadership::acquire(&bare.cluster, LeaderRole::Hub, "test").await.unwrap();
     for (name, region, state, message) in [
         ("oslo", "north", "Ready", "well"),
         ("oulu", "north", "Blocked", HOSTILE),
@@ -214,7 +213,7 @@ async fn the_fleet_and_telemetry_follow_changes_and_keep_text_as_text() {
     let reader = Reader(Browser::start().await.unwrap(), &bare.folder);
     let tour = async {
         reader.0.open(&address).await.unwrap();
-        holds(
+        assert_contains(
             &reader.sees("4 sites").await,
             &[
                 "2 sitesno node has a tunnel to the hubrome, sofia",
@@ -225,7 +224,7 @@ async fn the_fleet_and_telemetry_follow_changes_and_keep_text_as_text() {
             ],
         );
         reader.types(&format!("/region=north{TAB}{TAB}r")).await;
-        holds(&reader.sees("region=north2 sites").await, &["2 of 4 sites"]);
+        assert_contains(&reader.sees("region=north2 sites").await, &["2 of 4 sites"]);
         assert_eq!(
             reader.0.evaluate("location.search + location.hash").await.unwrap(),
             "?q=region%3Dnorth&group=region"
@@ -233,11 +232,11 @@ async fn the_fleet_and_telemetry_follow_changes_and_keep_text_as_text() {
         reader.0.send("/refresh", json!({})).await.unwrap();
         assert!(!reader.sees("2 of 4 sites").await.contains("rome"));
         add_site(&bare, "default", "oslo", "north", "Degraded", "node-1: its disk is full").await;
-        holds(&reader.sees("its disk is full").await, &["! oslo"]);
+        assert_contains(&reader.sees("its disk is full").await, &["! oslo"]);
         reader.keeps("fleet").await;
         reader.0.evaluate("document.querySelector('.cells a').focus()").await.unwrap();
         reader.types(&format!("{RIGHT}{ENTER}")).await;
-        holds(
+        assert_contains(
             &reader.sees("Products and discovery").await,
             &["oulu✕ Blocked", HOSTILE, "Not known: "],
         );
@@ -254,16 +253,16 @@ async fn the_fleet_and_telemetry_follow_changes_and_keep_text_as_text() {
                 )
                 .await
                 .unwrap();
-            let own = json!({"pod": pod, "state": state, "connectionState": "READY", "failedReason": (state == "failed").then_some("the login is wrong")});
-            let status = json!({"status": {"clusters": 1, "clusterStates": {"c": own}}});
+            let cluster_state = json!({"pod": pod, "state": state, "connectionState": "READY", "failedReason": (state == "failed").then_some("the login is wrong")});
+            let status = json!({"status": {"clusters": 1, "clusterStates": {"c": cluster_state}}});
             bare.cluster
-                .merge_status(&ObjectRef::new(gnmic::TARGET, "default", name), &status)
+                .merge_patch_status(&ObjectRef::new(gnmic::TARGET, "default", name), &status)
                 .await
                 .unwrap();
         }
         reader.0.open(address.split('#').next().unwrap()).await.unwrap();
         reader.chooses("Telemetry").await;
-        holds(
+        assert_contains(
             &reader.sees("the login is wrong").await,
             &["default/gnmic-c-01 target✓ leaf", "✕ spine", HOSTILE],
         );
@@ -272,12 +271,12 @@ async fn the_fleet_and_telemetry_follow_changes_and_keep_text_as_text() {
     };
     tokio::select! {
         () = tour => {}
-        lost = lease.hold() => panic!("{lost}"),
+        lost = lease.keep_renewing() => panic!("{lost}"),
     }
     lease.release().await.unwrap();
-    holds(&reader.sees("No hub is running").await, &["? 4 Unknown"]);
+    assert_contains(&reader.sees("No hub is running").await, &["? 4 Unknown"]);
     console.kill().await.unwrap();
-    holds(&reader.sees("Stale: this is what was last known").await, &["? oslo"]);
+    assert_contains(&reader.sees("Stale: this is what was last known").await, &["? oslo"]);
 }
 
 #[tokio::test]
@@ -298,7 +297,7 @@ async fn a_site_a_function_and_a_rollout_are_shown_and_steered() {
     let reader = Reader(Browser::start().await.unwrap(), case.layout.root());
     reader.0.open(&case.layout.console().unwrap()).await.unwrap();
     reader.chooses("site-1").await;
-    holds(
+    assert_contains(
         &reader.sees("FAIL Clock").await,
         &[
             "node-1 to sandbox",
@@ -311,7 +310,10 @@ async fn a_site_a_function_and_a_rollout_are_shown_and_steered() {
     );
     reader.keeps("site").await;
     reader.chooses("console").await;
-    holds(&reader.sees(HOSTILE).await, &["Kustomization/default/console", "Pod/console/crash-"]);
+    assert_contains(
+        &reader.sees(HOSTILE).await,
+        &["Kustomization/default/console", "Pod/console/crash-"],
+    );
     reader.keeps("function").await;
 
     reader.chooses("Rollouts").await;
@@ -324,10 +326,10 @@ async fn a_site_a_function_and_a_rollout_are_shown_and_steered() {
     reader.sees("… AwaitingApproval").await;
     reader.keeps("waiting").await;
     reader.chooses("Approve").await;
-    holds(&reader.sees("✓ Completed").await, &["✓ site-1", "1 succeeded"]);
+    assert_contains(&reader.sees("✓ Completed").await, &["✓ site-1", "1 succeeded"]);
     reader.keeps("rollout").await;
     let events = succeeded(
         case.run("hub", "kubectl get events --field-selector involvedObject.name=console-1"),
     );
-    holds(&events, &["AwaitingApproval", "Paused"]);
+    assert_contains(&events, &["AwaitingApproval", "Paused"]);
 }

@@ -7,7 +7,7 @@ use farside_manifest::read_inputs;
 use serde_json::{Value, json};
 
 use crate::bare::Bare;
-use crate::lab::{Case, eventually, failed, logged, pinned, succeeded, until};
+use crate::harness::{Case, eventually, failed, logged, pinned, succeeded, until};
 use crate::manifests::*;
 use crate::offline::{data, farside};
 
@@ -56,7 +56,7 @@ fn go_there_and_back_offline(objects: &[Value]) {
 }
 
 /// Puts each object in the namespace `default`, under a name of its own.
-fn placed(objects: &[Value]) -> Vec<Value> {
+fn with_placement(objects: &[Value]) -> Vec<Value> {
     let place = |(index, object): (usize, &Value)| {
         merged(
             object.clone(),
@@ -66,9 +66,9 @@ fn placed(objects: &[Value]) -> Vec<Value> {
     objects.iter().enumerate().map(place).map(plain).collect()
 }
 
-async fn holds_whole(cluster: &Cluster, objects: &[Value]) {
+async fn is_intact(cluster: &Cluster, objects: &[Value]) {
     for original in objects {
-        let found = cluster.get(&ObjectRef::of_manifest(original)).await.unwrap().unwrap();
+        let found = cluster.get(&ObjectRef::from_manifest(original)).await.unwrap().unwrap();
         assert_eq!(found.body["spec"], original["spec"]);
         assert_eq!(json!(found.metadata.annotations), original["metadata"]["annotations"]);
     }
@@ -76,28 +76,32 @@ async fn holds_whole(cluster: &Cluster, objects: &[Value]) {
 
 /// `crd` is v1alpha1 alone, as Nephio installs it.
 async fn are_adopted_whole(name: &str, crd: Value, objects: &[Value]) {
-    let (bare, objects) = (Bare::start(name).await, placed(objects));
+    let bare = Bare::start(name).await;
+    let objects = with_placement(objects);
     let cluster = &bare.cluster;
     cluster.apply("nephio", &plain(crd.clone())).await.unwrap();
     cluster.await_crd(&crd).await.unwrap();
     for original in &objects {
         cluster.apply("nephio", original).await.unwrap();
     }
-    let (first, status) =
-        (ObjectRef::of_manifest(&objects[0]), json!({"status": {"observedGeneration": 1}}));
-    cluster.merge_status(&first, &status).await.unwrap();
+    let first = ObjectRef::from_manifest(&objects[0]);
+    let status = json!({"status": {"observedGeneration": 1}});
+    cluster.merge_patch_status(&first, &status).await.unwrap();
     assert!(failed(bare.farside("install")).contains("`farside install --adopt-crds`"));
     assert!(
         succeeded(bare.farside("install --adopt-crds"))
             .contains(&format!("with {} objects", objects.len()))
     );
     // Nephio's own controllers need no webhook until a hub has one.
-    cluster.merge(&first, &json!({"metadata": {"labels": {"still": "written"}}})).await.unwrap();
+    cluster
+        .merge_patch(&first, &json!({"metadata": {"labels": {"still": "written"}}}))
+        .await
+        .unwrap();
 
     let (mut hub, log) = bare.start_hub("--engine off");
     logged(&log, "the engine is off").await;
     assert!(succeeded(bare.farside("install")).contains("the hub converts"));
-    holds_whole(cluster, &objects).await;
+    is_intact(cluster, &objects).await;
     hub.kill().await.unwrap();
     let stored = cluster.list(&kinds::NF_DEPLOYMENT, "default", "").await.unwrap();
     assert_eq!((stored.len(), &stored[0].body["status"]), (objects.len(), &status["status"]));
@@ -106,7 +110,7 @@ async fn are_adopted_whole(name: &str, crd: Value, objects: &[Value]) {
     let (_hub, log) = bare.start_hub("--engine off");
     logged(&log, "the engine is off").await;
     eventually("v1alpha1 is served again", async || cluster.get(&first).await.is_ok()).await;
-    holds_whole(cluster, &objects).await;
+    is_intact(cluster, &objects).await;
     let copies: Vec<_> = objects
         .iter()
         .map(|original| {
@@ -119,7 +123,7 @@ async fn are_adopted_whole(name: &str, crd: Value, objects: &[Value]) {
     for copy in &copies {
         cluster.create(&Object::from_value(copy.clone()).unwrap()).await.unwrap();
     }
-    holds_whole(cluster, &copies).await;
+    is_intact(cluster, &copies).await;
 }
 
 fn older_crd() -> Value {
@@ -139,7 +143,7 @@ async fn generated_objects_lose_nothing() {
 
 #[tokio::test]
 #[ignore = "needs FARSIDE_CORPUS, a folder that holds nephio/nfdeployments and nephio/crds"]
-async fn the_corpus_loses_nothing() {
+async fn corpus_conversion_loses_nothing() {
     let corpus =
         std::path::PathBuf::from(std::env::var_os("FARSIDE_CORPUS").unwrap()).join("nephio");
     let read = |path: &str| {
@@ -162,13 +166,14 @@ async fn the_corpus_loses_nothing() {
 
 #[tokio::test]
 async fn a_crd_with_fields_that_ours_lacks_is_not_adopted() {
-    let (bare, mut crd) = (Bare::start("no-adoption").await, plain(older_crd()));
+    let bare = Bare::start("no-adoption").await;
+    let mut crd = plain(older_crd());
     crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["colour"] =
         json!({"type": "string"});
-    let name = bare.cluster.apply("nephio", &crd).await.unwrap().reference();
+    let name = bare.cluster.apply("nephio", &crd).await.unwrap().object_ref();
     bare.cluster.await_crd(&crd).await.unwrap();
     let coloured = object(&kinds::NF_DEPLOYMENT_V1ALPHA1, "a", json!({"spec": {"colour": "red"}}));
-    bare.cluster.apply("nephio", &placed(&[coloured])[0]).await.unwrap();
+    bare.cluster.apply("nephio", &with_placement(&[coloured])[0]).await.unwrap();
     assert!(
         failed(bare.farside("install --adopt-crds"))
             .contains("nf-0 would lose fields: v1alpha1 has no spec.colour")
@@ -186,10 +191,13 @@ async fn an_edit_through_either_version_keeps_the_others_fields() {
         let mut spec = plain(generated()[7]["spec"].clone());
         cluster.apply("one", &older.manifest(json!({"spec": spec}))).await.unwrap();
         cluster
-            .merge_status(&newer, &json!({"status": {"deployedCluster": "kept"}}))
+            .merge_patch_status(&newer, &json!({"status": {"deployedCluster": "kept"}}))
             .await
             .unwrap();
-        cluster.merge_status(&older, &json!({"status": {"observedGeneration": 1}})).await.unwrap();
+        cluster
+            .merge_patch_status(&older, &json!({"status": {"observedGeneration": 1}}))
+            .await
+            .unwrap();
         let status = cluster.get(&newer).await.unwrap().unwrap().body["status"].take();
         assert_eq!(status, json!({"deployedCluster": "kept", "observedGeneration": 1}));
 
@@ -226,8 +234,9 @@ async fn an_object_too_deep_to_convert_spoils_no_list_and_loses_nothing() {
     };
     let at =
         |version| format!("/apis/workload.nephio.org/{version}/namespaces/default/nfdeployments");
-    let (older, newer) = (at("v1alpha1"), at("v1alpha2"));
-    bare.put(&placed(&generated()[7..])[0]).await;
+    let older = at("v1alpha1");
+    let newer = at("v1alpha2");
+    bare.put(&with_placement(&generated()[7..])[0]).await;
     for (depth, is_whole) in [(100, true), (119, false), (200, false), (5000, false)] {
         let name = format!("deep-{depth}");
         let deep = format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
@@ -254,7 +263,8 @@ async fn an_object_too_deep_to_convert_spoils_no_list_and_loses_nothing() {
 
 #[test]
 fn extracting_adds_an_nfconfig_and_bad_input_is_named() {
-    let (function, other) = (generated().remove(1), object(&kinds::NAMESPACE, "core", json!({})));
+    let function = generated().remove(1);
+    let other = object(&kinds::NAMESPACE, "core", json!({}));
     let all = data(
         "nf convert -f - --to v1alpha2 --extract -o json",
         &json!([function, other]).to_string(),

@@ -3,7 +3,7 @@
 use farside_api::{Object, ObjectRef, kinds};
 use serde_json::{Value, json};
 
-use crate::lab::{Case, eventually, has, until};
+use crate::harness::{Case, eventually, has, until};
 use crate::manifests::{
     config_map, deployment, job, kustomization, merged, named, object, release,
 };
@@ -14,8 +14,11 @@ impl Case {
     /// Waits for an Event on the hub which says that something was left behind.
     pub async fn left_behind(&self, namespace: &str, words: &str) {
         eventually(&format!("an Event says {words:?}"), async || {
-            let events =
-                self.hub.list_where(&kinds::EVENT, namespace, "reason=LeftBehind").await.unwrap();
+            let events = self
+                .hub
+                .list_by_fields(&kinds::EVENT, namespace, "reason=LeftBehind")
+                .await
+                .unwrap();
             events.iter().any(|event| event.text("/message").unwrap().contains(words))
         })
         .await;
@@ -38,10 +41,10 @@ async fn only_a_namespace_that_it_created_is_pruned() {
     let both = [("a.yaml", namespace("borrowed")), ("b.yaml", namespace("borrowed-own"))];
     let first = case.commit(&both).await;
     let name = case.apply(kustomization(case.name, spec)).await;
-    case.says(&name, APPLIED, &first).await;
+    case.wait_for_ready(&name, APPLIED, &first).await;
     case.reconcile(&name).await;
     let second = case.commit(&[("notes.txt", String::new())]).await;
-    case.says(&name, APPLIED, &second).await;
+    case.wait_for_ready(&name, APPLIED, &second).await;
     assert!(
         case.has_live_namespace("borrowed").await && !case.has_live_namespace("borrowed-own").await
     );
@@ -56,7 +59,7 @@ async fn only_a_namespace_that_it_created_is_pruned() {
     )
     .await;
     let name = case.apply(release(case.name, json!({}))).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     case.delete(&name).await;
     assert!(
         case.has_live_namespace("borrowed").await
@@ -76,9 +79,9 @@ async fn a_variable_that_goes_missing_prunes_nothing_and_hidden_files_count() {
     case.apply(variables(json!({"slice": "blue"}))).await;
     let spec = json!({"postBuild": {"substituteFrom": [{"kind": "ConfigMap", "name": "unset"}]}});
     let name = case.apply(kustomization(case.name, spec)).await;
-    case.says(&name, APPLIED, "").await;
+    case.wait_for_ready(&name, APPLIED, "").await;
     case.apply(variables(json!({"slise": "blue"}))).await;
-    case.says(&name, "BuildFailed", "the variable slice is not set").await;
+    case.wait_for_ready(&name, "BuildFailed", "the variable slice is not set").await;
     assert!(case.site_has(kinds::CONFIG_MAP, "datablue").await);
 }
 
@@ -119,7 +122,7 @@ async fn a_change_of_cluster_moves_what_was_delivered_or_says_what_it_left() {
             case.change(name, json!({"kubeConfig": kubeconfig})).await;
         }
         for (name, reason) in &both {
-            case.says(name, reason, "").await;
+            case.wait_for_ready(name, reason, "").await;
         }
     };
     let uids = async |cluster: &farside_cluster::Cluster| {
@@ -174,10 +177,10 @@ async fn a_tenant_goes_whole_and_says_what_it_left_at_the_site() {
     let git =
         json!({"url": case.origin.url("git/evicted"), "ref": {"branch": "main"}, "interval": "1h"});
     within(object(&kinds::GIT_REPOSITORY, case.name, json!({"spec": git}))).await;
-    case.says(&within(kustomization(case.name, json!({}))).await, APPLIED, "").await;
+    case.wait_for_ready(&within(kustomization(case.name, json!({}))).await, APPLIED, "").await;
     let set = case
         .app_set(json!({"selector": {}, "removalLimit": 0, "template": {"values": {"word": "w"}}}));
-    case.says(&within(set).await, "RolledOut", "1 of 1").await;
+    case.wait_for_ready(&within(set).await, "RolledOut", "1 of 1").await;
 
     case.delete(&tenant).await;
     case.left_behind(
@@ -207,8 +210,9 @@ async fn a_job_that_its_ttl_removes_is_judged_by_how_it_ended() {
     .await;
     case.commit(&[("a.yaml", brief("bad", "false"))]).await;
     let failing = case.apply(kustomization(case.name, json!({"wait": true}))).await;
-    case.says(&case.apply(release(case.name, json!({}))).await, "InstallSucceeded", "").await;
-    case.says(&failing, "HealthCheckFailed", "Job/brief/bad").await;
+    case.wait_for_ready(&case.apply(release(case.name, json!({}))).await, "InstallSucceeded", "")
+        .await;
+    case.wait_for_ready(&failing, "HealthCheckFailed", "Job/brief/bad").await;
 }
 
 #[tokio::test]
@@ -222,9 +226,9 @@ async fn an_upgrade_that_is_uninstalled_is_installed_again() {
     let upgrade = json!({"timeout": "2s", "remediation": {"strategy": "uninstall", "remediateLastFailure": true}});
     let spec = json!({"upgrade": upgrade, "values": {"image": farside_sandbox::BUSYBOX_IMAGE}});
     let name = case.apply(named(case.name, release(case.name, spec))).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     let first = case.fetch(kinds::DEPLOYMENT, "web").await;
     case.change(&name, json!({"values": {"any": 1}})).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     assert_ne!(case.fetch(kinds::DEPLOYMENT, "web").await.uid(), first.uid());
 }

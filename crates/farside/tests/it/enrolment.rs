@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use farside_api::site::{Facts, Role, SiteStatus};
 use farside_api::{ObjectRef, kinds};
 use farside_link::http::{Stream, answer, post, send};
-use farside_link::protocol::{Application, Credential, Reason, Refusal, path};
+use farside_link::protocol::{Credential, EnrolRequest, HubError, Reason, path};
 use farside_link::tls::{Pin, connect};
 use farside_link::token::Token;
 use farside_link::{NodeKey, dial};
@@ -19,15 +19,15 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::faults::{renewals, signal_hub};
-use crate::lab::{Case, PATIENCE, failed, logged, succeeded, until};
+use crate::harness::{Case, TIMEOUT, failed, logged, succeeded, until};
 
 /// A machine that speaks the protocol and installs nothing.
-pub struct Applicant {
+pub struct TestNode {
     key: NodeKey,
-    application: Application,
+    application: EnrolRequest,
 }
 
-impl Applicant {
+impl TestNode {
     /// They all claim one host name and one firmware UUID.
     pub async fn new(case: &Case) -> Self {
         static MACHINES: AtomicU8 = AtomicU8::new(1);
@@ -37,22 +37,22 @@ impl Applicant {
         let facts: Facts = serde_json::from_value(facts).unwrap();
         Self {
             key: NodeKey::generate().unwrap(),
-            application: Application { facts, time: Timestamp::now() },
+            application: EnrolRequest { facts, time: Timestamp::now() },
         }
     }
 
     pub async fn connect(&self, token: &str, certificate: Option<&str>) -> impl Stream + use<> {
-        let ticket = Token::find_in(token).unwrap().claims.ticket;
-        let stream = dial(&ticket.endpoint, None).await.unwrap();
+        let enrolment = Token::find_in(token).unwrap().claims.enrolment;
+        let stream = dial(&enrolment.endpoint, None).await.unwrap();
         let proof = self.key.proof(certificate).unwrap();
-        connect(stream, Pin::Hub(ticket.ca_hash), Some(proof)).await.unwrap()
+        connect(stream, Pin::Hub(enrolment.ca_hash), Some(proof)).await.unwrap()
     }
 
     pub async fn ask(
         &self,
         token: &str,
         mut request: Request<Body>,
-    ) -> Result<Credential, Refusal> {
+    ) -> Result<Credential, HubError> {
         request
             .headers_mut()
             .insert(header::AUTHORIZATION, format!("Bearer {}", token.trim()).parse().unwrap());
@@ -61,7 +61,7 @@ impl Applicant {
             .map_err(|error| error.downcast().unwrap())
     }
 
-    pub async fn register(&self, site: &ObjectRef, token: &str) -> Result<Credential, Refusal> {
+    pub async fn register(&self, site: &ObjectRef, token: &str) -> Result<Credential, HubError> {
         self.ask(token, post(&path(site, "registrations"), &self.application).unwrap()).await
     }
 }
@@ -81,11 +81,13 @@ pub fn token(case: &Case, site: &str, more: &str) -> String {
 #[tokio::test]
 async fn each_bad_request_is_refused_with_its_reason() {
     let case = Case::new("refusals").await;
-    let (site, mut node) = (case.own(kinds::SITE), Applicant::new(&case).await);
+    let site = case.object_ref(kinds::SITE);
+    let mut node = TestNode::new(&case).await;
     for name in ["refusals", "refusals-other"] {
         case.farside(&format!("site create {name} --release sandbox --ha"));
     }
-    let (good, revoked) = (token(&case, case.name, ""), token(&case, case.name, ""));
+    let good = token(&case, case.name, "");
+    let revoked = token(&case, case.name, "");
     case.farside(&format!(
         "site token refusals --revoke {}",
         Token::find_in(&revoked).unwrap().claims.id
@@ -118,7 +120,7 @@ async fn each_bad_request_is_refused_with_its_reason() {
     assert_eq!(node.ask(&good, tunnel()).await.unwrap_err().reason, Reason::CertificateInvalid);
 
     case.farside("site token refusals --revoke-all");
-    let late = Applicant::new(&case).await;
+    let late = TestNode::new(&case).await;
     assert_eq!(late.register(&site, &good).await.unwrap_err().reason, Reason::TokenRevoked);
 }
 
@@ -126,17 +128,18 @@ async fn each_bad_request_is_refused_with_its_reason() {
 async fn a_node_waits_for_approval_and_a_revoked_one_never_returns() {
     let case = Case::new("approval").await;
     case.farside("site create approval --release sandbox --ha --require-approval");
-    let (site, token, node) =
-        (case.own(kinds::SITE), token(&case, case.name, ""), Applicant::new(&case).await);
+    let site = case.object_ref(kinds::SITE);
+    let token = token(&case, case.name, "");
+    let node = TestNode::new(&case).await;
     assert_eq!(node.register(&site, &token).await.unwrap_err().reason, Reason::AwaitingApproval);
-    case.says(&site, "Waiting", "0 of 3 admitted; 1 more must be approved").await;
+    case.wait_for_ready(&site, "Waiting", "0 of 3 admitted; 1 more must be approved").await;
     case.farside("site approve approval twin");
-    case.says(&site, "Waiting", "1 of 3 admitted").await;
+    case.wait_for_ready(&site, "Waiting", "1 of 3 admitted").await;
     let renew = || post(&path(&site, "certificate"), &()).unwrap();
     node.ask(&token, renew()).await.unwrap();
 
     case.farside("site remove-node approval twin");
-    case.says(&site, "Waiting", "0 of 3 admitted").await;
+    case.wait_for_ready(&site, "Waiting", "0 of 3 admitted").await;
     assert_eq!(node.ask(&token, renew()).await.unwrap_err().reason, Reason::Revoked);
     case.hub.delete(&node.key.id().registration(&site)).await.unwrap();
     assert_eq!(node.register(&site, &token).await.unwrap_err().reason, Reason::Revoked);
@@ -146,9 +149,10 @@ async fn a_node_waits_for_approval_and_a_revoked_one_never_returns() {
 async fn roles_survive_races_repeats_a_flood_and_a_restart() {
     let case = Case::alone("roles").await;
     case.farside("site create roles --release sandbox --ha");
-    let (site, token) = (case.own(kinds::SITE), token(&case, case.name, ""));
-    let nodes = join_all((0..5).map(|_| Applicant::new(&case))).await;
-    let register = async |nodes: &[Applicant]| {
+    let site = case.object_ref(kinds::SITE);
+    let token = token(&case, case.name, "");
+    let nodes = join_all((0..5).map(|_| TestNode::new(&case))).await;
+    let register = async |nodes: &[TestNode]| {
         let thrice =
             nodes.iter().flat_map(|node| [node; 3]).map(|node| node.register(&site, &token));
         join_all(thrice).await.into_iter().for_each(|outcome| drop(outcome.unwrap()));
@@ -160,7 +164,7 @@ async fn roles_survive_races_repeats_a_flood_and_a_restart() {
         found.status::<SiteStatus>().unwrap().nodes
     };
     register(&nodes[..2]).await;
-    case.says(&site, "Waiting", "2 of 3 admitted").await;
+    case.wait_for_ready(&site, "Waiting", "2 of 3 admitted").await;
     assert!(roster(2).await.iter().all(|member| member.role.is_none()));
     register(&nodes).await;
     let first = roster(5).await;
@@ -171,7 +175,7 @@ async fn roles_survive_races_repeats_a_flood_and_a_restart() {
 
     let theirs = ObjectRef::new(kinds::SITE, "kube-public", case.name);
     case.hub.apply("test", &theirs.manifest(json!({"spec": {}}))).await.unwrap();
-    case.says(&theirs, "Waiting", "").await;
+    case.wait_for_ready(&theirs, "Waiting", "").await;
     let flood = async {
         loop {
             let outcomes = join_all((0..50).map(|_| nodes[0].register(&site, &token))).await;
@@ -180,7 +184,7 @@ async fn roles_survive_races_repeats_a_flood_and_a_restart() {
             }
         }
     };
-    let refusal = tokio::time::timeout(PATIENCE, flood).await.unwrap();
+    let refusal = tokio::time::timeout(TIMEOUT, flood).await.unwrap();
     assert_eq!(refusal.reason, Reason::TooManyRequests);
     assert!(refusal.retry_after.is_some_and(|pause| !pause.is_zero()), "{refusal:?}");
     // Another tenant at the same address is still heard out.
@@ -202,7 +206,7 @@ async fn roles_survive_races_repeats_a_flood_and_a_restart() {
     );
 
     case.farside("site delete roles");
-    for name in [nodes[0].key.id().registration(&site), case.own(kinds::WORKLOAD_CLUSTER)] {
+    for name in [nodes[0].key.id().registration(&site), case.object_ref(kinds::WORKLOAD_CLUSTER)] {
         until(&case.hub, &name, |found| found.is_none()).await;
     }
     renewals(&case, 1).await;
@@ -211,7 +215,7 @@ async fn roles_survive_races_repeats_a_flood_and_a_restart() {
 /// The real agent, on this machine's loopback. Its site needs three nodes, so it gets no orders.
 fn agent(case: &Case) -> tokio::process::Child {
     let line = format!("farside agent --interface lo --state-dir {}", case.file("state").display());
-    case.start("hub", &line, &case.file("log"))
+    case.start("hub", &line, &case.file("command.log"))
 }
 
 #[tokio::test]
@@ -225,7 +229,7 @@ async fn the_agent_takes_a_typed_token_and_refuses_an_altered_blob() {
     case.farside("release sign --dir blobs --key blobs.key");
     case.farside("release push --dir blobs");
     let name = ObjectRef::new(kinds::RELEASE, "", "blobs");
-    let changed = case.hub.merge(&name, &json!({"spec": {"etcd": {"version": "4"}}})).await;
+    let changed = case.hub.merge_patch(&name, &json!({"spec": {"etcd": {"version": "4"}}})).await;
     assert!(changed.unwrap_err().to_string().contains("cannot be changed"));
 
     case.farside("site create blobs --release blobs --ha");
@@ -235,7 +239,7 @@ async fn the_agent_takes_a_typed_token_and_refuses_an_altered_blob() {
         .map(|line| [b"  ", line, b"\r\n"].concat())
         .collect();
     std::fs::write(case.file("typed"), pasted.concat()).unwrap();
-    let mut enrol = std::process::Command::new(crate::lab::FARSIDE);
+    let mut enrol = std::process::Command::new(crate::harness::FARSIDE);
     enrol
         .args(["site", "enrol", "--state-dir"])
         .arg(case.file("state"))
@@ -250,7 +254,9 @@ async fn the_agent_takes_a_typed_token_and_refuses_an_altered_blob() {
     .unwrap();
     let mut refusing = agent(&case);
     assert!(
-        logged(&case.file("log"), "damaged or was altered").await.contains("needs the agent 9.9")
+        logged(&case.file("command.log"), "damaged or was altered")
+            .await
+            .contains("needs the agent 9.9")
     );
     refusing.kill().await.unwrap();
     assert!(!case.file("state/bin/farside").exists());
@@ -285,7 +291,7 @@ async fn the_agent_reads_guestinfo_and_trusts_only_what_its_token_pins() {
     )
     .unwrap();
     let _agent = agent(&case);
-    logged(&case.file("log"), "the Release sandbox is signed by ed25519:").await;
+    logged(&case.file("command.log"), "the Release sandbox is signed by ed25519:").await;
 
     let impostor = case.origin.secure_url("").unwrap().0;
     let elsewhere = format!(
@@ -294,7 +300,9 @@ async fn the_agent_reads_guestinfo_and_trusts_only_what_its_token_pins() {
     );
     std::fs::write(case.file("guestinfo"), case.farside(&elsewhere)).unwrap();
     assert!(
-        !logged(&case.file("log"), "it is not the hub that made the token").await.contains("eyJ")
+        !logged(&case.file("command.log"), "it is not the hub that made the token")
+            .await
+            .contains("eyJ")
     );
     assert!(!case.file("state/bin/farside").exists());
 }

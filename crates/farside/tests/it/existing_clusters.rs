@@ -1,10 +1,9 @@
 //! Clusters that Farside did not build. The sandbox's own stand in for them.
 
 use farside_api::{ObjectRef, kinds};
-
 use serde_json::json;
 
-use crate::lab::{Case, failed, logged, succeeded};
+use crate::harness::{Case, failed, logged, succeeded};
 use crate::manifests::*;
 
 #[tokio::test]
@@ -13,10 +12,10 @@ async fn an_attached_cluster_is_reached_through_its_agents_pod() {
     let manifests =
         case.farside(&format!("site attach attached --image {}", crate::telemetry::IMAGE));
     std::fs::write(case.file("agent.yaml"), manifests).unwrap();
-    let site = case.own(kinds::SITE);
-    case.says(&site, "Waiting", "waiting for the agent").await;
+    let site = case.object_ref(kinds::SITE);
+    case.wait_for_ready(&site, "Waiting", "waiting for the agent").await;
     succeeded(case.run("site-1", "kubectl apply -f attached-agent.yaml"));
-    case.says(&site, "Ready", "its agent is connected").await;
+    case.wait_for_ready(&site, "Ready", "its agent is connected").await;
 
     case.publish("1.0.0", &[("templates/a.yaml", config_map("a", "1"))]).await;
     let release = case
@@ -25,7 +24,7 @@ async fn an_attached_cluster_is_reached_through_its_agents_pod() {
             json!({"kubeConfig": {"secretRef": {"name": "attached-kubeconfig"}}}),
         ))
         .await;
-    let function = case.says(&case.apply(function(case.name)).await, "Ready", "").await;
+    let function = case.wait_for_ready(&case.apply(function(case.name)).await, "Ready", "").await;
     assert!(
         function.text("/status/deployedCluster") == Some("attached")
             && case.site_has(kinds::CONFIG_MAP, "a").await
@@ -38,17 +37,17 @@ async fn an_attached_cluster_is_reached_through_its_agents_pod() {
         "site-1",
         "kubectl -n farside-agent wait pods --all --for=condition=Ready --timeout=2m",
     ));
-    assert_eq!(case.says(&site, "Ready", "").await.items("/status/nodes").len(), 1);
+    assert_eq!(case.wait_for_ready(&site, "Ready", "").await.items("/status/nodes").len(), 1);
 
     assert!(failed(case.run("hub", "farside site delete attached")).contains("still delivers"));
     case.delete(&release).await;
     let _log = case.start(
         "site-1",
         "kubectl -n farside-agent logs -f deploy/farside-agent",
-        &case.file("log"),
+        &case.file("command.log"),
     );
     case.farside("site delete attached");
-    logged(&case.file("log"), "NoSuchSite").await;
+    logged(&case.file("command.log"), "NoSuchSite").await;
 }
 
 #[tokio::test]
@@ -60,7 +59,7 @@ async fn an_imported_cluster_is_reached_directly() {
             .contains("cannot use imported-bad")
     );
     case.farside("site import imported --from hub.kubeconfig");
-    case.says(&case.own(kinds::SITE), "Ready", "answers").await;
+    case.wait_for_ready(&case.object_ref(kinds::SITE), "Ready", "answers").await;
     std::fs::write(case.layout.kubeconfig("imported"), case.farside("site kubeconfig imported"))
         .unwrap();
     assert!(succeeded(case.run("imported", "kubectl get sites")).contains("imported"));
@@ -75,7 +74,7 @@ async fn an_imported_cluster_is_reached_directly() {
     borrowing["users"][0]["user"]["as"] = "admin".into();
     std::fs::write(case.file("as"), borrowing.to_string()).unwrap();
     case.farside("site import imported --from imported-as");
-    case.says(&case.own(kinds::SITE), "Blocked", "as-groups").await;
+    case.wait_for_ready(&case.object_ref(kinds::SITE), "Blocked", "as-groups").await;
 
     // Someone else's Secret is never taken over.
     case.apply(object(
@@ -85,7 +84,7 @@ async fn an_imported_cluster_is_reached_directly() {
     ))
     .await;
     case.farside("site import taken --from hub.kubeconfig");
-    case.says(
+    case.wait_for_ready(
         &ObjectRef::new(kinds::SITE, "default", "taken"),
         "Blocked",
         "taken-kubeconfig belongs to something else",

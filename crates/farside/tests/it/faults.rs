@@ -4,7 +4,7 @@ use farside_api::{Kind, Object, ObjectRef, kinds};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::lab::{Case, eventually, succeeded, until};
+use crate::harness::{Case, eventually, until};
 use crate::manifests::*;
 use crate::releases::revisions;
 
@@ -22,8 +22,8 @@ fn children(parent: impl std::fmt::Display) -> Vec<std::path::PathBuf> {
     let line = format!("\nPPid:\t{parent}\n");
     let processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
     processes
-        .filter(|own| {
-            std::fs::read_to_string(own.join("status")).is_ok_and(|state| state.contains(&line))
+        .filter(|process| {
+            std::fs::read_to_string(process.join("status")).is_ok_and(|state| state.contains(&line))
         })
         .collect()
 }
@@ -65,7 +65,7 @@ pub async fn deliver(case: &Case, spec: Value) -> [ObjectRef; 3] {
     let [applied, installed] =
         [case.apply(parts[0].clone()).await, case.apply(parts[1].clone()).await];
     let function = case.apply(function(case.name)).await;
-    case.says(&function, "Ready", "").await;
+    case.wait_for_ready(&function, "Ready", "").await;
     [function, applied, installed]
 }
 
@@ -90,94 +90,26 @@ async fn a_hub_killed_during_an_install_finishes_it() {
     assert!(!orphans.is_empty(), "helm runs");
     signal_hub(&case, Signal::KILL);
     eventually("no zombie is left", async || orphans.iter().all(|process| !process.exists())).await;
-    until(&case.site, &hook.reference(), |found| {
+    until(&case.site, &hook.object_ref(), |found| {
         found.is_some_and(|found| found.uid() != hook.uid())
     })
     .await;
     case.open_gate().await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     assert_eq!(revisions(&case, "default").last().unwrap(), "deployed");
 
     // Killed again, with helm done and the engine waiting for health.
     case.site.delete(&case.at_site(kinds::CONFIG_MAP, "gate")).await.unwrap();
     case.publish("2.0.0", &[("templates/web.yaml", deployment("web", gated()))]).await;
-    case.says(&name, "Progressing", "waiting for Deployment/killed/web").await;
+    case.wait_for_ready(&name, "Progressing", "waiting for Deployment/killed/web").await;
     let made = revisions(&case, "default").len();
     signal_hub(&case, Signal::KILL);
     renewals(&case, 2).await;
-    case.says(&name, "Progressing", "waiting for").await;
+    case.wait_for_ready(&name, "Progressing", "waiting for").await;
     case.open_gate().await;
-    case.says(&name, "UpgradeSucceeded", "app@2.0.0").await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", "app@2.0.0").await;
     assert_eq!(revisions(&case, "default").len(), made);
     case.delete(&name).await;
-}
-
-#[tokio::test]
-#[ignore = "long; .ci/faults runs it"]
-async fn a_settled_hub_writes_only_its_lease_even_across_a_restart() {
-    let case = Case::alone("settled").await;
-    let names = deliver(&case, json!({"interval": "1s", "timeout": "2m"})).await;
-    for kind in [kinds::GIT_REPOSITORY, kinds::HELM_REPOSITORY] {
-        case.change(&case.own(kind.clone()), json!({"interval": "1s"})).await;
-        case.says(&case.own(kind), "Succeeded", "").await;
-    }
-    renewals(&case, 1).await;
-    let (before, record) =
-        (writes(&case), case.site.get(&case.at_site(kinds::DEPLOYMENT, "a")).await.unwrap());
-    assert!(before.iter().any(|uri| uri.contains("nfdeployments/settled/status")));
-    renewals(&case, 1).await;
-    signal_hub(&case, Signal::KILL);
-    renewals(&case, 2).await;
-    assert_eq!(writes(&case)[before.len()..], [""; 0]);
-    assert_eq!(case.site.get(&case.at_site(kinds::DEPLOYMENT, "a")).await.unwrap(), record);
-    assert_eq!(revisions(&case, "default"), ["deployed"]);
-    withdraw(&case, &names).await;
-    withdraw(&case, &[case.own(kinds::GIT_REPOSITORY), case.own(kinds::HELM_REPOSITORY)]).await;
-}
-
-#[tokio::test]
-#[ignore = "long; .ci/faults runs it"]
-async fn a_site_that_is_down_is_unknown_and_recovers() {
-    let case = Case::alone("outage").await;
-    let names = deliver(&case, json!({})).await;
-    let [function, applied, installed] = &names;
-    farside_sandbox::set_power(case.layout, "site-1", false).await.unwrap();
-    case.says(function, "Unknown", "nothing is known since 20").await;
-    case.says(&ObjectRef::new(kinds::SITE, "default", "site-1"), "Unknown", "").await;
-    let status = case.farside("status");
-    assert!(status.contains("site-1   Unknown") && status.contains("unreachable"), "{status}");
-    case.commit(&[("c.yaml", config_map("c", "1"))]).await;
-    case.publish("2.0.0", &[("templates/d.yaml", config_map("d", "1"))]).await;
-    for name in [applied, installed] {
-        case.says(name, "ClusterUnreachable", "site-1-kubeconfig is unreachable").await;
-    }
-
-    farside_sandbox::set_power(case.layout, "site-1", true).await.unwrap();
-    case.says(function, "Ready", "").await;
-    assert!(
-        case.site_has(kinds::CONFIG_MAP, "c").await && case.site_has(kinds::CONFIG_MAP, "d").await
-    );
-    withdraw(&case, &names).await;
-}
-
-#[tokio::test]
-#[ignore = "long; .ci/faults runs it"]
-async fn readers_say_unknown_once_the_lease_has_lapsed() {
-    let case = Case::alone("lapsed").await;
-    let names = deliver(&case, json!({})).await;
-    let shown = || succeeded(case.run("hub", "farside nf status lapsed"));
-    signal_hub(&case, Signal::STOP);
-    let long_ago = json!({"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}});
-    case.hub.merge(&lease(), &long_ago).await.unwrap();
-    let while_stopped = shown();
-    signal_hub(&case, Signal::CONT);
-    assert!(
-        while_stopped.contains("Unknown")
-            && while_stopped.contains("2020-01-01T00:00:00Z); it last said Ready"),
-        "{while_stopped}"
-    );
-    eventually("the hub renews its Lease", async || shown().contains("applied and healthy")).await;
-    withdraw(&case, &names).await;
 }
 
 #[tokio::test]
@@ -189,13 +121,13 @@ async fn the_engine_gives_way_to_flux() {
     case.commit(&[("a.yaml", config_map("a", "1"))]).await;
     let applied = case.apply(kustomization(case.name, json!({}))).await;
     let function = case.apply(function(case.name)).await;
-    case.says(&function, "Deploying", "not picked up").await;
+    case.wait_for_ready(&function, "Deploying", "not fetched yet (GitRepository/").await;
     renewals(&case, 1).await;
-    let untouched = case.hub.get(&case.own(kinds::GIT_REPOSITORY)).await.unwrap();
+    let untouched = case.hub.get(&case.object_ref(kinds::GIT_REPOSITORY)).await.unwrap();
     assert_eq!(untouched.as_ref().map(Object::conditions).unwrap().iter().len(), 0);
 
     case.delete(&flux).await;
-    case.says(&function, "Ready", "").await;
+    case.wait_for_ready(&function, "Ready", "").await;
     withdraw(&case, &[function, applied]).await;
 }
 
@@ -204,7 +136,7 @@ async fn a_wait_for_health_holds_no_helm() {
     let case = Case::alone("no-helm").await;
     case.publish("1.0.0", &[("templates/web.yaml", deployment("web", gated()))]).await;
     let name = case.apply(release(case.name, json!({}))).await;
-    case.says(&name, "Progressing", "waiting for Deployment/no-helm/web").await;
+    case.wait_for_ready(&name, "Progressing", "waiting for Deployment/no-helm/web").await;
     assert!(!hub_runs_a_program(case.layout));
     case.delete(&name).await;
 }

@@ -7,12 +7,13 @@ use farside_artifacts::Program;
 use farside_manifest::parse_rendered;
 use serde_json::{Value, json};
 
-use crate::lab::{Case, pinned, succeeded};
+use crate::harness::{Case, pinned, succeeded};
 use crate::manifests::{merged, object};
 
 /// By kind and path, whether the page calls a field supported. `a.{b,c}` stands for two fields.
 fn documented() -> BTreeMap<(String, String), bool> {
-    let (mut fields, mut kind) = (BTreeMap::new(), "");
+    let mut fields = BTreeMap::new();
+    let mut kind = "";
     for line in include_str!("../../../../docs/flux-fields.md").lines() {
         kind = line.strip_prefix("## ").unwrap_or(kind);
         let ["", listed, verdict @ ("Supported" | "Refused"), ..] =
@@ -70,15 +71,16 @@ fn fields_of(crds: &[Value]) -> BTreeMap<(String, String), Value> {
 
 #[tokio::test]
 async fn the_page_lists_every_field_and_the_engine_refuses_what_it_says() {
-    let (documented, ours, case) =
-        (documented(), fields_of(&flux_crds()), Case::new("fields").await);
+    let documented = documented();
+    let ours = fields_of(&flux_crds());
+    let case = Case::new("fields").await;
     let exported = std::process::Command::new(pinned(Program::Flux).await)
         .args(["install", "--export"])
         .env_clear()
         .output()
         .unwrap();
     let mut theirs = fields_of(&parse_rendered(succeeded(exported).as_bytes()).unwrap());
-    theirs.retain(|(kind, _), _| ours.keys().any(|(own, _)| own == kind));
+    theirs.retain(|(kind, _), _| ours.keys().any(|(our_kind, _)| our_kind == kind));
     assert!(theirs.len() > 200);
     let covers = |(kind, path): &(String, String), (its_kind, its_path): &(String, String)| {
         kind == its_kind && (path == its_path || its_path.starts_with(&format!("{path}.")))
@@ -128,21 +130,21 @@ async fn the_page_lists_every_field_and_the_engine_refuses_what_it_says() {
                 json!({"spec": spec}),
             ))
             .await;
-        let said = case
-            .says(&applied, "UnsupportedField", "")
+        let output = case
+            .wait_for_ready(&applied, "UnsupportedField", "")
             .await
             .conditions()
             .get("Ready")
             .unwrap()
             .message
             .clone();
-        let named: Vec<_> = said
+        let named: Vec<_> = output
             .split([' ', ',', ';'])
             .filter_map(|word| word.strip_prefix("spec."))
             .map(|path| (name.to_owned(), path.to_owned()))
             .collect();
         for (field, _) in refused {
-            assert!(named.iter().any(|named| covers(named, field)), "{field:?}: {said}");
+            assert!(named.iter().any(|named| covers(named, field)), "{field:?}: {output}");
         }
     }
 }

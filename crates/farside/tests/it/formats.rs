@@ -6,9 +6,9 @@ use farside_api::{Object, ObjectRef, kinds};
 use farside_manifest::{Tree, leaves};
 use serde_json::{Value, json};
 
-use crate::apps::holds;
+use crate::apps::assert_contains;
 use crate::bare::Bare;
-use crate::lab::{FARSIDE, failed, logged, succeeded};
+use crate::harness::{FARSIDE, failed, logged, succeeded};
 
 fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../formats/1").join(name)
@@ -35,7 +35,7 @@ fn description(backup: &Path) -> Value {
 /// Gives its complaint, which comes before it has begun to serve.
 async fn refusal_of_a_hub(bare: &Bare) -> String {
     let (mut hub, log) = bare.start_hub("--engine off");
-    let ended = tokio::time::timeout(crate::lab::PATIENCE, hub.wait()).await.unwrap();
+    let ended = tokio::time::timeout(crate::harness::TIMEOUT, hub.wait()).await.unwrap();
     assert_eq!(ended.unwrap().code(), Some(1));
     std::fs::read_to_string(log).unwrap()
 }
@@ -47,7 +47,7 @@ pub async fn make_a_crd_later(bare: &Bare) -> Object {
     let crd = ObjectRef::new(kinds::CRD, "", "sites.farside.dev");
     let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/rack";
     let field = json!([{"op": "add", "path": path, "value": {"type": "string"}}]);
-    bare.cluster.patch("test", &crd, field).await.unwrap()
+    bare.cluster.json_patch("test", &crd, field).await.unwrap()
 }
 
 #[tokio::test]
@@ -59,7 +59,7 @@ async fn resources_keep_every_field_and_a_later_crd_is_left_alone() {
     for (_, text) in files.under("") {
         let stored: Value = serde_json::from_slice(text).unwrap();
         let object = Object::from_value(stored.clone()).unwrap();
-        let name = object.reference();
+        let name = object.object_ref();
         if !name.namespace.is_empty() {
             bare.cluster
                 .apply(
@@ -71,20 +71,24 @@ async fn resources_keep_every_field_and_a_later_crd_is_left_alone() {
         }
         bare.cluster.create(&object).await.unwrap();
         if let Some(status) = stored.get("status") {
-            bare.cluster.merge_status(&name, &json!({"status": status})).await.unwrap();
+            bare.cluster.merge_patch_status(&name, &json!({"status": status})).await.unwrap();
         }
         let read = json!(bare.cluster.get(&name).await.unwrap());
         let read = leaves(&read);
         for (path, leaf) in leaves(&stored) {
-            assert_eq!(read.get(&path).map(|own| own.value), Some(leaf.value), "{name}: {path}");
+            assert_eq!(
+                read.get(&path).map(|read_leaf| read_leaf.value),
+                Some(leaf.value),
+                "{name}: {path}"
+            );
         }
     }
 
     let later = make_a_crd_later(&bare).await;
-    holds(&failed(bare.farside("install")), &LATER_CRD);
-    holds(&refusal_of_a_hub(&bare).await, &LATER_CRD);
+    assert_contains(&failed(bare.farside("install")), &LATER_CRD);
+    assert_contains(&refusal_of_a_hub(&bare).await, &LATER_CRD);
     assert_eq!(
-        bare.cluster.get(&later.reference()).await.unwrap().unwrap().body["spec"],
+        bare.cluster.get(&later.object_ref()).await.unwrap().unwrap().body["spec"],
         later.body["spec"]
     );
 }
@@ -92,7 +96,8 @@ async fn resources_keep_every_field_and_a_later_crd_is_left_alone() {
 #[tokio::test]
 async fn a_backup_and_a_store_open_whole_and_later_ones_are_left_alone() {
     let bare = Bare::start("stored-hub").await;
-    let (file, store) = (|name: &str| bare.folder.join(name), bare.folder.join("hub"));
+    let file = |name: &str| bare.folder.join(name);
+    let store = bare.folder.join("hub");
     write_plain(&std::fs::read(sample("backup.tar.gz")).unwrap(), &file("old.tar"));
     let old = description(&file("old.tar"));
     let is_whole = |new: &str| {
@@ -100,10 +105,11 @@ async fn a_backup_and_a_store_open_whole_and_later_ones_are_left_alone() {
         let new = description(&file(new));
         assert_eq!(new["blobs"], old["blobs"]);
         let names = |all: &Value| {
-            Vec::from_iter(all["objects"].as_array().unwrap().iter().map(ObjectRef::of_manifest))
+            Vec::from_iter(all["objects"].as_array().unwrap().iter().map(ObjectRef::from_manifest))
         };
-        let (new, mut lost) = (names(&new), names(&old));
-        lost.retain(|own| !new.contains(own));
+        let new = names(&new);
+        let mut lost = names(&old);
+        lost.retain(|path| !new.contains(path));
         assert_eq!(lost, []);
     };
 
@@ -125,13 +131,16 @@ async fn a_backup_and_a_store_open_whole_and_later_ones_are_left_alone() {
     hub.kill().await.unwrap();
     std::fs::rename(store.join("releases/v1"), store.join("releases/v2")).unwrap();
     let before = Tree::read_folder(&store).unwrap();
-    holds(&refusal_of_a_hub(&bare).await, &["a later Farside wrote", "releases/v2"]);
+    assert_contains(&refusal_of_a_hub(&bare).await, &["a later Farside wrote", "releases/v2"]);
     assert!(Tree::read_folder(&store).unwrap() == before);
 
     let mut later = Tree::default();
     later.insert("backup.v2.json", "{}").unwrap();
     write_plain(&later.pack().unwrap(), &file("later.tar"));
-    holds(&failed(bare.farside("hub restore --from later.tar")), &["later.tar", "a later Farside"]);
+    assert_contains(
+        &failed(bare.farside("hub restore --from later.tar")),
+        &["later.tar", "a later Farside"],
+    );
 }
 
 #[test]
@@ -153,7 +162,7 @@ fn a_release_file_opens_whole_and_a_later_one_is_left_alone() {
         std::fs::read_to_string(&file).unwrap().replace("farside.dev/v1alpha1", "farside.dev/v2");
     std::fs::write(&file, &later).unwrap();
     succeeded(farside("release keygen key"));
-    holds(
+    assert_contains(
         &failed(farside("release sign --dir own --key key")),
         &["release.yaml", "a later Farside"],
     );

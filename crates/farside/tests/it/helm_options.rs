@@ -3,7 +3,7 @@
 use farside_api::{Kind, ObjectRef, kinds};
 use serde_json::{Value, json};
 
-use crate::lab::{Case, eventually, until};
+use crate::harness::{Case, eventually, until};
 use crate::manifests::*;
 use crate::releases::{revisions, shows_values, values_at_site};
 
@@ -11,13 +11,13 @@ use crate::releases::{revisions, shows_values, values_at_site};
 async fn crds_follow_their_policy_and_their_subcharts() {
     let case = Case::new("crd-policy").await;
     let publish = async |version: &str| {
-        let own = json!({"apiVersion": "v2", "name": "app", "version": version, "dependencies": [{"name": "extra", "version": "1.0.0", "condition": "extra.enabled"}]});
+        let metadata = json!({"apiVersion": "v2", "name": "app", "version": version, "dependencies": [{"name": "extra", "version": "1.0.0", "condition": "extra.enabled"}]});
         let crd = merged(
             serde_json::from_str(&definition("policy.example", "Own")).unwrap(),
             json!({"metadata": {"labels": {"chart": version}}}),
         );
         let files = [
-            ("Chart.yaml", own.to_string()),
+            ("Chart.yaml", metadata.to_string()),
             ("values.yaml", "extra: {enabled: false}".into()),
             ("crds/own.yaml", crd.to_string()),
             (
@@ -39,18 +39,18 @@ async fn crds_follow_their_policy_and_their_subcharts() {
     };
     publish("1.0.0").await;
     let name = case.apply(release(case.name, json!({"install": {"crds": "Skip"}}))).await;
-    case.says(&name, "InstallFailed", "no matches for kind").await;
+    case.wait_for_ready(&name, "InstallFailed", "no matches for kind").await;
     case.change(&name, json!({"install": null})).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     publish("2.0.0").await;
-    case.says(&name, "UpgradeSucceeded", "app@2.0.0").await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", "app@2.0.0").await;
     assert_eq!(
         (installed("owns").await.unwrap(), installed("extras").await),
         ("1.0.0".into(), None)
     );
     for (policy, version) in [("Create", "1.0.0"), ("CreateReplace", "2.0.0")] {
         case.change(&name, json!({"upgrade": {"crds": policy}, "values": {"extra": {"enabled": true}, "policy": policy}})).await;
-        case.says(&name, "UpgradeSucceeded", "").await;
+        case.wait_for_ready(&name, "UpgradeSucceeded", "").await;
         assert_eq!(
             (installed("owns").await.unwrap(), installed("extras").await.is_some()),
             (version.into(), true)
@@ -79,7 +79,7 @@ async fn post_renderers_run_in_order_and_a_change_to_them_is_an_upgrade() {
             json!({"postRenderers": [{"kustomize": first}, {"kustomize": second}]}),
         ))
         .await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     assert_eq!(
         case.fetch(kinds::CONFIG_MAP, "a").await.body["data"],
         json!({"key": "first", "seen": "first"})
@@ -92,9 +92,9 @@ async fn post_renderers_run_in_order_and_a_change_to_them_is_an_upgrade() {
     assert_eq!(revisions(&case, "default"), ["deployed"]);
 
     case.change(&name, json!({"postRenderers": [{"kustomize": {"patches": [{"patch": config_map("nowhere", "1")}]}}]})).await;
-    case.says(&name, "UpgradeFailed", "nowhere").await;
+    case.wait_for_ready(&name, "UpgradeFailed", "nowhere").await;
     case.change(&name, json!({"postRenderers": null})).await;
-    case.says(&name, "UpgradeSucceeded", ".v2").await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", ".v2").await;
     assert_eq!(case.fetch(kinds::CONFIG_MAP, "a").await.body["data"], json!({"key": "chart"}));
 }
 
@@ -114,23 +114,29 @@ async fn a_failed_test_fails_its_revision_unless_told_otherwise() {
     let name = case
         .apply(release(case.name, json!({"values": {"outcome": "true"}, "upgrade": upgrade})))
         .await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     assert!(!case.site_has(kinds::JOB, "check").await);
     case.change(&name, json!({"test": {"enable": true}})).await;
-    case.says(&name, "TestSucceeded", ".v1").await;
+    case.wait_for_ready(&name, "TestSucceeded", ".v1").await;
 
     case.change(&name, json!({"values": {"outcome": "false"}})).await;
-    let undone = case.says(&name, "RollbackSucceeded", "").await.conditions();
+    let undone = case.wait_for_ready(&name, "RollbackSucceeded", "").await.conditions();
     assert_eq!(undone.get("Released").unwrap().reason, "TestFailed");
     assert_eq!(case.fetch(kinds::CONFIG_MAP, "a").await.text("/data/key"), Some("true"));
     case.change(&name, json!({"test": {"ignoreFailures": true}})).await;
-    assert!(!case.says(&name, "UpgradeSucceeded", "").await.conditions().is_true("TestSuccess"));
+    assert!(
+        !case
+            .wait_for_ready(&name, "UpgradeSucceeded", "")
+            .await
+            .conditions()
+            .is_true("TestSuccess")
+    );
     case.change(
         &name,
         json!({"values": {"again": 1}, "test": {"filters": [{"name": "check", "exclude": true}]}}),
     )
     .await;
-    case.says(&name, "TestSucceeded", "").await;
+    case.wait_for_ready(&name, "TestSucceeded", "").await;
 }
 
 #[tokio::test]
@@ -145,24 +151,29 @@ async fn drift_is_reported_or_put_right() {
         .apply(release(case.name, json!({"driftDetection": {"mode": "warn", "ignore": ignore}})))
         .await;
     assert_eq!(
-        case.says(&name, "InstallSucceeded", "").await.conditions().get("Drifted").unwrap().reason,
+        case.wait_for_ready(&name, "InstallSucceeded", "")
+            .await
+            .conditions()
+            .get("Drifted")
+            .unwrap()
+            .reason,
         "NoDriftDetected"
     );
     let meddled = json!({"key": "hand", "free": "hand"});
     case.site
-        .merge(&case.at_site(kinds::CONFIG_MAP, "a"), &json!({"data": meddled}))
+        .merge_patch(&case.at_site(kinds::CONFIG_MAP, "a"), &json!({"data": meddled}))
         .await
         .unwrap();
     case.site.delete(&case.at_site(kinds::CONFIG_MAP, "b")).await.unwrap();
-    let said = case.reconcile(&name).await.conditions().get("Drifted").unwrap().message.clone();
+    let output = case.reconcile(&name).await.conditions().get("Drifted").unwrap().message.clone();
     assert_eq!(
-        said,
+        output,
         "ConfigMap/helm-drift/a differs at /data/key; ConfigMap/helm-drift/b was deleted"
     );
     assert_eq!(case.fetch(kinds::CONFIG_MAP, "a").await.body["data"], meddled);
 
     case.change(&name, json!({"driftDetection": {"mode": "enabled"}})).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     assert_eq!(
         case.fetch(kinds::CONFIG_MAP, "a").await.body["data"],
         json!({"key": "chart", "free": "hand"})
@@ -198,9 +209,9 @@ async fn each_action_obeys_its_switches() {
         json!({"disableHooks": true, "keepHistory": true, "deletionPropagation": "orphan"});
     let name =
         case.apply(release(case.name, json!({"install": install, "uninstall": uninstall}))).await;
-    case.says(&name, "InstallFailed", "cannot be imported").await;
+    case.wait_for_ready(&name, "InstallFailed", "cannot be imported").await;
     case.change(&name, json!({"install": {"disableTakeOwnership": null}})).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     let managers = json!(case.fetch(kinds::DEPLOYMENT, "web").await.metadata.managed_fields);
     assert!(
         managers.as_array().unwrap().iter().all(|entry| entry["operation"] == "Update"),
@@ -261,9 +272,9 @@ async fn a_chart_in_git_gets_its_dependencies_and_values_files() {
     commit("one").await;
     let chart = json!({"chart": "./charts/app", "sourceRef": {"kind": "GitRepository"}, "valuesFiles": ["charts/app/values.yaml", "./edge.yaml", "absent.yaml"]});
     let name = case.apply(release(case.name, json!({"chart": {"spec": chart}}))).await;
-    case.says(&name, "ArtifactFailed", "no values file absent.yaml").await;
+    case.wait_for_ready(&name, "ArtifactFailed", "no values file absent.yaml").await;
     case.change(&name, json!({"chart": {"spec": {"ignoreMissingValuesFiles": true}}})).await;
-    case.says(&name, "InstallSucceeded", "app@1.0.0+").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "app@1.0.0+").await;
     let values = values_at_site(&case).await;
     assert_eq!(
         json!([values["a"], values["b"], key("remote").await, key("local").await]),
@@ -271,11 +282,11 @@ async fn a_chart_in_git_gets_its_dependencies_and_values_files() {
     );
 
     let second = commit("two").await;
-    case.says(&case.own(kinds::GIT_REPOSITORY), "Succeeded", &second).await;
+    case.wait_for_ready(&case.object_ref(kinds::GIT_REPOSITORY), "Succeeded", &second).await;
     case.reconcile(&name).await;
     assert_eq!(key("local").await, "one");
     case.change(&name, json!({"chart": {"spec": {"reconcileStrategy": "Revision"}}})).await;
-    case.says(&name, "UpgradeSucceeded", &format!("app@1.0.0+{}", &second[..12])).await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", &format!("app@1.0.0+{}", &second[..12])).await;
     assert_eq!(key("local").await, "two");
 }
 
@@ -283,7 +294,7 @@ async fn a_chart_in_git_gets_its_dependencies_and_values_files() {
 async fn objects_of_older_versions_work_with_their_older_fields() {
     let case = Case::new("older").await;
     let older = |version: &str, manifest: Value| {
-        let group = ObjectRef::of_manifest(&manifest).kind.group().to_owned();
+        let group = ObjectRef::from_manifest(&manifest).kind.group().to_owned();
         merged(manifest, json!({"apiVersion": format!("{group}/{version}")}))
     };
     case.origin
@@ -315,13 +326,13 @@ async fn objects_of_older_versions_work_with_their_older_fields() {
     let spec = json!({"validation": "client", "patchesStrategicMerge": [patch], "components": ["absent"], "ignoreMissingComponents": true, "postBuild": {"substituteStrategy": "Always"}});
     let first = case.apply(older("v1beta2", kustomization(case.name, spec))).await;
     let spec = json!({"test": {"enable": false}, "install": {"disableHooks": false}, "upgrade": {"disableHooks": false, "force": true}});
-    case.says(
+    case.wait_for_ready(
         &case.apply(older("v2beta1", release(case.name, spec))).await,
         "InstallSucceeded",
         "",
     )
     .await;
-    case.says(&first, "ReconciliationSucceeded", "refs/heads/main@sha1:").await;
+    case.wait_for_ready(&first, "ReconciliationSucceeded", "refs/heads/main@sha1:").await;
     assert_eq!(case.fetch(kinds::CONFIG_MAP, "a").await.text("/data/key"), Some("patched"));
 
     let depends =
@@ -332,8 +343,8 @@ async fn objects_of_older_versions_work_with_their_older_fields() {
             kustomization(case.name, json!({"dependsOn": depends, "path": "x"})),
         ))
         .await;
-    case.says(&second, "DependencyNotReady", "does not meet its readyExpr").await;
-    case.hub.merge(&first, &json!({"metadata": {"labels": {"wave": "x"}}})).await.unwrap();
+    case.wait_for_ready(&second, "DependencyNotReady", "does not meet its readyExpr").await;
+    case.hub.merge_patch(&first, &json!({"metadata": {"labels": {"wave": "x"}}})).await.unwrap();
     until(&case.hub, &second, |found| found.unwrap().at("/status/lastAttemptedRevision").is_some())
         .await;
 }

@@ -1,7 +1,7 @@
 use farside_api::{Kind, Object, ObjectRef, kinds};
 use serde_json::json;
 
-use crate::lab::{Case, succeeded, until};
+use crate::harness::{Case, succeeded, until};
 use crate::manifests::*;
 
 const APPLIED: &str = "ReconciliationSucceeded";
@@ -27,7 +27,7 @@ async fn applies_in_order_prunes_and_cleans_up() {
         .await;
     let first = case.commit(&files).await;
     let name = case.apply(kustomization(case.name, json!({}))).await;
-    let applied = case.says(&name, APPLIED, &first).await;
+    let applied = case.wait_for_ready(&name, APPLIED, &first).await;
     assert_eq!(applied.items("/status/inventory/entries").len(), 5);
     assert!(
         applied
@@ -37,7 +37,7 @@ async fn applies_in_order_prunes_and_cleans_up() {
 
     let second = case.commit(&files[..3]).await;
     assert_eq!(
-        case.says(&name, APPLIED, &second).await.items("/status/inventory/entries").len(),
+        case.wait_for_ready(&name, APPLIED, &second).await.items("/status/inventory/entries").len(),
         3
     );
     assert!(!case.site_has(kinds::CONFIG_MAP, "dropped").await);
@@ -58,7 +58,7 @@ async fn drift_is_put_right_unless_suspended() {
     .await;
     let name =
         case.apply(kustomization(case.name, json!({"path": "./overlay", "interval": "1s"}))).await;
-    case.says(&name, APPLIED, "").await;
+    case.wait_for_ready(&name, APPLIED, "").await;
     let map = case.at_site(kinds::CONFIG_MAP, "a-x");
     let drift = r#"kubectl -n drift patch configmap a-x -p {"data":{"key":"wrong","extra":"1"}}"#;
     let is_right = |found: Option<&Object>| {
@@ -75,7 +75,7 @@ async fn drift_is_put_right_unless_suspended() {
     let witness = case
         .apply(named("drift-witness", kustomization(case.name, json!({"path": "other"}))))
         .await;
-    case.says(&witness, APPLIED, &commit).await;
+    case.wait_for_ready(&witness, APPLIED, &commit).await;
     assert!(!case.site_has(kinds::CONFIG_MAP, "b").await);
     succeeded(case.flux("resume kustomization drift").await);
     assert!(case.site_has(kinds::CONFIG_MAP, "b").await);
@@ -93,14 +93,15 @@ async fn health_is_awaited_and_a_late_recovery_is_seen() {
     let name = case
         .apply(kustomization(case.name, json!({"healthChecks": checks, "timeout": "10s"})))
         .await;
-    case.says(&name, "Progressing", "waiting for Deployment/health/web").await;
-    let failed = case.says(&name, "HealthCheckFailed", "configmap \"gate\" not found").await;
+    case.wait_for_ready(&name, "Progressing", "waiting for Deployment/health/web").await;
+    let failed =
+        case.wait_for_ready(&name, "HealthCheckFailed", "configmap \"gate\" not found").await;
     assert_eq!(
         (failed.integer("/status/observedGeneration"), failed.at("/status/lastAppliedRevision")),
         (Some(-1), None)
     );
     case.open_gate().await;
-    assert!(case.says(&name, APPLIED, "").await.conditions().is_true("Healthy"));
+    assert!(case.wait_for_ready(&name, APPLIED, "").await.conditions().is_true("Healthy"));
 }
 
 #[tokio::test]
@@ -111,13 +112,17 @@ async fn a_dependent_waits_and_a_cycle_is_named() {
         named(name, kustomization(case.name, json!({"path": path, "dependsOn": [{"name": on}]})))
     };
     let second = case.apply(link("order-b", "b", "order-a")).await;
-    case.says(&second, "DependencyNotReady", "order-a, which does not exist").await;
+    case.wait_for_ready(&second, "DependencyNotReady", "order-a, which does not exist").await;
     let first = case.apply(link("order-a", "a", "order-b")).await;
-    case.says(&first, "DependencyCycle", "default/order-a -> default/order-b -> default/order-a")
-        .await;
+    case.wait_for_ready(
+        &first,
+        "DependencyCycle",
+        "default/order-a -> default/order-b -> default/order-a",
+    )
+    .await;
     assert!(!case.site_has(kinds::CONFIG_MAP, "b").await);
     case.change(&first, json!({"dependsOn": null})).await;
-    case.says(&second, APPLIED, "").await;
+    case.wait_for_ready(&second, APPLIED, "").await;
 }
 
 #[tokio::test]
@@ -136,7 +141,7 @@ async fn bad_input_is_named_and_loses_nothing() {
     ])
     .await;
     let name = case.apply(kustomization(case.name, json!({"path": "good"}))).await;
-    case.says(&name, APPLIED, "").await;
+    case.wait_for_ready(&name, APPLIED, "").await;
     for (spec, reason, words) in [
         (json!({"path": "malformed"}), "BuildFailed", "malformed/a.yaml: malformed YAML at line 1"),
         (json!({"path": "bomb"}), "BuildFailed", "bomb/a.yaml: too deeply nested, or its aliases"),
@@ -152,7 +157,9 @@ async fn bad_input_is_named_and_loses_nothing() {
     ] {
         case.change(&name, spec).await;
         assert!(
-            !case.says(&name, reason, words).await.body["status"].to_string().contains("73914")
+            !case.wait_for_ready(&name, reason, words).await.body["status"]
+                .to_string()
+                .contains("73914")
         );
         let map = case.site.get(&case.at_site(kinds::CONFIG_MAP, "a")).await.unwrap().unwrap();
         assert_eq!(map.text("/data/key"), Some("1"));
@@ -164,9 +171,9 @@ async fn the_real_flux_reads_and_drives_the_engine() {
     let case = Case::new("flux-cli").await;
     case.commit(&[("a.yaml", config_map("a", "1"))]).await;
     case.publish("1.0.0", &[("templates/b.yaml", config_map("b", "1"))]).await;
-    case.says(&case.apply(kustomization(case.name, json!({}))).await, APPLIED, "").await;
+    case.wait_for_ready(&case.apply(kustomization(case.name, json!({}))).await, APPLIED, "").await;
     let release = case.apply(release(case.name, json!({}))).await;
-    case.says(&release, "InstallSucceeded", "").await;
+    case.wait_for_ready(&release, "InstallSucceeded", "").await;
 
     let commit = case
         .origin
@@ -184,7 +191,7 @@ async fn the_real_flux_reads_and_drives_the_engine() {
         assert!(listed.contains(shows) && listed.contains("True"), "{listed}");
     }
     succeeded(case.flux("reconcile helmrelease flux-cli --force").await);
-    case.says(&release, "UpgradeSucceeded", ".v2").await;
+    case.wait_for_ready(&release, "UpgradeSucceeded", ".v2").await;
 }
 
 #[tokio::test]
@@ -209,7 +216,7 @@ async fn the_spec_shapes_what_is_built() {
         "postBuild": {"substitute": {"count": "0"}, "substituteFrom": [{"kind": "Secret", "name": "shaped"}]},
     });
     let name = case.apply(kustomization(case.name, spec)).await;
-    case.says(&name, "BuildFailed", "Secret/default/shaped does not exist").await;
+    case.wait_for_ready(&name, "BuildFailed", "Secret/default/shaped does not exist").await;
     for value in ["right-horse", "other-horse"] {
         case.apply(pin(value)).await;
         let expected = json!({"key": format!("none-{value}")});
@@ -218,7 +225,7 @@ async fn the_spec_shapes_what_is_built() {
         })
         .await;
     }
-    case.says(&name, APPLIED, "").await;
+    case.wait_for_ready(&name, APPLIED, "").await;
     let web = case.site.get(&case.at_site(kinds::DEPLOYMENT, "x-web")).await.unwrap().unwrap();
     assert_eq!((web.integer("/spec/replicas"), web.label("owner")), (Some(0), Some("core")));
     assert_eq!(
@@ -228,12 +235,12 @@ async fn the_spec_shapes_what_is_built() {
 
     case.change(&name, json!({"patches": [{"target": {"kind": "Deployment"}, "patch": "- {op: add, path: /spec/strategy, value: {type: '${pin}'}}"}]})).await;
     assert!(
-        !case.says(&name, "ReconciliationFailed", "***").await.body["status"]
+        !case.wait_for_ready(&name, "ReconciliationFailed", "***").await.body["status"]
             .to_string()
             .contains("horse")
     );
     case.change(&name, json!({"components": ["../../.."]})).await;
-    case.says(&name, "BuildFailed", "outside the source").await;
+    case.wait_for_ready(&name, "BuildFailed", "outside the source").await;
 }
 
 #[tokio::test]
@@ -249,11 +256,11 @@ async fn force_and_the_deletion_policy_decide_what_is_deleted() {
     let map = case.at_site(kinds::CONFIG_MAP, "a");
     case.commit(&fixed("1")).await;
     let name = case.apply(kustomization(case.name, json!({"deletionPolicy": "Orphan"}))).await;
-    case.says(&name, APPLIED, "").await;
+    case.wait_for_ready(&name, APPLIED, "").await;
     case.commit(&fixed("2")).await;
-    case.says(&name, "ReconciliationFailed", "immutable").await;
+    case.wait_for_ready(&name, "ReconciliationFailed", "immutable").await;
     case.change(&name, json!({"force": true})).await;
-    case.says(&name, APPLIED, "").await;
+    case.wait_for_ready(&name, APPLIED, "").await;
     case.delete(&name).await;
     assert_eq!(case.site.get(&map).await.unwrap().unwrap().text("/data/key"), Some("2"));
 
@@ -262,13 +269,14 @@ async fn force_and_the_deletion_policy_decide_what_is_deleted() {
         json!({"deletionPolicy": "WaitForTermination", "prune": false}),
     ))
     .await;
-    case.says(&name, APPLIED, "").await;
+    case.wait_for_ready(&name, APPLIED, "").await;
     case.site
-        .merge(&map, &json!({"metadata": {"finalizers": ["example.org/hold"]}}))
+        .merge_patch(&map, &json!({"metadata": {"finalizers": ["example.org/hold"]}}))
         .await
         .unwrap();
     case.hub.delete(&name).await.unwrap();
-    case.says(&name, "Progressing", "waiting for ConfigMap/forced/a to go").await;
-    case.site.merge(&map, &json!({"metadata": {"finalizers": null}})).await.unwrap();
+    case.wait_for_ready(&name, "Progressing", "waiting for the deletion of ConfigMap/forced/a")
+        .await;
+    case.site.merge_patch(&map, &json!({"metadata": {"finalizers": null}})).await.unwrap();
     until(&case.hub, &name, |found| found.is_none()).await;
 }

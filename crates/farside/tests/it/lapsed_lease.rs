@@ -4,18 +4,18 @@
 use axum::http::{StatusCode, Uri};
 use farside_api::gnmic::{self, rest};
 use farside_api::{Digest, Kind, ObjectRef, kinds};
-use farside_artifacts::{Depot, Shelf};
-use farside_cluster::lease::{Leadership, Seat};
-use farside_cluster::{Clusters, Trust, ensure_crds};
+use farside_artifacts::{BlobRepository, UploadStore};
+use farside_cluster::lease::{LeaderRole, Leadership};
+use farside_cluster::{Clusters, TrustedNamespaces, ensure_crds};
 use farside_telemetry::Operator;
 use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::apps::holds;
+use crate::apps::assert_contains;
 use crate::bare::Bare;
 use crate::faults::lease;
-use crate::lab::{free_port, in_own_process, until};
+use crate::harness::{free_port, in_separate_process, until};
 use crate::manifests::merged;
 use crate::telemetry::resources;
 
@@ -53,11 +53,11 @@ impl StandIn {
 
 /// Leads until `term` ends, and gives its outcome. From then on this process has no Lease.
 pub async fn lead_during<T>(bare: &Bare, term: impl Future<Output = T>) -> T {
-    let mut leader = Leadership::acquire(&bare.cluster, Seat::Hub, "test").await.unwrap();
+    let mut leader = Leadership::acquire(&bare.cluster, LeaderRole::Hub, "test").await.unwrap();
     leader.fence();
     let outcome = tokio::select! {
         outcome = term => outcome,
-        lost = leader.hold() => panic!("{lost}"),
+        lost = leader.keep_renewing() => panic!("{lost}"),
     };
     leader.release().await.unwrap();
     outcome
@@ -79,18 +79,18 @@ async fn start_pod(bare: &Bare, port: u16) {
     bare.put(&account.manifest(json!({}))).await;
     bare.cluster.apply("test", &manifest).await.unwrap();
     let status = json!({"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]});
-    bare.cluster.merge_status(&pod, &json!({"status": status})).await.unwrap();
+    bare.cluster.merge_patch_status(&pod, &json!({"status": status})).await.unwrap();
 }
 
 #[test]
 fn a_push_that_a_collector_refused_is_not_tried_again() {
-    in_own_process(&[], async {
-        let (bare, listener) =
-            (Bare::start("lapsed-push").await, TcpListener::bind("127.0.0.1:0").await.unwrap());
-        let (port, mut collector) =
-            (listener.local_addr().unwrap().port(), StandIn::serve(listener));
+    in_separate_process(&[], async {
+        let bare = Bare::start("lapsed-push").await;
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let mut collector = StandIn::serve(listener);
         ensure_crds(&bare.cluster, gnmic::crds()).await.unwrap();
-        let clusters = Clusters::new(bare.cluster.clone(), Trust::Everyone);
+        let clusters = Clusters::new(bare.cluster.clone(), TrustedNamespaces::Everyone);
         tokio::spawn(Operator::new(clusters, "cluster.local".into(), None).run(None));
         let first_push = async {
             bare.put(&resources("default", "Cluster c: {image: i}")[0]).await;
@@ -114,25 +114,28 @@ const KEPT: &[u8] = b"kept";
 const LAPSED: &str = "Lease has lapsed";
 
 /// A shelf with one blob.
-async fn shelf(bare: &Bare, store: &str) -> Shelf {
-    let shelf = Depot::open(&bare.folder, Some(store)).await.unwrap().archives("default");
-    shelf.local.put(&Digest::of(KEPT), KEPT).unwrap();
-    shelf
+async fn repository(bare: &Bare, store: &str) -> BlobRepository {
+    let repository =
+        UploadStore::open(&bare.folder, Some(store)).await.unwrap().archives("default");
+    repository.local.put(&Digest::sha256(KEPT), KEPT).unwrap();
+    repository
 }
 
 #[test]
 fn the_store_neither_loses_nor_gains_a_blob() {
-    in_own_process(&[], async {
-        let (bare, shared) = (Bare::start("lapsed-store").await, tempfile::tempdir().unwrap());
-        let shelf = shelf(&bare, &format!("file://{}", shared.path().display())).await;
-        let (kept, late) = (Digest::of(KEPT), Digest::of(b"late"));
-        lead_during(&bare, shelf.keep(&kept)).await.unwrap();
-        shelf.retain(|_, _| false).await.unwrap();
-        assert!(shelf.local.has(&kept));
-        shelf.local.put(&late, b"late").unwrap();
-        holds(&shelf.keep(&late).await.unwrap_err().to_string(), &[LAPSED]);
+    in_separate_process(&[], async {
+        let bare = Bare::start("lapsed-store").await;
+        let shared = tempfile::tempdir().unwrap();
+        let repository = repository(&bare, &format!("file://{}", shared.path().display())).await;
+        let kept = Digest::sha256(KEPT);
+        let late = Digest::sha256(b"late");
+        lead_during(&bare, repository.ensure_stored(&kept)).await.unwrap();
+        repository.retain(|_, _| false).await.unwrap();
+        assert!(repository.local.has(&kept));
+        repository.local.put(&late, b"late").unwrap();
+        assert_contains(&repository.ensure_stored(&late).await.unwrap_err().to_string(), &[LAPSED]);
         let stored = shared.path().join("packages/default/v1/sha256").read_dir().unwrap();
-        assert_eq!(Vec::from_iter(stored.map(|own| own.unwrap().file_name())), [kept.hex()]);
+        assert_eq!(Vec::from_iter(stored.map(|entry| entry.unwrap().file_name())), [kept.hex()]);
     });
 }
 
@@ -145,23 +148,24 @@ fn a_removal_that_s3_refused_is_not_tried_again() {
         ("AWS_ACCESS_KEY_ID", "user"),
         ("AWS_SECRET_ACCESS_KEY", "password"),
     ];
-    in_own_process(&variables, async {
+    in_separate_process(&variables, async {
         let endpoint = std::env::var("AWS_ENDPOINT").unwrap();
         let listener = TcpListener::bind(endpoint.trim_start_matches("http://")).await.unwrap();
-        let (mut bucket, bare) = (StandIn::serve(listener), Bare::start("lapsed-s3").await);
+        let mut bucket = StandIn::serve(listener);
+        let bare = Bare::start("lapsed-s3").await;
         let listing = format!(
             "<ListBucketResult><Contents><Key>packages/default/v1/sha256/{}</Key><Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>",
-            Digest::of(KEPT).hex()
+            Digest::sha256(KEPT).hex()
         );
-        let sweep = async { shelf(&bare, "s3://edge").await.retain(|_, _| false).await };
+        let sweep = async { repository(&bare, "s3://edge").await.retain(|_, _| false).await };
         let refuse = async {
             let removal = lead_during(&bare, bucket.next_but("list-type", &listing)).await;
-            holds(&removal.uri.to_string(), &["delete"]);
+            assert_contains(&removal.uri.to_string(), &["delete"]);
             removal.answer.send((StatusCode::SERVICE_UNAVAILABLE, String::new())).unwrap();
             bucket.next_but("list-type", &listing).await
         };
         tokio::select! {
-            outcome = sweep => holds(&outcome.unwrap_err().to_string(), &[LAPSED]),
+            outcome = sweep => assert_contains(&outcome.unwrap_err().to_string(), &[LAPSED]),
             again = refuse => panic!("it asked for {}", again.uri),
         }
     });
@@ -169,10 +173,13 @@ fn a_removal_that_s3_refused_is_not_tried_again() {
 
 #[test]
 fn a_lease_among_delivered_objects_is_not_written() {
-    in_own_process(&[], async {
+    in_separate_process(&[], async {
         let bare = Bare::start("lapsed-delivery").await;
         let theirs = ObjectRef { name: "theirs".into(), ..lease() }.manifest(json!({}));
         let made = lead_during(&bare, bare.cluster.apply("test", &theirs)).await.unwrap();
-        holds(&bare.cluster.delete(&made.reference()).await.unwrap_err().to_string(), &[LAPSED]);
+        assert_contains(
+            &bare.cluster.delete(&made.object_ref()).await.unwrap_err().to_string(),
+            &[LAPSED],
+        );
     });
 }

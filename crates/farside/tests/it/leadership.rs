@@ -4,20 +4,19 @@ use std::path::Path;
 use std::process::Command;
 
 use farside_api::{ObjectRef, kinds};
-use farside_cluster::lease::{Leadership, Seat};
+use farside_cluster::lease::{LeaderRole, Leadership};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::process::Child;
 
 use crate::bare::{Bare, signal};
 use crate::faults::lease;
-use crate::fleet::site;
 use crate::formats::{LATER_CRD, make_a_crd_later};
-use crate::lab::{Case, FARSIDE, PATIENCE, eventually, free_port, logged, until};
+use crate::harness::{Case, FARSIDE, TIMEOUT, eventually, free_port, logged, until};
 use crate::manifests::*;
 use crate::telemetry::rig::client;
 
-async fn wake(hub: &mut Child, log: &Path) {
+pub async fn wake(hub: &mut Child, log: &Path) {
     signal(hub, Signal::CONT);
     assert!(!hub.wait().await.unwrap().success());
     logged(log, "lost the Lease").await;
@@ -28,11 +27,11 @@ async fn wake(hub: &mut Child, log: &Path) {
 pub async fn freeze_in_an_install(
     case: &Case,
     more: &[Value],
-    own: Value,
+    extra: Value,
     hook_ends: bool,
 ) -> Bare {
-    let (bare, repository) =
-        (Bare::start(&format!("{}-hub", case.name)).await, format!("charts/{}", case.name));
+    let bare = Bare::start(&format!("{}-hub", case.name)).await;
+    let repository = format!("charts/{}", case.name);
     let files = [
         ("templates/hook.yaml", job("first", Some("pre-install"), json!({}))),
         ("templates/a.yaml", config_map("a", "1")),
@@ -42,8 +41,10 @@ pub async fn freeze_in_an_install(
     logged(&log, "the engine is on").await;
     let source = json!({"spec": {"url": case.origin.url(&repository), "interval": "1h"}});
     let spec = json!({"kubeConfig": null, "targetNamespace": "default", "timeout": "20s"});
-    let parts =
-        [object(&kinds::HELM_REPOSITORY, case.name, source), merged(release(case.name, spec), own)];
+    let parts = [
+        object(&kinds::HELM_REPOSITORY, case.name, source),
+        merged(release(case.name, spec), extra),
+    ];
     for manifest in more.iter().cloned().chain(parts) {
         bare.put_in_default(manifest).await;
     }
@@ -53,79 +54,18 @@ pub async fn freeze_in_an_install(
     if hook_ends {
         bare.finish_job(&hook).await;
     }
-    Leadership::acquire(&bare.cluster, Seat::Hub, "test").await.unwrap();
+    Leadership::acquire(&bare.cluster, LeaderRole::Hub, "test").await.unwrap();
     wake(&mut hub, &log).await;
     bare
-}
-
-#[tokio::test]
-#[ignore = "long; .ci/faults runs it"]
-async fn the_helm_of_a_frozen_leader_writes_nothing_more() {
-    for (name, hook_ends) in [("frozen-hook-ends", true), ("frozen-hook-hangs", false)] {
-        let bare = freeze_in_an_install(&Case::alone(name).await, &[], json!({}), hook_ends).await;
-        let records = bare.cluster.list(&kinds::SECRET, "default", "owner=helm").await.unwrap();
-        let states = Vec::from_iter(records.iter().map(|record| record.label("status")));
-        assert_eq!(states, [Some("pending-install")], "{name}");
-        let made = bare.cluster.get(&ObjectRef::new(kinds::CONFIG_MAP, "default", "a")).await;
-        assert_eq!(made.unwrap(), None, "{name}");
-    }
-}
-
-#[tokio::test]
-#[ignore = "long; .ci/faults runs it"]
-async fn a_leader_that_was_frozen_past_its_lease_writes_nothing_more() {
-    let bare = Bare::start("frozen").await;
-    let (mut hub, log) = bare.start_hub("--engine off");
-    let add = async |name: &str| {
-        bare.cluster
-            .apply("test", &site(name).manifest(json!({"spec": {}})))
-            .await
-            .unwrap()
-            .reference()
-    };
-    logged(&log, "the engine is off").await;
-    until(&bare.cluster, &add("before").await, |own| {
-        own.is_some_and(|own| own.at("/status/state").is_some())
-    })
-    .await;
-    signal(&hub, Signal::STOP);
-    let _successor = Leadership::acquire(&bare.cluster, Seat::Hub, "test").await.unwrap();
-    for number in 0..50 {
-        add(&format!("after-{number}")).await;
-    }
-    let written = async || {
-        let mut all = Vec::new();
-        for kind in [kinds::SITE, kinds::SECRET, kinds::WORKLOAD_CLUSTER, kinds::EVENT] {
-            let listed = bare.cluster.list(&kind, "default", "").await.unwrap();
-            all.extend(listed.iter().map(|own| (own.reference(), own.version())));
-        }
-        all.into_iter().collect::<std::collections::BTreeMap<ObjectRef, _>>()
-    };
-    let before = written().await;
-    wake(&mut hub, &log).await;
-    assert_eq!(written().await, before);
-}
-
-#[tokio::test]
-#[ignore = "long; .ci/faults runs it"]
-async fn a_deleted_lease_is_not_taken_while_its_holder_may_still_act() {
-    let bare = Bare::start("deleted-lease").await;
-    let mut first = Leadership::acquire(&bare.cluster, Seat::Hub, "first").await.unwrap();
-    let (_second, log) = bare.start_hub("--engine off");
-    logged(&log, "waiting for the Lease").await;
-    bare.cluster.delete(&lease()).await.unwrap();
-    assert!(first.hold().await.to_string().contains("deleted"));
-    assert!(!std::fs::read_to_string(&log).unwrap().contains("holding the Lease"));
-    logged(&log, "holding the Lease").await;
 }
 
 #[tokio::test]
 async fn a_lease_that_changed_unseen_is_released_only_by_its_holder() {
     let bare = Bare::start("release").await;
     for (holder, left) in [("first", None), ("second", Some("second"))] {
-        let first = Leadership::acquire(&bare.cluster, Seat::Hub, "first").await.unwrap();
+        let first = Leadership::acquire(&bare.cluster, LeaderRole::Hub, "first").await.unwrap();
         let spec = json!({"holderIdentity": holder, "renewTime": "2020-01-01T00:00:00.000000Z"});
-        bare.cluster.merge(&lease(), &json!({"spec": spec})).await.unwrap();
+        bare.cluster.merge_patch(&lease(), &json!({"spec": spec})).await.unwrap();
         first.release().await.unwrap();
         let found = bare.cluster.get(&lease()).await.unwrap().unwrap();
         assert_eq!(found.text("/spec/holderIdentity"), left);
@@ -143,7 +83,8 @@ async fn a_restart_takes_the_lease_at_once_only_under_the_same_kernel() {
     // A clone of this machine has its name and its folder, and may run while it does.
     std::fs::write(bare.folder.join("boot-id"), "another").unwrap();
     let script = r#"mount --bind boot-id /proc/sys/kernel/random/boot_id && exec "$0" hub --state-dir hub --engine off --sites-listen 127.0.0.1:0 --proxy-listen 127.0.0.1:0"#;
-    let (mut clone, log) = (Command::new("unshare"), bare.folder.join("log/clone.log"));
+    let mut clone = Command::new("unshare");
+    let log = bare.folder.join("log/clone.log");
     clone.args(["--user", "--map-root-user", "--mount", "sh", "-c", script, FARSIDE]);
     clone.env("KUBECONFIG", "kubeconfig").current_dir(&bare.folder);
     clone.stderr(std::fs::File::create(&log).unwrap());
@@ -153,8 +94,9 @@ async fn a_restart_takes_the_lease_at_once_only_under_the_same_kernel() {
 
 #[tokio::test]
 async fn a_standby_does_not_lead_over_a_crd_that_a_later_one_wrote_meanwhile() {
-    let (bare, health) = (Bare::start("standby").await, free_port());
-    let leader = Leadership::acquire(&bare.cluster, Seat::Hub, "test").await.unwrap();
+    let bare = Bare::start("standby").await;
+    let health = free_port();
+    let leader = Leadership::acquire(&bare.cluster, LeaderRole::Hub, "test").await.unwrap();
     let (mut standby, log) = bare.start_hub(&format!(
         "--engine off --store file://{} --peers-listen 127.0.0.1:0 --sites-address 127.0.0.1:1 --proxy-address 127.0.0.1:2 --health-port {health}",
         bare.folder.display()
@@ -166,7 +108,7 @@ async fn a_standby_does_not_lead_over_a_crd_that_a_later_one_wrote_meanwhile() {
     .await;
     make_a_crd_later(&bare).await;
     leader.release().await.unwrap();
-    let ended = tokio::time::timeout(PATIENCE, standby.wait()).await.unwrap();
+    let ended = tokio::time::timeout(TIMEOUT, standby.wait()).await.unwrap();
     assert_eq!(ended.unwrap().code(), Some(1));
-    crate::apps::holds(&logged(&log, "holding the Lease").await, &LATER_CRD);
+    crate::apps::assert_contains(&logged(&log, "holding the Lease").await, &LATER_CRD);
 }

@@ -24,8 +24,8 @@ pub fn tree(files: &[(&str, String)]) -> Tree {
 }
 
 pub fn chart(version: &str, files: &[(&str, String)]) -> Tree {
-    let own = json!({"apiVersion": "v2", "name": "app", "version": version}).to_string();
-    tree(&[&[("Chart.yaml", own)], files].concat())
+    let metadata = json!({"apiVersion": "v2", "name": "app", "version": version}).to_string();
+    tree(&[&[("Chart.yaml", metadata)], files].concat())
 }
 
 /// A Flux object that delivers from the sources of `case` to its namespace at the site.
@@ -87,8 +87,10 @@ pub fn gated() -> Value {
     json!({"envFrom": [{"configMapRef": {"name": "gate"}}]})
 }
 
+pub const NO_IMAGE: &str = "localhost/never-pushed:1";
+
 pub fn unpullable() -> Value {
-    json!({"image": "localhost/never-pushed:1"})
+    json!({"image": NO_IMAGE})
 }
 
 /// A Job that ends at once, unless `container` says otherwise; a Helm hook if `hook` is given.

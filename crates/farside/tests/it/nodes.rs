@@ -11,7 +11,7 @@ use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
 use crate::faults::{deliver, withdraw};
-use crate::lab::{Case, eventually, failed, succeeded, until};
+use crate::harness::{Case, eventually, failed, succeeded, until};
 
 pub fn site() -> ObjectRef {
     ObjectRef::new(kinds::SITE, "default", "site-1")
@@ -26,11 +26,9 @@ async fn a_registration_holds_the_facts_and_the_outcome() {
         .await
         .unwrap()
         .remove(0);
-    let registration = case.says(&registration.reference(), "Ready", "").await;
-    let (facts, status) = (
-        registration.spec::<RegistrationSpec>().unwrap().facts,
-        registration.status::<RegistrationStatus>().unwrap(),
-    );
+    let registration = case.wait_for_ready(&registration.object_ref(), "Ready", "").await;
+    let facts = registration.spec::<RegistrationSpec>().unwrap().facts;
+    let status = registration.status::<RegistrationStatus>().unwrap();
     assert_eq!(json!(facts.interfaces), json!([{"name": "eth0", "mac": "02:00:00:00:00:01"}]));
     assert!(
         facts.address == Some([10, 99, 0, 11].into())
@@ -39,7 +37,7 @@ async fn a_registration_holds_the_facts_and_the_outcome() {
     );
     assert_ne!(
         facts.agent_digest.unwrap(),
-        farside_artifacts::digest_of(crate::lab::FARSIDE.as_ref()).unwrap().0
+        farside_artifacts::digest_of(crate::harness::FARSIDE.as_ref()).unwrap().0
     );
     assert_eq!(
         status.progress.unwrap().stages.iter().map(|passed| passed.stage).collect::<Vec<_>>(),
@@ -66,12 +64,12 @@ async fn a_cut_off_site_is_unknown_survives_a_reboot_and_returns() {
     let names = deliver(&case, json!({})).await;
     set_link(case.layout, "site-1", farside_sandbox::Link::Off).unwrap();
     assert!(
-        case.says(&site(), "Unknown", "nothing is known since 20")
+        case.wait_for_ready(&site(), "Unknown", "nothing is known since 20")
             .await
             .at("/status/lastContact")
             .is_some()
     );
-    case.says(&names[0], "Unknown", "site-1 has no tunnel to the hub").await;
+    case.wait_for_ready(&names[0], "Unknown", "site-1 has no tunnel to the hub").await;
     assert!(case.farside("site list").contains("s ago)"));
 
     set_power(case.layout, "site-1", false).await.unwrap();
@@ -88,8 +86,8 @@ async fn a_cut_off_site_is_unknown_survives_a_reboot_and_returns() {
     eventually("its pods run again with no hub", async || pods() >= Some(4)).await;
 
     set_link(case.layout, "site-1", farside_sandbox::Link::On).unwrap();
-    assert_eq!(case.says(&site(), "Ready", "").await.at("/status/lastContact"), None);
-    case.says(&names[0], "Ready", "").await;
+    assert_eq!(case.wait_for_ready(&site(), "Ready", "").await.at("/status/lastContact"), None);
+    case.wait_for_ready(&names[0], "Ready", "").await;
     withdraw(&case, &names).await;
 }
 
@@ -108,7 +106,8 @@ async fn what_dies_is_restarted_alone_and_certificates_renew() {
         })
         .await;
     };
-    let (before, state) = (others(), case.layout.state("site-1/node-1"));
+    let before = others();
+    let state = case.layout.state("site-1/node-1");
     restart("kube-proxy").await;
 
     let authority = farside_fleet::authority(&case.hub).await.unwrap();

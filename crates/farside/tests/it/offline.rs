@@ -6,8 +6,8 @@ use std::process::{Command, Output, Stdio};
 use farside_api::kinds;
 use serde_json::{Value, json};
 
-use crate::apps::holds;
-use crate::lab::{FARSIDE, failed, succeeded};
+use crate::apps::assert_contains;
+use crate::harness::{FARSIDE, failed, succeeded};
 use crate::manifests::*;
 
 pub fn farside(line: &str, input: &str) -> Output {
@@ -91,8 +91,11 @@ fn files_that_lack_what_a_command_needs_are_named() {
         ("product plan", "Product"),
         ("product import", "CNEInstance"),
     ] {
-        let said = failed(farside(&format!("{command} -f {file} -f -"), &config_map("b", "1")));
-        holds(&said, &[&format!("no {kind}"), &format!("in {file}, standard input; add it")]);
+        let output = failed(farside(&format!("{command} -f {file} -f -"), &config_map("b", "1")));
+        assert_contains(
+            &output,
+            &[&format!("no {kind}"), &format!("in {file}, standard input; add it")],
+        );
     }
 }
 
@@ -116,9 +119,11 @@ fn nf_status_counts_a_local_function_of_the_same_name() {
             "upf",
             json!({"status": {"conditions": conditions}}),
         );
-        let own = merged(function("upf"), json!({"status": {"nfoNfDeploymentStatus": earlier}}));
-        let status = &data("nf status -f - -o json", &json!([local, own, delivered]).to_string())
-            [1]["status"];
+        let with_earlier =
+            merged(function("upf"), json!({"status": {"nfoNfDeploymentStatus": earlier}}));
+        let status =
+            &data("nf status -f - -o json", &json!([local, with_earlier, delivered]).to_string())
+                [1]["status"];
         let copied: Vec<_> = status["localNfDeploymentStatus"]
             .as_array()
             .unwrap()

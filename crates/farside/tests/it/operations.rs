@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use farside_api::{Object, ObjectRef, flux, gnmic, kinds};
-use farside_artifacts::{Program, Programs, Supply};
+use farside_artifacts::{Mirrors, Program, Programs};
 use farside_manifest::parse_documents;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::apps::holds;
+use crate::apps::assert_contains;
 use crate::bare::{Bare, signal};
-use crate::lab::{FARSIDE, eventually, failed, free_port, has, succeeded, until};
+use crate::harness::{FARSIDE, eventually, failed, free_port, has, succeeded, until};
 use crate::manifests::{flux_controller, merged, object, release};
 use crate::telemetry::resources;
 use crate::telemetry::rig::page_with;
@@ -26,7 +26,7 @@ impl Bare {
         flags: &str,
     ) -> (tokio::process::Child, std::path::PathBuf) {
         let programs =
-            Programs::get(&Supply::of_this_machine().unwrap(), &[Program::Helm]).await.unwrap();
+            Programs::get(&Mirrors::from_env().unwrap(), &[Program::Helm]).await.unwrap();
         let mut helm = programs.command(Program::Helm).unwrap();
         helm.env("HOME", &self.folder).current_dir(&self.folder).args([
             "install",
@@ -35,19 +35,20 @@ impl Bare {
         ]);
         helm.args(format!("--kubeconfig kubeconfig -n farside-system --create-namespace --set image=i,role={role}").split(' '));
         succeeded(helm.output().unwrap());
-        let mut own: Value =
+        let mut kubeconfig: Value =
             std::fs::read_to_string(self.folder.join("kubeconfig")).unwrap().parse().unwrap();
-        own["users"][0]["user"]["as"] =
+        kubeconfig["users"][0]["user"]["as"] =
             format!("system:serviceaccount:farside-system:farside-{role}").into();
-        std::fs::write(self.folder.join("own.kubeconfig"), own.to_string()).unwrap();
-        self.keep(role, &format!("--kubeconfig own.kubeconfig {flags}"))
+        std::fs::write(self.folder.join("own.kubeconfig"), kubeconfig.to_string()).unwrap();
+        self.start_role(role, &format!("--kubeconfig own.kubeconfig {flags}"))
     }
 }
 
 #[tokio::test]
 async fn a_hub_has_each_metric_that_the_alerts_and_the_dashboard_name() {
-    let (bare, port) = (Bare::start("watched").await, free_port());
-    holds(
+    let bare = Bare::start("watched").await;
+    let port = free_port();
+    assert_contains(
         &succeeded(bare.farside("doctor cluster")),
         &["no default StorageClass", "`farside install hub` starts one"],
     );
@@ -64,18 +65,23 @@ async fn a_hub_has_each_metric_that_the_alerts_and_the_dashboard_name() {
     let spec = json!({"spec": {"initialRelease": "never-pushed"}});
     bare.put(&ObjectRef::new(kinds::SITE, "default", "blocked").manifest(spec)).await;
     // An API server sometimes records an Event of its own here, as it starts.
-    let ours = async || bare.cluster.list_where(&kinds::EVENT, "default", "source=farside").await;
+    let ours =
+        async || bare.cluster.list_by_fields(&kinds::EVENT, "default", "source=farside").await;
     eventually("an Event is recorded", async || !ours().await.unwrap().is_empty()).await;
     let events = ours().await.unwrap();
-    let said = events.iter().map(|own| [own.text("/involvedObject/name"), own.text("/reason")]);
-    assert_eq!(Vec::from_iter(said), [[Some("blocked"), Some("Blocked")]]);
+    let output =
+        events.iter().map(|event| [event.text("/involvedObject/name"), event.text("/reason")]);
+    assert_eq!(Vec::from_iter(output), [[Some("blocked"), Some("Blocked")]]);
     // No pod runs here, which is what the doctor finds.
     let doctor = bare.farside("doctor cluster");
-    holds(
+    assert_contains(
         &String::from_utf8_lossy(&doctor.stdout),
         &["FAIL", "Deployment/farside-system/farside-hub", "has no volume"],
     );
-    holds(&failed(bare.farside("install hub --image other")), &["made by Helm or a Release"]);
+    assert_contains(
+        &failed(bare.farside("install hub --image other")),
+        &["made by Helm or a Release"],
+    );
 
     let page = page_with(
         port,
@@ -83,17 +89,17 @@ async fn a_hub_has_each_metric_that_the_alerts_and_the_dashboard_name() {
         r#"farside_objects{kind="Site",ready="False",reason="Waiting"} 1"#,
     )
     .await;
-    holds(&page, &["farside_leader 1", r#"farside_status_writes_total{kind="Site"}"#]);
+    assert_contains(&page, &["farside_leader 1", r#"farside_status_writes_total{kind="Site"}"#]);
     assert!(!page.contains("far-away"), "{page}");
     let files = ["alerts.yaml", "dashboard.json"]
         .map(|name| std::fs::read_to_string(format!("{DEPLOY}/{name}")).unwrap())
         .concat();
     let words = files.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let named: BTreeSet<_> = words
-        .filter(|own| own.starts_with("farside_") && !own.starts_with("farside_collector"))
+        .filter(|metric| metric.starts_with("farside_") && !metric.starts_with("farside_collector"))
         .collect();
     let manual = include_str!("../../../../docs/operations.md");
-    for name in named.iter().map(|own| own.trim_end_matches("_bucket")) {
+    for name in named.iter().map(|metric| metric.trim_end_matches("_bucket")) {
         let is_unused =
             ["farside_program_exits_total", "farside_proxy_requests_total"].contains(&name);
         assert!(manual.contains(name) && (is_unused || page.contains(name)), "{name}");
@@ -128,24 +134,24 @@ async fn the_operator_works_with_its_own_rights_and_leaves_no_finalizer() {
             .await
             .unwrap()
             .iter()
-            .any(|own| own.body.to_string().contains(word))
+            .any(|event| event.body.to_string().contains(word))
     };
     eventually("discovery has a Job", async || has_job("farside-discovery").await).await;
     let instance = ObjectRef::new(kinds::PRODUCT_INSTANCE, "default", "relay");
     bare.cluster
-        .merge(&instance, &json!({"spec": {"discovery": {"enabled": false}}}))
+        .merge_patch(&instance, &json!({"spec": {"discovery": {"enabled": false}}}))
         .await
         .unwrap();
     eventually("the CRDs have a Job", async || has_job("farside-crd-installer").await).await;
-    let said = std::fs::read_to_string(log).unwrap();
-    assert!(!said.contains("forbidden"), "{said}");
+    let output = std::fs::read_to_string(log).unwrap();
+    assert!(!output.contains("forbidden"), "{output}");
 
     // As `helm uninstall` would, which leaves the finalizers.
     bare.cluster
         .delete(&ObjectRef::new(kinds::DEPLOYMENT, "farside-system", "farside-operator"))
         .await
         .unwrap();
-    holds(&failed(bare.farside("uninstall operator")), &["still holds its Lease"]);
+    assert_contains(&failed(bare.farside("uninstall operator")), &["still holds its Lease"]);
     signal(&operator, Signal::TERM);
     operator.wait().await.unwrap();
     let theirs = object(
@@ -154,7 +160,7 @@ async fn the_operator_works_with_its_own_rights_and_leaves_no_finalizer() {
         json!({"metadata": {"namespace": "default", "finalizers": ["example.org/theirs"]}}),
     );
     bare.cluster.apply("other", &theirs).await.unwrap();
-    holds(&succeeded(bare.farside("uninstall operator")), &["off 2 objects"]);
+    assert_contains(&succeeded(bare.farside("uninstall operator")), &["off 2 objects"]);
     let binding = farside_api::Kind::new("rbac.authorization.k8s.io/v1", "ClusterRoleBinding");
     assert!(
         bare.cluster
@@ -178,17 +184,18 @@ async fn removing_the_hub_takes_the_engines_finalizer_off_but_leaves_it_to_a_rea
     let (mut hub, _log) = bare.start_hub("");
     let place = json!({"metadata": {"namespace": "default"}});
     let release = bare.put(&merged(release("app", json!({})), place.clone())).await;
-    let is_held = |own: &Object| own.metadata.finalizers == Some(vec![flux::FINALIZER.into()]);
+    let is_held =
+        |object: &Object| object.metadata.finalizers == Some(vec![flux::FINALIZER.into()]);
     until(&bare.cluster, &release, |found| found.is_some_and(is_held)).await;
     signal(&hub, Signal::TERM);
     hub.wait().await.unwrap();
 
     let flux = bare.put(&merged(flux_controller(), place)).await;
-    holds(&succeeded(bare.farside("uninstall hub")), &["off 0 objects"]);
+    assert_contains(&succeeded(bare.farside("uninstall hub")), &["off 0 objects"]);
     assert!(is_held(&bare.cluster.get(&release).await.unwrap().unwrap()));
     bare.cluster.delete(&flux).await.unwrap();
     until(&bare.cluster, &flux, |found| found.is_none()).await;
-    holds(&succeeded(bare.farside("uninstall hub")), &["off 1 objects"]);
+    assert_contains(&succeeded(bare.farside("uninstall hub")), &["off 1 objects"]);
     assert_eq!(bare.cluster.get(&release).await.unwrap().unwrap().metadata.finalizers, None);
 }
 
@@ -207,7 +214,9 @@ fn a_dry_run_needs_no_cluster_and_a_bad_value_is_named() {
     )
     .unwrap();
     let named = |kind: &str, name: &str| {
-        &all.iter().find(|own| own["kind"] == kind && own["metadata"]["name"] == name).unwrap()["spec"]
+        &all.iter()
+            .find(|object| object["kind"] == kind && object["metadata"]["name"] == name)
+            .unwrap()["spec"]
     };
     let container = &named("Deployment", "farside-hub")["template"]["spec"]["containers"][0];
     assert_eq!(
@@ -224,10 +233,10 @@ fn a_dry_run_needs_no_cluster_and_a_bad_value_is_named() {
         ("hub --image i -f absent.yaml", "absent.yaml"),
         ("operator --image i --sites-address a:1", "for the hub"),
     ] {
-        holds(&failed(install(line)), &[words]);
+        assert_contains(&failed(install(line)), &[words]);
     }
     let chart = std::fs::read_to_string(format!("{DEPLOY}/chart/Chart.yaml")).unwrap();
-    holds(&chart, &[concat!("\nversion: ", env!("CARGO_PKG_VERSION"), "\n")]);
+    assert_contains(&chart, &[concat!("\nversion: ", env!("CARGO_PKG_VERSION"), "\n")]);
 }
 
 #[test]
@@ -237,6 +246,6 @@ fn the_command_reference_is_current_and_shells_get_completions() {
         run("reference") == include_str!("../../../../docs/commands.md"),
         "run `farside reference >docs/commands.md`"
     );
-    holds(&run("completions zsh"), &["#compdef farside", "--sites-address"]);
-    holds(&run("doctor machine"), &["architecture", "sites can run"]);
+    assert_contains(&run("completions zsh"), &["#compdef farside", "--sites-address"]);
+    assert_contains(&run("doctor machine"), &["architecture", "sites can run"]);
 }

@@ -3,7 +3,7 @@
 use farside_api::{ObjectRef, kinds};
 use serde_json::{Value, json};
 
-use crate::lab::{Case, succeeded, until};
+use crate::harness::{Case, succeeded, until};
 use crate::manifests::{
     config_map, deployment, gated, job, kustomization, merged, named, object, release,
 };
@@ -19,8 +19,8 @@ fn on_hub(case: &Case) -> Value {
 }
 
 fn release_of(case: &Case, name: &str, version: &str, spec: Value) -> Value {
-    let own = json!({"releaseName": name, "chart": {"spec": {"version": version}}});
-    named(&format!("{}-{name}", case.name), release(case.name, merged(own, spec)))
+    let chart_spec = json!({"releaseName": name, "chart": {"spec": {"version": version}}});
+    named(&format!("{}-{name}", case.name), release(case.name, merged(chart_spec, spec)))
 }
 
 fn release_name(case: &Case, name: &str) -> ObjectRef {
@@ -45,22 +45,25 @@ async fn dependents_of_one_commit_upgrade_after_their_dependencies() {
             release_of(&case, "c-unchanged", "1.0.0", after("z-base")),
             release_of(&case, "z-base", version, json!({})),
         ];
-        case.commit(&[("hub/all.yaml", all.map(|own| own.to_string()).join("\n---\n"))]).await
+        case.commit(&[("hub/all.yaml", all.map(|manifest| manifest.to_string()).join("\n---\n"))])
+            .await
     };
     commit("1.0.0").await;
     case.apply(on_hub(&case)).await;
     let dependents = ["a-user", "b-indirect"];
     for name in dependents {
-        case.says(&release_name(&case, name), "InstallSucceeded", "").await;
+        case.wait_for_ready(&release_name(&case, name), "InstallSucceeded", "").await;
     }
-    case.says(&case.own(kinds::KUSTOMIZATION), APPLIED, &commit("2.0.0").await).await;
+    case.wait_for_ready(&case.object_ref(kinds::KUSTOMIZATION), APPLIED, &commit("2.0.0").await)
+        .await;
     for name in dependents {
-        case.says(&release_name(&case, name), "DependencyNotReady", "lockstep-z-base").await;
+        case.wait_for_ready(&release_name(&case, name), "DependencyNotReady", "lockstep-z-base")
+            .await;
         assert_eq!(case.fetch(kinds::CONFIG_MAP, name).await.text("/data/key"), Some("1.0.0"));
     }
     case.open_gate().await;
     for name in dependents {
-        case.says(&release_name(&case, name), "UpgradeSucceeded", "2.0.0").await;
+        case.wait_for_ready(&release_name(&case, name), "UpgradeSucceeded", "2.0.0").await;
     }
 }
 
@@ -92,17 +95,17 @@ async fn a_chart_changes_together_with_its_values() {
         ];
         case.commit(&files).await
     };
-    let name = case.own(kinds::HELM_RELEASE);
+    let name = case.object_ref(kinds::HELM_RELEASE);
     let extra = config_map("together-extra", "1");
     commit("1.0.0", "old", &extra).await;
     case.apply(on_hub(&case)).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     commit("2.0.0", "new", &extra).await;
-    case.says(&name, "UpgradeSucceeded", "2.0.0").await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", "2.0.0").await;
     commit("3.0.0", "newer", "kind: [").await;
-    case.says(&name, "DependencyNotReady", "has not applied its revision").await;
+    case.wait_for_ready(&name, "DependencyNotReady", "has not applied its revision").await;
     commit("3.0.0", "newer", &extra).await;
-    case.says(&name, "UpgradeSucceeded", "app@3.0.0 as together/together.v3").await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", "app@3.0.0 as together/together.v3").await;
     for revision in 1..=3 {
         let manifest = succeeded(
             case.run("site-1", &format!("helm get manifest together --revision {revision}")),
@@ -117,11 +120,11 @@ async fn a_source_whose_spec_has_changed_is_waited_for() {
     case.commit(&[("a/a.yaml", config_map("a", "1")), ("b/b.yaml", config_map("b", "stale"))])
         .await;
     let name = case.apply(kustomization(case.name, json!({"path": "a"}))).await;
-    case.says(&name, APPLIED, "").await;
-    case.change(&case.own(kinds::GIT_REPOSITORY), json!({"ref": {"branch": "next"}})).await;
-    case.says(&name, "ArtifactFailed", "has not fetched its present spec").await;
+    case.wait_for_ready(&name, APPLIED, "").await;
+    case.change(&case.object_ref(kinds::GIT_REPOSITORY), json!({"ref": {"branch": "next"}})).await;
+    case.wait_for_ready(&name, "ArtifactFailed", "has not fetched its present spec").await;
     case.change(&name, json!({"path": "b"})).await;
-    case.says(&name, "ArtifactFailed", "has not fetched its present spec").await;
+    case.wait_for_ready(&name, "ArtifactFailed", "has not fetched its present spec").await;
     assert!(
         case.site_has(kinds::CONFIG_MAP, "a").await && !case.site_has(kinds::CONFIG_MAP, "b").await
     );
@@ -162,15 +165,16 @@ async fn a_dependency_outlasts_the_dependents_that_are_deleted_with_it() {
     ] {
         all.push(case.apply(manifest).await);
     }
-    case.says(&all[2], "InstallSucceeded", "").await;
-    case.says(&all[3], APPLIED, "").await;
+    case.wait_for_ready(&all[2], "InstallSucceeded", "").await;
+    case.wait_for_ready(&all[3], APPLIED, "").await;
 
     for name in &all {
         case.hub.delete(name).await.unwrap();
     }
-    case.says(&all[3], "Progressing", "waiting for ConfigMap/last/held to go").await;
+    case.wait_for_ready(&all[3], "Progressing", "waiting for the deletion of ConfigMap/last/held")
+        .await;
     for base in &all[..2] {
-        case.says(base, "DependencyNotReady", "last-user, which depends on it").await;
+        case.wait_for_ready(base, "DependencyNotReady", "last-user, which depends on it").await;
     }
     assert!(
         case.site_has(kinds::CONFIG_MAP, "base").await
@@ -178,7 +182,10 @@ async fn a_dependency_outlasts_the_dependents_that_are_deleted_with_it() {
     );
     case.open_gate().await;
     case.site
-        .merge(&case.at_site(kinds::CONFIG_MAP, "held"), &json!({"metadata": {"finalizers": null}}))
+        .merge_patch(
+            &case.at_site(kinds::CONFIG_MAP, "held"),
+            &json!({"metadata": {"finalizers": null}}),
+        )
         .await
         .unwrap();
     for name in &all {

@@ -2,11 +2,11 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::{Kind, ObjectRef, kinds};
-use farside_cluster::data_of;
+use farside_cluster::data_value;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::lab::{Case, eventually, failed, logged, succeeded, until};
+use crate::harness::{Case, eventually, failed, logged, succeeded, until};
 use crate::manifests::*;
 
 #[tokio::test]
@@ -45,8 +45,9 @@ async fn kubectl_works_unchanged() {
 
     let _forward =
         case.start("site-1", "kubectl -n kubectl port-forward web :80", &case.file("forward"));
-    let said = logged(&case.file("forward"), " -> 80").await;
-    let mut stream = tokio::net::TcpStream::connect(said.split(' ').nth(2).unwrap()).await.unwrap();
+    let output = logged(&case.file("forward"), " -> 80").await;
+    let mut stream =
+        tokio::net::TcpStream::connect(output.split(' ').nth(2).unwrap()).await.unwrap();
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
     let mut page = String::new();
     stream.read_to_string(&mut page).await.unwrap();
@@ -117,7 +118,8 @@ async fn people_reach_a_site_as_themselves_and_only_if_allowed() {
     );
 
     // The site's own CA means nothing to the hub.
-    let foreign = farside_node::Authority::of_cluster(&case.layout.state("site-1/node-1")).unwrap();
+    let foreign =
+        farside_node::Authority::from_state_dir(&case.layout.state("site-1/node-1")).unwrap();
     let foreign: Value = serde_json::from_str(
         &foreign.kubeconfig("a", 1, farside_node::Identity::administrator("admin")).unwrap(),
     )
@@ -142,14 +144,15 @@ async fn a_sites_credential_opens_that_site_alone_and_rotates() {
     case.farside("site import rotation --from hub.kubeconfig");
     let name = ObjectRef::new(kinds::SECRET, "default", "rotation-kubeconfig");
     let mut secret = until(&case.hub, &name, |found| found.is_some()).await;
-    std::fs::write(case.layout.kubeconfig("rotation"), data_of(&secret, "value").unwrap()).unwrap();
+    std::fs::write(case.layout.kubeconfig("rotation"), data_value(&secret, "value").unwrap())
+        .unwrap();
     let token = BASE64_STANDARD.decode(secret.text("/data/token").unwrap()).unwrap();
     way_in(&case, "borrowed", json!({"token": String::from_utf8(token).unwrap()}));
     assert!(failed(case.run("borrowed", "kubectl get --raw /api")).contains("another site's"));
 
     for still_works in [true, false] {
         let long_ago = json!({"metadata": {"annotations": {"farside.dev/rotated-at": "2020-01-01T00:00:00Z"}}});
-        case.hub.merge(&name, &long_ago).await.unwrap();
+        case.hub.merge_patch(&name, &long_ago).await.unwrap();
         secret =
             until(&case.hub, &name, |found| found.unwrap().body["data"] != secret.body["data"])
                 .await;
@@ -165,7 +168,8 @@ async fn a_sites_credential_opens_that_site_alone_and_rotates() {
 async fn a_refused_piece_of_an_upload_is_answered() {
     let case = Case::new("refused-piece").await;
     let proxy = farside_link::HubInfo::read(&case.hub).await.unwrap().proxy(&case.hub).unwrap();
-    let (digest, piece) = ("0".repeat(64), farside_link::blobs::PIECE_BYTES);
+    let digest = "0".repeat(64);
+    let piece = farside_link::blobs::PIECE_BYTES;
     for (size, cause) in [(3 * piece, "a piece is out of order"), (1 << 50, "the file is over")] {
         let request = axum::http::Request::put(format!("/blobs/sha256:{digest}/{size}/{piece}"));
         let request = request.body(vec![0; piece as usize]).unwrap();

@@ -1,8 +1,9 @@
+use farside_api::nephio::NfDeploymentStatus;
 use farside_api::{ObjectRef, kinds};
 use serde_json::{Value, json};
 
-use crate::lab::{Case, succeeded, until};
-use crate::manifests::*;
+use crate::harness::{Case, succeeded, until};
+use crate::manifests::{NO_IMAGE, *};
 
 /// The status of each revision, as the real helm shows it.
 pub fn revisions(case: &Case, namespace: &str) -> Vec<String> {
@@ -39,9 +40,9 @@ async fn installs_upgrades_only_on_change_and_uninstalls() {
     let name = case
         .apply(release(case.name, json!({"valuesFrom": from, "values": {"d": "inline", "n": 1}})))
         .await;
-    case.says(&name, "ValuesError", "Secret/default/ordinary does not exist").await;
+    case.wait_for_ready(&name, "ValuesError", "Secret/default/ordinary does not exist").await;
     case.apply(holder(&kinds::SECRET, "stringData", "{c: secret, d: secret}")).await;
-    case.says(&name, "InstallSucceeded", "app@1.0.0").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "app@1.0.0").await;
     assert_eq!(
         values_at_site(&case).await,
         json!({"a": "chart", "b": "map", "c": "secret", "d": "inline", "n": 1})
@@ -50,15 +51,15 @@ async fn installs_upgrades_only_on_change_and_uninstalls() {
     assert!(listed.contains("app-1.0.0") && listed.contains("deployed"), "{listed}");
 
     case.change(&name, json!({"interval": "2h"})).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     succeeded(case.flux("reconcile helmrelease ordinary").await);
     assert_eq!(revisions(&case, "default"), ["deployed"]);
 
     case.change(&name, json!({"valuesFrom": null, "values": null})).await;
-    case.says(&name, "UpgradeSucceeded", ".v2").await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", ".v2").await;
     assert_eq!(values_at_site(&case).await["d"], "chart");
     case.publish("1.1.0", &[shows_values()]).await;
-    case.says(&name, "UpgradeSucceeded", "app@1.1.0").await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", "app@1.1.0").await;
     assert_eq!(revisions(&case, "default"), ["superseded", "superseded", "deployed"]);
 
     case.delete(&name).await;
@@ -72,9 +73,9 @@ async fn a_failed_upgrade_is_retried_then_rolled_back() {
     let version = |container| [("templates/web.yaml", deployment("web", container))];
     case.publish("1.0.0", &version(json!({}))).await;
     let spec = json!({"storageNamespace": "rollback", "upgrade": {"timeout": "3s", "remediation": {"retries": 1}}});
-    let (name, function) =
-        (case.apply(release(case.name, spec)).await, case.apply(function(case.name)).await);
-    case.says(&function, "Ready", "").await;
+    let name = case.apply(release(case.name, spec)).await;
+    let function = case.apply(function(case.name)).await;
+    case.wait_for_ready(&function, "Ready", "").await;
 
     case.publish("2.0.0", &version(unpullable())).await;
     let stalled =
@@ -86,14 +87,24 @@ async fn a_failed_upgrade_is_retried_then_rolled_back() {
         revisions(&case, "rollback"),
         ["superseded", "failed", "superseded", "failed", "deployed"]
     );
-    case.says(&function, "Failed", "not healthy after 3s: Deployment/rollback/web").await;
+    // The rollback has removed the pod, and the cause outlasts it.
+    let failed = case.wait_for_ready(&function, "Failed", "(Pod/rollback/web-").await;
+    let cause = failed.status::<NfDeploymentStatus>().unwrap().root_cause.unwrap();
+    assert_eq!(
+        cause.message,
+        format!("ImagePullBackOff: container main cannot pull the image {NO_IMAGE}")
+    );
+    assert_eq!(cause.chain, ["Deployment/rollback/web", "HelmRelease/default/rollback"]);
+    assert_eq!(cause.advice.unwrap(), "flux reconcile helmrelease rollback -n default --reset");
+    let why = case.farside("why nf/rollback");
+    assert!(why.starts_with(&cause.message) && why.matches("cannot pull").count() == 1, "{why}");
 
     case.change(
         &name,
         json!({"chart": {"spec": {"version": "1.0.0"}}, "upgrade": {"timeout": null}}),
     )
     .await;
-    case.says(&function, "Ready", "").await;
+    case.wait_for_ready(&function, "Ready", "").await;
 }
 
 #[tokio::test]
@@ -113,7 +124,7 @@ async fn a_release_that_was_there_first_is_never_uninstalled_as_a_remedy() {
     assert!(case.site_has(kinds::DEPLOYMENT, "web").await);
 
     case.change(&name, json!({"timeout": "1m", "upgrade": {"preserveValues": true}})).await;
-    case.says(&name, "UnsupportedField", "spec.upgrade.preserveValues").await;
+    case.wait_for_ready(&name, "UnsupportedField", "spec.upgrade.preserveValues").await;
     case.delete(&name).await;
     assert!(!case.site_has(kinds::DEPLOYMENT, "web").await);
 }
@@ -129,7 +140,7 @@ async fn a_failed_install_is_retried_then_given_up() {
     let name =
         case.apply(release(case.name, json!({"install": {"remediation": {"retries": 1}}}))).await;
     until(&case.hub, &name, |found| found.unwrap().conditions().is_true("Stalled")).await;
-    let failed = case.says(&name, "InstallFailed", "exited with code 1").await;
+    let failed = case.wait_for_ready(&name, "InstallFailed", "exited with code 1").await;
     assert_eq!(failed.integer("/status/installFailures"), Some(2));
     assert_eq!(revisions(&case, "default"), ["failed"]);
 }
@@ -150,18 +161,22 @@ async fn post_hooks_and_dependents_follow_health() {
         "install": {"createNamespace": true, "disableWait": true},
     });
     let second = case.apply(named("next", release(case.name, spec))).await;
-    case.says(&case.apply(function(case.name)).await, "Deploying", "configmap \"gate\" not found")
-        .await;
-    case.says(&second, "DependencyNotReady", "").await;
+    case.wait_for_ready(
+        &case.apply(function(case.name)).await,
+        "Deploying",
+        "configmap \"gate\" not found",
+    )
+    .await;
+    case.wait_for_ready(&second, "DependencyNotReady", "").await;
     assert!(!case.site_has(kinds::JOB, "after").await);
 
     case.open_gate().await;
-    case.says(&first, "InstallSucceeded", "").await;
+    case.wait_for_ready(&first, "InstallSucceeded", "").await;
     assert!(case.site_has(kinds::JOB, "after").await);
-    case.says(&second, "InstallSucceeded", "hooks-made/hooks-made-next.v1").await;
+    case.wait_for_ready(&second, "InstallSucceeded", "hooks-made/hooks-made-next.v1").await;
 
     case.change(&second, json!({"targetNamespace": "hooks"})).await;
-    case.says(&second, "InstallSucceeded", "hooks/hooks-next.v1").await;
+    case.wait_for_ready(&second, "InstallSucceeded", "hooks/hooks-next.v1").await;
     assert_eq!(
         case.site.get(&ObjectRef::new(kinds::DEPLOYMENT, "hooks-made", "never")).await,
         Ok(None)
@@ -176,7 +191,7 @@ async fn bad_input_is_named_and_stops_no_other_release() {
     let deep = (0..200).fold(json!(1), |inner, _| json!({"a": inner}));
     let undecodable =
         case.apply(named("too-deep", release(case.name, json!({"values": deep})))).await;
-    case.says(&undecodable, "InvalidSpec", "nested more than").await;
+    case.wait_for_ready(&undecodable, "InvalidSpec", "nested more than").await;
     let odd = json!({"values": {"$serde_json::private::RawValue": 1}, "suspend": true});
     case.apply(named("odd-key", release(case.name, odd))).await;
 
@@ -209,7 +224,7 @@ async fn bad_input_is_named_and_stops_no_other_release() {
         ),
     ] {
         case.change(&name, spec).await;
-        let found = case.says(&name, reason, words).await;
+        let found = case.wait_for_ready(&name, reason, words).await;
         assert!(!found.body["status"].to_string().contains("horse"));
     }
     case.delete(&undecodable).await;

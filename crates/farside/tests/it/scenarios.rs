@@ -6,10 +6,8 @@ use farside_cluster::Observer;
 use farside_sandbox::BUSYBOX_IMAGE;
 use serde_json::{Value, json};
 
-use crate::lab::{Case, eventually, failed, succeeded, until};
-use crate::manifests::*;
-
-const NO_IMAGE: &str = "localhost/never-pushed:1";
+use crate::harness::{Case, eventually, failed, succeeded, until};
+use crate::manifests::{NO_IMAGE, *};
 
 fn parsed(manifest: String) -> Value {
     serde_json::from_str(&manifest).unwrap()
@@ -17,7 +15,7 @@ fn parsed(manifest: String) -> Value {
 
 async fn remove(case: &Case, function: &ObjectRef, part: &ObjectRef) {
     case.hub.delete(function).await.unwrap();
-    case.says(function, "Terminating", "nobody is deleting").await;
+    case.wait_for_ready(function, "Terminating", "nobody is deleting").await;
     case.delete(part).await;
     until(&case.hub, function, |found| found.is_none()).await;
     assert_eq!(case.site.list(&kinds::POD, case.name, "").await.unwrap().len(), 0);
@@ -27,9 +25,9 @@ async fn remove(case: &Case, function: &ObjectRef, part: &ObjectRef) {
 async fn fall_ill_and_heal(case: &Case, function: &ObjectRef) {
     case.site.delete(&case.at_site(kinds::CONFIG_MAP, "gate")).await.unwrap();
     succeeded(case.run("site-1", &format!("kubectl -n {} delete pods -l app=web", case.name)));
-    case.says(function, "NotReady", "configmap \"gate\" not found").await;
+    case.wait_for_ready(function, "NotReady", "configmap \"gate\" not found").await;
     case.open_gate().await;
-    case.says(function, "Ready", "").await;
+    case.wait_for_ready(function, "Ready", "").await;
 }
 
 #[tokio::test]
@@ -53,11 +51,9 @@ async fn a_local_controller_reports_through_the_hub() {
         case.commit(&objects).await
     };
     ship("one", json!({})).await;
-    let (part, name) = (
-        case.apply(kustomization(case.name, json!({}))).await,
-        case.apply(function(case.name)).await,
-    );
-    let status = case.says(&name, "Ready", "").await.body["status"].take();
+    let part = case.apply(kustomization(case.name, json!({}))).await;
+    let name = case.apply(function(case.name)).await;
+    let status = case.wait_for_ready(&name, "Ready", "").await.body["status"].take();
     let [copy] = status["localNfDeploymentStatus"].as_array().unwrap().as_slice() else {
         panic!("{status}")
     };
@@ -80,19 +76,19 @@ async fn a_local_controller_reports_through_the_hub() {
     assert!(parameters.contains(r#""maxSessions":7"#), "{parameters}");
 
     ship("two", json!({"image": NO_IMAGE})).await;
-    case.says(&name, "Deploying", "cannot pull the image").await;
+    case.wait_for_ready(&name, "Deploying", "cannot pull the image").await;
     let why = case.farside("why nf/scenario-1");
     assert!(
         why.contains("NFDeployment/scenario-1/upf") && why.contains("Pod/scenario-1/upf-"),
         "{why}"
     );
     ship("three", json!({"image": NO_IMAGE, "deadlineSeconds": 1})).await;
-    case.says(&name, "Failed", "progress deadline").await;
+    case.wait_for_ready(&name, "Failed", "affects NFDeployment/scenario-1/upf").await;
     assert!(failed(case.run("hub", "farside nf wait scenario-1")).contains("is Failed"));
     ship("four", json!({"colour": "red"})).await;
-    case.says(&name, "Failed", "unknown field `colour`").await;
+    case.wait_for_ready(&name, "Failed", "unknown field `colour`").await;
     ship("five", json!({"command": ["sh", "-c", "while true; do test -e /tmp/ill && sleep 1 || nc -l -p 8080; done"]})).await;
-    case.says(&name, "Ready", "").await;
+    case.wait_for_ready(&name, "Ready", "").await;
 
     until(&case.site, &case.at_site(kinds::DEPLOYMENT, "upf"), |found| {
         found.unwrap().integer("/status/replicas") == Some(1)
@@ -106,9 +102,9 @@ async fn a_local_controller_reports_through_the_hub() {
             ))
         };
     in_pod("touch");
-    case.says(&name, "NotReady", "NFDeployment/scenario-1/upf").await;
+    case.wait_for_ready(&name, "NotReady", "NFDeployment/scenario-1/upf").await;
     in_pod("rm");
-    case.says(&name, "Ready", "").await;
+    case.wait_for_ready(&name, "Ready", "").await;
     remove(&case, &name, &part).await;
 }
 
@@ -129,14 +125,14 @@ async fn operators_that_do_not_follow_kstatus_are_judged_by_their_workloads() {
         case.apply(kustomization(case.name, json!({"wait": true}))).await;
         let name = case.apply(function(case.name)).await;
         let local = case.at_site(kinds::NF_DEPLOYMENT_V1ALPHA1, "nf");
-        case.says(&name, "Deploying", "no controller has taken it up").await;
+        case.wait_for_ready(&name, "Deploying", "no controller has taken it up").await;
 
-        let owners = owns.then_some(case.fetch(local.kind.clone(), "nf").await.as_owner());
+        let owners = owns.then_some(case.fetch(local.kind.clone(), "nf").await.owner_references());
         let workload = merged(
             parsed(deployment("web", gated())),
             json!({"metadata": {"namespace": case.name, "ownerReferences": owners.unwrap_or(json!([]))}}),
         );
-        let workload = case.site.apply("operator", &workload).await.unwrap().reference();
+        let workload = case.site.apply("operator", &workload).await.unwrap().object_ref();
         until(&case.site, &workload, |found| {
             found.is_some_and(|found| found.integer("/status/replicas") == Some(1))
         })
@@ -144,21 +140,21 @@ async fn operators_that_do_not_follow_kstatus_are_judged_by_their_workloads() {
         let conditions =
             json!([{"type": type_, "status": status, "reason": reason, "message": "all is well"}]);
         case.site
-            .merge_status(
+            .merge_patch_status(
                 &local,
                 &json!({"status": {"observedGeneration": observed, "conditions": conditions}}),
             )
             .await
             .unwrap();
-        case.says(&name, "Deploying", "configmap \"gate\" not found").await;
+        case.wait_for_ready(&name, "Deploying", "configmap \"gate\" not found").await;
         case.open_gate().await;
-        let ready = case.says(&name, "Ready", "").await;
+        let ready = case.wait_for_ready(&name, "Ready", "").await;
         assert_eq!(
             ready.text("/status/localNfDeploymentStatus/0/reason"),
             Some("JudgedByWorkloads")
         );
         case.site.delete(&workload).await.unwrap();
-        case.says(&name, "NotReady", "its workloads are gone").await;
+        case.wait_for_ready(&name, "NotReady", "its workloads are gone").await;
     }
 }
 
@@ -166,25 +162,26 @@ async fn operators_that_do_not_follow_kstatus_are_judged_by_their_workloads() {
 async fn plain_workloads_pass_through_every_state_but_for_a_lost_site() {
     let case = Case::new("scenario-2").await;
     let name = case.apply(function(case.name)).await;
-    case.says(&name, "Unknown", "matches no").await;
+    case.wait_for_ready(&name, "Unknown", "matches no").await;
     case.publish("1.0.0", &[("templates/a.yaml", deployment("web", gated()))]).await;
     let part = case.apply(release(case.name, json!({"suspend": true}))).await;
-    case.says(&name, "NotReady", "suspended and never applied").await;
+    case.wait_for_ready(&name, "NotReady", "suspended and never applied").await;
     let rules = json!([{"apiVersion": "a.example/v1", "current": "status =="}]);
     case.change(&part, json!({"suspend": false, "healthCheckExprs": rules})).await;
-    case.says(&name, "Stalled", "InvalidCELExpression: spec.healthCheckExprs[0].current").await;
+    case.wait_for_ready(&name, "Stalled", "InvalidCELExpression: spec.healthCheckExprs[0].current")
+        .await;
     case.change(&part, json!({"healthCheckExprs": null})).await;
-    case.says(&name, "Deploying", "configmap \"gate\" not found").await;
+    case.wait_for_ready(&name, "Deploying", "configmap \"gate\" not found").await;
     case.open_gate().await;
-    case.says(&name, "Ready", "").await;
+    case.wait_for_ready(&name, "Ready", "").await;
 
     case.change(&part, json!({"upgrade": {"timeout": "2s"}})).await;
     case.publish("2.0.0", &[("templates/a.yaml", deployment("web", unpullable()))]).await;
-    case.says(&name, "Failed", "UpgradeFailed").await;
+    case.wait_for_ready(&name, "Failed", "cannot pull the image").await;
     case.publish("3.0.0", &[("templates/a.yaml", deployment("web", gated()))]).await;
     case.change(&part, json!({"upgrade": null})).await;
-    case.says(&part, "UpgradeSucceeded", "app@3.0.0").await;
-    case.says(&name, "Ready", "").await;
+    case.wait_for_ready(&part, "UpgradeSucceeded", "app@3.0.0").await;
+    case.wait_for_ready(&name, "Ready", "").await;
     fall_ill_and_heal(&case, &name).await;
 
     remove(&case, &name, &part).await;
@@ -216,7 +213,8 @@ async fn one_set_of_watches_serves_every_function_of_a_site() {
         case.fetch(kinds::STATEFUL_SET, "web").await.at("/status/observedGeneration").is_some()
     })
     .await;
-    let (before, mut names) = (watches(), Vec::new());
+    let before = watches();
+    let mut names = Vec::new();
     for name in ["watches-a", "watches-b", "watches-c"] {
         let spec = json!({"releaseName": name, "targetNamespace": name, "install": {"createNamespace": true}});
         names.push(
@@ -227,7 +225,7 @@ async fn one_set_of_watches_serves_every_function_of_a_site() {
             .await,
         );
         names.push(case.apply(function(name)).await);
-        case.says(&names[names.len() - 1], "Ready", "").await;
+        case.wait_for_ready(&names[names.len() - 1], "Ready", "").await;
     }
     assert_eq!(watches(), before + 1);
     crate::faults::withdraw(&case, &names).await;
@@ -238,14 +236,17 @@ async fn vendors_operator(case: &Case, kind: &Kind) {
     let observer = Observer::default();
     loop {
         for upf in observer.list(&case.site, kind, case.name, "").await.unwrap_or_default() {
-            let own = json!({"metadata": {"namespace": case.name, "ownerReferences": upf.as_owner()}, "spec": {"progressDeadlineSeconds": upf.at("/spec/deadline").unwrap_or(&json!(600))}});
+            let owned = json!({"metadata": {"namespace": case.name, "ownerReferences": upf.owner_references()}, "spec": {"progressDeadlineSeconds": upf.at("/spec/deadline").unwrap_or(&json!(600))}});
             // Before the apply, so that any change after its answer wakes this loop.
             observer.get(&case.site, &case.at_site(kinds::DEPLOYMENT, "web")).await.unwrap();
             let running = case
                 .site
                 .apply(
                     "vendor",
-                    &merged(parsed(deployment("web", upf.body["spec"]["container"].clone())), own),
+                    &merged(
+                        parsed(deployment("web", upf.body["spec"]["container"].clone())),
+                        owned,
+                    ),
                 )
                 .await
                 .unwrap();
@@ -255,8 +256,8 @@ async fn vendors_operator(case: &Case, kind: &Kind) {
             );
             let _ = case
                 .site
-                .merge_status(
-                    &upf.reference(),
+                .merge_patch_status(
+                    &upf.object_ref(),
                     &json!({"status": {"phase": phase, "observedGeneration": upf.generation()}}),
                 )
                 .await;
@@ -267,7 +268,8 @@ async fn vendors_operator(case: &Case, kind: &Kind) {
 
 #[tokio::test]
 async fn a_vendors_resource_is_judged_by_expressions_or_kstatus() {
-    let (case, kind) = (Case::new("scenario-3").await, Kind::new("vendor.example/v1", "Upf"));
+    let case = Case::new("scenario-3").await;
+    let kind = Kind::new("vendor.example/v1", "Upf");
     let ship = async |spec: Value| {
         let files = [
             ("crd.yaml", definition("vendor.example", "Upf")),
@@ -282,30 +284,32 @@ async fn a_vendors_resource_is_judged_by_expressions_or_kstatus() {
             .apply(kustomization(case.name, json!({"wait": true, "healthCheckExprs": rules})))
             .await;
         let name = case.apply(function(case.name)).await;
-        case.says(&name, "Deploying", "configmap \"gate\" not found").await;
+        case.wait_for_ready(&name, "Deploying", "configmap \"gate\" not found").await;
         case.open_gate().await;
-        case.says(&name, "Ready", "").await;
+        case.wait_for_ready(&name, "Ready", "").await;
         ship(json!({"container": unpullable(), "deadline": 2})).await;
-        case.says(&name, "Failed", "its failed expression is true").await;
+        case.wait_for_ready(&name, "Failed", "").await;
+        let why = case.farside(&format!("why nf/{}", case.name));
+        assert!(why.contains("its failed expression is true"), "{why}");
         ship(json!({"container": merged(gated(), json!({"workingDir": "/tmp"}))})).await;
-        case.says(&name, "Ready", "").await;
+        case.wait_for_ready(&name, "Ready", "").await;
         fall_ill_and_heal(&case, &name).await;
 
         case.change(&part, json!({"healthCheckExprs": null})).await;
-        case.says(&part, "ReconciliationSucceeded", "").await;
-        case.says(&name, "Ready", "").await;
+        case.wait_for_ready(&part, "ReconciliationSucceeded", "").await;
+        case.wait_for_ready(&name, "Ready", "").await;
         for (conditions, state) in [
             (json!([{"type": "Ready", "status": "False", "message": "no peer"}]), "NotReady"),
             (json!([]), "Ready"),
         ] {
             case.site
-                .merge_status(
+                .merge_patch_status(
                     &case.at_site(kind.clone(), "upf"),
                     &json!({"status": {"conditions": conditions}}),
                 )
                 .await
                 .unwrap();
-            case.says(&name, state, "").await;
+            case.wait_for_ready(&name, state, "").await;
         }
         (name, part)
     };
@@ -368,7 +372,7 @@ async fn a_sites_own_engine_gives_the_same_status() {
     // A post-renderer runs this very program, in its image.
     let mut part = release(case.name, json!({"commonMetadata": {"labels": {"by": "site"}}}));
     part["spec"].as_object_mut().unwrap().remove("kubeConfig");
-    let part = at_site(part).await.reference();
+    let part = at_site(part).await.object_ref();
 
     let annotate = async |sites: &str| {
         case.apply(merged(
@@ -378,10 +382,10 @@ async fn a_sites_own_engine_gives_the_same_status() {
         .await
     };
     let name = annotate("site-1").await;
-    case.says(&name, "Deploying", "configmap \"gate\" not found").await;
+    case.wait_for_ready(&name, "Deploying", "configmap \"gate\" not found").await;
     case.open_gate().await;
     assert!(case.farside("nf wait distributed").contains("is Ready"));
-    let ready = case.says(&name, "Ready", "HelmRelease/default/distributed").await;
+    let ready = case.wait_for_ready(&name, "Ready", "HelmRelease/default/distributed").await;
     let fields =
         ["deployedCluster", "deployedNamespace", "gitOpsSpecificStatus/0/fluxConditions/0/kind"];
     assert_eq!(
@@ -392,15 +396,16 @@ async fn a_sites_own_engine_gives_the_same_status() {
     fall_ill_and_heal(&case, &name).await;
 
     annotate("site-9, site-1/default").await;
-    let partly = case.says(&name, "Unknown", "site-9-kubeconfig does not exist").await;
+    let partly = case.wait_for_ready(&name, "Unknown", "site-9-kubeconfig does not exist").await;
     assert_eq!(partly.text("/status/deployedCluster"), Some("site-1,site-9"));
     annotate("site 1").await;
-    case.says(&name, "Stalled", "write it as SITE").await;
+    case.wait_for_ready(&name, "Stalled", "write it as SITE").await;
     annotate("site-1").await;
-    case.says(&name, "Ready", "").await;
+    case.wait_for_ready(&name, "Ready", "").await;
 
     case.hub.delete(&name).await.unwrap();
-    case.says(&name, "Terminating", "nobody is deleting HelmRelease/default/distributed").await;
+    case.wait_for_ready(&name, "Terminating", "nobody is deleting HelmRelease/default/distributed")
+        .await;
     case.site.delete(&part).await.unwrap();
     until(&case.hub, &name, |found| found.is_none()).await;
     eventually("its workload is gone", async || !case.site_has(kinds::DEPLOYMENT, "web").await)

@@ -3,8 +3,7 @@
 use serde_json::json;
 
 use crate::bare::Bare;
-
-use crate::lab::{Case, FARSIDE, failed, logged};
+use crate::harness::{Case, FARSIDE, failed, logged};
 use crate::manifests::*;
 
 #[tokio::test]

@@ -2,14 +2,14 @@ use farside_api::kinds;
 use serde_json::{Value, json};
 
 use crate::faults::writes;
-use crate::lab::{Case, eventually, failed, succeeded};
+use crate::harness::{Case, eventually, failed, succeeded};
 use crate::manifests::*;
 
 #[tokio::test]
 async fn the_cause_comes_from_the_site_while_a_release_waits() {
     let case = Case::new("causes").await;
     let name = case.apply(function(case.name)).await;
-    case.says(&name, "Unknown", "matches no").await;
+    case.wait_for_ready(&name, "Unknown", "matches no").await;
     let never_ready = json!({"exec": {"command": ["false"]}});
     case.apply(release(case.name, json!({}))).await;
     for (version, template, cause) in [
@@ -30,7 +30,7 @@ async fn the_cause_comes_from_the_site_while_a_release_waits() {
         ),
     ] {
         case.publish(version, &[("templates/a.yaml", template)]).await;
-        case.says(&name, "Deploying", cause).await;
+        case.wait_for_ready(&name, "Deploying", cause).await;
         let why = succeeded(case.run("hub", "farside why nfdeployment/causes"));
         assert!(why.contains(cause) && why.contains("Pod/causes/"), "{why}");
     }
@@ -41,21 +41,22 @@ async fn quick_stages_share_a_write_and_the_last_is_stored() {
     let case = Case::new("stages").await;
     case.publish("1.0.0", &[("templates/a.yaml", config_map("a", "b"))]).await;
     let after = |stage: u32| json!({"dependsOn": [{"name": format!("stage-{stage}")}]});
-    let (part, name) =
-        (case.apply(release(case.name, after(0))).await, case.apply(function(case.name)).await);
-    case.says(&name, "Deploying", "stage-0,").await;
+    let part = case.apply(release(case.name, after(0))).await;
+    let name = case.apply(function(case.name)).await;
+    case.wait_for_ready(&name, "Deploying", "stage-0,").await;
     let stored =
         || writes(&case).iter().filter(|uri| uri.contains("nfdeployments/stages/")).count();
 
-    let (started, before) = (std::time::Instant::now(), stored());
+    let started = std::time::Instant::now();
+    let before = stored();
     for stage in 1..=40 {
         case.change(&part, after(stage)).await;
-        case.says(&part, "DependencyNotReady", &format!("stage-{stage},")).await;
+        case.wait_for_ready(&part, "DependencyNotReady", &format!("stage-{stage},")).await;
     }
-    case.says(&name, "Deploying", "stage-40,").await;
+    case.wait_for_ready(&name, "Deploying", "stage-40,").await;
     // A slow machine only raises this. The audit log may show the first write late.
-    let (written, most) =
-        (stored().saturating_sub(before), started.elapsed().as_millis() / 250 + 2);
+    let written = stored().saturating_sub(before);
+    let most = started.elapsed().as_millis() / 250 + 2;
     assert!(written as u128 <= most, "{written} writes, where {most} would do");
 }
 
@@ -68,7 +69,7 @@ async fn a_hook_that_cannot_run_is_named_and_does_not_block_deletion() {
     )
     .await;
     let release = case.apply(release(case.name, json!({"timeout": "1h"}))).await;
-    case.says(&case.apply(function(case.name)).await, "Deploying", "cannot pull").await;
+    case.wait_for_ready(&case.apply(function(case.name)).await, "Deploying", "cannot pull").await;
     case.delete(&release).await;
 }
 
@@ -79,7 +80,8 @@ async fn status_gives_the_topology_and_follows_live_health() {
     case.open_gate().await;
     case.apply(release(case.name, json!({}))).await;
     let name = case.apply(function(case.name)).await;
-    let status = case.says(&name, "Ready", "HelmRelease/default/live").await.body["status"].take();
+    let status =
+        case.wait_for_ready(&name, "Ready", "HelmRelease/default/live").await.body["status"].take();
     let topology = ["nfoNfDeploymentStatus", "deployedCluster", "deployedNamespace"]
         .map(|field| &status[field]);
     assert_eq!(json!(topology), json!(["Ready", "site-1", "live"]));
@@ -89,15 +91,15 @@ async fn status_gives_the_topology_and_follows_live_health() {
         && c["reason"] == "InstallSucceeded"));
     eventually("the command shows the stored status", async || {
         let shown: Value = case.farside("nf status live -o json").parse().unwrap();
-        shown[0]["status"] == case.says(&name, "Ready", "").await.body["status"]
+        shown[0]["status"] == case.wait_for_ready(&name, "Ready", "").await.body["status"]
     })
     .await;
 
     case.site.delete(&case.at_site(kinds::CONFIG_MAP, "gate")).await.unwrap();
     succeeded(case.run("site-1", "kubectl -n live delete pods --all"));
-    case.says(&name, "NotReady", "configmap \"gate\" not found").await;
+    case.wait_for_ready(&name, "NotReady", "configmap \"gate\" not found").await;
     case.open_gate().await;
-    case.says(&name, "Ready", "").await;
+    case.wait_for_ready(&name, "Ready", "").await;
 }
 
 #[tokio::test]
@@ -109,10 +111,8 @@ async fn a_deleted_function_stays_until_its_pods_are_gone() {
         merged(serde_json::from_str(&deployment("web", json!({}))).unwrap(), held).to_string(),
     )])
     .await;
-    let (part, name) = (
-        case.apply(kustomization(case.name, json!({"wait": true}))).await,
-        case.apply(function(case.name)).await,
-    );
+    let part = case.apply(kustomization(case.name, json!({"wait": true}))).await;
+    let name = case.apply(function(case.name)).await;
     assert!(case.farside("nf wait ending").contains("is Ready"));
     assert!(case.farside("nf show ending").contains("Kustomization/ending   Ready=True"));
     let listed = case.farside("nf list");
@@ -124,7 +124,7 @@ async fn a_deleted_function_stays_until_its_pods_are_gone() {
     assert!(failed(case.run("hub", "farside nf wait ending")).contains("is Failed"));
 
     case.hub.delete(&name).await.unwrap();
-    case.says(
+    case.wait_for_ready(
         &name,
         "Terminating",
         "nobody is deleting Kustomization/default/ending; delete them, or let",
@@ -132,14 +132,14 @@ async fn a_deleted_function_stays_until_its_pods_are_gone() {
     .await;
     assert!(case.site_has(kinds::DEPLOYMENT, "web").await);
     case.delete(&part).await;
-    case.says(&name, "Terminating", "to go: Pod/ending/web-").await;
+    case.wait_for_ready(&name, "Terminating", "the deletion of Pod/ending/web-").await;
     assert!(
         failed(case.run("hub", "farside nf wait ending --for deleted --timeout 1s"))
             .contains("after 1s")
     );
     for pod in case.site.list(&kinds::POD, case.name, "").await.unwrap() {
         case.site
-            .merge(&pod.reference(), &json!({"metadata": {"finalizers": null}}))
+            .merge_patch(&pod.object_ref(), &json!({"metadata": {"finalizers": null}}))
             .await
             .unwrap();
     }
@@ -197,7 +197,7 @@ async fn a_cause_that_only_events_tell_reaches_the_function() {
     case.commit(&[("web.yaml", mounting(json!({"configMap": {"name": "never-made"}})))]).await;
     case.apply(crate::manifests::kustomization(case.name, json!({"wait": true}))).await;
     let function = case.apply(crate::manifests::function(case.name)).await;
-    case.says(&function, "Deploying", "configmap \"never-made\" not found").await;
+    case.wait_for_ready(&function, "Deploying", "configmap \"never-made\" not found").await;
 
     let claim = json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}});
     let claim = crate::manifests::object(&kinds::VOLUME_CLAIM, "data", claim).to_string();
@@ -206,5 +206,5 @@ async fn a_cause_that_only_events_tell_reaches_the_function() {
         ("claim.yaml", claim),
     ])
     .await;
-    case.says(&function, "Deploying", "no storage class is set").await;
+    case.wait_for_ready(&function, "Deploying", "no storage class is set").await;
 }

@@ -3,7 +3,7 @@
 use farside_api::{ObjectRef, kinds};
 use serde_json::{Value, json};
 
-use crate::lab::Case;
+use crate::harness::Case;
 use crate::manifests::*;
 
 #[tokio::test]
@@ -31,7 +31,7 @@ async fn charts_and_overlays_see_nothing_of_the_hub() {
         ("builtin", "is not in or below"),
         ("exec", "plugins disabled"),
     ] {
-        case.says(
+        case.wait_for_ready(
             &case.apply(kustomization(case.name, json!({"path": path}))).await,
             "BuildFailed",
             words,
@@ -42,7 +42,7 @@ async fn charts_and_overlays_see_nothing_of_the_hub() {
 
     case.publish("1.0.0", &[("templates/a.yaml", r#"{{ env "HOME" }}"#.into())]).await;
     let name = case.apply(release(case.name, json!({}))).await;
-    case.says(&name, "InstallFailed", "function \"env\" not defined").await;
+    case.wait_for_ready(&name, "InstallFailed", "function \"env\" not defined").await;
     case.publish(
         "2.0.0",
         &[(
@@ -51,7 +51,7 @@ async fn charts_and_overlays_see_nothing_of_the_hub() {
         )],
     )
     .await;
-    case.says(&name, "ArtifactFailed", "points outside the schema").await;
+    case.wait_for_ready(&name, "ArtifactFailed", "points outside the schema").await;
 }
 
 #[tokio::test]
@@ -64,7 +64,8 @@ async fn a_kubeconfig_must_be_self_contained() {
             json!({"kubeConfig": {"secretRef": {"name": "kubeconfigs"}}}),
         ))
         .await;
-    case.says(&name, "ReconciliationFailed", "Secret/default/kubeconfigs does not exist").await;
+    case.wait_for_ready(&name, "ReconciliationFailed", "Secret/default/kubeconfigs does not exist")
+        .await;
     let good: Value =
         farside_manifest::parse_document(&std::fs::read(case.layout.kubeconfig("site-1")).unwrap())
             .unwrap();
@@ -81,8 +82,12 @@ async fn a_kubeconfig_must_be_self_contained() {
             json!({"stringData": {"value": kubeconfig.to_string()}}),
         ))
         .await;
-        case.says(&name, "ReconciliationFailed", &format!("it sets {field}, which is refused"))
-            .await;
+        case.wait_for_ready(
+            &name,
+            "ReconciliationFailed",
+            &format!("it sets {field}, which is refused"),
+        )
+        .await;
     }
     case.apply(object(
         &kinds::SECRET,
@@ -90,7 +95,7 @@ async fn a_kubeconfig_must_be_self_contained() {
         json!({"stringData": {"value": good.to_string()}}),
     ))
     .await;
-    case.says(&name, "ReconciliationSucceeded", "").await;
+    case.wait_for_ready(&name, "ReconciliationSucceeded", "").await;
 }
 
 #[tokio::test]
@@ -99,30 +104,31 @@ async fn an_untrusted_namespace_has_only_its_own_rights() {
     case.commit(&[("a.yaml", config_map("from-git", "1"))]).await;
     case.publish("1.0.0", &[("templates/a.yaml", config_map("from-chart", "1"))]).await;
     case.apply(object(&kinds::NAMESPACE, "tenant", json!({}))).await;
-    let own = |mut manifest: Value| {
+    let in_tenant = |mut manifest: Value| {
         manifest["spec"].as_object_mut().unwrap().remove("kubeConfig");
         merged(manifest, json!({"metadata": {"namespace": "tenant"}}))
     };
     let applied = case
-        .apply(own(kustomization(
+        .apply(in_tenant(kustomization(
             case.name,
             json!({"sourceRef": {"namespace": "default"}, "retryInterval": "1s"}),
         )))
         .await;
-    case.says(&applied, "AccessDenied", "--trusted-namespace=tenant").await;
+    case.wait_for_ready(&applied, "AccessDenied", "--trusted-namespace=tenant").await;
 
     for kind in [kinds::GIT_REPOSITORY, kinds::HELM_REPOSITORY] {
-        let source = case.hub.get(&case.own(kind.clone())).await.unwrap().unwrap();
-        case.apply(own(object(&kind, case.name, json!({"spec": source.body["spec"]})))).await;
+        let source = case.hub.get(&case.object_ref(kind.clone())).await.unwrap().unwrap();
+        case.apply(in_tenant(object(&kind, case.name, json!({"spec": source.body["spec"]})))).await;
     }
     case.change(&applied, json!({"sourceRef": {"namespace": null}})).await;
-    let installed = case.apply(own(release(case.name, json!({"interval": "2s"})))).await;
-    case.says(&applied, "ReconciliationFailed", "system:serviceaccount:tenant:default").await;
-    case.says(&installed, "StateError", "system:serviceaccount:tenant:default").await;
+    let installed = case.apply(in_tenant(release(case.name, json!({"interval": "2s"})))).await;
+    case.wait_for_ready(&applied, "ReconciliationFailed", "system:serviceaccount:tenant:default")
+        .await;
+    case.wait_for_ready(&installed, "StateError", "system:serviceaccount:tenant:default").await;
 
-    crate::lab::succeeded(case.run("hub", "kubectl -n tenant create rolebinding edit --clusterrole=edit --serviceaccount=tenant:default"));
-    case.says(&applied, "ReconciliationSucceeded", "").await;
-    case.says(&installed, "InstallSucceeded", "").await;
+    crate::harness::succeeded(case.run("hub", "kubectl -n tenant create rolebinding edit --clusterrole=edit --serviceaccount=tenant:default"));
+    case.wait_for_ready(&applied, "ReconciliationSucceeded", "").await;
+    case.wait_for_ready(&installed, "InstallSucceeded", "").await;
     case.publish(
         "2.0.0",
         &[(
@@ -136,7 +142,7 @@ async fn an_untrusted_namespace_has_only_its_own_rights() {
         json!({"interval": "2h"}),
     )
     .await;
-    case.says(&installed, "UpgradeFailed", "forbidden").await;
+    case.wait_for_ready(&installed, "UpgradeFailed", "forbidden").await;
 }
 
 #[tokio::test]
@@ -147,20 +153,21 @@ async fn a_service_account_narrows_a_sites_credential() {
         .await;
     case.apply(object(&kinds::SECRET, "narrowed", json!({"stringData": {"pin": "001,x"}}))).await;
     let from = json!([{"kind": "Secret", "name": "narrowed", "valuesKey": "pin", "targetPath": "pins[1]", "literal": true}]);
-    let own = json!({"serviceAccountName": "deployer", "interval": "2s"});
-    let applied = case.apply(kustomization(case.name, own.clone())).await;
+    let as_deployer = json!({"serviceAccountName": "deployer", "interval": "2s"});
+    let applied = case.apply(kustomization(case.name, as_deployer.clone())).await;
     let installed = case
         .apply(release(
             case.name,
-            merged(own, json!({"storageNamespace": "narrowed", "valuesFrom": from})),
+            merged(as_deployer, json!({"storageNamespace": "narrowed", "valuesFrom": from})),
         ))
         .await;
-    case.says(&applied, "ReconciliationFailed", "system:serviceaccount:default:deployer").await;
-    case.says(&installed, "StateError", "system:serviceaccount:default:deployer").await;
+    case.wait_for_ready(&applied, "ReconciliationFailed", "system:serviceaccount:default:deployer")
+        .await;
+    case.wait_for_ready(&installed, "StateError", "system:serviceaccount:default:deployer").await;
 
-    crate::lab::succeeded(case.run("site-1", "kubectl -n narrowed create rolebinding edit --clusterrole=edit --serviceaccount=default:deployer"));
-    case.says(&applied, "ReconciliationSucceeded", "").await;
-    case.says(&installed, "InstallSucceeded", "").await;
+    crate::harness::succeeded(case.run("site-1", "kubectl -n narrowed create rolebinding edit --clusterrole=edit --serviceaccount=default:deployer"));
+    case.wait_for_ready(&applied, "ReconciliationSucceeded", "").await;
+    case.wait_for_ready(&installed, "InstallSucceeded", "").await;
     let map = case.site.get(&case.at_site(kinds::CONFIG_MAP, "b")).await.unwrap().unwrap();
     assert_eq!(map.text("/data/key"), Some("001,x"));
     for name in [applied, installed] {

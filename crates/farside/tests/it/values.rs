@@ -6,7 +6,7 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use serde_json::{Value, json};
 
-use crate::lab::{Case, succeeded, until};
+use crate::harness::{Case, succeeded, until};
 use crate::manifests::{chart, named, object, release};
 use crate::releases::{revisions, shows_values, values_at_site};
 
@@ -36,7 +36,7 @@ async fn values_of_any_length_and_content_arrive_whole() {
     let case = Case::new("lengths").await;
     let mut runner = TestRunner::default();
     case.publish("1.0.0", &[shows_values(), ("values.yaml", "mark: default".into())]).await;
-    let name = case.own(kinds::HELM_RELEASE);
+    let name = case.object_ref(kinds::HELM_RELEASE);
     let lengths = [4095, 4096, 8192, sample(100..20_000usize, &mut runner)];
     for (revision, length) in (1..).zip(lengths) {
         let text = sample("(?s).{12}", &mut runner) + NOT_PLAIN_IN_YAML;
@@ -44,7 +44,7 @@ async fn values_of_any_length_and_content_arrive_whole() {
             json!({"mark": "given", "text": if revision % 2 == 0 { "" } else { &text }, "pad": ""});
         values["pad"] = "x".repeat(length - values.to_string().len()).into();
         case.apply(release(case.name, json!({"values": values}))).await;
-        case.says(
+        case.wait_for_ready(
             &name,
             if revision == 1 { "InstallSucceeded" } else { "UpgradeSucceeded" },
             &format!(".v{revision}"),
@@ -62,7 +62,7 @@ async fn a_charts_text_arrives_whole_whatever_its_characters() {
     let map = format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: text}}\ndata: {data}");
     case.publish("1.0.0", &[("templates/a.yaml", map)]).await;
     let name = case.apply(release(case.name, json!({}))).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     let map = case.fetch(kinds::CONFIG_MAP, "text").await;
     assert_eq!(map.text("/data/key"), Some(NOT_PLAIN_IN_YAML));
 }
@@ -81,10 +81,10 @@ async fn values_files_of_a_whole_buffer_arrive() {
     )
     .await;
     let name = case.apply(release(case.name, json!({}))).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     assert_eq!(values_at_site(&case).await["own"], "given");
     case.change(&name, json!({"chart": {"spec": {"valuesFiles": ["edge.yaml"]}}})).await;
-    case.says(&name, "UpgradeSucceeded", "").await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", "").await;
     assert_eq!(values_at_site(&case).await["edge"], "given");
 }
 
@@ -119,18 +119,18 @@ async fn a_target_path_and_an_apps_set_give_what_helms_set_gives() {
         |path| json!({"kind": "Secret", "name": case.name, "valuesKey": path, "targetPath": path});
     let spec = json!({"values": {"v": {"k00": "placeholder"}}, "valuesFrom": Vec::from_iter(paths.iter().map(from))});
     let name = case.apply(release(case.name, spec)).await;
-    case.says(&name, "InstallSucceeded", "").await;
+    case.wait_for_ready(&name, "InstallSucceeded", "").await;
     assert_eq!(case.fetch(kinds::CONFIG_MAP, "typed").await.body["data"], expected, "{set}");
 
     // The two are one float.
     let next = json!({"stringData": {paths.last().unwrap(): "8947000000000000002"}});
-    case.hub.merge(&case.own(kinds::SECRET), &next).await.unwrap();
-    case.says(&name, "UpgradeSucceeded", ".v2").await;
+    case.hub.merge_patch(&case.object_ref(kinds::SECRET), &next).await.unwrap();
+    case.wait_for_ready(&name, "UpgradeSucceeded", ".v2").await;
 
     let source = json!({"chart": {"repository": case.origin.url("charts/typed"), "name": "app", "version": "1.0.0"}});
     let spec = json!({"site": "site-1", "source": source, "targetNamespace": case.name, "releaseName": "by-app"});
     let app = case.apply(named("typed-app", object(&kinds::APP, "", json!({"spec": spec})))).await;
-    case.says(&app, "Uploaded", "").await;
+    case.wait_for_ready(&app, "Uploaded", "").await;
     case.farside(&format!("app override set typed-app by-app {set}"));
     case.farside("app apply typed-app --wait");
     assert_eq!(case.fetch(kinds::CONFIG_MAP, "by-app").await.body["data"], expected, "{set}");
@@ -139,7 +139,7 @@ async fn a_target_path_and_an_apps_set_give_what_helms_set_gives() {
 #[tokio::test]
 async fn an_app_keeps_large_integers_whole_and_masks_only_its_secret() {
     let case = Case::new("masked").await;
-    let said = r#"{{ printf "%v %v %v" .Values.mode .Values.imsi .Values.word }}"#;
+    let output = r#"{{ printf "%v %v %v" .Values.mode .Values.imsi .Values.word }}"#;
     let template = format!(
         "{{{{ if .Values.fails }}}}{{{{ fail (include \"said\" .) }}}}{{{{ end }}}}{}",
         crate::manifests::config_map("said", "{{ include `said` . }}")
@@ -147,7 +147,7 @@ async fn an_app_keeps_large_integers_whole_and_masks_only_its_secret() {
     case.publish(
         "1.0.0",
         &[
-            ("templates/_said.tpl", format!("{{{{ define \"said\" }}}}{said}{{{{ end }}}}")),
+            ("templates/_said.tpl", format!("{{{{ define \"said\" }}}}{output}{{{{ end }}}}")),
             ("templates/a.yaml", template),
         ],
     )
@@ -166,13 +166,13 @@ async fn an_app_keeps_large_integers_whole_and_masks_only_its_secret() {
         until(&case.site, &case.at_site(kinds::CONFIG_MAP, "said"), |found| found.is_some()).await;
     assert_eq!(map.text("/data/key"), Some("crash 208930000000001 right-horse"));
     case.change(&app, json!({"values": {"fails": true}})).await;
-    case.says(&app, "ApplyFailed", "crash 208930000000001 ***").await;
+    case.wait_for_ready(&app, "ApplyFailed", "crash 208930000000001 ***").await;
 }
 
 #[test]
 fn an_installation_keeps_a_large_integer_whole() {
     let line =
         "install hub --image i --dry-run --set replicas=1000000,store.url=s3://b,store.secret=s";
-    let output = std::process::Command::new(crate::lab::FARSIDE).args(line.split(' ')).output();
-    crate::apps::holds(&succeeded(output.unwrap()), &["\n  replicas: 1000000\n"]);
+    let output = std::process::Command::new(crate::harness::FARSIDE).args(line.split(' ')).output();
+    crate::apps::assert_contains(&succeeded(output.unwrap()), &["\n  replicas: 1000000\n"]);
 }

@@ -1,22 +1,22 @@
-//! Whether a node with a good token may register. No I/O.
+//! Whether a node with a valid token may register. No I/O.
 
 use farside_api::release::ReleaseSpec;
 use farside_api::site::{Mode, SiteSpec};
-use farside_link::protocol::{Application, Reason, Refusal, SignedRelease};
+use farside_link::protocol::{EnrolRequest, HubError, Reason, SignedRelease};
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
-use crate::roster::MAX_NODES;
+use crate::membership::MAX_NODES;
 
 /// A node dates its site's certificates, so past this its clock would spoil them.
 const MAX_CLOCK_OFFSET: SignedDuration = SignedDuration::from_hours(24);
-const WORTH_NAMING: SignedDuration = SignedDuration::from_secs(60);
+const MIN_REPORTED_OFFSET: SignedDuration = SignedDuration::from_secs(60);
 
-/// Words for a node's clock, if it is far enough out to explain a refusal.
-pub(super) fn clock_words(node: Timestamp, hub: Timestamp) -> Option<String> {
+/// Describes a node's clock offset, if it is large enough to explain a refusal.
+pub(super) fn describe_clock_offset(node: Timestamp, hub: Timestamp) -> Option<String> {
     let offset = SignedDuration::from_secs(node.duration_since(hub).as_secs());
     let side = if offset.is_negative() { "behind" } else { "ahead of" };
-    (offset.abs() >= WORTH_NAMING)
+    (offset.abs() >= MIN_REPORTED_OFFSET)
         .then(|| format!("the node's clock is {:#} {side} the hub's", offset.abs()))
 }
 
@@ -25,12 +25,12 @@ pub(super) fn admit(
     site: &SiteSpec,
     release: Option<SignedRelease>,
     others: &[Option<std::net::Ipv4Addr>],
-    application: &Application,
+    application: &EnrolRequest,
     now: Timestamp,
-) -> Result<(), Refusal> {
-    let Application { facts, time } = application;
+) -> Result<(), HubError> {
+    let EnrolRequest { facts, time } = application;
     if others.len() >= if site.mode == Mode::Managed { MAX_NODES } else { 1 } {
-        return Err(Refusal::new(
+        return Err(HubError::new(
             Reason::SiteFull,
             "the site has all the nodes that it can take; remove one with `farside site remove-node`",
         ));
@@ -39,31 +39,24 @@ pub(super) fn admit(
         return Ok(());
     }
     let no_release = || {
-        Refusal::new(
-            Reason::Unavailable,
-            "the site's Release does not exist yet; run `farside release push`",
-        )
+        let message = "the site's Release does not exist yet; run `farside release push`";
+        HubError::new(Reason::Unavailable, message)
     };
     let release = release.ok_or_else(no_release)?;
     let spec = ReleaseSpec::deserialize(&release.spec).map_err(|_| no_release())?;
     let agent = spec.agent_file().ok_or_else(no_release)?;
     if facts.agent_digest.as_ref() != Some(&agent.digest) {
-        let message = format!(
-            "the Release {} needs the agent {} ({})",
-            release.name, spec.agent.version, agent.digest
-        );
-        return Err(Refusal {
-            release: Some(Box::new(release)),
-            ..Refusal::new(Reason::AgentVersion, message)
-        });
+        let needed = format!("the agent {} ({})", spec.agent.version, agent.digest);
+        let message = format!("the Release {} needs {needed}", release.name);
+        let refusal = HubError::new(Reason::AgentVersion, message);
+        return Err(HubError { release: Some(Box::new(release)), ..refusal });
     }
-    if let Some(words) =
-        clock_words(*time, now).filter(|_| time.duration_since(now).abs() > MAX_CLOCK_OFFSET)
-    {
-        return Err(Refusal::new(Reason::ClockOffset, format!("{words}; set it")));
+    let is_too_far = time.duration_since(now).abs() > MAX_CLOCK_OFFSET;
+    if let Some(words) = describe_clock_offset(*time, now).filter(|_| is_too_far) {
+        return Err(HubError::new(Reason::ClockOffset, format!("{words}; set it")));
     }
     // The site's CA will certify the node at this address.
-    let fault = match facts.address {
+    let problem = match facts.address {
         None => "it has no IPv4 address on its outside interface".into(),
         Some(address) if matches!(address.octets(), [0 | 127, ..] | [10, 96 | 244, ..]) => {
             format!(
@@ -77,7 +70,7 @@ pub(super) fn admit(
         }
         Some(_) => return Ok(()),
     };
-    Err(Refusal::new(Reason::BadRequest, format!("the node cannot join: {fault}")))
+    Err(HubError::new(Reason::BadRequest, format!("the node cannot join: {problem}")))
 }
 
 #[cfg(test)]
@@ -90,7 +83,8 @@ mod tests {
 
     #[test]
     fn each_unfit_node_has_its_reason() {
-        let (right, wrong) = (Digest::from_hash([1; 32]), Digest::from_hash([2; 32]));
+        let right = Digest::from_hash([1; 32]);
+        let wrong = Digest::from_hash([2; 32]);
         let part =
             json!({"version": "7", "files": [{"name": "bin/farside", "digest": right, "size": 1}]});
         let release = SignedRelease {
@@ -108,24 +102,14 @@ mod tests {
             (Mode::Attached, 0, &wrong, 99, "", None),
             (Mode::Attached, 1, &right, 0, "", Some("all the nodes")),
         ] {
-            let facts = Facts {
-                agent_digest: Some(digest.clone()),
-                address: address.parse().ok(),
-                ..Facts::default()
-            };
+            let address = address.parse().ok();
+            let facts = Facts { agent_digest: Some(digest.clone()), address, ..Facts::default() };
             let application =
-                Application { facts, time: Timestamp::from_second(hours * 3600).unwrap() };
+                EnrolRequest { facts, time: Timestamp::from_second(hours * 3600).unwrap() };
             let site = SiteSpec { mode, ..SiteSpec::default() };
-            match (
-                admit(
-                    &site,
-                    Some(release.clone()),
-                    &vec![Some([10, 0, 0, 2].into()); registered],
-                    &application,
-                    Timestamp::UNIX_EPOCH,
-                ),
-                expected,
-            ) {
+            let others = vec![Some([10, 0, 0, 2].into()); registered];
+            let now = Timestamp::UNIX_EPOCH;
+            match (admit(&site, Some(release.clone()), &others, &application, now), expected) {
                 (Ok(()), None) => {}
                 (Err(refusal), Some(words)) if refusal.message.contains(words) => {}
                 (found, _) => panic!("{expected:?}: {found:?}"),

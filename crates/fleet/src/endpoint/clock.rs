@@ -1,4 +1,4 @@
-//! How far out a node's clock is, judged from the times in its requests. No I/O.
+//! The offset of a node's clock, estimated from the times in its requests. No I/O.
 
 use std::ops::RangeInclusive;
 
@@ -11,7 +11,7 @@ const TOLERANCE_SECONDS: i64 = 5;
 /// its clock at some time `within` the hub's, so a request that was held up proves no drift.
 pub(super) fn offset(known: i64, stamp: Timestamp, within: RangeInclusive<Timestamp>) -> i64 {
     let [least, most] =
-        [within.end(), within.start()].map(|own| stamp.duration_since(*own).as_secs());
+        [within.end(), within.start()].map(|time| stamp.duration_since(*time).as_secs());
     let nearest = known.max(least).min(most.max(least));
     match nearest {
         _ if (nearest - known).abs() <= TOLERANCE_SECONDS => known,

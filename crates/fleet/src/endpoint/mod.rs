@@ -3,49 +3,53 @@
 mod admission;
 mod clock;
 mod enrolment;
+mod enrolment_queue;
 mod images;
 mod openapi;
-mod queue;
 mod session;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{FromRequestParts, Path};
+use axum::http::HeaderMap;
 use axum::http::request::Parts;
+use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Extension, Router};
-use farside_api::site::{KeyId, RegistrationSpec, SiteSpec, SiteStatus};
-use farside_api::{Object, ObjectRef, is_label, kinds};
-use farside_artifacts::absent_or;
+use farside_api::site::{KeyId, RegistrationSpec, SiteSpec, SiteStatus, Stage};
+use farside_api::{Digest, Object, ObjectRef, is_dns_label, kinds};
+use farside_artifacts::ignore_not_found;
 use farside_cluster::Observer;
-use farside_link::protocol::{Reason, Refusal, SignedRelease, path};
+use farside_link::protocol::{HubError, Reason, SignedRelease, path};
 use farside_link::tls::{Caller, Server};
-use farside_link::{Limiter, Peer};
+use farside_link::{Peer, RateLimiter};
 use jiff::Timestamp;
 use serde::Deserialize;
 use tokio::net::TcpListener;
 
-pub(crate) use self::images::held;
+pub(crate) use self::images::stored_images;
 pub use self::openapi::openapi;
 use crate::Fleet;
 
-const IDLE: Duration = Duration::from_secs(15);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+
+type Result<T, E = HubError> = std::result::Result<T, E>;
 
 #[derive(Default)]
-struct Limits {
+struct RateLimits {
     /// By address, and by tenant if the site exists, as a balancer may hide who calls.
-    strangers: Limiter<(std::net::IpAddr, Option<String>)>,
-    /// A node that has a certificate pays for itself, as a fleet may come through one balancer.
-    nodes: Limiter<KeyId>,
-    enrolling: queue::Queue,
+    anonymous: RateLimiter<(std::net::IpAddr, Option<String>)>,
+    /// A node that has a certificate has its own limit, as a fleet may come through one balancer.
+    nodes: RateLimiter<KeyId>,
+    enrolments: enrolment_queue::EnrolmentQueue,
 }
 
 fn route(resource: &str) -> String {
     path(&ObjectRef::new(kinds::SITE, "{tenant}", "{site}"), resource)
 }
 
-fn signed(release: &Object) -> SignedRelease {
+fn signed_release(release: &Object) -> SignedRelease {
     SignedRelease { name: release.name().into(), spec: release.body["spec"].clone() }
 }
 
@@ -55,119 +59,109 @@ pub(crate) async fn serve(fleet: Arc<Fleet>, listener: TcpListener) -> anyhow::R
         .route(&route("certificate"), post(enrolment::renew))
         .route(&route("agent"), get(enrolment::agent))
         .route(&route("tunnel"), get(session::open))
-        .layer(Extension(Arc::new(Limits::default())))
+        .layer(Extension(Arc::new(RateLimits::default())))
         .with_state(fleet.clone());
-    Server::hub(fleet.authority.clone())?.serve(listener, routes, IDLE).await;
+    Server::hub(fleet.authority.clone())?.serve(listener, routes, IDLE_TIMEOUT).await;
     Ok(())
 }
 
-/// A request from someone who has proved a key, about one site.
+/// A request about one site, from a caller who has proved that it holds a key.
 #[derive(Clone)]
-struct Visitor {
+struct NodeRequest {
     fleet: Arc<Fleet>,
     site: ObjectRef,
     peer: Peer,
     key: KeyId,
-    /// Why its certificate is not one that this hub gave and that still holds.
-    flaw: Option<String>,
-    limits: Arc<Limits>,
+    /// Why its certificate is not one that this hub gave and that is still valid.
+    certificate_error: Option<String>,
+    limits: Arc<RateLimits>,
 }
 
-impl FromRequestParts<Arc<Fleet>> for Visitor {
-    type Rejection = Refusal;
+impl FromRequestParts<Arc<Fleet>> for NodeRequest {
+    type Rejection = HubError;
 
-    async fn from_request_parts(request: &mut Parts, fleet: &Arc<Fleet>) -> Result<Self, Refusal> {
+    async fn from_request_parts(request: &mut Parts, fleet: &Arc<Fleet>) -> Result<Self> {
         #[derive(Deserialize)]
         struct Names {
             tenant: String,
             site: String,
         }
-        let bad = |why| Refusal::new(Reason::BadRequest, why);
+        let bad_request = |why| HubError::new(Reason::BadRequest, why);
         let site = match Path::from_request_parts(request, fleet).await {
-            Ok(Path(Names { tenant, site })) if is_label(&tenant) && is_label(&site) => {
+            Ok(Path(Names { tenant, site })) if is_dns_label(&tenant) && is_dns_label(&site) => {
                 Some(ObjectRef::new(kinds::SITE, &tenant, &site))
             }
             _ => None,
         };
-        let caller = request.extensions.get::<Arc<Caller>>().ok_or_else(|| bad("no connection"))?;
-        let limits =
-            request.extensions.get::<Arc<Limits>>().ok_or_else(|| bad("no limits"))?.clone();
+        let caller =
+            request.extensions.get::<Arc<Caller>>().ok_or_else(|| bad_request("no connection"))?;
+        let limits = request.extensions.get::<Arc<RateLimits>>().cloned();
+        let limits = limits.ok_or_else(|| bad_request("no limits"))?;
         let now = tokio::time::Instant::now();
-        let flaw = caller.peer.as_ref().and_then(|peer| fleet.authority.verify(peer).err());
-        let is_admitted = match caller.peer.as_ref().filter(|_| flaw.is_none()) {
-            Some(node) => limits.nodes.admits(node.key_id(), now),
+        let certificate_error =
+            caller.peer.as_ref().and_then(|peer| fleet.authority.verify(peer).err());
+        let is_admitted = match caller.peer.as_ref().filter(|_| certificate_error.is_none()) {
+            Some(node) => limits.nodes.allow(node.key_id(), now),
             None => {
                 let found = match &site {
                     Some(site) => Observer::default().get(fleet.hub(), site).await.ok().flatten(),
                     None => None,
                 };
-                let tenant = found.map(|own| own.namespace().to_owned());
-                limits.strangers.admits((caller.address, tenant), now)
+                let tenant = found.map(|site| site.namespace().to_owned());
+                limits.anonymous.allow((caller.address, tenant), now)
             }
         };
         if !is_admitted {
-            return Err(Refusal::put_off(
-                "too many requests have come from this address",
-                Duration::ZERO,
-            ));
+            let why = "too many requests have come from this address";
+            return Err(HubError::too_many_requests(why, Duration::ZERO));
         }
-        let peer = caller
-            .peer
-            .clone()
-            .ok_or_else(|| bad("prove the node's key with a client certificate"))?;
-        let site = site.ok_or_else(|| bad("the tenant or the site is not a valid name"))?;
-        let flaw = flaw.map(|own| own.to_string());
-        Ok(Self { fleet: fleet.clone(), site, key: peer.key_id(), peer, flaw, limits })
+        let peer = caller.peer.clone();
+        let peer =
+            peer.ok_or_else(|| bad_request("prove the node's key with a client certificate"))?;
+        let site = site.ok_or_else(|| bad_request("the tenant or the site is not a valid name"))?;
+        let certificate_error = certificate_error.map(|error| error.to_string());
+        Ok(Self { fleet: fleet.clone(), site, key: peer.key_id(), peer, certificate_error, limits })
     }
 }
 
-impl Visitor {
-    fn key(&self) -> KeyId {
-        self.key.clone()
-    }
-
-    async fn site(&self, observer: &Observer) -> Result<Arc<Object>, Refusal> {
-        let site = self.fleet.find(observer, &self.site).await?.filter(|site| !site.is_deleting());
-        site.ok_or_else(|| {
-            Refusal::new(
-                Reason::NoSuchSite,
-                format!("{} does not exist, or was deleted", self.site),
-            )
-        })
+impl NodeRequest {
+    async fn site(&self, observer: &Observer) -> Result<Arc<Object>> {
+        let site = self.fleet.get_confirmed(observer, &self.site).await?;
+        let site = site.filter(|site| !site.is_deleting());
+        let message = || format!("{} does not exist, or was deleted", self.site);
+        site.ok_or_else(|| HubError::new(Reason::NoSuchSite, message()))
     }
 
     /// The site, if this node is registered there, approved and not revoked.
-    async fn standing(&self, observer: &Observer) -> Result<Arc<Object>, Refusal> {
-        let (site, key) = (self.site(observer).await?, self.key());
+    async fn check_registration(&self, observer: &Observer) -> Result<Arc<Object>> {
+        let site = self.site(observer).await?;
+        let key = self.key.clone();
         let name = key.registration(&self.site);
         // A caller with no certificate must cost the API server nothing, as they come in thousands.
-        let found = match self.flaw {
+        let found = match self.certificate_error {
             Some(_) => observer.get(self.fleet.hub(), &name).await?,
-            None => self.fleet.find(observer, &name).await?,
+            None => self.fleet.get_confirmed(observer, &name).await?,
         };
         let spec = found
             .filter(|found| found.is_owned_by(&site))
             .and_then(|found| found.spec::<RegistrationSpec>().ok())
             .filter(|spec| spec.key_id == key);
-        let roster = site.status::<SiteStatus>().unwrap_or_default().nodes;
-        let was_removed = roster.iter().any(|member| member.key_id == key && member.removed);
-        match spec {
-            _ if was_removed || spec.as_ref().is_some_and(|spec| spec.revoked) => {
-                Err(Refusal::new(
-                    Reason::Revoked,
-                    "this node was revoked; to enrol it again, empty its state folder",
-                ))
+        let members = site.status::<SiteStatus>().unwrap_or_default().nodes;
+        let was_removed = members.iter().any(|member| member.key_id == key && member.removed);
+        let (reason, message) = match spec {
+            _ if was_removed || spec.as_ref().is_some_and(|spec| spec.revoked) => (
+                Reason::Revoked,
+                "this node was revoked; to enrol it again, empty its state folder".into(),
+            ),
+            None => (Reason::NotRegistered, format!("there is no {name}; give the node a token")),
+            Some(spec) if !spec.approved => {
+                let approve = format_args!("site approve {} {}", spec.site, name.name);
+                let approve = farside_api::command_in(&name.namespace, approve);
+                (Reason::AwaitingApproval, format!("{name} waits for `{approve}`"))
             }
-            None => Err(Refusal::new(
-                Reason::NotRegistered,
-                format!("there is no {name}; give the node a token"),
-            )),
-            Some(spec) if !spec.approved => Err(Refusal::new(
-                Reason::AwaitingApproval,
-                format!("{name} waits for `farside site approve`"),
-            )),
-            Some(_) => Ok(site),
-        }
+            Some(_) => return Ok(site),
+        };
+        Err(HubError::new(reason, message))
     }
 
     async fn release(
@@ -175,41 +169,30 @@ impl Visitor {
         observer: &Observer,
         site: &Object,
         is_new: bool,
-    ) -> Result<Option<Arc<Object>>, Refusal> {
-        let (spec, status): (SiteSpec, SiteStatus) =
-            (SiteSpec::in_effect(site).unwrap_or_default(), site.status().unwrap_or_default());
+    ) -> Result<Option<Arc<Object>>> {
+        let spec: SiteSpec = SiteSpec::effective(site).unwrap_or_default();
+        let status: SiteStatus = site.status().unwrap_or_default();
         // While the others wait to start an upgrade, a new node becomes what they are.
-        let is_held = status
-            .upgrade
-            .as_ref()
-            .is_some_and(|upgrade| upgrade.hold == Some(farside_api::site::Stage::Agent));
+        let is_held =
+            status.upgrade.as_ref().and_then(|upgrade| upgrade.hold) == Some(Stage::Agent);
         let present = status.release.as_ref().filter(|_| is_new && is_held);
-        let Some(name) = present.or(crate::upgrade::ordered(&spec, &status)).cloned() else {
+        let Some(name) = present.or(crate::upgrade::target_release(&spec, &status)).cloned() else {
             return Ok(None);
         };
         Ok(observer.get(self.fleet.hub(), &ObjectRef::new(kinds::RELEASE, "", &name)).await?)
     }
 
-    fn certificate(&self) -> Result<String, Refusal> {
-        Ok(self.fleet.authority.issue(
-            &self.peer.public_key,
-            Timestamp::now(),
-            self.fleet.certificate_lifetime,
-        )?)
+    fn issue_certificate(&self) -> Result<String> {
+        let lifetime = self.fleet.certificate_lifetime;
+        Ok(self.fleet.authority.issue(&self.peer.public_key, Timestamp::now(), lifetime)?)
     }
 
-    async fn blob(
-        &self,
-        digest: &farside_api::Digest,
-        request: &axum::http::HeaderMap,
-    ) -> Result<axum::response::Response, Refusal> {
-        let file = absent_or(self.fleet.depot.releases().get(digest).await)
-            .map_err(anyhow::Error::from)?;
-        file.and_then(|file| farside_link::blobs::answer(&file, request).ok()).ok_or_else(|| {
-            Refusal::new(
-                Reason::NotFound,
-                format!("the hub's store lacks {digest}; run `farside release push` again"),
-            )
-        })
+    async fn serve_blob(&self, digest: &Digest, request: &HeaderMap) -> Result<Response> {
+        let file = ignore_not_found(self.fleet.uploads.releases().get(digest).await);
+        let file = file.map_err(anyhow::Error::from)?;
+        let answer = file.and_then(|file| farside_link::blobs::answer(&file, request).ok());
+        let message =
+            || format!("the hub's store lacks {digest}; run `farside release push` again");
+        answer.ok_or_else(|| HubError::new(Reason::NotFound, message()))
     }
 }

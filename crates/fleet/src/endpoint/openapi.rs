@@ -1,6 +1,8 @@
 //! The OpenAPI description of the nodes' API, with its schemas taken from the protocol's types.
 
-use farside_link::protocol::{Application, Credential, News, Refusal, Sync, TUNNEL};
+use farside_link::protocol::{
+    Credential, EnrolRequest, HubError, SyncRequest, SyncResponse, TUNNEL,
+};
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
@@ -9,59 +11,29 @@ use super::route;
 pub fn openapi() -> Value {
     let mut types = SchemaSettings::openapi3().into_generator();
     let body = |schema: schemars::Schema| json!({"application/json": {"schema": schema}});
-    let (application, sync) =
-        (body(types.subschema_for::<Application>()), body(types.subschema_for::<Sync>()));
-    let (credential, news) =
-        (body(types.subschema_for::<Credential>()), body(types.subschema_for::<News>()));
-    let refusal = json!({"description": "A refusal, with its reason.", "content": body(types.subschema_for::<Refusal>())});
+    let application = body(types.subschema_for::<EnrolRequest>());
+    let sync = body(types.subschema_for::<SyncRequest>());
+    let credential = body(types.subschema_for::<Credential>());
+    let response = body(types.subschema_for::<SyncResponse>());
+    let refusal = json!({"description": "A refusal, with its reason.", "content": body(types.subschema_for::<HubError>())});
     let bytes = json!({"application/octet-stream": {}});
     let tunnel = format!(
         "Upgrades to {TUNNEL}: yamux, with one HTTP exchange on each stream. Needs the hub's certificate."
     );
 
+    let register = "Registers the node. Needs a token. Repeating it changes nothing.";
+    let agent = "The agent of the site's Release. Needs a token. Range may be bytes=N-.";
+    let renew = "A new certificate for a registered node, whether or not it has a valid one.";
+    let report = "Reports, and waits for news. Only inside a tunnel.";
+    let blob = "A file of the site's Release. Only inside a tunnel. Range may be bytes=N-.";
     let mut paths = json!({});
     for (resource, method, summary, request, code, answer) in [
-        (
-            "registrations",
-            "post",
-            "Registers the node. Needs a token. Repeating it changes nothing.",
-            Some(application),
-            "201",
-            credential.clone(),
-        ),
-        (
-            "agent",
-            "get",
-            "The agent of the site's Release. Needs a token. Range may be bytes=N-.",
-            None,
-            "200",
-            bytes.clone(),
-        ),
-        (
-            "certificate",
-            "post",
-            "A new certificate for a registered node, whether or not it has a valid one.",
-            None,
-            "200",
-            credential,
-        ),
+        ("registrations", "post", register, Some(application), "201", credential.clone()),
+        ("agent", "get", agent, None, "200", bytes.clone()),
+        ("certificate", "post", renew, None, "200", credential),
         ("tunnel", "get", &tunnel, None, "101", json!({})),
-        (
-            "sync",
-            "post",
-            "Reports, and waits for news. Only inside a tunnel.",
-            Some(sync),
-            "200",
-            news,
-        ),
-        (
-            "blobs/{digest}",
-            "get",
-            "A file of the site's Release. Only inside a tunnel. Range may be bytes=N-.",
-            None,
-            "200",
-            bytes,
-        ),
+        ("sync", "post", report, Some(sync), "200", response),
+        ("blobs/{digest}", "get", blob, None, "200", bytes),
     ] {
         let path = route(resource);
         let names =

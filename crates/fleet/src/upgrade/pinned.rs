@@ -1,59 +1,48 @@
 //! An upgrade that `spec.release` asks for waits for its turn in a Rollout, as any other does.
 
-use farside_api::Object;
-use farside_api::rollout::Phase;
-use farside_api::rollout::Track;
-use farside_api::rollout::{Assignment, Known};
-use farside_cluster::{ClusterError, Observer};
+use farside_api::rollout::{Assignment, DecodedRollout, Track};
+use farside_api::{command_in, with_context};
 
 use super::rollouts;
-use crate::Fleet;
+use crate::{Result, SiteContext};
 
 /// What a pinned site waits for; `None` once its Rollout has started it. It makes that Rollout.
-pub(super) async fn turn(
-    fleet: &Fleet,
-    observer: &Observer,
-    site: &Object,
+pub(super) async fn wait_for_rollout(
+    context: SiteContext<'_>,
     pin: &str,
-) -> Result<Option<String>, ClusterError> {
-    if Assignment::of_release(site).is_some_and(|assigned| assigned.outcome.is_none()) {
+) -> Result<Option<String>> {
+    let SiteContext { fleet, site, .. } = context;
+    if Assignment::for_release(site).is_some_and(|a| a.is_open()) {
         return Ok(None);
     }
-    let all =
-        rollouts::list(fleet, observer, site, |all| Known::of_pin(pin, all).is_some()).await?;
-    let name = match Known::of_pin(pin, &all) {
+    let all = context.rollouts(|all| DecodedRollout::find_for_pin(pin, all).is_some()).await?;
+    let name = match DecodedRollout::find_for_pin(pin, &all) {
         Some(rollout) if rollout.is_stopped() => {
             let name = &rollout.name;
-            let command = match rollout.status.phase {
-                Some(Phase::Stopped) => format!("rollout resume {name}"),
-                _ => format!("site retry {}", site.name()),
-            };
-            return Ok(Some(format!(
-                "the upgrade to {pin} is held by Rollout {name}: {}; `farside {command}` tries again",
-                rollout.message()
-            )));
+            let retry = || command_in(site.namespace(), format_args!("site retry {}", site.name()));
+            let command = rollout.advice().unwrap_or_else(retry);
+            let held = format!("the upgrade to {pin} is held by Rollout {name}");
+            let held = with_context(rollout.message(), held);
+            return Ok(Some(format!("{held}; `{command}` tries again")));
         }
         Some(rollout) => rollout.name.clone(),
         None => {
-            rollouts::create(fleet, Known::for_pin(pin, site, &all), Track::Pinned, &all).await?
+            let manifest = DecodedRollout::for_pin(pin, site, &all);
+            rollouts::create(fleet, manifest, Track::Pinned, &all).await?
         }
     };
     Ok(Some(format!("the upgrade to {pin} waits for its turn in Rollout {name}")))
 }
 
-/// Whether its Rollout has looked at the site as it is here. Until then its nodes get no orders, as
-/// new ones a moment later would cut their downloads short.
-pub(super) async fn is_judged(
-    fleet: &Fleet,
-    observer: &Observer,
-    site: &Object,
-    pin: &str,
-) -> Result<bool, ClusterError> {
-    let all = rollouts::list(fleet, observer, site, |_| true).await?;
-    Ok(Known::of_pin(pin, &all).is_some_and(|rollout| rollout.status.observed_generation > 0)
-        && fleet
-            .hub()
-            .get(&site.reference())
-            .await?
-            .is_some_and(|now| now.version() == site.version()))
+/// Whether its Rollout has observed this version of the Site. Until then its nodes get no config, as
+/// a new one a moment later would cut their downloads short.
+pub(super) async fn is_observed_by_rollout(context: SiteContext<'_>, pin: &str) -> Result<bool> {
+    let SiteContext { fleet, site, .. } = context;
+    let all = context.rollouts(|_| true).await?;
+    let rollout = DecodedRollout::find_for_pin(pin, &all);
+    if rollout.is_none_or(|rollout| rollout.status.observed_generation <= 0) {
+        return Ok(false);
+    }
+    let live = fleet.hub().get(&site.object_ref()).await?;
+    Ok(live.is_some_and(|live| live.resource_version() == site.resource_version()))
 }

@@ -1,25 +1,26 @@
 //! The Rollouts that the hub makes for a change to a Site's own spec.
 
-use farside_api::rollout::{Known, Track};
-use farside_api::{Object, ObjectRef, kinds};
-use farside_cluster::{ClusterError, Observer};
+use farside_api::rollout::{DecodedRollout, Track};
+use farside_api::{ObjectRef, kinds};
 use serde_json::Value;
 
-use crate::Fleet;
+use crate::{Fleet, Result, SiteContext};
 
 const SUPERSEDED_KEPT: usize = 10;
 
-/// Those of the site's namespace. The server is asked unless the watch `is_enough`, as that may lag.
-pub(super) async fn list(
-    fleet: &Fleet,
-    observer: &Observer,
-    site: &Object,
-    is_enough: impl Fn(&[Known]) -> bool,
-) -> Result<Vec<Known>, ClusterError> {
-    let watched = observer.list(fleet.hub(), &kinds::ROLLOUT, site.namespace(), "").await?;
-    match Known::all(watched.iter().map(AsRef::as_ref)) {
-        all if is_enough(&all) => Ok(all),
-        _ => Ok(Known::all(&fleet.hub().list(&kinds::ROLLOUT, site.namespace(), "").await?)),
+impl SiteContext<'_> {
+    /// Those of its namespace. The server is asked unless the watch `is_enough`, as that may lag.
+    pub(super) async fn rollouts(
+        self,
+        is_enough: impl Fn(&[DecodedRollout]) -> bool,
+    ) -> Result<Vec<DecodedRollout>> {
+        let hub = self.fleet.hub();
+        let namespace = self.site.namespace();
+        let watched = self.observer.list(hub, &kinds::ROLLOUT, namespace, "").await?;
+        match DecodedRollout::all(watched.iter().map(AsRef::as_ref)) {
+            all if is_enough(&all) => Ok(all),
+            _ => Ok(DecodedRollout::all(&hub.list(&kinds::ROLLOUT, namespace, "").await?)),
+        }
     }
 }
 
@@ -28,11 +29,9 @@ pub(super) async fn create(
     fleet: &Fleet,
     manifest: Value,
     track: Track<'_>,
-    all: &[Known],
-) -> Result<String, ClusterError> {
-    let rollout =
-        Object::from_value(manifest).map_err(|error| ClusterError::Invalid(error.to_string()))?;
-    fleet.hub().create(&rollout).await?;
+    all: &[DecodedRollout],
+) -> Result<String> {
+    let rollout = fleet.hub().create(&manifest).await?;
     let superseded =
         all.iter().rev().filter(|old| old.spec.track() == track && old.is_superseded());
     for old in superseded.skip(SUPERSEDED_KEPT) {

@@ -6,13 +6,12 @@ mod adoption;
 mod tests;
 mod webhook;
 
+pub use adoption::{Adoption, adopt, is_settled};
 use farside_api::nephio::{NfDeploymentSpec, NfDeploymentStatus, v1alpha1};
-use farside_api::{Kind, Object, ObjectRef, Verbatim, kinds};
+use farside_api::{Kind, Object, ObjectRef, RawObject, Result, kinds, permanent};
 use farside_cluster::drop_nulls;
 use serde_json::{Map, Value, json};
-
-pub use adoption::{Adoption, adopt, is_settled};
-pub use webhook::{Reach, Webhook};
+pub use webhook::{Webhook, WebhookAddress};
 
 /// Of the annotation's JSON.
 const FORMAT: u64 = 1;
@@ -27,12 +26,10 @@ pub enum Version {
 }
 
 impl Version {
-    pub fn of(api_version: &str) -> Result<Self, String> {
-        let found = [Self::V1alpha1, Self::V1alpha2]
-            .into_iter()
-            .find(|v| v.kind().api_version == api_version);
-        found.ok_or_else(|| {
-            format!("its apiVersion is {api_version:?}; only v1alpha1 and v1alpha2 are known")
+    pub fn from_api_version(api_version: &str) -> Result<Self> {
+        let mut versions = [Self::V1alpha1, Self::V1alpha2].into_iter();
+        versions.find(|version| version.kind().api_version == api_version).ok_or_else(|| {
+            permanent!("its apiVersion is {api_version:?}; only v1alpha1 and v1alpha2 are known")
         })
     }
 
@@ -48,13 +45,14 @@ impl Version {
         format!("conversion.farside.dev/{}", self.kind().version())
     }
 
-    fn own_fields(self) -> &'static [(&'static str, &'static str)] {
+    fn exclusive_fields(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::V1alpha1 => {
                 &[("spec", "capacity"), ("spec", "interfaces"), ("spec", "networkInstances")]
             }
             Self::V1alpha2 => &[
                 ("spec", "selector"),
+                ("status", "rootCause"),
                 ("status", "deployedCluster"),
                 ("status", "deployedNamespace"),
                 ("status", "nfoNfDeploymentStatus"),
@@ -65,27 +63,24 @@ impl Version {
     }
 
     /// Fails on a field of the wrong type, and gives those of the spec that this version lacks.
-    fn unknown_fields(self, object: &Value) -> Result<Vec<String>, String> {
-        let read = || {
-            let mut object = object.clone();
-            drop_nulls(&mut object);
-            let object = Object::from_value(object)?;
-            Ok::<_, farside_api::DecodeError>(match self {
-                Self::V1alpha1 => {
-                    object.status::<v1alpha1::NfDeploymentStatus>()?;
-                    object.spec_and_unknown_fields::<v1alpha1::NfDeploymentSpec>()?.1
-                }
-                Self::V1alpha2 => {
-                    object.status::<NfDeploymentStatus>()?;
-                    object.spec_and_unknown_fields::<NfDeploymentSpec>()?.1
-                }
-            })
-        };
-        read().map_err(|error| error.to_string())
+    fn unknown_fields(self, object: &Value) -> Result<Vec<String>> {
+        let mut object = object.clone();
+        drop_nulls(&mut object);
+        let object = Object::from_value(object)?;
+        Ok(match self {
+            Self::V1alpha1 => {
+                object.status::<v1alpha1::NfDeploymentStatus>()?;
+                object.spec_and_unknown_fields::<v1alpha1::NfDeploymentSpec>()?.1
+            }
+            Self::V1alpha2 => {
+                object.status::<NfDeploymentStatus>()?;
+                object.spec_and_unknown_fields::<NfDeploymentSpec>()?.1
+            }
+        })
     }
 
     /// The fields in this version's annotation. One that is damaged is an error.
-    fn kept_in(self, object: &Value) -> Result<Option<Value>, String> {
+    fn annotated_fields(self, object: &Value) -> Result<Option<Value>> {
         let Some(text) = object["metadata"]["annotations"][self.annotation()].as_str() else {
             return Ok(None);
         };
@@ -93,39 +88,42 @@ impl Version {
         let kept =
             kept.filter(|kept| kept["version"] == FORMAT && self.unknown_fields(kept).is_ok());
         kept.map(Some).ok_or_else(|| {
-            format!("its annotation {} is damaged; mend or remove it", self.annotation())
+            permanent!("its annotation {} is damaged; correct or remove it", self.annotation())
         })
     }
 }
 
 /// Refuses an object that an API server would not store whole.
-pub fn check(object: &Value) -> Result<(), String> {
-    let version = Version::of(object["apiVersion"].as_str().unwrap_or_default())?;
-    let unknown = version.unknown_fields(object)?;
+pub fn check(object: &Value) -> Result<()> {
+    let version = Version::from_api_version(object["apiVersion"].as_str().unwrap_or_default())?;
+    let unknown = version.unknown_fields(object)?.join(", ");
     if !unknown.is_empty() {
-        return Err(format!(
-            "{} has no {}; check the spelling, or remove it",
-            version.kind().version(),
-            unknown.join(", ")
-        ));
+        let name = version.kind().version().to_owned();
+        return Err(permanent!("{name} has no {unknown}; check the spelling, or remove it"));
     }
-    Version::V1alpha1.kept_in(object).and(Version::V1alpha2.kept_in(object)).map(drop)
+    Version::V1alpha1.annotated_fields(object)?;
+    Version::V1alpha2.annotated_fields(object).map(drop)
 }
 
 /// A damaged annotation is left as it is: to fail would make every list of these objects fail.
-pub fn convert(mut object: Value, to: Version) -> Result<Value, String> {
-    let from = Version::of(object["apiVersion"].as_str().unwrap_or_default())?;
+pub fn convert(mut object: Value, to: Version) -> Result<Value> {
+    let from = Version::from_api_version(object["apiVersion"].as_str().unwrap_or_default())?;
     if from == to {
         return Ok(object);
     }
-    let (mut leaving, returning) = (take(&mut object, from), to.kept_in(&object));
+    let mut leaving = take(&mut object, from);
+    let returning = to.annotated_fields(&object);
     let mut annotations =
         object["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
-    for version in [from, to].into_iter().filter(|version| version.kept_in(&object).is_ok()) {
-        annotations.remove(&version.annotation());
+    for version in [from, to] {
+        if version.annotated_fields(&object).is_ok() {
+            annotations.remove(&version.annotation());
+        }
     }
     if let Ok(Some(returning)) = returning {
-        for (section, field) in to.own_fields().iter().filter(|(s, f)| !returning[s][f].is_null()) {
+        for (section, field) in
+            to.exclusive_fields().iter().filter(|(s, f)| !returning[s][f].is_null())
+        {
             put(&mut object, section, field, returning[section][field].clone());
         }
     }
@@ -143,7 +141,9 @@ pub fn convert(mut object: Value, to: Version) -> Result<Value, String> {
                 status.retain(|_, field| !field.is_array());
             }
             if !fits(&leaving) {
-                return Err("its fields pass the 256 KiB that annotations hold; move them to an NFConfig with `farside nf convert --extract`".into());
+                return Err(permanent!(
+                    "its fields pass the 256 KiB that annotations hold; move them to an NFConfig with the --extract flag of `farside nf convert`"
+                ));
             }
         }
     }
@@ -154,9 +154,9 @@ pub fn convert(mut object: Value, to: Version) -> Result<Value, String> {
 
 /// As `convert`, for an API server, where one object that failed would fail every list. So one that
 /// v1alpha1 cannot hold is shown there in part, and that part is never stored.
-fn serve(Verbatim { value: object, is_cut }: &Verbatim, to: Version) -> Result<Value, String> {
+fn serve(RawObject { value: object, is_cut }: &RawObject, to: Version) -> Result<Value> {
     let converted = match is_cut {
-        true => Err("it is nested too deep; flatten it as v1alpha2".into()),
+        true => Err(permanent!("it is nested too deep; flatten it as v1alpha2")),
         false => convert(object.clone(), to),
     };
     match converted {
@@ -167,43 +167,42 @@ fn serve(Verbatim { value: object, is_cut }: &Verbatim, to: Version) -> Result<V
             convert(part, to)
         }
         _ if to == Version::V1alpha2 && !object["metadata"]["annotations"][PARTIAL].is_null() => {
-            Err("v1alpha1 shows only a part of it, as it is too large or too deep; change it as v1alpha2".into())
+            Err(permanent!(
+                "v1alpha1 shows only a part of it, as it is too large or too deep; change it as v1alpha2"
+            ))
         }
         converted => converted,
     }
 }
 
 /// Converts to v1alpha2, with the fields that it lacks in an NFConfig that `parametersRefs` names.
-pub fn extract(object: Value) -> Result<(Value, Option<Value>), String> {
+pub fn extract(object: Value) -> Result<(Value, Option<Value>)> {
     let mut object = convert(object, Version::V1alpha1)?;
     let mut removed = take(&mut object, Version::V1alpha1);
-    let (mut object, own) = (convert(object, Version::V1alpha2)?, removed["spec"].take());
-    if own.is_null() {
+    let mut object = convert(object, Version::V1alpha2)?;
+    let parameters = removed["spec"].take();
+    if parameters.is_null() {
         return Ok((object, None));
     }
-    let function = ObjectRef::of_manifest(&object);
-    let name = ObjectRef::new(
-        kinds::NF_CONFIG,
-        &function.namespace,
-        &format!("{}-parameters", function.name),
-    );
+    let function = ObjectRef::from_manifest(&object);
+    let name = format!("{}-parameters", function.name);
+    let name = ObjectRef::new(kinds::NF_CONFIG, &function.namespace, &name);
     let mut refs = object["spec"]["parametersRefs"].as_array().cloned().unwrap_or_default();
     if refs.iter().any(|named| named["kind"] == "NFConfig" && named["name"] == name.name) {
-        return Err(format!("it names {name} already; rename that"));
+        return Err(permanent!("it names {name} already; rename that"));
     }
-    refs.push(
-        json!({"apiVersion": name.kind.api_version, "kind": name.kind.name, "name": name.name}),
-    );
+    let ObjectRef { kind, .. } = &name;
+    refs.push(json!({"apiVersion": kind.api_version, "kind": kind.name, "name": name.name}));
     put(&mut object, "spec", "parametersRefs", refs.into());
     let held = ObjectRef::new(kinds::NF_DEPLOYMENT_V1ALPHA1, "", &function.name)
-        .manifest(json!({"spec": own}));
+        .manifest(json!({"spec": parameters}));
     Ok((object, Some(name.manifest(json!({"spec": {"configRefs": [held]}})))))
 }
 
 /// Takes a version's own fields out of an object. A null is an absent field.
 fn take(object: &mut Value, version: Version) -> Value {
     let mut taken = json!({});
-    for (section, field) in version.own_fields() {
+    for (section, field) in version.exclusive_fields() {
         let value =
             object.get_mut(section).and_then(|section| section.as_object_mut()?.remove(*field));
         if let Some(value) = value.filter(|value| !value.is_null()) {
@@ -224,9 +223,7 @@ fn set_annotations(object: &mut Value, annotations: Map<String, Value>) {
     let had_any = object["metadata"]["annotations"].as_object().is_some_and(|old| !old.is_empty());
     if !annotations.is_empty() {
         put(object, "metadata", "annotations", annotations.into());
-    } else if let Some(metadata) =
-        object.get_mut("metadata").and_then(Value::as_object_mut).filter(|_| had_any)
-    {
+    } else if had_any && let Some(Value::Object(metadata)) = object.get_mut("metadata") {
         metadata.remove("annotations");
     }
 }

@@ -74,12 +74,10 @@ fn a_damaged_annotation_is_named_and_kept_but_never_believed() {
     for text in ["{", "[]", r#"{"version":2}"#, r#"{"version":1,"spec":{"capacity":"much"}}"#] {
         let damaged =
             object(V1alpha2, json!({"metadata": {"annotations": {V1alpha1.annotation(): text}}}));
-        assert!(check(&damaged).unwrap_err().contains("is damaged"));
+        assert!(check(&damaged).unwrap_err().message().contains("is damaged"));
         let converted = convert(damaged.clone(), V1alpha1).unwrap();
-        assert_eq!(
-            (&converted["spec"], &converted["metadata"]),
-            (&Value::Null, &damaged["metadata"])
-        );
+        assert_eq!(converted["spec"], Value::Null);
+        assert_eq!(converted["metadata"], damaged["metadata"]);
     }
 }
 
@@ -89,10 +87,10 @@ fn a_full_or_deep_object_is_listed_in_part_and_that_part_is_never_stored() {
         let metadata = json!({"annotations": {"a": "x".repeat(bytes)}});
         let spec = json!({"provider": "p", "selector": {}});
         let value = object(V1alpha2, json!({"metadata": metadata, "spec": spec}));
-        let value = serve(&Verbatim { value, is_cut }, V1alpha1).unwrap();
+        let value = serve(&RawObject { value, is_cut }, V1alpha1).unwrap();
         assert_eq!(value["spec"], json!({"provider": "p"}));
-        let stored = serve(&Verbatim { value, is_cut: false }, V1alpha2);
-        assert!(stored.unwrap_err().contains("change it as v1alpha2"));
+        let stored = serve(&RawObject { value, is_cut: false }, V1alpha2);
+        assert!(stored.unwrap_err().message().contains("change it as v1alpha2"));
     }
 }
 
@@ -100,13 +98,19 @@ fn a_full_or_deep_object_is_listed_in_part_and_that_part_is_never_stored() {
 fn too_much_for_an_annotation_is_refused_unless_the_hub_can_write_it_again() {
     let long = "x".repeat(MAX_ANNOTATION_BYTES);
     let older = object(V1alpha1, json!({"spec": {"interfaces": [{"name": long}]}}));
-    assert!(convert(older.clone(), V1alpha2).unwrap_err().contains("--extract"));
+    assert!(convert(older.clone(), V1alpha2).unwrap_err().message().contains("--extract"));
     assert!(extract(older).unwrap().1.is_some());
     let copied = json!([{"type": "Ready", "status": "True", "message": long}]);
-    let newer = object(
-        V1alpha2,
-        json!({"status": {"deployedCluster": "a", "localNfDeploymentStatus": copied}}),
-    );
+    let status = json!({"deployedCluster": "a", "localNfDeploymentStatus": copied});
+    let newer = object(V1alpha2, json!({"status": status}));
     let back = convert(convert(newer, V1alpha1).unwrap(), V1alpha2).unwrap();
     assert_eq!(back["status"], json!({"deployedCluster": "a"}));
+}
+
+#[test]
+fn a_root_cause_travels_in_the_annotation() {
+    let newer = object(V1alpha2, json!({"status": {"rootCause": {"message": "a", "key": "b"}}}));
+    let older = convert(newer.clone(), V1alpha1).unwrap();
+    assert_eq!(older["status"], json!({}));
+    assert_eq!(convert(older, V1alpha2).unwrap(), newer);
 }

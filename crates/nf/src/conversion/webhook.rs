@@ -9,7 +9,7 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::routing::post;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use farside_api::{MANAGED_BY, ObjectRef, Verbatim, nephio_crds};
+use farside_api::{MANAGED_BY, ObjectRef, RawObject, nephio_crds};
 use farside_cluster::{
     Backoff, Cluster, ClusterError, Observer, ensure_crds, is_current_crd, update_crd,
 };
@@ -28,7 +28,7 @@ const MAX_REVIEW_BYTES: usize = 256 << 20;
 const IDLE: Duration = Duration::from_secs(120);
 
 /// How the API server reaches the webhook.
-pub enum Reach {
+pub enum WebhookAddress {
     /// A host and a port.
     Address(String),
     /// A Service of Farside's own namespace.
@@ -43,28 +43,25 @@ pub struct Webhook {
 
 impl Webhook {
     /// The certificate is made anew at each start, under a CA that is kept.
-    pub async fn new(cluster: Arc<Cluster>, reach: &Reach) -> Result<Self> {
-        let (authority, mut crd) =
-            (HubAuthority::kept_in(&cluster, "farside-webhook-ca").await?, definition());
+    pub async fn new(cluster: Arc<Cluster>, reach: &WebhookAddress) -> Result<Self> {
+        let authority = HubAuthority::load_or_create(&cluster, "farside-webhook-ca").await?;
+        let mut crd = definition();
         let client = &mut crd["spec"]["conversion"]["webhook"]["clientConfig"];
         client["caBundle"] = BASE64_STANDARD.encode(authority.certificate()).into();
         let host = match reach {
-            Reach::Address(address) => {
+            WebhookAddress::Address(address) => {
                 (client["url"], client["service"]) =
                     (format!("https://{address}/convert").into(), Value::Null);
-                address
-                    .rsplit_once(':')
-                    .context("the webhook's address has no port")?
-                    .0
-                    .trim_matches(['[', ']'])
-                    .to_owned()
+                let (host, _) =
+                    address.rsplit_once(':').context("the webhook's address has no port")?;
+                host.trim_matches(['[', ']']).to_owned()
             }
-            Reach::Service(name) => {
+            WebhookAddress::Service(name) => {
                 (client["url"], client["service"]["name"]) = (Value::Null, name.as_str().into());
                 format!("{name}.{}.svc", farside_cluster::SYSTEM_NAMESPACE)
             }
         };
-        Ok(Self { cluster, server: Server::named(&authority, &host)?, crd })
+        Ok(Self { cluster, server: Server::for_host(&authority, &host)?, crd })
     }
 
     /// Installs Nephio's CRDs, pointed at this webhook.
@@ -88,26 +85,25 @@ impl Webhook {
     }
 
     /// Keeps the CRD up to date, until dropped.
-    pub async fn keep(&self) {
+    pub async fn run(&self) {
         let observer = Observer::default();
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(60));
         loop {
-            match self.tend(&observer).await {
+            match self.update_crd(&observer).await {
                 Ok(()) => observer.changed().await,
                 Err(error) => {
                     tracing::warn!(%error, "cannot bring the NFDeployment CRD up to date; retrying");
-                    tokio::time::sleep(backoff.step()).await;
+                    tokio::time::sleep(backoff.next_delay()).await;
                 }
             }
         }
     }
 
     /// A CRD that was deleted, or that is someone else's, is left alone.
-    async fn tend(&self, observer: &Observer) -> Result<(), ClusterError> {
-        let found = observer.get(&self.cluster, &ObjectRef::of_manifest(&self.crd)).await?;
-        match found
-            .filter(|found| found.label(MANAGED_BY) == Some("farside") && !found.is_deleting())
-        {
+    async fn update_crd(&self, observer: &Observer) -> Result<(), ClusterError> {
+        let found = observer.get(&self.cluster, &ObjectRef::from_manifest(&self.crd)).await?;
+        let found = found.filter(|found| found.label(MANAGED_BY) == Some("farside"));
+        match found.filter(|found| !found.is_deleting()) {
             Some(found) if !is_current_crd(&found, &self.crd) => {
                 update_crd(&self.cluster, self.crd.clone()).await
             }
@@ -127,20 +123,20 @@ struct Request {
     uid: String,
     #[serde(rename = "desiredAPIVersion")]
     version: String,
-    objects: Vec<Verbatim>,
+    objects: Vec<RawObject>,
 }
 
 fn review(Review { request }: Review) -> Value {
-    let converted = Version::of(&request.version).and_then(|to| {
-        let one = |object: Verbatim| {
+    let converted = Version::from_api_version(&request.version).and_then(|to| {
+        let one = |object: RawObject| {
             serve(&object, to)
-                .map_err(|why| format!("{}: {why}", ObjectRef::of_manifest(&object.value)))
+                .map_err(|error| error.context(ObjectRef::from_manifest(&object.value)))
         };
         request.objects.into_iter().map(one).collect::<Result<Vec<_>, _>>()
     });
     let mut response = match converted {
         Ok(objects) => json!({"result": {"status": "Success"}, "convertedObjects": objects}),
-        Err(message) => json!({"result": {"status": "Failure", "message": message}}),
+        Err(error) => json!({"result": {"status": "Failure", "message": error.message()}}),
     };
     response["uid"] = request.uid.into();
     json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response})

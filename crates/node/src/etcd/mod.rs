@@ -7,13 +7,13 @@ mod snapshots;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use farside_cluster::root_cause;
 use reqwest::{Certificate, Client, Identity};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::snapshots::{newest_backup, restore};
+pub use self::snapshots::{newest_snapshot, restore};
 use crate::pki::ETCD_CA;
 use crate::{Component, Host, Pki, Ports};
 
@@ -31,12 +31,9 @@ pub(crate) fn peer_url(host: &Host, ports: Ports) -> String {
 }
 
 impl Membership {
-    pub fn founding(host: &Host, ports: Ports) -> Self {
-        Self {
-            initial_cluster: format!("{}={}", host.name, peer_url(host, ports)),
-            founds: true,
-            votes: true,
-        }
+    pub fn initial(host: &Host, ports: Ports) -> Self {
+        let initial_cluster = format!("{}={}", host.name, peer_url(host, ports));
+        Self { initial_cluster, founds: true, votes: true }
     }
 }
 
@@ -53,6 +50,14 @@ struct Member {
     is_learner: bool,
 }
 
+/// The fields that we read, of any response.
+#[derive(Default, Deserialize)]
+struct Response {
+    members: Option<Vec<Member>>,
+    /// Why the request failed.
+    message: Option<String>,
+}
+
 pub struct Etcd {
     client: Client,
     ports: Ports,
@@ -60,99 +65,81 @@ pub struct Etcd {
 
 impl Etcd {
     pub fn local(pki: &Pki, ports: Ports) -> Result<Self> {
-        let own = [pki.certificate(Component::EtcdClient), pki.key(Component::EtcdClient)]
-            .map(std::fs::read);
-        let own = own
-            .into_iter()
-            .collect::<Result<Vec<_>, _>>()
-            .context("etcd has no certificate yet")?
-            .concat();
-        let authority = Certificate::from_pem(&std::fs::read(pki.authority(ETCD_CA))?)?;
-        let client = Client::builder()
-            .no_proxy()
-            .tls_certs_only([authority])
-            .identity(Identity::from_pem(&own)?);
+        let read = |file| std::fs::read(file).context("etcd has no certificate yet");
+        let mut pem = read(pki.certificate(Component::EtcdClient))?;
+        pem.extend(read(pki.key(Component::EtcdClient))?);
+        let authority = Certificate::from_pem(&std::fs::read(pki.ca_file(ETCD_CA))?)?;
+        let client = Client::builder().no_proxy().tls_certs_only([authority]);
+        let client = client.identity(Identity::from_pem(&pem)?);
         Ok(Self { client: client.timeout(Duration::from_secs(10)).build()?, ports })
     }
 
-    async fn call(&self, verb: &str, request: Value) -> Result<Value> {
-        self.ask(&format!("cluster/member/{verb}"), &format!("{verb} a member"), request).await
+    async fn call_member_api(&self, verb: &str, request: Value) -> Result<Response> {
+        self.post(&format!("cluster/member/{verb}"), &format!("{verb} a member"), request).await
     }
 
-    /// Forgets all history before a revision.
+    /// Discards all history before a revision.
     pub async fn compact(&self, revision: u128) -> Result<()> {
-        self.ask("kv/compaction", "compact", json!({"revision": revision.to_string()}))
-            .await
-            .map(drop)
+        let request = json!({"revision": revision.to_string()});
+        self.post("kv/compaction", "compact", request).await.map(drop)
     }
 
-    async fn ask(&self, method: &str, what: &str, request: Value) -> Result<Value> {
+    async fn post(&self, method: &str, action: &str, request: Value) -> Result<Response> {
         let url = format!("https://127.0.0.1:{}/v3/{method}", self.ports.etcd);
-        let silent =
+        let unreachable =
             |error: reqwest::Error| anyhow!("etcd does not answer: {}", root_cause(&error));
         let response =
-            self.client.post(url).body(request.to_string()).send().await.map_err(silent)?;
-        let is_done = response.status().is_success();
-        let answer: Value =
-            serde_json::from_slice(&response.bytes().await.map_err(silent)?).unwrap_or_default();
-        if !is_done {
-            bail!(
-                "etcd cannot {what} yet: {}",
-                answer["message"].as_str().unwrap_or("it gave no reason")
-            );
-        }
-        Ok(answer)
+            self.client.post(url).body(request.to_string()).send().await.map_err(unreachable)?;
+        let is_success = response.status().is_success();
+        let body = response.bytes().await.map_err(unreachable)?;
+        let response: Response = serde_json::from_slice(&body).unwrap_or_default();
+        let cause = response.message.as_deref().unwrap_or("it gave no reason");
+        ensure!(is_success, "etcd cannot {action} yet: {cause}");
+        Ok(response)
     }
 
     async fn members(&self) -> Result<Vec<Member>> {
-        Ok(Vec::deserialize(&self.call("list", json!({})).await?["members"])?)
+        self.call_member_api("list", json!({})).await?.members.context("etcd listed no members")
     }
 
-    pub async fn is_up(&self) -> Result<()> {
+    pub async fn check_up(&self) -> Result<()> {
         self.members().await.map(drop)
     }
 
-    /// Takes `host` one step on its way in. Its node calls this until it votes.
-    pub async fn admit(&self, host: &Host) -> Result<Membership> {
-        let (url, mut members) = (peer_url(host, self.ports), self.members().await?);
+    /// Adds `host` as a learner, or tries to promote it. Its node calls this until it is a voter.
+    pub async fn add_or_promote(&self, host: &Host) -> Result<Membership> {
+        let url = peer_url(host, self.ports);
+        let mut members = self.members().await?;
         let votes = match members.iter().find(|member| member.peer_urls.contains(&url)) {
             None => {
-                members = Vec::deserialize(
-                    &self.call("add", json!({"peerURLs": [url], "isLearner": true})).await?["members"],
-                )?;
+                let learner = json!({"peerURLs": [url], "isLearner": true});
+                let added = self.call_member_api("add", learner).await?;
+                members = added.members.context("etcd listed no members")?;
                 false
             }
-            Some(own) if !own.name.is_empty() && own.name != host.name => {
-                bail!(
-                    "the etcd member {} has this address; remove that node with `farside site remove-node`",
-                    own.name
-                )
-            }
-            Some(own) => {
-                !own.is_learner
-                    || (!own.name.is_empty()
-                        && self.call("promote", json!({"ID": own.id})).await.is_ok())
-            }
+            Some(Member { name, .. }) if !name.is_empty() && *name != host.name => bail!(
+                "the etcd member {name} has this address; remove that node with `farside site remove-node`"
+            ),
+            Some(member) if !member.is_learner => true,
+            Some(member) if member.name.is_empty() => false,
+            Some(member) => self.call_member_api("promote", json!({"ID": member.id})).await.is_ok(),
         };
         let entry = |member: &Member| {
             let name = if member.peer_urls.contains(&url) { &host.name } else { &member.name };
             format!("{name}={}", member.peer_urls.join(","))
         };
-        Ok(Membership {
-            initial_cluster: members.iter().map(entry).collect::<Vec<_>>().join(","),
-            founds: false,
-            votes,
-        })
+        let initial_cluster = members.iter().map(entry).collect::<Vec<_>>().join(",");
+        Ok(Membership { initial_cluster, founds: false, votes })
     }
 
     /// Removes the member of `host`. One that never started is known only by its address, which
     /// `is_reused` says that another node has since taken.
-    pub async fn expel(&self, host: &Host, is_reused: bool) -> Result<()> {
+    pub async fn remove_member(&self, host: &Host, is_reused: bool) -> Result<()> {
         for member in self.members().await? {
             let never_started =
                 member.name.is_empty() && member.peer_urls.contains(&peer_url(host, self.ports));
             if member.name == host.name || (never_started && !is_reused) {
-                self.call("remove", json!({"ID": member.id})).await?;
+                self.call_member_api("remove", json!({"ID": member.id})).await?;
             }
         }
         Ok(())

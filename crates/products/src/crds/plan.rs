@@ -1,128 +1,147 @@
-//! Which CRDs to write, or why none may be.
+//! Decides which CRDs to write, or why none may be.
 
-use farside_api::Object;
+use std::borrow::Borrow;
+use std::cmp::Ordering;
+
+use farside_api::{Error, Kind, Object, Result, permanent, views};
 use farside_manifest::VersionRange;
 use serde::{Deserialize, Serialize};
 
-/// The label that names the product which owns a CRD, and the annotation with that one's version.
-pub(crate) const PRODUCT: &str = "farside.dev/product";
-pub(super) const VERSION: &str = "farside.dev/product-version";
+/// Names the product that owns a CRD.
+pub(crate) const PRODUCT_LABEL: &str = "farside.dev/product";
+pub(super) const VERSION_ANNOTATION: &str = "farside.dev/product-version";
 
-/// Enough of a product's CRDs to judge a cluster's.
+/// Enough of a product's CRDs to check a cluster's against.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Needs {
+pub struct RequiredCrds {
     pub(crate) product: String,
     pub(crate) version: String,
-    pub(crate) crds: Vec<Need>,
+    pub(crate) crds: Vec<RequiredCrd>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Need {
+pub(crate) struct RequiredCrd {
     pub name: String,
-    /// None are, if the product does not bring it.
+    /// The served versions. It is empty if the product does not include the CRD.
     pub(super) served: Vec<String>,
     pub(super) scope: String,
-    pub(super) shared: Option<Sharing>,
+    pub(super) shared: Option<SharedCrdPolicy>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Sharing {
+pub(super) struct SharedCrdPolicy {
     pub name: String,
     pub accepts: String,
     pub annotation: String,
 }
 
-fn served(crd: &Object) -> Vec<String> {
-    let all = crd.items("/spec/versions").iter().filter(|own| own["served"] == true);
-    all.filter_map(|own| Some(own["name"].as_str()?.into())).collect()
+views! {
+    /// A CRD's spec, without its schemas. A field of the wrong type is left for the API server to report.
+    pub(crate) struct CrdView {
+        group: String,
+        scope: String,
+        names: CrdNames,
+        versions: Vec<CrdVersion>,
+    }
+    struct CrdNames { kind: String }
+    struct CrdVersion { name: Option<String>, served: bool, storage: bool }
+    struct CrdStatusView { stored_versions: Vec<String> }
 }
 
-impl Sharing {
-    pub fn admits(&self, crd: &Object) -> Result<(), String> {
-        let (Self { name, accepts, annotation }, found) = (self, crd.annotation(&self.annotation));
-        if VersionRange::parse(accepts)?.highest(found, |version| version).is_none() {
+impl CrdView {
+    pub fn new(crd: &Object) -> Self {
+        let mut view: Self = crd.spec_view();
+        view.versions.retain(|version| version.served);
+        view
+    }
+
+    /// In the storage version, if that is served.
+    pub fn served_kind(self) -> Kind {
+        let version = self.versions.into_iter().max_by_key(|version| version.storage);
+        let version = version.and_then(|version| version.name).unwrap_or_default();
+        Kind::new(format!("{}/{version}", self.group), self.names.kind)
+    }
+}
+
+impl SharedCrdPolicy {
+    pub fn check_version(&self, crd: &Object) -> Result<()> {
+        let Self { name, accepts, annotation } = self;
+        let found = crd.annotation(annotation);
+        let range = VersionRange::parse(accepts).map_err(Error::permanent)?;
+        if range.highest(found, |version| version).is_none() {
             let found = found.map_or(format!("no annotation {annotation}"), String::from);
-            return Err(format!("found {found}; needs {name} {accepts}"));
+            return Err(permanent!("found {found}; needs {name} {accepts}"));
         }
         Ok(())
     }
 }
 
-impl Need {
-    pub(super) fn of(crd: &Object, shared: Option<Sharing>) -> Self {
-        Self {
-            name: crd.name().into(),
-            served: served(crd),
-            scope: crd.text("/spec/scope").unwrap_or_default().into(),
-            shared,
-        }
+impl RequiredCrd {
+    pub(super) fn new(crd: &Object, shared: Option<SharedCrdPolicy>) -> Self {
+        let view = CrdView::new(crd);
+        let served = view.versions.into_iter().filter_map(|version| version.name).collect();
+        Self { name: crd.name().into(), served, scope: view.scope, shared }
     }
 }
 
-impl Needs {
-    /// Those to create or upgrade.
-    pub(crate) fn plan<'a>(
-        &self,
-        find: impl Fn(&str) -> Option<&'a Object>,
-    ) -> Result<Vec<&Need>, String> {
-        let (mut writes, mut obstacles) = (Vec::new(), Vec::new());
-        for need in &self.crds {
-            match self.is_to_write(need, find(&need.name)) {
-                Ok(is_to_write) => writes.extend(is_to_write.then_some(need)),
-                Err(why) => obstacles.push(format!("the CRD {}: {why}", need.name)),
+impl RequiredCrds {
+    /// The CRDs to create or upgrade.
+    pub(crate) fn plan(&self, installed: &[impl Borrow<Object>]) -> Result<Vec<&RequiredCrd>> {
+        let mut writes = Vec::new();
+        let mut conflicts = Vec::new();
+        for crd in &self.crds {
+            let found = installed.iter().map(Borrow::borrow).find(|found| found.name() == crd.name);
+            match self.needs_write(crd, found) {
+                Ok(needs_write) => writes.extend(needs_write.then_some(crd)),
+                Err(error) => conflicts.push(format!("the CRD {}: {error}", crd.name)),
             }
         }
-        if obstacles.is_empty() { Ok(writes) } else { Err(obstacles.join(". ")) }
+        if conflicts.is_empty() { Ok(writes) } else { Err(Error::permanent(conflicts.join(". "))) }
     }
 
-    fn is_to_write(&self, need: &Need, found: Option<&Object>) -> Result<bool, String> {
-        let found = match (found, &need.shared) {
-            (None, Some(Sharing { name, accepts, .. })) if need.served.is_empty() => {
-                return Err(format!("found none; needs {name} {accepts}; install it"));
+    fn needs_write(&self, required: &RequiredCrd, installed: Option<&Object>) -> Result<bool> {
+        let installed = match (installed, &required.shared) {
+            (None, Some(SharedCrdPolicy { name, accepts, .. })) if required.served.is_empty() => {
+                return Err(permanent!("found none; needs {name} {accepts}; install it"));
             }
             (None, _) => return Ok(true),
-            (Some(found), _) if found.is_deleting() => {
-                return Err("it is being deleted; let that finish".into());
+            (Some(crd), _) if crd.is_deleting() => {
+                return Err(permanent!("it is being deleted; let that finish"));
             }
-            (Some(found), Some(sharing)) => {
-                let way_out = |why| format!("{why}; others may use it, so change it yourself");
-                return sharing.admits(found).map(|()| false).map_err(way_out);
+            (Some(crd), Some(policy)) => {
+                let advise =
+                    |error| permanent!("{error}; others may use it, so change it yourself");
+                return policy.check_version(crd).map(|()| false).map_err(advise);
             }
-            (Some(found), None) => found,
+            (Some(crd), None) => crd,
         };
+        let Self { product, version, .. } = self;
+        let is_ours = installed.label(PRODUCT_LABEL) == Some(product);
+        let current = installed.annotation(VERSION_ANNOTATION).filter(|_| is_ours);
+        let found = current.map(|current| format!("that of {current}"));
+        let found = found.as_deref().unwrap_or("one that someone else installed");
+        let versions = format!("found {found}; needs that of {product} {version}");
         let parse = |text: &str| semver::Version::parse(text).ok();
-        let stamp =
-            found.annotation(VERSION).filter(|_| found.label(PRODUCT) == Some(&self.product));
-        let versions = format!(
-            "found {}; needs that of {} {}",
-            stamp.map_or("one that someone else installed".into(), |own| format!("that of {own}")),
-            self.product,
-            self.version
-        );
-        let order = stamp
-            .and_then(parse)
-            .zip(parse(&self.version))
-            .map(|(has, wanted)| has.cmp_precedence(&wanted));
-        match order {
-            // Whatever has been done to it by hand stays.
-            Some(std::cmp::Ordering::Equal) => Ok(false),
-            Some(std::cmp::Ordering::Less) => {
-                let mut stored =
-                    found.items("/status/storedVersions").iter().filter_map(|own| own.as_str());
-                match stored.find(|own| !need.served.iter().any(|kept| kept == own)) {
-                    Some(old) => Err(format!(
+        let RequiredCrd { served, scope, .. } = RequiredCrd::new(installed, None);
+        match current.and_then(parse).zip(parse(version)).map(|(a, b)| a.cmp_precedence(&b)) {
+            // Manual edits to it stay.
+            Some(Ordering::Equal) => Ok(false),
+            Some(Ordering::Less) => {
+                let stored = installed.status_view::<CrdStatusView>().stored_versions;
+                match stored.iter().find(|version| !required.served.contains(version)) {
+                    Some(old) => Err(permanent!(
                         "{versions}, which would strand objects stored as {old}; store them again in a version that it serves, and take {old} out of the CRD's status.storedVersions"
                     )),
-                    None if found.text("/spec/scope") != Some(&need.scope) => Err(format!(
+                    None if scope != required.scope => Err(permanent!(
                         "{versions}, whose other scope would strand its objects; save them, and delete the CRD"
                     )),
                     None => Ok(true),
                 }
             }
-            _ => match need.served.iter().find(|own| !served(found).contains(own)) {
+            _ => match required.served.iter().find(|version| !served.contains(version)) {
                 None => Ok(false),
-                Some(lacking) => Err(format!(
-                    "{versions}, which serves {lacking}; a newer or foreign CRD is never replaced, so change it yourself, or choose a version that suits it"
+                Some(missing) => Err(permanent!(
+                    "{versions}, which serves {missing}; a newer or foreign CRD is never replaced, so change it yourself, or choose a version that suits it"
                 )),
             },
         }
@@ -135,58 +154,53 @@ mod tests {
 
     use super::*;
 
-    fn crd(stamp: &str, serves: &str, more: Value) -> Object {
+    fn crd(version: &str, serves: &str, overrides: Value) -> Object {
         let versions: Vec<_> =
             serves.split(' ').map(|name| json!({"name": name, "served": true})).collect();
-        let metadata = json!({"name": "a", "labels": {PRODUCT: "p"}, "annotations": {VERSION: stamp, "bundle": stamp}});
+        let metadata = json!({"name": "a", "labels": {PRODUCT_LABEL: "p"}, "annotations": {VERSION_ANNOTATION: version, "bundle": version}});
         let mut crd = json!({"metadata": metadata, "spec": {"scope": "Namespaced", "versions": versions}, "status": {"storedVersions": [serves.split(' ').next()]}});
-        farside_manifest::merge_values(&mut crd, more);
+        farside_manifest::merge_values(&mut crd, overrides);
         Object::from_value(crd).unwrap()
     }
 
     #[test]
     fn each_crd_is_written_left_or_refused() {
-        let plain = |stamp, serves| Some(crd(stamp, serves, json!({})));
+        let ours = |version, serves| Some(crd(version, serves, json!({})));
         let foreign = |serves| {
-            Some(crd("1.0.0", serves, json!({"metadata": {"labels": {PRODUCT: "other"}}})))
+            Some(crd("1.0.0", serves, json!({"metadata": {"labels": {PRODUCT_LABEL: "other"}}})))
         };
-        let sharing = Some(Sharing {
+        let policy = Some(SharedCrdPolicy {
             name: "Gateway API".into(),
             accepts: ">=1.2 <2".into(),
             annotation: "bundle".into(),
         });
+        let unserved = "found that of 2.0.0; needs that of p 1.10.0, which serves v2";
+        let stranded =
+            "found that of 1.0.0; needs that of p 1.10.0, which would strand objects stored as v1";
         for (shared, found, expected) in [
             (&None, None, "1"),
-            (&None, plain("1.9.0", "v2"), "1"),
-            (&None, plain("1.10.0-rc.1", "v2"), "1"),
-            (&None, plain("1.10.0", "edited"), "0"),
-            (&None, plain("2.0.0", "v3 v2"), "0"),
-            (
-                &None,
-                plain("2.0.0", "v3"),
-                "found that of 2.0.0; needs that of p 1.10.0, which serves v2",
-            ),
-            (
-                &None,
-                plain("1.0.0", "v1 v2"),
-                "found that of 1.0.0; needs that of p 1.10.0, which would strand objects stored as v1",
-            ),
+            (&None, ours("1.9.0", "v2"), "1"),
+            (&None, ours("1.10.0-rc.1", "v2"), "1"),
+            (&None, ours("1.10.0", "edited"), "0"),
+            (&None, ours("2.0.0", "v3 v2"), "0"),
+            (&None, ours("2.0.0", "v3"), unserved),
+            (&None, ours("1.0.0", "v1 v2"), stranded),
             (&None, Some(crd("1.0.0", "v2", json!({"spec": {"scope": "Cluster"}}))), "other scope"),
             (&None, foreign("v2"), "0"),
             (&None, foreign("v1"), "someone else installed"),
-            (&sharing, None, "1"),
-            (&sharing, plain("v1.2.0", "v1"), "0"),
-            (&sharing, plain("v1.1.0", "v2"), "found v1.1.0; needs Gateway API >=1.2 <2"),
-            (&sharing, plain("v2.0.0", "v2"), "found v2.0.0"),
+            (&policy, None, "1"),
+            (&policy, ours("v1.2.0", "v1"), "0"),
+            (&policy, ours("v1.1.0", "v2"), "found v1.1.0; needs Gateway API >=1.2 <2"),
+            (&policy, ours("v2.0.0", "v2"), "found v2.0.0"),
         ] {
-            let needs = Needs {
+            let needs = RequiredCrds {
                 product: "p".into(),
                 version: "1.10.0".into(),
-                crds: vec![Need::of(&crd("", "v2", json!({})), shared.clone())],
+                crds: vec![RequiredCrd::new(&crd("", "v2", json!({})), shared.clone())],
             };
-            match needs.plan(|_| found.as_ref()) {
+            match needs.plan(found.as_slice()) {
                 Ok(writes) => assert_eq!(writes.len().to_string(), expected, "{found:?}"),
-                Err(why) => assert!(expected.len() > 1 && why.contains(expected), "{why}"),
+                Err(e) => assert!(expected.len() > 1 && e.message().contains(expected), "{e}"),
             }
         }
     }

@@ -2,12 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use farside_api::{Kind, Object, ObjectRef, READY, kinds};
-use farside_cluster::{Cluster, ClusterError};
+use farside_api::{Kind, Object, ObjectRef, READY, Result, kinds};
+use farside_cluster::Cluster;
+use k8s_openapi::api::core::v1::{ConfigMap, PodSpec, PodTemplateSpec};
+use k8s_openapi::api::rbac::v1::PolicyRule;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-/// Each CNI, and the names of its DaemonSets, or how those start.
+use crate::jobs::policy_rule;
+
+/// Each CNI, and the names of its DaemonSets, or their prefixes.
 pub(super) const CNIS: [(&str, &[&str]); 5] = [
     ("Calico", &["calico-node", "canal", "rke2-canal"]),
     ("Flannel", &["kube-flannel", "flannel"]),
@@ -15,7 +19,7 @@ pub(super) const CNIS: [(&str, &[&str]); 5] = [
     ("VPC-CNI", &["aws-node"]),
     ("OCI", &["vcn-native-ip-cni"]),
 ];
-const USUAL_SRIOV_CONFIG: &str = "sriovdp-config";
+const DEFAULT_SRIOV_CONFIG: &str = "sriovdp-config";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -45,138 +49,124 @@ pub struct AddOn {
     pub ready: bool,
 }
 
+farside_api::views! {
+    /// The spec of a Deployment or a DaemonSet.
+    struct WorkloadSpec { template: PodTemplateSpec }
+    struct WorkloadStatus { number_ready: Option<i64>, ready_replicas: Option<i64> }
+    struct IpPoolSpec { cidr: Option<String>, disabled: bool }
+}
+
 /// All that [`ClusterFacts::read`] needs.
-pub(super) fn rights() -> Value {
-    let lists = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["list"]});
-    json!([
-        lists("apps", &["daemonsets", "deployments"]),
-        lists("cert-manager.io", &["clusterissuers"]),
-        lists("k8s.cni.cncf.io", &["network-attachment-definitions"]),
-        lists("crd.projectcalico.org", &["ippools"]),
-        lists("storage.k8s.io", &["storageclasses"]),
-        {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"]},
-    ])
+pub(super) fn rbac_rules() -> Vec<PolicyRule> {
+    vec![
+        policy_rule("apps", &["daemonsets", "deployments"], &["list"]),
+        policy_rule("cert-manager.io", &["clusterissuers"], &["list"]),
+        policy_rule("k8s.cni.cncf.io", &["network-attachment-definitions"], &["list"]),
+        policy_rule("crd.projectcalico.org", &["ippools"], &["list"]),
+        policy_rule("storage.k8s.io", &["storageclasses"], &["list"]),
+        policy_rule("", &["configmaps"], &["get"]),
+    ]
 }
 
-/// The workloads that have one of `marks` in their name or in an image's.
-fn having<'a>(
-    workloads: &'a [Object],
-    marks: &'a [&str],
-) -> impl Iterator<Item = &'a Object> + Clone {
-    workloads.iter().filter(|workload| {
-        let images = workload
-            .items("/spec/template/spec/containers")
-            .iter()
-            .filter_map(|own| own["image"].as_str());
-        images.chain([workload.name()]).any(|name| marks.iter().any(|mark| name.contains(mark)))
-    })
+fn pod_spec(workload: &Object) -> PodSpec {
+    workload.spec_view::<WorkloadSpec>().template.spec.unwrap_or_default()
 }
 
-/// One that runs, if any does: some come as a DaemonSet for each processor.
-fn add_on<'a>(workloads: impl Iterator<Item = &'a Object>) -> Option<AddOn> {
-    let ready = |own: &Object| {
-        own.integer("/status/numberReady").or(own.integer("/status/readyReplicas")) > Some(0)
+/// The workloads that have one of `keywords` in their name or in an image's.
+fn matching<'a>(workloads: &'a [Object], keywords: &[&str]) -> Vec<&'a Object> {
+    let matches = |name: &str| keywords.iter().any(|keyword| name.contains(keyword));
+    let is_match = |workload: &&Object| {
+        let mut images = pod_spec(workload).containers.into_iter().filter_map(|c| c.image);
+        matches(workload.name()) || images.any(|image| matches(&image))
     };
-    workloads
-        .map(|own| AddOn { name: own.reference().to_string(), ready: ready(own) })
-        .max_by_key(|own| own.ready)
+    workloads.iter().filter(is_match).collect()
 }
 
-fn is_scalable(resource: &Value) -> bool {
+/// Prefers a ready one, as some add-ons have a DaemonSet for each architecture.
+fn add_on(workloads: &[&Object]) -> Option<AddOn> {
+    let describe = |workload: &&Object| {
+        let status: WorkloadStatus = workload.status_view();
+        let ready = status.number_ready.or(status.ready_replicas) > Some(0);
+        AddOn { name: workload.object_ref().to_string(), ready }
+    };
+    workloads.iter().map(describe).max_by_key(|add_on| add_on.ready)
+}
+
+/// The name of an entry in the SR-IOV plugin's hand-written configuration, and whether it offers
+/// scalable functions.
+fn sriov_resource(entry: &Value) -> Option<(String, bool)> {
     // Selectors are one object, or a list of them.
-    let selectors = resource["selectors"]
-        .as_array()
-        .map_or(std::slice::from_ref(&resource["selectors"]), Vec::as_slice);
-    resource["deviceType"] == "auxNetDevice"
-        && selectors
-            .iter()
-            .any(|own| own["auxTypes"].as_array().is_some_and(|all| all.contains(&"sf".into())))
+    let selectors = &entry["selectors"];
+    let selectors = selectors.as_array().map_or(std::slice::from_ref(selectors), Vec::as_slice);
+    let mut types =
+        selectors.iter().filter_map(|selector| selector["auxTypes"].as_array()).flatten();
+    let is_scalable = entry["deviceType"] == "auxNetDevice" && types.any(|type_| type_ == "sf");
+    Some((entry["resourceName"].as_str()?.into(), is_scalable))
 }
 
 impl ClusterFacts {
-    pub async fn read(cluster: &Cluster) -> Result<Self, String> {
-        Self::try_read(cluster).await.map_err(|error| error.to_string())
-    }
-
-    async fn try_read(cluster: &Cluster) -> Result<Self, ClusterError> {
+    pub async fn read(cluster: &Cluster) -> Result<Self> {
         let list = async |kind: Kind| match cluster.list(&kind, "", "").await {
             Err(error) if error.is_not_found() => Ok(Vec::new()),
             listed => listed,
         };
-        let (daemons, deployments) =
-            (list(kinds::DAEMON_SET).await?, list(kinds::DEPLOYMENT).await?);
-        let has = |start: &&str| {
-            // Amazon's other DaemonSets start with the same words.
-            daemons.iter().any(|own| {
-                own.name() == *start || (*start != "aws-node" && own.name().starts_with(start))
-            })
-        };
-        let plugins = having(&daemons, &["sriov-network-device-plugin", "sriov-device-plugin"]);
+        let daemon_sets = list(kinds::DAEMON_SET).await?;
+        let deployments = list(kinds::DEPLOYMENT).await?;
         let issuers = list(Kind::new("cert-manager.io/v1", "ClusterIssuer")).await?;
-        let attachments =
-            list(Kind::new("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition")).await?;
+        let networks = list(Kind::new("k8s.cni.cncf.io/v1", "NetworkAttachmentDefinition")).await?;
         let pools = list(Kind::new("crd.projectcalico.org/v1", "IPPool")).await?;
-        let pools = pools.iter().filter(|pool| pool.body["spec"]["disabled"] != true);
+        let kubernetes = cluster.send(cluster.client().apiserver_version()).await?.git_version;
+        let classes = list(Kind::new("storage.k8s.io/v1", "StorageClass")).await?;
+
+        let is_installed = |prefix: &&str| {
+            // Amazon's other DaemonSets have the same prefix.
+            let mut names = daemon_sets.iter().map(Object::name);
+            names.any(|name| name == *prefix || (*prefix != "aws-node" && name.starts_with(prefix)))
+        };
+        let cnis = CNIS.iter().filter(|(_, prefixes)| prefixes.iter().any(is_installed));
+        let pools = pools.iter().map(Object::spec_view::<IpPoolSpec>).filter(|pool| !pool.disabled);
+        let cert_manager = ["cert-manager-controller", "jetstack-cert-manager"];
+        let mut multus = matching(&daemon_sets, &["multus-cni", "kube-multus", "rke2-multus"]);
+        multus.extend(daemon_sets.iter().filter(|daemon_set| daemon_set.name() == "multus"));
+        let plugins =
+            matching(&daemon_sets, &["sriov-network-device-plugin", "sriov-device-plugin"]);
+        let readiness =
+            |issuer: &Object| (issuer.name().into(), issuer.conditions().is_true(READY));
+        let full_name = |network: &Object| format!("{}/{}", network.namespace(), network.name());
         let mut facts = Self {
-            kubernetes: cluster.send(cluster.client().apiserver_version()).await?.git_version,
-            cni: CNIS
-                .iter()
-                .filter(|(_, names)| names.iter().any(has))
-                .map(|(cni, _)| cni.to_string())
-                .collect(),
-            calico_pools: pools.filter_map(|pool| Some(pool.text("/spec/cidr")?.into())).collect(),
-            cert_manager: add_on(having(
-                &deployments,
-                &["cert-manager-controller", "jetstack-cert-manager"],
-            )),
-            multus: add_on(
-                having(&daemons, &["multus-cni", "kube-multus", "rke2-multus"])
-                    .chain(daemons.iter().filter(|own| own.name() == "multus")),
-            ),
-            sriov_plugin: add_on(plugins.clone()),
-            cluster_issuers: issuers
-                .iter()
-                .map(|own| (own.name().into(), own.conditions().is_true(READY)))
-                .collect(),
-            network_attachments: attachments
-                .iter()
-                .map(|own| format!("{}/{}", own.namespace(), own.name()))
-                .collect(),
-            storage_classes: list(Kind::new("storage.k8s.io/v1", "StorageClass"))
-                .await?
-                .iter()
-                .map(|own| own.name().into())
-                .collect(),
+            kubernetes,
+            cni: cnis.map(|(cni, _)| cni.to_string()).collect(),
+            calico_pools: pools.filter_map(|pool| pool.cidr).collect(),
+            cert_manager: add_on(&matching(&deployments, &cert_manager)),
+            multus: add_on(&multus),
+            sriov_plugin: add_on(&plugins),
+            cluster_issuers: issuers.iter().map(readiness).collect(),
+            network_attachments: networks.iter().map(full_name).collect(),
+            storage_classes: classes.iter().map(|class| class.name().into()).collect(),
             ..Self::default()
         };
-        let mut configs =
-            BTreeSet::from([ObjectRef::new(kinds::CONFIG_MAP, "kube-system", USUAL_SRIOV_CONFIG)]);
+        facts.read_sriov_configs(cluster, &plugins).await?;
+        Ok(facts)
+    }
+
+    async fn read_sriov_configs(&mut self, cluster: &Cluster, plugins: &[&Object]) -> Result<()> {
+        let config_map = |namespace, name: &str| ObjectRef::new(kinds::CONFIG_MAP, namespace, name);
+        let mut names = BTreeSet::from([config_map("kube-system", DEFAULT_SRIOV_CONFIG)]);
         for plugin in plugins {
-            let names = plugin
-                .items("/spec/template/spec/volumes")
-                .iter()
-                .filter_map(|own| own["configMap"]["name"].as_str());
-            configs.extend(
-                names.map(|name| ObjectRef::new(kinds::CONFIG_MAP, plugin.namespace(), name)),
-            );
+            let volumes = pod_spec(plugin).volumes.into_iter().flatten();
+            let sources = volumes.filter_map(|volume| volume.config_map);
+            let named = sources.filter(|source| !source.name.is_empty());
+            names.extend(named.map(|source| config_map(plugin.namespace(), &source.name)));
         }
-        for name in configs {
-            let found = cluster.get(&name).await?.unwrap_or_default();
-            for text in found.body["data"].as_object().into_iter().flat_map(|data| data.values()) {
-                let config = serde_json::from_str::<Value>(text.as_str().unwrap_or_default());
-                facts.broken_sriov_configs.extend(config.is_err().then(|| name.to_string()));
-                let resource = |own: &Value| {
-                    Some((own["resourceName"].as_str()?.to_owned(), is_scalable(own)))
-                };
-                facts.sriov_resources.extend(
-                    config.unwrap_or_default()["resourceList"]
-                        .as_array()
-                        .into_iter()
-                        .flatten()
-                        .filter_map(resource),
-                );
+        for name in names {
+            let found = cluster.get(&name).await?.and_then(|found| found.parse::<ConfigMap>().ok());
+            for text in found.and_then(|found| found.data).unwrap_or_default().values() {
+                let config = serde_json::from_str::<Value>(text);
+                self.broken_sriov_configs.extend(config.is_err().then(|| name.to_string()));
+                let entries = config.iter().filter_map(|config| config["resourceList"].as_array());
+                self.sriov_resources.extend(entries.flatten().filter_map(sriov_resource));
             }
         }
-        Ok(facts)
+        Ok(())
     }
 }

@@ -1,9 +1,9 @@
-//! Environment discovery. Jobs gather facts about the `cluster` and each `host`; `probes` and a
-//! product's own expressions then judge them, with no I/O.
+//! Environment discovery. Jobs collect facts about the `cluster` and each `host`. With no I/O,
+//! `evaluate` then runs the built-in `probes` and a product's custom checks on them.
 
 mod cluster;
+mod evaluate;
 mod host;
-mod judge;
 pub(crate) mod probes;
 #[cfg(test)]
 mod tests;
@@ -11,187 +11,180 @@ mod tests;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use farside_api::product::Host;
-use farside_api::{Object, READY, kinds};
+use farside_api::product::HostStatus;
+use farside_api::{Error, Object, READY, Result, kinds, transient};
 use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::{self as core, NodeSpec, PodSpec, Volume, VolumeMount};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::cluster::ClusterFacts;
+pub(crate) use self::evaluate::conditions;
+pub use self::evaluate::{Finding, worst_outcomes};
 pub use self::host::HostFacts;
-pub(crate) use self::judge::conditions;
-pub use self::judge::{Finding, worst};
 use crate::Jobs;
-use crate::placement::DPU;
+use crate::dpu::DPU_LABEL;
+use crate::jobs::DISCOVERY_ACCOUNT;
 
 /// Where a host's Job sees its files.
 pub const HOST_ROOT: &str = "/host";
-const JOBS_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_JOBS: usize = 16;
 const MAX_ANNOTATION_BYTES: usize = 256;
 
-/// One run's facts.
+/// The facts from one run of discovery.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Survey {
-    pub cluster: Reading<ClusterFacts>,
-    pub nodes: BTreeMap<String, Node>,
+pub struct DiscoverySnapshot {
+    pub cluster: Observed<ClusterFacts>,
+    pub nodes: BTreeMap<String, NodeFacts>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Reading<T> {
-    /// The last that were read. Values go on using them, so that a probe's failure redeploys nothing.
+pub struct Observed<T> {
+    /// The last facts that were read. Values keep using them, so that a probe's failure redeploys nothing.
     pub facts: Option<T>,
-    /// Why this run has none.
+    /// Why this run could not read them.
     pub error: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Node {
+pub struct NodeFacts {
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
-    /// The keys of those that keep pods off, less Kubernetes's own.
+    /// The keys of the taints that keep pods off, except Kubernetes's own.
     pub taints: Vec<String>,
     pub pod_cidr: Option<String>,
-    pub host: Reading<HostFacts>,
+    pub host: Observed<HostFacts>,
 }
 
-impl<T> From<Result<T, String>> for Reading<T> {
-    fn from(outcome: Result<T, String>) -> Self {
-        Self { error: outcome.as_ref().err().cloned(), facts: outcome.ok() }
+impl<T> From<Result<T>> for Observed<T> {
+    fn from(result: Result<T>) -> Self {
+        Self { error: result.as_ref().err().map(Error::to_string), facts: result.ok() }
     }
 }
 
-impl<T> Reading<T> {
-    fn fresh(&self) -> Result<&T, &str> {
-        self.facts
-            .as_ref()
-            .filter(|_| self.error.is_none())
-            .ok_or(self.error.as_deref().unwrap_or("it has not run"))
+impl<T> Observed<T> {
+    /// The facts, if this run read them.
+    fn fresh(&self) -> Result<&T> {
+        let cause = || Error::transient(self.error.as_deref().unwrap_or("it has not run"));
+        self.facts.as_ref().filter(|_| self.error.is_none()).ok_or_else(cause)
     }
 }
 
-impl Node {
-    fn of(node: &Object) -> Self {
+impl NodeFacts {
+    fn new(node: &Object) -> Self {
+        let labels = node.metadata.labels.clone().unwrap_or_default();
         let mut annotations = node.metadata.annotations.clone().unwrap_or_default();
         annotations.retain(|_, value| value.len() <= MAX_ANNOTATION_BYTES);
+        let NodeSpec { taints, pod_cidr, .. } = node.spec().unwrap_or_default();
         let taints =
-            node.items("/spec/taints").iter().filter(|taint| taint["effect"] != "PreferNoSchedule");
-        let taints = taints
-            .filter_map(|taint| taint["key"].as_str())
-            .filter(|key| !key.starts_with("node.kubernetes.io/"));
-        Self {
-            labels: node.metadata.labels.clone().unwrap_or_default(),
-            annotations,
-            taints: taints.map(String::from).collect(),
-            pod_cidr: node.text("/spec/podCIDR").map(String::from),
-            host: Reading::default(),
-        }
+            taints.into_iter().flatten().filter(|taint| taint.effect != "PreferNoSchedule");
+        let taints =
+            taints.map(|taint| taint.key).filter(|key| !key.starts_with("node.kubernetes.io/"));
+        Self { labels, annotations, taints: taints.collect(), pod_cidr, host: Observed::default() }
     }
 
-    /// Its label has the last word.
+    /// Its label overrides what was discovered.
     pub(crate) fn is_dpu(&self) -> bool {
-        self.labels
-            .get(DPU)
-            .map_or(self.host.facts.as_ref().is_some_and(|host| host.dpu), |label| label == "true")
+        let was_detected = self.host.facts.as_ref().is_some_and(|host| host.dpu);
+        self.labels.get(DPU_LABEL).map_or(was_detected, |label| label == "true")
     }
 
     /// As expressions see it.
-    fn variable(&self, name: &str) -> Value {
+    fn to_variable(&self, name: &str) -> Value {
         let mut all = json!(self.host.facts);
-        let own = json!({"name": name, "dpu": self.is_dpu(), "labels": self.labels, "annotations": self.annotations, "taints": self.taints});
-        farside_manifest::merge_values(&mut all, own);
+        let metadata = json!({"name": name, "dpu": self.is_dpu(), "labels": self.labels, "annotations": self.annotations, "taints": self.taints});
+        farside_manifest::merge_values(&mut all, metadata);
         all
     }
 }
 
 /// A new run is due when this changes.
-pub(crate) fn outline(nodes: &[Arc<Object>]) -> Value {
-    nodes
-        .iter()
-        .map(|node| {
-            json!([
-                node.uid(),
-                node.conditions().is_true(READY),
-                node.metadata.labels,
-                Node::of(node).taints
-            ])
-        })
-        .collect()
+pub(crate) fn nodes_key(nodes: &[Arc<Object>]) -> Value {
+    let key = |node: &Arc<Object>| {
+        let is_ready = node.conditions().is_true(READY);
+        json!([node.uid(), is_ready, node.metadata.labels, NodeFacts::new(node).taints])
+    };
+    nodes.iter().map(key).collect()
 }
 
-async fn probe_host(jobs: &Jobs, node: &Object) -> Result<HostFacts, String> {
+async fn read_host(jobs: &Jobs, node: &Object) -> Result<HostFacts> {
     if !node.conditions().is_true(READY) {
-        return Err("the node is not Ready".into());
+        return Err(transient!("the node is not Ready"));
     }
+
     let paths = [("sys", "/sys"), ("etc", "/etc"), ("memory", "/proc/meminfo")];
-    let volumes = paths.map(|(name, path)| json!({"name": name, "hostPath": {"path": path}}));
-    let mounts = paths.map(|(name, path)| json!({"name": name, "mountPath": format!("{HOST_ROOT}{path}"), "readOnly": true}));
-    let pod = json!({"nodeName": node.name(), "hostNetwork": true, "tolerations": [{"operator": "Exists"}], "volumes": volumes});
-    jobs.run("host", pod, json!(mounts)).await
+    let volumes = paths.map(|(name, path)| {
+        let host_path = Some(core::HostPathVolumeSource { path: path.into(), type_: None });
+        Volume { name: name.into(), host_path, ..Default::default() }
+    });
+    let mounts = paths.map(|(name, path)| {
+        let mount_path = format!("{HOST_ROOT}{path}");
+        VolumeMount { name: name.into(), mount_path, read_only: Some(true), ..Default::default() }
+    });
+    let any_taint = core::Toleration { operator: Some("Exists".into()), ..Default::default() };
+    let pod = PodSpec {
+        node_name: Some(node.name().into()),
+        host_network: Some(true),
+        tolerations: Some(vec![any_taint]),
+        volumes: Some(volumes.into()),
+        ..Default::default()
+    };
+    jobs.run(jobs.job("host", pod, Some(mounts.into()))).await
 }
 
-impl Survey {
-    /// For a person's command, which reads the cluster as them, and so needs no ServiceAccount.
+impl DiscoverySnapshot {
+    /// For the CLI, which reads the cluster with the user's rights, and so needs no ServiceAccount.
     pub async fn as_caller(jobs: &Jobs) -> Self {
-        Self::gather(jobs, ClusterFacts::read(&jobs.cluster)).await
+        Self::collect(jobs, ClusterFacts::read(&jobs.cluster)).await
     }
 
-    pub(crate) async fn by_jobs(jobs: &Jobs) -> Self {
+    pub(crate) async fn collect_with_jobs(jobs: &Jobs) -> Self {
         let cluster = async {
-            let pod = jobs.account(crate::jobs::DISCOVERY, cluster::rights()).await?;
-            jobs.run("cluster", pod, Value::Null).await
+            let pod = jobs.apply_rbac(DISCOVERY_ACCOUNT, cluster::rbac_rules()).await?;
+            jobs.run(jobs.job("cluster", pod, None)).await
         };
-        Self::gather(jobs, cluster).await
+        Self::collect(jobs, cluster).await
     }
 
-    async fn gather(
-        jobs: &Jobs,
-        cluster: impl Future<Output = Result<ClusterFacts, String>>,
-    ) -> Self {
+    async fn collect(jobs: &Jobs, cluster: impl Future<Output = Result<ClusterFacts>>) -> Self {
         let nodes = match jobs.cluster.list(&kinds::NODE, "", "").await {
             Ok(nodes) => nodes,
-            Err(error) => return Self::failed(format!("cannot list the nodes: {error}")),
+            Err(error) => return Self::failed(transient!("cannot list the nodes: {error}")),
         };
-        let one = |node: Object| async move {
-            (
-                node.name().to_owned(),
-                Node { host: probe_host(jobs, &node).await.into(), ..Node::of(&node) },
-            )
+        let read_node = |node: Object| async move {
+            let host = read_host(jobs, &node).await.into();
+            (node.name().to_owned(), NodeFacts { host, ..NodeFacts::new(&node) })
         };
-        let (cluster, nodes) = tokio::join!(
-            cluster,
-            stream::iter(nodes).map(one).buffer_unordered(JOBS_AT_ONCE).collect()
-        );
+        let nodes =
+            stream::iter(nodes).map(read_node).buffer_unordered(MAX_CONCURRENT_JOBS).collect();
+        let (cluster, nodes) = tokio::join!(cluster, nodes);
         Self { cluster: cluster.into(), nodes }.with_embedded_cni()
     }
 
-    /// k3s runs Flannel within itself, so only the nodes tell of it.
+    /// k3s embeds Flannel, so only the nodes' annotations show it.
     fn with_embedded_cni(mut self) -> Self {
-        let has_flannel = self
-            .nodes
-            .values()
-            .any(|own| own.annotations.contains_key("flannel.alpha.coreos.com/backend-type"));
-        if let Some(facts) =
-            self.cluster.facts.as_mut().filter(|own| has_flannel && own.cni.is_empty())
-        {
-            facts.cni.push("Flannel".into());
+        const FLANNEL: &str = "flannel.alpha.coreos.com/backend-type";
+        let has_flannel = self.nodes.values().any(|node| node.annotations.contains_key(FLANNEL));
+        if let Some(facts) = self.cluster.facts.as_mut().filter(|facts| facts.cni.is_empty()) {
+            facts.cni.extend(has_flannel.then(|| "Flannel".into()));
         }
         self
     }
 
     /// A run that could not start.
-    pub fn failed(why: String) -> Self {
-        Self { cluster: Err(why).into(), nodes: BTreeMap::new() }
+    pub fn failed(error: Error) -> Self {
+        Self { cluster: Err(error).into(), nodes: BTreeMap::new() }
     }
 
     /// Takes from an earlier run the facts that this one lacks.
-    pub(crate) fn after(mut self, earlier: &Self) -> Self {
+    pub(crate) fn with_fallback(mut self, earlier: &Self) -> Self {
         if self.nodes.is_empty() && self.cluster.error.is_some() {
             self.nodes = earlier.nodes.clone();
-            self.nodes
-                .values_mut()
-                .for_each(|node| node.host.error.clone_from(&self.cluster.error));
+            for node in self.nodes.values_mut() {
+                node.host.error.clone_from(&self.cluster.error);
+            }
         }
         self.cluster.facts = self.cluster.facts.or(earlier.cluster.facts.clone());
         for (name, node) in self.nodes.iter_mut().filter(|(_, node)| node.host.facts.is_none()) {
@@ -200,7 +193,7 @@ impl Survey {
         self
     }
 
-    pub(crate) fn is_whole(&self) -> bool {
+    pub(crate) fn is_complete(&self) -> bool {
         self.cluster.facts.is_some() && self.nodes.values().all(|node| node.host.facts.is_some())
     }
 
@@ -208,14 +201,14 @@ impl Survey {
     pub fn facts(&self) -> Value {
         let mut facts = json!(self.cluster.facts.clone().unwrap_or_default());
         let known = self.nodes.iter().filter(|(_, node)| node.host.facts.is_some());
-        facts["nodes"] = known.map(|(name, node)| node.variable(name)).collect();
+        facts["nodes"] = known.map(|(name, node)| node.to_variable(name)).collect();
         facts
     }
 
-    pub(crate) fn hosts(&self) -> Vec<Host> {
-        let host = |(name, node): (&String, &Node)| {
+    pub(crate) fn hosts(&self) -> Vec<HostStatus> {
+        let host = |(name, node): (&String, &NodeFacts)| {
             let HostFacts { sriov, addresses, .. } = node.host.facts.clone()?;
-            Some(Host { name: name.clone(), dpu: node.is_dpu(), sriov, addresses })
+            Some(HostStatus { name: name.clone(), dpu: node.is_dpu(), sriov, addresses })
         };
         self.nodes.iter().filter_map(host).collect()
     }

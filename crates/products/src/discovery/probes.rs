@@ -1,13 +1,14 @@
-//! Farside's own probes: what each needs of the facts, and how to mend its lack.
+//! The built-in probes: what each requires of the facts, and how to fix a failure.
 
-use farside_api::product::{Probe, Scope, Severity};
-use farside_api::some_of;
+use std::collections::BTreeMap;
+
+use farside_api::abbreviated_list;
+use farside_api::product::{CheckScope, Probe, Severity};
 use ipnet::IpNet;
 use serde_json::Value;
 
 use super::cluster::{AddOn, CNIS};
-use super::{ClusterFacts, HostFacts, Node, Survey};
-use crate::Order;
+use super::{ClusterFacts, DiscoverySnapshot, HostFacts, NodeFacts};
 
 const ROUTING_ANNOTATION: &str = "k8s.ovn.org/node-primary-ifaddr";
 const UNITS: [(&str, u64); 8] = [
@@ -22,17 +23,19 @@ const UNITS: [(&str, u64); 8] = [
 ];
 
 #[derive(Clone, Copy)]
-pub(crate) struct Traits {
-    pub scope: Scope,
+pub(crate) struct ProbeInfo {
+    pub scope: CheckScope,
     pub severity: Severity,
-    /// The default, if it takes one. An empty one must be given.
-    pub minimum: Option<&'static str>,
-    pub has_names: bool,
+    /// `None` if it takes no minimum, and empty if the check must give one.
+    pub default_minimum: Option<&'static str>,
+    pub takes_names: bool,
 }
 
-pub(crate) fn traits(probe: Probe) -> Traits {
-    use {Probe::*, Scope::*, Severity::*};
-    let (scope, severity, minimum, has_names) = match probe {
+pub(crate) fn probe_info(probe: Probe) -> ProbeInfo {
+    use CheckScope::*;
+    use Probe::*;
+    use Severity::*;
+    let (scope, severity, default_minimum, takes_names) = match probe {
         CertManager | SriovPlugin | ScalableFunctionConfig => (Cluster, Warn, None, false),
         ClusterIssuer => (Cluster, Warn, None, true),
         Cni | SriovConfig | NetworkAttachments => (Cluster, Fail, None, true),
@@ -46,10 +49,10 @@ pub(crate) fn traits(probe: Probe) -> Traits {
         VirtualFunctions => (Hosts, Warn, Some("1"), false),
         HostRouting => (Hosts, Warn, None, true),
     };
-    Traits { scope, severity, minimum, has_names }
+    ProbeInfo { scope, severity, default_minimum, takes_names }
 }
 
-/// One number, or the parts of a version.
+/// A threshold: one number, or the parts of a version.
 #[derive(Debug, Default)]
 pub(crate) struct Minimum {
     text: String,
@@ -64,299 +67,235 @@ impl Minimum {
             let unit =
                 UNITS.iter().find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, *unit)));
             let (number, unit) = unit.unwrap_or((text, 1));
-            vec![(number.parse::<f64>().ok().filter(|own| *own >= 0.0)? * unit as f64).ceil() as u64]
+            let number = number.parse::<f64>().ok().filter(|number| *number >= 0.0)?;
+            vec![(number * unit as f64).ceil() as u64]
         };
         Some(Self { text: text.into(), parts })
     }
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Terms {
+pub(crate) struct ProbeArgs {
+    pub probe: Probe,
     pub minimum: Minimum,
     pub names: Vec<String>,
     pub variable: Option<String>,
 }
 
-/// What a check made of the facts.
-pub(super) struct Ruling {
-    pub holds: bool,
+/// What probes know of the cluster and of the instance.
+pub(super) struct ProbeContext<'a> {
+    pub snapshot: &'a DiscoverySnapshot,
+    pub namespace: &'a str,
+    pub dpu_taint: &'a str,
+    /// A list of the values of each component in the data plane.
+    pub data_plane_values: Value,
+}
+
+/// The result of a check that ran.
+pub(super) struct CheckResult {
+    pub passed: bool,
     pub found: String,
     pub needs: String,
     pub remedy: String,
 }
 
-fn ruling(
-    holds: bool,
-    found: impl ToString,
-    needs: impl ToString,
-    remedy: impl ToString,
-) -> Ruling {
-    Ruling { holds, found: found.to_string(), needs: needs.to_string(), remedy: remedy.to_string() }
+impl CheckResult {
+    pub fn new(passed: bool, found: impl ToString, needs: &str, remedy: &str) -> Self {
+        Self { passed, found: found.to_string(), needs: needs.into(), remedy: remedy.into() }
+    }
 }
 
-fn listed(names: &[impl AsRef<str>]) -> String {
-    if names.is_empty() { "none".into() } else { some_of(names, names.len()) }
+fn list_or_none(names: &[impl AsRef<str>]) -> String {
+    if names.is_empty() { "none".into() } else { abbreviated_list(names, names.len()) }
 }
 
 /// Rounded down, so that too little never reads as enough.
-fn bytes(count: u64) -> String {
+fn format_bytes(count: u64) -> String {
     let (suffix, unit) = UNITS[..4].iter().find(|(_, unit)| count >= *unit).unwrap_or(&("", 1));
     format!("{}{suffix}", (count as f64 / *unit as f64 * 100.0).floor() / 100.0)
 }
 
-fn runs(found: &Option<AddOn>, what: &str) -> Ruling {
+fn require_add_on(found: &Option<AddOn>, needs: &str) -> CheckResult {
     match found {
-        None => ruling(false, "none", what, "install it"),
-        Some(AddOn { name, ready: true }) => ruling(true, name, what, ""),
-        Some(AddOn { name, .. }) => ruling(
-            false,
-            format!("{name} with no ready pod"),
-            what,
-            format!("`farside why {name}` says what ails it"),
-        ),
+        None => CheckResult::new(false, "none", needs, "install it"),
+        Some(AddOn { name, ready: true }) => CheckResult::new(true, name, needs, ""),
+        Some(AddOn { name, .. }) => {
+            let remedy = format!("`farside why {name}` shows the cause");
+            CheckResult::new(false, format!("{name} with no ready pod"), needs, &remedy)
+        }
     }
 }
 
-/// All of `wanted`, or if that is empty, any one.
-fn has_all(found: &[&str], wanted: &[String], what: &str, remedy: &str) -> Ruling {
-    let lacking: Vec<_> = wanted.iter().filter(|name| !found.contains(&name.as_str())).collect();
-    let needs = if lacking.is_empty() {
-        what.into()
-    } else {
-        format!("{what} called {}", listed(&lacking))
-    };
-    ruling(!found.is_empty() && lacking.is_empty(), listed(found), needs, remedy)
+/// Requires all of `wanted`, or if that is empty, any one name.
+fn require_names(found: &[&str], wanted: &[String], what: &str, remedy: &str) -> CheckResult {
+    let missing: Vec<_> = wanted.iter().filter(|name| !found.contains(&name.as_str())).collect();
+    let named = format!("{what} called {}", list_or_none(&missing));
+    let needs = if missing.is_empty() { what } else { &named };
+    CheckResult::new(!found.is_empty() && missing.is_empty(), list_or_none(found), needs, remedy)
 }
 
-/// As a key, or as the name in a list of variables.
-fn sets(values: &Value, variable: &str) -> bool {
+fn true_keys(flags: &BTreeMap<String, bool>) -> Vec<&str> {
+    flags.iter().filter(|(_, flag)| **flag).map(|(name, _)| name.as_str()).collect()
+}
+
+/// Whether Helm values have `variable` as a key, or as the name in a list of variables.
+fn sets_variable(values: &Value, variable: &str) -> bool {
     match values {
         Value::Object(fields) => {
             fields.contains_key(variable)
                 || values["name"] == variable
-                || fields.values().any(|own| sets(own, variable))
+                || fields.values().any(|field| sets_variable(field, variable))
         }
-        Value::Array(items) => items.iter().any(|own| sets(own, variable)),
+        Value::Array(items) => items.iter().any(|item| sets_variable(item, variable)),
         _ => false,
     }
 }
 
-fn cni(terms: &Terms, facts: &ClusterFacts, survey: &Survey, data_plane: &Value) -> Ruling {
-    let wanted = if terms.names.is_empty() {
-        CNIS.map(|(name, _)| name.to_owned()).into()
-    } else {
-        terms.names.clone()
-    };
-    let Some(cni) =
-        facts.cni.iter().find(|own| wanted.iter().any(|name| name.eq_ignore_ascii_case(own)))
-    else {
-        return ruling(
-            false,
-            listed(&facts.cni),
-            format!("one of the CNIs {}", wanted.join(", ")),
-            "use a cluster that has one",
-        );
-    };
-    if cni != "Calico" {
-        return ruling(true, cni, "", "");
-    }
-    let pools: Vec<IpNet> =
-        facts.calico_pools.iter().filter_map(|pool| pool.parse().ok()).collect();
-    let mut cidrs =
-        survey.nodes.values().filter_map(|node| node.pod_cidr.as_ref()?.parse::<IpNet>().ok());
-    let (stray, found) = (
-        cidrs.find(|cidr| !pools.iter().any(|pool| pool.contains(cidr))),
-        format!("Calico, whose pools are {}", listed(&facts.calico_pools)),
-    );
-    match (stray, &terms.variable) {
-        _ if pools.is_empty() => {
-            ruling(false, found, "a pod CIDR", "create an IPPool that has the cluster's")
+impl ProbeContext<'_> {
+    fn probe_cni(&self, args: &ProbeArgs, facts: &ClusterFacts) -> CheckResult {
+        let known = CNIS.map(|(name, _)| name.to_owned());
+        let wanted = if args.names.is_empty() { &known[..] } else { &args.names };
+        let is_wanted = |cni: &&String| wanted.iter().any(|name| name.eq_ignore_ascii_case(cni));
+        let Some(cni) = facts.cni.iter().find(is_wanted) else {
+            let needs = format!("one of the CNIs {}", wanted.join(", "));
+            let remedy = "use a cluster that has one";
+            return CheckResult::new(false, list_or_none(&facts.cni), &needs, remedy);
+        };
+        if cni != "Calico" {
+            return CheckResult::new(true, cni, "", "");
         }
-        (Some(cidr), _) => ruling(
-            false,
-            found,
-            format!("a pool that holds the pod CIDR {cidr}"),
-            "make the IPPool agree with the cluster's",
-        ),
-        (_, Some(variable)) => ruling(
-            sets(data_plane, variable),
-            found,
-            format!("the data plane's variable {variable}"),
-            "set it in the instance's settings",
-        ),
-        _ => ruling(true, found, "", ""),
+        let pools: Vec<IpNet> = facts.calico_pools.iter().flat_map(|pool| pool.parse()).collect();
+        let nodes = self.snapshot.nodes.values();
+        let mut cidrs = nodes.filter_map(|node| node.pod_cidr.as_ref()?.parse::<IpNet>().ok());
+        let found = format!("Calico, whose pools are {}", list_or_none(&facts.calico_pools));
+        if pools.is_empty() {
+            CheckResult::new(false, found, "a pod CIDR", "create an IPPool that has the cluster's")
+        } else if let Some(cidr) = cidrs.find(|cidr| !pools.iter().any(|pool| pool.contains(cidr)))
+        {
+            let needs = format!("a pool that holds the pod CIDR {cidr}");
+            CheckResult::new(false, found, &needs, "make the IPPool agree with the cluster's")
+        } else if let Some(variable) = &args.variable {
+            let is_set = sets_variable(&self.data_plane_values, variable);
+            let needs = format!("the data plane's variable {variable}");
+            CheckResult::new(is_set, found, &needs, "set it in the instance's settings")
+        } else {
+            CheckResult::new(true, found, "", "")
+        }
     }
-}
 
-/// `data_plane` is a list of those parts' values.
-pub(super) fn of_cluster(
-    probe: Probe,
-    terms: &Terms,
-    facts: &ClusterFacts,
-    (order, survey, data_plane): (&Order, &Survey, &Value),
-) -> Ruling {
-    fn keys(all: &std::collections::BTreeMap<String, bool>, only_true: bool) -> Vec<&str> {
-        all.iter().filter(|(_, is)| **is || !only_true).map(|(name, _)| name.as_str()).collect()
-    }
-    let config = "add it to the resourceList in the SR-IOV plugin's ConfigMap, by default kube-system/sriovdp-config";
-    match probe {
-        Probe::CertManager => runs(&facts.cert_manager, "cert-manager"),
-        Probe::Multus => runs(&facts.multus, "Multus"),
-        Probe::SriovPlugin => runs(&facts.sriov_plugin, "the SR-IOV network device plugin"),
-        Probe::Cni => cni(terms, facts, survey, data_plane),
-        Probe::ClusterIssuer => has_all(
-            &keys(&facts.cluster_issuers, true),
-            &terms.names,
-            "a Ready ClusterIssuer",
-            "create it, or see why it is not Ready",
-        ),
-        Probe::SriovConfig if let Some(name) = facts.broken_sriov_configs.first() => {
-            ruling(false, format!("{name}, which is not JSON"), "a resourceList", "correct it")
-        }
-        Probe::SriovConfig => has_all(
-            &keys(&facts.sriov_resources, false),
-            &terms.names,
-            "an SR-IOV resource",
-            config,
-        ),
-        Probe::ScalableFunctionConfig => has_all(
-            &keys(&facts.sriov_resources, true),
-            &[],
-            "an auxNetDevice resource whose auxTypes has sf",
-            config,
-        ),
-        _ => {
-            let is_named = |own: &&String| terms.names.contains(own);
-            let near = facts
-                .network_attachments
-                .iter()
-                .filter_map(|own| own.strip_prefix(order.namespace)?.strip_prefix('/'));
-            let found: Vec<_> = near
-                .chain(facts.network_attachments.iter().filter(is_named).map(String::as_str))
-                .collect();
-            has_all(
-                &found,
-                &terms.names,
-                "a NetworkAttachmentDefinition",
-                &format!("create it in the namespace {}", order.namespace),
-            )
+    pub fn probe_cluster(&self, args: &ProbeArgs, facts: &ClusterFacts) -> CheckResult {
+        let sriov_remedy = "add it to the resourceList in the SR-IOV plugin's ConfigMap, by default kube-system/sriovdp-config";
+        let names = &args.names;
+        match args.probe {
+            Probe::CertManager => require_add_on(&facts.cert_manager, "cert-manager"),
+            Probe::Multus => require_add_on(&facts.multus, "Multus"),
+            Probe::SriovPlugin => {
+                require_add_on(&facts.sriov_plugin, "the SR-IOV network device plugin")
+            }
+            Probe::Cni => self.probe_cni(args, facts),
+            Probe::ClusterIssuer => {
+                let remedy = "create it, or see why it is not Ready";
+                let ready = true_keys(&facts.cluster_issuers);
+                require_names(&ready, names, "a Ready ClusterIssuer", remedy)
+            }
+            Probe::SriovConfig if let Some(name) = facts.broken_sriov_configs.first() => {
+                let found = format!("{name}, which is not JSON");
+                CheckResult::new(false, found, "a resourceList", "correct it")
+            }
+            Probe::SriovConfig => {
+                let found: Vec<_> = facts.sriov_resources.keys().map(String::as_str).collect();
+                require_names(&found, names, "an SR-IOV resource", sriov_remedy)
+            }
+            Probe::ScalableFunctionConfig => {
+                let needs = "an auxNetDevice resource whose auxTypes has sf";
+                require_names(&true_keys(&facts.sriov_resources), &[], needs, sriov_remedy)
+            }
+            // NetworkAttachments: no other probe has the cluster as its scope.
+            _ => {
+                let all = facts.network_attachments.iter();
+                let prefix = format!("{}/", self.namespace);
+                let local = all.clone().filter_map(|name| name.strip_prefix(&prefix));
+                let qualified = all.filter(|name| names.contains(name)).map(String::as_str);
+                let found = Vec::from_iter(local.chain(qualified));
+                let remedy = format!("create it in the namespace {}", self.namespace);
+                require_names(&found, names, "a NetworkAttachmentDefinition", &remedy)
+            }
         }
     }
-}
 
-pub(super) fn of_node(
-    probe: Probe,
-    terms: &Terms,
-    node: &Node,
-    host: &HostFacts,
-    order: &Order,
-) -> Ruling {
-    let least = |amount: u64, found: String, what: &str, remedy: &str| {
-        ruling(
-            terms.minimum.parts[..] <= [amount][..],
-            found,
-            format!("{} {what}", terms.minimum.text),
-            remedy,
-        )
-    };
-    let counted = |amount: u64, what, remedy| least(amount, amount.to_string(), what, remedy);
-    match probe {
-        Probe::Cpu => counted(host.cpus, "CPUs", "choose a smaller size, or a larger node"),
-        Probe::Memory => least(
-            host.memory,
-            bytes(host.memory),
-            "of memory",
-            "choose a smaller size, or a larger node",
-        ),
-        Probe::Hugepages => least(
-            host.hugepages,
-            bytes(host.hugepages),
-            "of hugepages",
-            "set hugepages= on the kernel's command line, and reboot",
-        ),
-        Probe::ScalableFunctions => counted(
-            host.scalable_functions,
-            "scalable functions",
-            "add them with `devlink port add`, and set them active",
-        ),
-        Probe::VirtualFunctions => {
-            let all =
-                host.sriov.iter().map(|own| own.virtual_functions).fold(0, u64::saturating_add);
-            let remedy = if host.sriov.is_empty() {
-                "turn SR-IOV on in the firmware"
-            } else {
-                "write a count to /sys/class/net/INTERFACE/device/sriov_numvfs"
-            };
-            counted(all, "virtual functions", remedy)
-        }
-        Probe::Doca => {
-            let found = host.doca.as_deref().and_then(|own| Minimum::parse(probe, own));
-            let holds = found.is_some_and(|found| found.parts >= terms.minimum.parts);
-            ruling(
-                holds,
-                host.doca.as_deref().unwrap_or("none"),
-                format!("DOCA {} or later", terms.minimum.text),
-                "install that BlueField bundle on the DPU",
-            )
-        }
-        Probe::Vfio if !host.vfio => ruling(
-            false,
-            "no vfio-pci driver",
-            "VFIO",
-            "run `modprobe vfio-pci`, and add it to /etc/modules-load.d",
-        ),
-        Probe::Vfio => {
-            let found = if host.iommu { "vfio-pci" } else { "vfio-pci with no IOMMU" };
-            ruling(
-                host.iommu,
-                found,
-                "an IOMMU",
-                "turn it on in the firmware and on the kernel's command line",
-            )
-        }
-        Probe::OpenVswitch if !host.open_vswitch => {
-            ruling(false, "no openvswitch module", "Open vSwitch", "install it, and start it")
-        }
-        Probe::OpenVswitch => {
-            let has = |is_scalable| {
-                host.switched_ports
-                    .iter()
-                    .any(|port| port.contains("pf") && port.contains("sf") == is_scalable)
-            };
-            let needs = "representors of a scalable function and of the host in Open vSwitch";
-            ruling(
-                has(true) && has(false),
-                listed(&host.switched_ports),
-                needs,
-                "add them with `ovs-vsctl add-port`",
-            )
-        }
-        Probe::DpuTaint => {
-            let key = order.recipe.spec.dpu.taint();
-            let remedy = format!(
-                "the operator adds it as it installs, or run `kubectl taint node NODE {key}=true:NoSchedule`"
-            );
-            ruling(
-                node.taints.iter().any(|own| own == key),
-                listed(&node.taints),
-                format!("the taint {key}"),
-                remedy,
-            )
-        }
-        _ => {
-            let usual = [ROUTING_ANNOTATION.to_owned()];
-            let wanted = if terms.names.is_empty() { &usual[..] } else { &terms.names };
-            let found: Vec<_> = wanted
-                .iter()
-                .map(String::as_str)
-                .filter(|key| node.annotations.get(*key).is_some_and(|own| !own.is_empty()))
-                .collect();
-            has_all(
-                &found,
-                wanted,
-                "an annotation",
-                "annotate the node with the address of its virtual function",
-            )
+    pub fn probe_node(&self, args: &ProbeArgs, node: &NodeFacts, host: &HostFacts) -> CheckResult {
+        let Minimum { text: minimum, parts } = &args.minimum;
+        let count = |count: u64, what: &str, remedy: &str| {
+            CheckResult::new(parts[..] <= [count][..], count, &format!("{minimum} {what}"), remedy)
+        };
+        let size = |bytes, what, remedy| CheckResult {
+            found: format_bytes(bytes),
+            ..count(bytes, what, remedy)
+        };
+        let resize = "choose a smaller size, or a larger node";
+        match args.probe {
+            Probe::Cpu => count(host.cpus, "CPUs", resize),
+            Probe::Memory => size(host.memory, "of memory", resize),
+            Probe::Hugepages => {
+                let remedy = "set hugepages= on the kernel's command line, and reboot";
+                size(host.hugepages, "of hugepages", remedy)
+            }
+            Probe::ScalableFunctions => {
+                let remedy = "add them with `devlink port add`, and set them active";
+                count(host.scalable_functions, "scalable functions", remedy)
+            }
+            Probe::VirtualFunctions => {
+                let counts = host.sriov.iter().map(|interface| interface.virtual_functions);
+                let remedy = match host.sriov.is_empty() {
+                    true => "turn SR-IOV on in the firmware",
+                    false => "write a count to /sys/class/net/INTERFACE/device/sriov_numvfs",
+                };
+                count(counts.fold(0, u64::saturating_add), "virtual functions", remedy)
+            }
+            Probe::Doca => {
+                let found = host.doca.as_deref().unwrap_or("none");
+                let passed =
+                    Minimum::parse(Probe::Doca, found).is_some_and(|found| found.parts >= *parts);
+                let needs = format!("DOCA {minimum} or later");
+                CheckResult::new(passed, found, &needs, "install that BlueField bundle on the DPU")
+            }
+            Probe::Vfio if !host.vfio => {
+                let remedy = "run `modprobe vfio-pci`, and add it to /etc/modules-load.d";
+                CheckResult::new(false, "no vfio-pci driver", "VFIO", remedy)
+            }
+            Probe::Vfio => {
+                let found = if host.iommu { "vfio-pci" } else { "vfio-pci with no IOMMU" };
+                let remedy = "turn it on in the firmware and on the kernel's command line";
+                CheckResult::new(host.iommu, found, "an IOMMU", remedy)
+            }
+            Probe::OpenVswitch if !host.open_vswitch => {
+                let remedy = "install it, and start it";
+                CheckResult::new(false, "no openvswitch module", "Open vSwitch", remedy)
+            }
+            Probe::OpenVswitch => {
+                let representors = || host.switched_ports.iter().filter(|port| port.contains("pf"));
+                let passed = representors().any(|port| port.contains("sf"))
+                    && representors().any(|port| !port.contains("sf"));
+                let found = list_or_none(&host.switched_ports);
+                let needs = "representors of a scalable function and of the host in Open vSwitch";
+                CheckResult::new(passed, found, needs, "add them with `ovs-vsctl add-port`")
+            }
+            Probe::DpuTaint => {
+                let key = self.dpu_taint;
+                let passed = node.taints.iter().any(|taint| taint == key);
+                let command = format!("kubectl taint node NODE {key}=true:NoSchedule");
+                let remedy = format!("the operator adds it as it installs, or run `{command}`");
+                let needs = format!("the taint {key}");
+                CheckResult::new(passed, list_or_none(&node.taints), &needs, &remedy)
+            }
+            // HostRouting: no other probe has nodes as its scope.
+            _ => {
+                let default = [ROUTING_ANNOTATION.to_owned()];
+                let wanted = if args.names.is_empty() { &default[..] } else { &args.names };
+                let is_set = |key: &&str| node.annotations.get(*key).is_some_and(|v| !v.is_empty());
+                let found: Vec<_> = wanted.iter().map(String::as_str).filter(is_set).collect();
+                let remedy = "annotate the node with the address of its virtual function";
+                require_names(&found, wanted, "an annotation", remedy)
+            }
         }
     }
 }

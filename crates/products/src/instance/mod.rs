@@ -1,178 +1,175 @@
-//! The controller of a ProductInstance.
+//! Reconciles a ProductInstance.
 //!
-//! A change goes through `gates`, and is then stored in the `record`. What runs is always made to
-//! agree with that, so a change that is halted or refused leaves the product kept as it was.
+//! A change goes through `preflight`, and is then stored in the `state`. What runs always follows the
+//! stored state, so a change that is blocked or rejected leaves the product as it was.
 
-mod catalogue;
-mod gates;
-mod parts;
-mod record;
-mod remove;
+mod components;
+mod finalize;
+mod preflight;
+mod product;
+mod state;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::product::{ComponentSpec, ProductInstanceSpec, ProductInstanceStatus};
-use farside_api::{Condition, Object};
-use farside_cluster::{Cluster, ClusterError, Errand, Next, Observer, Reconciler, Subject};
+use farside_api::{Condition, Object, Result};
+use farside_cluster::{
+    BackgroundTask, Cluster, ClusterError, ObjectHandle, Observer, Reconciler, Requeue,
+};
 use tokio::time::Instant;
 
-use self::record::Record;
+use self::state::InstanceState;
 use crate::crds::Bundle;
-use crate::discovery::Survey;
-
-use crate::standing::{Availability, Short, Standing, availability, available};
-use crate::{Depot, Jobs, Operator, Recipe};
+use crate::discovery::DiscoverySnapshot;
+use crate::status::{
+    Availability, NotReadyCause, StatusReport, StepResult, from_condition, to_condition,
+};
+use crate::{CompiledProduct, Jobs, Operator, RegistryClient};
 
 const FINALIZER: &str = "farside.dev/product";
-/// For what no watch tells of.
+/// For changes that no watch reports.
 const RETRY: Duration = Duration::from_secs(15);
 
-pub(crate) struct Keeper {
+pub(crate) struct ProductInstanceReconciler {
     operator: Arc<Operator>,
-    memory: Memory,
+    cache: Cache,
 }
 
+/// What is kept from one reconcile to the next.
 #[derive(Default)]
-struct Memory {
-    /// As it is stored.
-    record: Option<Record>,
+struct Cache {
+    stored: Option<InstanceState>,
     /// With its Product's uid.
-    recipe: Option<(String, Arc<Recipe>)>,
-    pull: Errand<Result<(), String>>,
-    survey: Errand<Survey>,
-    bundle: Errand<Result<Arc<Bundle>, String>>,
-    installer: Errand<Result<(), String>>,
-    /// The run whose outcomes were last logged, by when the next is due.
-    logged: Option<Instant>,
+    product: Option<(String, Arc<CompiledProduct>)>,
+    pull_product: BackgroundTask<Result<()>>,
+    discovery: BackgroundTask<DiscoverySnapshot>,
+    fetch_crds: BackgroundTask<Result<Arc<Bundle>>>,
+    install_crds: BackgroundTask<Result<()>>,
+    /// Identifies the discovery run that was last logged, by when the next is due.
+    logged_run: Option<Instant>,
 }
 
-struct Pass<'a> {
+/// The inputs and results of one reconcile.
+struct Reconciliation<'a> {
     operator: &'a Operator,
     cluster: &'a Arc<Cluster>,
     observer: &'a Observer,
-    memory: &'a mut Memory,
+    cache: &'a mut Cache,
     instance: &'a Object,
     spec: &'a ProductInstanceSpec,
     status: ProductInstanceStatus,
-    record: Record,
-    /// The parts that are to come, for the status of a product that has none yet.
+    state: InstanceState,
+    /// The desired components, for the status of an instance that has none yet.
     planned: Vec<ComponentSpec>,
-    /// Each of these stays as it was unless the pass gets that far.
-    discovery: Vec<Condition>,
-    installer: Option<Availability>,
-    labeler: Option<Availability>,
-    due: Option<Instant>,
+    /// These three keep their earlier values unless the reconcile reaches their step.
+    discovery_conditions: Vec<Condition>,
+    crd_installer: Option<Availability>,
+    node_labeler: Option<Availability>,
+    next_reconcile: Option<Instant>,
 }
 
-impl Keeper {
+impl ProductInstanceReconciler {
     pub fn new(operator: Arc<Operator>) -> Self {
-        Self { operator, memory: Memory::default() }
+        Self { operator, cache: Cache::default() }
     }
 }
 
-impl Reconciler for Keeper {
-    async fn pass(
+impl Reconciler for ProductInstanceReconciler {
+    async fn reconcile(
         &mut self,
-        subject: &mut Subject,
+        handle: &mut ObjectHandle,
         observer: &Observer,
-    ) -> Result<Next, ClusterError> {
-        if subject.object().is_deleting() && !subject.has_finalizer(FINALIZER) {
-            return Ok(Next::OnChange);
+    ) -> Result<Requeue, ClusterError> {
+        if handle.object().is_deleting() && !handle.has_finalizer(FINALIZER) {
+            return Ok(Requeue::OnChange);
         }
-        subject.set_finalizer(FINALIZER, true).await?;
-        let (instance, cluster) = (subject.object().clone(), self.operator.clusters.hub());
-        let decoded = instance
-            .spec::<ProductInstanceSpec>()
-            .map_err(|error| Short::Refused(error.to_string()));
+        handle.set_finalizer(FINALIZER, true).await?;
+        let instance = handle.object().clone();
+        let cluster = self.operator.clusters.hub();
+        let spec = instance.spec().map_err(|error| NotReadyCause::Rejected(error.to_string()));
         let status: ProductInstanceStatus = instance.status().unwrap_or_default();
-        let earlier = |type_| status.conditions.get(type_).map(availability);
-        let record = match &self.memory.record {
-            _ if instance.is_deleting() => Record::default(),
-            Some(record) => record.clone(),
-            None => self.memory.record.insert(Record::read(cluster, &instance).await?).clone(),
+        let earlier = |type_| status.conditions.get(type_).map(from_condition);
+        let is_discovery = |condition: &&Condition| condition.type_.starts_with("EnvDiscovery");
+        let state = match &mut self.cache.stored {
+            _ if instance.is_deleting() => InstanceState::default(),
+            Some(state) => state.clone(),
+            empty => empty.insert(InstanceState::load(cluster, &instance).await?).clone(),
         };
-        let mut pass = Pass {
+        let mut run = Reconciliation {
             operator: &self.operator,
             cluster,
             observer,
-            memory: &mut self.memory,
+            cache: &mut self.cache,
             instance: &instance,
-            spec: &decoded.clone().unwrap_or_default(),
-            record,
+            spec: &spec.clone().unwrap_or_default(),
+            state,
             planned: Vec::new(),
-            discovery: status
-                .conditions
-                .iter()
-                .filter(|own| own.type_.starts_with("EnvDiscovery"))
-                .cloned()
-                .collect(),
-            installer: earlier("CRDInstallerAvailable"),
-            labeler: earlier("NodeLabelerAvailable"),
+            discovery_conditions: status.conditions.iter().filter(is_discovery).cloned().collect(),
+            crd_installer: earlier("CRDInstallerAvailable"),
+            node_labeler: earlier("NodeLabelerAvailable"),
             status,
-            due: None,
+            next_reconcile: None,
         };
-        let standing = if instance.is_deleting() {
-            let Err(short) = pass.remove().await else {
-                subject.set_finalizer(FINALIZER, false).await?;
-                return Ok(Next::OnChange);
+        let report = if instance.is_deleting() {
+            let Err(cause) = run.finalize().await else {
+                handle.set_finalizer(FINALIZER, false).await?;
+                return Ok(Requeue::OnChange);
             };
-            pass.wake_at(Some(Instant::now() + RETRY));
-            let available =
-                Err(Short::Waiting(format!("it is being removed: {}", short.message())));
-            Standing { reconciled: Err(short), available, rest: Ok(()), more: Vec::new() }
+            run.requeue_at(Some(Instant::now() + RETRY));
+            let removing =
+                NotReadyCause::Waiting(format!("it is being removed: {}", cause.message()));
+            StatusReport::new(Err(cause), Err(removing))
         } else {
-            let reconciled = match decoded {
-                Ok(_) => pass.advance().await,
-                Err(short) => Err(short),
+            let admitted = match spec {
+                Ok(_) => run.preflight().await,
+                Err(cause) => Err(cause),
             };
-            pass.keep(reconciled).await
+            run.apply(admitted).await
         };
-        pass.status.observed_generation = instance.generation();
-        standing.write(&mut pass.status.conditions, instance.generation());
-        subject.write_status(&pass.status).await?;
-        Ok(pass.due.map_or(Next::OnChange, Next::At))
+        run.status.observed_generation = instance.generation();
+        report.write(&mut run.status.conditions, instance.generation());
+        handle.write_status(&run.status).await?;
+        Ok(run.next_reconcile.map_or(Requeue::OnChange, Requeue::At))
     }
 }
 
-/// One message for each part that is not available. A failure counts for more than a wait.
-fn roll_up(parts: &[(String, Availability)]) -> Result<(), Short> {
-    let mut short: Vec<_> =
-        parts.iter().filter_map(|(title, state)| Some((title, state.as_ref().err()?))).collect();
-    short.sort_by_key(|(_, short)| matches!(short, Short::Waiting(_)));
-    let message = short
-        .iter()
-        .map(|(title, short)| format!("{title}: {}", short.message()))
-        .collect::<Vec<_>>()
-        .join(". ");
-    match short.first() {
+/// Joins the messages of the components that are not available. A failure outranks a wait.
+fn aggregate(components: &[(String, Availability)]) -> StepResult {
+    let blocked =
+        components.iter().filter_map(|(title, state)| Some((title, state.clone().err()?)));
+    let mut blocked = Vec::from_iter(blocked);
+    blocked.sort_by_key(|(_, cause)| matches!(cause, NotReadyCause::Waiting(_)));
+    let messages =
+        blocked.iter().map(|(title, cause)| farside_api::with_context(cause.message(), title));
+    let message = Vec::from_iter(messages).join(". ");
+    match blocked.first() {
         None => Ok(()),
-        Some((_, Short::Waiting(_))) => Err(Short::Waiting(message)),
-        Some(_) => Err(Short::Failed(message)),
+        Some((_, NotReadyCause::Waiting(_))) => Err(NotReadyCause::Waiting(message)),
+        Some(_) => Err(NotReadyCause::Failed(message)),
     }
 }
 
-impl Pass<'_> {
-    fn wake_at(&mut self, time: Option<Instant>) {
-        self.due = self.due.into_iter().chain(time).min();
+impl Reconciliation<'_> {
+    fn requeue_at(&mut self, time: Option<Instant>) {
+        self.next_reconcile = self.next_reconcile.into_iter().chain(time).min();
     }
 
     fn is_trusted(&self) -> bool {
-        self.operator.clusters.trust().covers(self.instance.namespace())
+        self.operator.clusters.trust().contains(self.instance.namespace())
     }
 
-    fn depot(&self) -> Depot {
-        let (fetch, cluster) = (self.operator.fetch.clone(), self.cluster.clone());
-        Depot {
-            fetch,
-            cluster,
+    fn registry(&self) -> RegistryClient {
+        RegistryClient {
+            fetcher: self.operator.fetcher.clone(),
+            cluster: self.cluster.clone(),
             namespace: self.instance.namespace().into(),
             registry: self.spec.registry.clone(),
         }
     }
 
-    /// Ready for a new run, with the last one's gone.
-    fn jobs(&self, purpose: &str) -> impl Future<Output = Result<Jobs, String>> + use<> {
+    /// Deletes the Jobs of the last run, and returns a runner for the next.
+    fn reset_jobs(&self, purpose: &str) -> impl Future<Output = Result<Jobs>> + use<> {
         let purpose = format!("{purpose}-{}", self.instance.uid());
         let jobs = Jobs::prepare(self.cluster.clone(), self.operator.image.clone(), purpose);
         async move {
@@ -181,50 +178,53 @@ impl Pass<'_> {
         }
     }
 
-    async fn save(&mut self) -> Result<(), Short> {
-        if self.memory.record.as_ref() != Some(&self.record) {
-            self.record.write(self.cluster, self.instance).await?;
-            self.memory.record = Some(self.record.clone());
+    async fn save_state(&mut self) -> StepResult {
+        if self.cache.stored.as_ref() != Some(&self.state) {
+            self.state.save(self.cluster, self.instance).await?;
+            self.cache.stored = Some(self.state.clone());
         }
         Ok(())
     }
 
-    /// Makes what runs agree with the stored record, and says how it stands.
-    async fn keep(&mut self, reconciled: Result<(), Short>) -> Standing {
-        let reconciled = self.save().await.and(reconciled);
-        let delivered = self.memory.record.as_ref().and_then(|record| record.delivered.clone());
-        let unstarted = || Err(Short::Waiting("it has not been started".into()));
-        let mut parts = vec![
-            ("CRDInstaller".to_owned(), self.installer.take().unwrap_or_else(unstarted)),
-            ("NodeLabeler".to_owned(), self.labeler.take().unwrap_or_else(unstarted)),
+    /// Stores the state, applies what is stored, and reports the result.
+    async fn apply(&mut self, admitted: StepResult) -> StatusReport {
+        let mut reconciled = self.save_state().await.and(admitted);
+        let desired = self.cache.stored.as_ref().and_then(|state| state.admitted.clone());
+        let unstarted = || Err(NotReadyCause::Waiting("it has not been started".into()));
+        let crd_installer = self.crd_installer.take().unwrap_or_else(unstarted);
+        let mut components = vec![
+            ("CRDInstaller".to_owned(), crd_installer.clone()),
+            ("NodeLabeler".to_owned(), self.node_labeler.take().unwrap_or_else(unstarted)),
         ];
-        let (mut rest, mut written) = (Ok(()), Ok(()));
-        match &delivered {
-            Some(delivered) => (written, rest) = self.keep_parts(delivered, &mut parts).await,
-            None => parts.extend(self.planned.iter().map(|own| (own.title.clone(), unstarted()))),
+        let mut settled = Ok(());
+        if let Some(desired) = &desired {
+            let progress = self.apply_components(desired).await;
+            components.extend(progress.availability);
+            reconciled = progress.applied.and(reconciled);
+            settled = progress.settled;
+        } else {
+            components.extend(self.planned.iter().map(|spec| (spec.title.clone(), unstarted())));
         }
-        let reconciled = written.and(reconciled);
-        if reconciled.is_err() || rest.is_err() {
-            self.wake_at(Some(Instant::now() + RETRY));
+        if reconciled.is_err() || settled.is_err() {
+            self.requeue_at(Some(Instant::now() + RETRY));
         }
-        self.status.version = delivered.as_ref().map(|own| own.version.clone());
-        let whole = match (&delivered, &reconciled, &parts[0].1) {
-            // The cluster is at fault, and no part has failed.
-            (None, Err(Short::Failed(why)), Ok(_) | Err(Short::Waiting(_))) => {
-                Err(Short::Waiting(why.clone()))
+        self.status.version = desired.as_ref().map(|desired| desired.version.clone());
+        let available = match (&desired, &reconciled, crd_installer) {
+            // The cluster is at fault, and no component has failed.
+            (None, Err(NotReadyCause::Failed(cause)), Ok(_) | Err(NotReadyCause::Waiting(_))) => {
+                Err(NotReadyCause::Waiting(cause.clone()))
             }
-            (None, Err(short), _) => Err(short.clone()),
-            _ => roll_up(&parts),
+            (None, Err(cause), _) => Err(cause.clone()),
+            _ => aggregate(&components),
         };
-        let note = reconciled
-            .as_ref()
-            .err()
-            .map(|short| format!(", and a change is held back: {}", short.message()));
-        let said =
-            format!("{} components are available{}", parts.len() - 2, note.unwrap_or_default());
-        let more =
-            parts.iter().map(|(title, state)| available(&format!("{title}Available"), state));
-        let more = std::mem::take(&mut self.discovery).into_iter().chain(more).collect();
-        Standing { reconciled, available: whole.map(|()| said), rest, more }
+        let mut message = format!("{} components are available", components.len() - 2);
+        if let Err(cause) = &reconciled {
+            message += &format!(", and a change is held back: {}", cause.message());
+        }
+        let mut extra = std::mem::take(&mut self.discovery_conditions);
+        for (title, availability) in &components {
+            extra.push(to_condition(&format!("{title}Available"), availability));
+        }
+        StatusReport { reconciled, available: available.map(|()| message), settled, extra }
     }
 }

@@ -1,4 +1,4 @@
-//! A site's cgroups, under version 1 or 2, and clearing them away.
+//! A site's cgroups, under version 1 or 2, and their removal.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use farside_artifacts::Supply;
+use farside_artifacts::Mirrors;
 
 /// What the kubelet cannot do without under version 2.
-const NEEDED: [&str; 3] = ["cpu", "memory", "pids"];
+const REQUIRED_CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 
 /// One mounted tree of cgroups.
 #[derive(Debug, PartialEq, Eq)]
@@ -22,23 +22,22 @@ pub(super) struct Hierarchy {
 }
 
 pub(super) fn hierarchies() -> Result<Vec<Hierarchy>> {
-    let mut found = own_cgroups(
-        &fs::read_to_string("/proc/self/cgroup")?,
-        &fs::read_to_string("/proc/self/mountinfo")?,
-    );
+    let membership = fs::read_to_string("/proc/self/cgroup")?;
+    let mut found = parse_hierarchies(&membership, &fs::read_to_string("/proc/self/mountinfo")?);
     anyhow::ensure!(!found.is_empty(), "no cgroup file system is mounted");
     if let [unified] = found.as_mut_slice()
         && unified.controllers.is_empty()
     {
-        // Under version 2 a cgroup with processes cannot hand controllers down, so look above ours.
-        let hands_down = |cgroup: &&Path| {
+        // Under version 2 a cgroup with processes cannot delegate controllers, so look above ours.
+        let delegates = |cgroup: &&Path| {
             let enabled =
                 fs::read_to_string(cgroup.join("cgroup.subtree_control")).unwrap_or_default();
-            NEEDED.iter().all(|needed| enabled.split_whitespace().any(|name| name == *needed))
+            let is_enabled = |required| enabled.split_whitespace().any(|name| name == required);
+            REQUIRED_CONTROLLERS.into_iter().all(is_enabled)
         };
         let within =
             unified.parent.ancestors().take_while(|cgroup| cgroup.starts_with(&unified.mount));
-        let parent = within.into_iter().find(hands_down).map(Path::to_owned);
+        let parent = within.into_iter().find(delegates).map(Path::to_owned);
         unified.parent = parent.context(
             "no cgroup above this process lists cpu, memory and pids in cgroup.subtree_control",
         )?;
@@ -60,21 +59,23 @@ pub(super) fn version_1_groups(membership: &str) -> Vec<&str> {
 }
 
 /// The cgroups that a process is in, under the version that counts.
-fn own_cgroups(membership: &str, mountinfo: &str) -> Vec<Hierarchy> {
+fn parse_hierarchies(membership: &str, mountinfo: &str) -> Vec<Hierarchy> {
     let is_v1 = !version_1_groups(membership).is_empty();
-    let locate = |(controllers, own): (&str, &str)| {
+    let locate = |(controllers, path): (&str, &str)| {
         mountinfo.lines().find_map(|line| {
             let (left, right) = line.split_once(" - ")?;
-            let (mut left, mut right) = (left.split(' '), right.split(' '));
-            let (root, mount) = (left.nth(3)?, PathBuf::from(left.next()?));
-            let (kind, options) = (right.next()?, right.nth(1)?);
+            let mut left = left.split(' ');
+            let root = left.nth(3)?;
+            let mount = PathBuf::from(left.next()?);
+            let mut right = right.split(' ');
+            let kind = right.next()?;
+            let options = right.nth(1)?;
             let has = |name| options.split(',').any(|option| option == name);
-            let fits = if is_v1 {
-                kind == "cgroup" && controllers.split(',').all(has)
-            } else {
-                kind == "cgroup2"
+            let fits = match is_v1 {
+                true => kind == "cgroup" && controllers.split(',').all(has),
+                false => kind == "cgroup2",
             };
-            let below = Path::new(own).strip_prefix(root).ok().filter(|_| fits)?;
+            let below = Path::new(path).strip_prefix(root).ok().filter(|_| fits)?;
             Some(Hierarchy { controllers: controllers.into(), parent: mount.join(below), mount })
         })
     };
@@ -112,7 +113,7 @@ pub(super) fn enter(name: &str, unshare: impl FnOnce() -> std::io::Result<()>) -
 }
 
 /// A locked file in the cache that lists where one sandbox makes cgroups. Once it is unlocked, by
-/// an exit or a SIGKILL, they are for anyone to sweep.
+/// an exit or a SIGKILL, any process may remove them.
 pub(crate) struct CgroupClaim {
     prefix: String,
     is_v2: bool,
@@ -120,14 +121,15 @@ pub(crate) struct CgroupClaim {
 }
 
 fn claims_folder() -> Result<PathBuf> {
-    Ok(Supply::of_this_machine()?.cache().join("sandboxes/v1"))
+    Ok(Mirrors::from_env()?.cache().join("sandboxes/v1"))
 }
 
 impl CgroupClaim {
     pub fn new() -> Result<Self> {
-        let (hierarchies, folder) = (hierarchies()?, claims_folder()?);
+        let hierarchies = hierarchies()?;
+        let folder = claims_folder()?;
         fs::create_dir_all(&folder)?;
-        // Written and locked under a hidden name, which a sweep passes by.
+        // Written and locked under a hidden name, which `remove_stale_cgroups` skips.
         let mut file = tempfile::Builder::new().prefix(".farside-").tempfile_in(&folder)?;
         file.as_file().lock()?;
         for hierarchy in &hierarchies {
@@ -148,11 +150,11 @@ impl CgroupClaim {
 }
 
 /// Removes the cgroups of every sandbox that is no longer running.
-pub(crate) fn sweep() -> Result<()> {
+pub(crate) fn remove_stale_cgroups() -> Result<()> {
     for claim in fs::read_dir(claims_folder()?).into_iter().flatten().flatten() {
         let prefix = format!("{}-", claim.file_name().display());
         let Ok(lock) = File::open(claim.path()) else { continue };
-        // Shared, so that two sweeps both do the work and neither returns early.
+        // Shared, so that two callers both do the work and neither returns early.
         if !prefix.starts_with("farside-") || lock.try_lock_shared().is_err() {
             continue;
         }
@@ -172,12 +174,8 @@ pub(crate) fn sweep() -> Result<()> {
 fn remove_tree(cgroup: &Path) -> Result<()> {
     let deadline = Instant::now() + Duration::from_secs(30);
     loop {
-        for child in fs::read_dir(cgroup)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(|child| child.path().is_dir())
-        {
+        let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
+        for child in entries.filter(|child| child.path().is_dir()) {
             remove_tree(&child.path())?;
         }
         match fs::remove_dir(cgroup) {
@@ -212,9 +210,9 @@ mod tests {
             ("1:name=systemd:/\n0::/user.slice/a.scope", v2, vec!["/cg/user.slice/a.scope"]),
             ("0::/", "", vec![]),
         ] {
-            let parents: Vec<_> =
-                own_cgroups(membership, mounts).into_iter().map(|h| h.parent).collect();
-            assert_eq!(parents, expected.iter().map(PathBuf::from).collect::<Vec<_>>());
+            let parents =
+                parse_hierarchies(membership, mounts).into_iter().map(|found| found.parent);
+            assert_eq!(Vec::from_iter(parents), Vec::from_iter(expected.iter().map(Path::new)));
         }
     }
 }

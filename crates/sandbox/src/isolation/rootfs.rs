@@ -14,7 +14,7 @@ use rustix::mount::{
 };
 
 use super::cgroup;
-use crate::layout::{NodeId, Plan};
+use crate::layout::NodeId;
 use crate::{Layout, Privilege};
 
 /// The kubelet sets these for the whole machine unless they already read so.
@@ -42,13 +42,13 @@ const REBOOT_SCRIPT: &str = "#!/opt/bin/sh\nkill -KILL \"$FARSIDE_SUPERVISOR\"\n
 /// Builds the file system and makes it the root.
 pub(super) fn enter(layout: &Layout, node: NodeId) -> Result<()> {
     let name = &node.folder();
-    let plan = Plan::read(&layout.plan())?;
+    let config = layout.config()?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    let root = Root(layout.root().join(name).join("root"));
+    let root = RootFs(layout.root().join(name).join("root"));
     root.mount("tmpfs", "/", "mode=755")?;
     for folder in ["/usr", "/bin", "/sbin", "/lib", "/lib64"].map(Path::new) {
         if let Ok(target) = fs::read_link(folder) {
-            symlink(target, root.at(folder))?;
+            symlink(target, root.host_path(folder))?;
         } else if folder.exists() {
             root.bind_read_only(folder, folder)?;
         }
@@ -58,28 +58,26 @@ pub(super) fn enter(layout: &Layout, node: NodeId) -> Result<()> {
     root.bind(&layout.var_lib(name), "/var/lib")?;
     root.bind(&layout.logs(name), "/var/log")?;
     for folder in ["/run", "/tmp", "/etc"] {
-        fs::create_dir(root.at(folder))?;
+        fs::create_dir(root.host_path(folder))?;
     }
-    symlink("../run", root.at("/var/run"))?;
+    symlink("../run", root.host_path("/var/run"))?;
     let tools = Path::new(TOOLS);
     root.bind_read_only(&std::env::current_exe()?, &tools.join("farside"))?;
-    root.bind_read_only(
-        plan.programs.path(farside_artifacts::Program::Busybox)?,
-        &tools.join("busybox"),
-    )?;
+    let busybox = config.programs.path(farside_artifacts::Program::Busybox)?;
+    root.bind_read_only(busybox, &tools.join("busybox"))?;
     for tool in ["ip", "sh", "udhcpc"] {
-        symlink("busybox", root.at(tools.join(tool)))?;
+        symlink("busybox", root.host_path(tools.join(tool)))?;
     }
 
     root.write_etc(node)?;
-    farside_node::write_private(root.at("/etc/vpm/user_data"), fs::read(layout.user_data(node))?)?;
-    for (place, text) in
-        [("/etc/udhcpc/default.script".into(), DHCP_SCRIPT), (tools.join("reboot"), REBOOT_SCRIPT)]
-    {
-        let script = farside_node::write_private(root.at(place), text)?;
+    let user_data = fs::read(layout.user_data(node))?;
+    farside_node::write_private(root.host_path("/etc/vpm/user_data"), user_data)?;
+    let dhcp_script = "/etc/udhcpc/default.script".into();
+    for (path, text) in [(dhcp_script, DHCP_SCRIPT), (tools.join("reboot"), REBOOT_SCRIPT)] {
+        let script = farside_node::write_private(root.host_path(path), text)?;
         fs::set_permissions(script, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
     }
-    root.mount_kernel(plan.privilege == Some(Privilege::Root))?;
+    root.mount_kernel(config.privilege == Some(Privilege::Root))?;
 
     std::env::set_current_dir(&root.0)?;
     rustix::process::pivot_root(".", ".")?;
@@ -90,21 +88,22 @@ pub(super) fn enter(layout: &Layout, node: NodeId) -> Result<()> {
     Ok(())
 }
 
-struct Root(PathBuf);
+struct RootFs(PathBuf);
 
-impl Root {
-    fn at(&self, inside: impl AsRef<Path>) -> PathBuf {
+impl RootFs {
+    fn host_path(&self, inside: impl AsRef<Path>) -> PathBuf {
         self.0.join(inside.as_ref().strip_prefix("/").unwrap_or(inside.as_ref()))
     }
 
     fn mount(&self, kind: &str, inside: &str, options: &str) -> Result<()> {
-        fs::create_dir_all(self.at(inside))?;
-        mount(kind, self.at(inside), kind, MountFlags::empty(), CString::new(options)?.as_c_str())
+        let target = self.host_path(inside);
+        fs::create_dir_all(&target)?;
+        mount(kind, target, kind, MountFlags::empty(), CString::new(options)?.as_c_str())
             .with_context(|| format!("cannot mount {kind} on {inside}"))
     }
 
     fn bind(&self, source: &Path, inside: impl AsRef<Path>) -> Result<()> {
-        let target = self.at(inside);
+        let target = self.host_path(inside);
         if source.is_dir() {
             fs::create_dir_all(&target)?;
         } else if !target.exists() {
@@ -118,11 +117,11 @@ impl Root {
     fn bind_read_only(&self, source: &Path, inside: &Path) -> Result<()> {
         self.bind(source, inside)?;
         // A user namespace may not lift the restrictions that a mount came with.
-        let had = rustix::fs::statvfs(source)?.f_flag;
+        let existing = rustix::fs::statvfs(source)?.f_flag;
         let mut flags =
             MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV;
-        flags.set(MountFlags::NOEXEC, had.contains(StatVfsMountFlags::NOEXEC));
-        mount_remount(self.at(inside), flags, "")
+        flags.set(MountFlags::NOEXEC, existing.contains(StatVfsMountFlags::NOEXEC));
+        mount_remount(self.host_path(inside), flags, "")
             .with_context(|| format!("cannot protect {}", source.display()))
     }
 
@@ -137,10 +136,10 @@ impl Root {
             ("resolv.conf", String::new()),
             ("os-release", "PRETTY_NAME=\"Farside sandbox\"\nIMAGE_VERSION=1\n".into()),
         ] {
-            fs::write(self.at("/etc").join(file), content)?;
+            fs::write(self.host_path("/etc").join(file), content)?;
         }
         if let Ok(libraries) = fs::read("/etc/ld.so.cache") {
-            fs::write(self.at("/etc/ld.so.cache"), libraries)?;
+            fs::write(self.host_path("/etc/ld.so.cache"), libraries)?;
         }
         Ok(())
     }
@@ -150,7 +149,7 @@ impl Root {
         for device in ["null", "zero", "full", "random", "urandom", "tty"] {
             self.bind(&Path::new("/dev").join(device), format!("/dev/{device}"))?;
         }
-        symlink("/proc/self/fd", self.at("/dev/fd"))?;
+        symlink("/proc/self/fd", self.host_path("/dev/fd"))?;
         self.mount("tmpfs", "/dev/shm", "")?;
         self.mount("sysfs", "/sys", "")?;
         if !is_root {
@@ -158,12 +157,12 @@ impl Root {
         }
         self.bind(Path::new("/dev/kmsg"), "/dev/kmsg")?;
         for (index, (setting, value)) in KERNEL_SETTINGS.into_iter().enumerate() {
-            let stand_in = self.at(format!("/run/setting-{index}"));
-            fs::write(&stand_in, value)?;
-            self.bind(&stand_in, format!("/proc/sys/{setting}"))?;
+            let fake = self.host_path(format!("/run/setting-{index}"));
+            fs::write(&fake, value)?;
+            self.bind(&fake, format!("/proc/sys/{setting}"))?;
         }
         self.mount_cgroups()?;
-        Ok(mount_remount(self.at("/sys"), MountFlags::BIND | MountFlags::RDONLY, "")?)
+        Ok(mount_remount(self.host_path("/sys"), MountFlags::BIND | MountFlags::RDONLY, "")?)
     }
 
     /// Mounted anew in the site's cgroup namespace, each shows the site's cgroup as its root.
@@ -176,14 +175,14 @@ impl Root {
         self.mount("tmpfs", "/sys/fs/cgroup", "mode=755")?;
         for controllers in groups {
             let folder = controllers.trim_start_matches("name=");
-            let options = if folder == controllers {
-                controllers.into()
-            } else {
-                format!("none,{controllers}")
-            };
-            self.mount("cgroup", &format!("/sys/fs/cgroup/{folder}"), &options)?;
+            let none = if folder == controllers { "" } else { "none," };
+            self.mount(
+                "cgroup",
+                &format!("/sys/fs/cgroup/{folder}"),
+                &format!("{none}{controllers}"),
+            )?;
             for name in folder.split(',').filter(|name| *name != folder) {
-                symlink(folder, self.at(format!("/sys/fs/cgroup/{name}")))?;
+                symlink(folder, self.host_path(format!("/sys/fs/cgroup/{name}")))?;
             }
         }
         Ok(())

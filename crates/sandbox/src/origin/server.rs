@@ -1,6 +1,6 @@
 //! Serves the origin's folders: charts as files, and Git by the real `git upload-pack`.
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -16,41 +16,28 @@ use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::aws_lc_rs;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::{AUTHORITY, AUTHORIZATION, git};
-use crate::Layout;
-use crate::layout::Plan;
+use crate::layout::SandboxConfig;
 use crate::relay::relay;
 
-struct Served {
-    folder: PathBuf,
-    programs: Programs,
-}
-
-pub(crate) async fn serve(
-    layout: &Layout,
-    plan: &Plan,
-    plain: std::net::TcpListener,
-) -> Result<()> {
-    let served = Arc::new(Served { folder: layout.origin(), programs: plan.programs.clone() });
+pub(crate) async fn serve(config: &SandboxConfig, plain: std::net::TcpListener) -> Result<()> {
     plain.set_nonblocking(true)?;
-    let routes = axum::Router::new().fallback(answer).with_state(served);
+    let routes = axum::Router::new().fallback(handle_request).with_state(Arc::new(config.clone()));
     tokio::spawn(axum::serve(TcpListener::from_std(plain)?, routes).into_future());
 
-    let own = Authority::open(&layout.origin(), AUTHORITY)?.issue(
-        "origin",
-        Identity::user("origin"),
-        vec!["127.0.0.1".into()],
-    )?;
-    let (certificate, key) =
-        (CertificateDer::from_pem_file(own.certificate)?, PrivateKeyDer::from_pem_file(own.key)?);
-    let config = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+    let authority = Authority::open(&config.layout.origin(), AUTHORITY)?;
+    let issued = authority.issue("origin", Identity::user("origin"), vec!["127.0.0.1".into()])?;
+    let certificate = CertificateDer::from_pem_file(issued.certificate)?;
+    let key = PrivateKeyDer::from_pem_file(issued.key)?;
+    let tls_config = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(vec![certificate], key)?;
-    let tls = TlsAcceptor::from(Arc::new(config));
-    let ports = plan.ports()?;
+    let tls = TlsAcceptor::from(Arc::new(tls_config));
+    let ports = config.ports()?;
     let secure = TcpListener::bind(("127.0.0.1", ports.origin_tls())).await?;
     tokio::spawn(async move {
         relay(secure, vec![ports.origin()], None, |stream| tls.accept(stream)).await
@@ -58,8 +45,8 @@ pub(crate) async fn serve(
     Ok(())
 }
 
-async fn answer(
-    State(served): State<Arc<Served>>,
+async fn handle_request(
+    State(config): State<Arc<SandboxConfig>>,
     uri: Uri,
     headers: HeaderMap,
     body: Bytes,
@@ -69,46 +56,35 @@ async fn answer(
     else {
         return StatusCode::NOT_FOUND.into_response();
     };
-    let repository = served.folder.join(kind).join(name);
-    if let Ok(demanded) = std::fs::read(repository.join(AUTHORIZATION))
-        && headers.get(header::AUTHORIZATION).is_none_or(|given| given.as_bytes() != demanded)
+    let repository = config.layout.origin().join(kind).join(name);
+    if let Ok(required) = std::fs::read(repository.join(AUTHORIZATION))
+        && headers.get(header::AUTHORIZATION).is_none_or(|given| given.as_bytes() != required)
     {
         return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Basic")]).into_response();
     }
     let typed = |kind, body: Vec<u8>| {
-        ([(header::CONTENT_TYPE, format!("application/x-git-upload-pack-{kind}"))], body)
-            .into_response()
+        let content_type = format!("application/x-git-upload-pack-{kind}");
+        ([(header::CONTENT_TYPE, content_type)], body).into_response()
     };
-    let answer = match (kind, rest) {
-        ("charts", file) => {
-            std::fs::read(repository.join(file)).ok().map(IntoResponse::into_response)
-        }
-        (_, "info/refs") => (upload_pack(&served, repository, None).await.ok()).map(|refs| {
-            typed(
-                "advertisement",
-                [b"001e# service=git-upload-pack\n0000", refs.as_slice()].concat(),
-            )
+    let upload = |request| upload_pack(&config.programs, &repository, request);
+    let response = match (kind, rest) {
+        ("charts", file) => std::fs::read(repository.join(file)).ok().map(Vec::into_response),
+        (_, "info/refs") => upload(None).await.ok().map(|refs| {
+            typed("advertisement", [&b"001e# service=git-upload-pack\n0000"[..], &refs].concat())
         }),
-        (_, "git-upload-pack") => upload_pack(&served, repository, Some(body))
-            .await
-            .ok()
-            .map(|pack| typed("result", pack)),
+        (_, "git-upload-pack") => upload(Some(body)).await.ok().map(|pack| typed("result", pack)),
         _ => None,
     };
-    answer.unwrap_or_else(|| StatusCode::NOT_FOUND.into_response())
+    response.unwrap_or_else(|| StatusCode::NOT_FOUND.into_response())
 }
 
 /// With no request, the list of references.
-async fn upload_pack(
-    served: &Served,
-    repository: PathBuf,
-    request: Option<Bytes>,
-) -> Result<Vec<u8>> {
-    let mut command = tokio::process::Command::from(git(&served.programs, &repository)?);
+async fn upload_pack(programs: &Programs, repo: &Path, request: Option<Bytes>) -> Result<Vec<u8>> {
+    let mut command = tokio::process::Command::from(git(programs, repo)?);
     command
         .args(["upload-pack", "--stateless-rpc"])
         .args(request.is_none().then_some("--advertise-refs"));
-    let mut child = command.arg(repository).kill_on_drop(true).spawn()?;
+    let mut child = command.arg(repo).kill_on_drop(true).spawn()?;
     child.stdin.take().context("no pipe")?.write_all(&request.unwrap_or_default()).await?;
     let output = child.wait_with_output().await?;
     anyhow::ensure!(!output.stdout.is_empty(), "no such repository");

@@ -4,40 +4,43 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::gnmic::{ClusterSpec, ClusterTls};
-use farside_api::{Kind, Object, ObjectRef, fingerprint, kinds};
-use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_of, new_key};
+use farside_api::{Kind, Object, ObjectRef, Result, fingerprint, kinds, permanent, transient};
+use farside_cluster::{Cluster, SYSTEM_NAMESPACE, data_value, new_key};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 use time::{Duration, OffsetDateTime};
 use tokio::sync::OnceCell;
 
-use super::link::Tls;
-use super::owner::Owner;
-use crate::names::{CLUSTER_LABEL, Names, fitted};
+use super::connection::ClientTls;
+use super::owned::OwnedObjects;
+use crate::decode::{PodSpecView, data_text};
+use crate::names::{ClusterNames, to_dns_label};
 
 const LIFETIME: Duration = Duration::days(90);
 /// On a Secret that was made here: what it was made from, and in which third of its life.
 const ISSUED: &str = "farside.dev/issued";
 /// On a Secret of all pods' certificates: the uids of those that started with an older one.
-const STALE: &str = "farside.dev/stale-pods";
+const STALE_PODS: &str = "farside.dev/stale-pods";
 
-fn of_cert_manager(name: &str) -> Kind {
+fn cert_manager_kind(name: &str) -> Kind {
     Kind::new("cert-manager.io/v1", name)
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
+pub(super) enum TlsPurpose {
     Api,
     Tunnel,
     Client,
 }
 
-impl Purpose {
-    pub fn of(self, spec: &ClusterSpec) -> Option<&ClusterTls> {
+impl TlsPurpose {
+    pub fn tls(self, spec: &ClusterSpec) -> Option<&ClusterTls> {
         match self {
             Self::Api => spec.api.as_ref()?.tls.as_ref(),
             Self::Tunnel => spec.grpc_tunnel.as_ref()?.tls.as_ref(),
@@ -45,10 +48,9 @@ impl Purpose {
         }
     }
 
-    pub fn wanted(spec: &ClusterSpec) -> impl Iterator<Item = (Self, &ClusterTls)> {
-        [Self::Api, Self::Tunnel, Self::Client]
-            .into_iter()
-            .filter_map(|own| Some((own, own.of(spec)?)))
+    pub fn enabled(spec: &ClusterSpec) -> impl Iterator<Item = (Self, &ClusterTls)> {
+        let purposes = [Self::Api, Self::Tunnel, Self::Client].into_iter();
+        purposes.filter_map(|purpose| Some((purpose, purpose.tls(spec)?)))
     }
 
     fn suffix(self) -> &'static str {
@@ -56,25 +58,23 @@ impl Purpose {
     }
 
     /// One Secret gathers those of all pods, and each mounts only its own keys from it.
-    pub fn mounted_secret(self, names: &Names) -> String {
-        format!("{}{}{}", names.stem(), if self == Self::Client { '-' } else { '.' }, self.suffix())
+    pub fn mounted_secret(self, names: &ClusterNames) -> String {
+        let separator = if self == Self::Client { '-' } else { '.' };
+        format!("{}{separator}{}", names.base_name(), self.suffix())
     }
 
     /// A certificate's common name, and its hosts.
-    pub fn subject(self, names: &Names, pod: &str) -> (String, Vec<String>) {
-        let own = if self == Self::Client {
-            format!("{}.{}", names.cluster, names.namespace)
-        } else {
-            pod.into()
-        };
-        let of_pod =
-            (self != Self::Client).then(|| names.host_names(&format!("{pod}.{}", names.stem())));
-        let of_service =
-            (self == Self::Tunnel).then(|| names.host_names(&fitted(&names.part("grpc-tunnel"))));
-        (
-            own.clone(),
-            [own].into_iter().chain([of_pod, of_service].into_iter().flatten().flatten()).collect(),
-        )
+    pub fn subject(self, names: &ClusterNames, pod: &str) -> (String, Vec<String>) {
+        if self == Self::Client {
+            let name = format!("{}.{}", names.cluster, names.namespace);
+            return (name.clone(), vec![name]);
+        }
+        let mut hosts = vec![pod.to_owned()];
+        hosts.extend(names.host_names(&format!("{pod}.{}", names.base_name())));
+        if self == Self::Tunnel {
+            hosts.extend(names.host_names(&to_dns_label(&names.with_suffix("grpc-tunnel"))));
+        }
+        (pod.into(), hosts)
     }
 }
 
@@ -84,13 +84,6 @@ pub struct Identity {
     pub certificate: String,
     pub key: String,
     pub authority: String,
-}
-
-fn text(object: &Object, key: &str) -> Result<String, String> {
-    data_of(object, key)
-        .and_then(|own| String::from_utf8(own).ok())
-        .filter(|own| !own.is_empty())
-        .ok_or_else(|| format!("{} has no {key}", object.reference()))
 }
 
 fn params(name: &str, hosts: Vec<String>) -> Result<CertificateParams, rcgen::Error> {
@@ -109,258 +102,243 @@ impl Identity {
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         params.use_authority_key_identifier_extension = true;
         let key = new_key()?;
-        Ok(Self {
-            certificate: params.signed_by(&key, issuer)?.pem(),
-            key: key.serialize_pem(),
-            authority,
-        })
+        let certificate = params.signed_by(&key, issuer)?.pem();
+        Ok(Self { certificate, key: key.serialize_pem(), authority })
     }
 
-    fn secret(&self, name: &ObjectRef, metadata: Value) -> Value {
-        let [certificate, key, authority] =
-            [&self.certificate, &self.key, &self.authority].map(|own| BASE64_STANDARD.encode(own));
-        name.manifest(json!({"metadata": metadata, "type": "kubernetes.io/tls", "data": {"tls.crt": certificate, "tls.key": key, "ca.crt": authority}}))
+    fn secret(&self, metadata: ObjectMeta) -> Secret {
+        let data =
+            [("tls.crt", &self.certificate), ("tls.key", &self.key), ("ca.crt", &self.authority)];
+        let data = Some(data.map(|(key, pem)| (key.into(), ByteString(pem.clone().into()))).into());
+        Secret { metadata, type_: Some("kubernetes.io/tls".into()), data, ..Default::default() }
     }
 
     /// Made once for the cluster. Its CA signs nothing else, so that key is not kept.
-    async fn stored(api: &Cluster) -> anyhow::Result<Self> {
+    async fn load_or_create(api: &Cluster) -> anyhow::Result<Self> {
         let name = ObjectRef::new(kinds::SECRET, SYSTEM_NAMESPACE, "farside-telemetry");
         if let Some(found) = api.get(&name).await? {
-            let read = |key| text(&found, key).map_err(anyhow::Error::msg);
-            return Ok(Self {
-                certificate: read("tls.crt")?,
-                key: read("tls.key")?,
-                authority: read("ca.crt")?,
-            });
+            let [certificate, key, ca] =
+                ["tls.crt", "tls.key", "ca.crt"].map(|key| data_text(&found, key));
+            return Ok(Self { certificate: certificate?, key: key?, authority: ca? });
         }
-        let (key, mut authority) = (new_key()?, params("farside-telemetry-ca", Vec::new())?);
+        let key = new_key()?;
+        let mut authority = params("farside-telemetry-ca", Vec::new())?;
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         let pem = authority.self_signed(&key)?.pem();
-        let own = Self::issue(
-            params("farside-operator", Vec::new())?,
-            &Issuer::new(authority, key),
-            pem,
-        )?;
-        api.create(&Object::from_value(own.secret(&name, json!({})))?).await?;
-        Ok(own)
+        let issuer = Issuer::new(authority, key);
+        let identity = Self::issue(params("farside-operator", Vec::new())?, &issuer, pem)?;
+        api.create(&identity.secret(name.metadata())).await?;
+        Ok(identity)
     }
 }
 
 #[derive(Default)]
-pub(super) struct Certified {
-    pub is_wanted: bool,
-    pub tls: Option<Tls>,
+pub(super) struct CertificateState {
+    pub uses_tls: bool,
+    pub tls: Option<ClientTls>,
     pub stale_pods: BTreeSet<String>,
 }
 
-enum Signer {
+farside_api::views! {
+    struct IssuerSpecView { ca: CaIssuerView }
+    struct CaIssuerView { secret_name: Option<String> }
+}
+
+enum CertificateIssuer {
     CertManager(Arc<Object>),
     Secret(Arc<Object>),
 }
 
-impl Owner<'_> {
-    async fn signer(&self, tls: &ClusterTls) -> Result<Signer, String> {
+impl OwnedObjects<'_> {
+    async fn issuer(&self, tls: &ClusterTls) -> Result<CertificateIssuer> {
         let name = &tls.issuer_ref;
-        match self.get(&self.near(of_cert_manager("Issuer"), name)).await? {
-            Some(issuer) => Ok(Signer::CertManager(issuer)),
+        match self.get(&self.names.object_ref(cert_manager_kind("Issuer"), name)).await? {
+            Some(issuer) => Ok(CertificateIssuer::CertManager(issuer)),
             None if tls.use_csi_driver => {
-                Err(format!("useCSIDriver needs cert-manager, and its Issuer {name}"))
+                Err(permanent!("useCSIDriver needs cert-manager, and its Issuer {name}"))
             }
-            None => self.need(kinds::SECRET, name).await.map(Signer::Secret).map_err(|_| {
-                format!(
-                    "there is no Issuer {name}, and no Secret of that name with a CA; create one"
-                )
-            }),
+            None if let Ok(secret) = self.require(kinds::SECRET, name).await => {
+                Ok(CertificateIssuer::Secret(secret))
+            }
+            None => Err(permanent!(
+                "there is no Issuer {name}, and no Secret of that name with a CA; create one"
+            )),
         }
     }
 
     /// The watch may lag behind a write of our own, and a second one would restart a pod.
-    async fn unless(
+    async fn get_confirmed(
         &self,
         name: &ObjectRef,
-        is_right: impl Fn(&Object) -> bool,
-    ) -> Result<Result<Arc<Object>, Option<Object>>, String> {
-        if let Some(found) = self.get(name).await?.filter(|own| is_right(own)) {
-            return Ok(Ok(found));
+        is_current: impl Fn(&Object) -> bool,
+    ) -> Result<Option<Arc<Object>>> {
+        match self.get(name).await? {
+            Some(cached) if is_current(&cached) => Ok(Some(cached)),
+            _ => Ok(self.api.get(name).await?.map(Arc::new)),
         }
-        Ok(match self.api.get(name).await.map_err(|error| error.to_string())? {
-            Some(found) if is_right(&found) => Ok(found.into()),
-            other => Err(other),
-        })
     }
 
     /// Gives its Secret, once there is one.
     async fn certificate(
         &mut self,
-        signer: &Signer,
-        purpose: Purpose,
+        issuer: &CertificateIssuer,
+        purpose: TlsPurpose,
         pod: &str,
         name: &str,
-    ) -> Result<Option<Arc<Object>>, String> {
-        let ((common_name, hosts), secret) =
-            (purpose.subject(self.names, pod), self.near(kinds::SECRET, name));
-        let mut labels = json!({CLUSTER_LABEL: self.names.cluster});
-        if purpose != Purpose::Api {
-            labels["operator.gnmic.dev/cert-type"] =
-                purpose.suffix().trim_end_matches("-tls").into();
+    ) -> Result<Option<Arc<Object>>> {
+        let (common_name, hosts) = purpose.subject(self.names, pod);
+        let secret = self.names.object_ref(kinds::SECRET, name);
+        let mut labels = self.names.selector();
+        if purpose != TlsPurpose::Api {
+            let type_ = purpose.suffix().trim_end_matches("-tls");
+            labels.insert("operator.gnmic.dev/cert-type".into(), type_.into());
         }
-        let authority = match signer {
-            Signer::Secret(authority) => authority,
-            Signer::CertManager(issuer) => {
+        let authority = match issuer {
+            CertificateIssuer::Secret(authority) => authority,
+            CertificateIssuer::CertManager(issuer) => {
                 let usages =
                     &["server auth", "client auth", "digital signature", "key encipherment"]
-                        [usize::from(purpose == Purpose::Client)..];
+                        [usize::from(purpose == TlsPurpose::Client)..];
                 let mut spec = json!({"secretName": name, "secretTemplate": {"labels": labels}, "issuerRef": {"name": issuer.name(), "kind": "Issuer"}, "commonName": common_name, "dnsNames": hosts, "usages": usages});
-                if purpose != Purpose::Client {
+                if purpose != TlsPurpose::Client {
                     spec["secretTemplate"]["labels"]["operator.gnmic.dev/pod-name"] = pod.into();
                 }
-                self.put(
-                    self.near(of_cert_manager("Certificate"), name)
-                        .manifest(json!({"metadata": {"labels": labels}, "spec": spec})),
-                )
-                .await?;
-                return Ok(self.get(&secret).await?.filter(|own| text(own, "tls.crt").is_ok()));
+                let certificate = self.names.object_ref(cert_manager_kind("Certificate"), name);
+                let body = json!({"metadata": {"labels": labels}, "spec": spec});
+                self.apply(certificate.manifest(body)).await?;
+                let found = self.get(&secret).await?;
+                return Ok(found.filter(|secret| data_text(secret, "tls.crt").is_ok()));
             }
         };
-        let (pem, now) = (text(authority, "tls.crt")?, OffsetDateTime::now_utc());
+        let pem = data_text(authority, "tls.crt")?;
+        let now = OffsetDateTime::now_utc();
         let source = fingerprint(&json!([pem, hosts]));
-        let is_fresh = |own: &Object| {
-            let time = own
-                .annotation(ISSUED)
-                .and_then(|own| own.strip_prefix(&source)?.trim().parse::<i64>().ok());
-            time.is_some_and(|time| {
-                now.unix_timestamp().saturating_sub(time) < (LIFETIME * 2u8 / 3u8).whole_seconds()
-            })
+        let renew_after = (LIFETIME * 2u8 / 3u8).whole_seconds();
+        let is_fresh = |secret: &Object| {
+            let issued = secret.annotation(ISSUED).and_then(|text| text.strip_prefix(&source));
+            let issued = issued.and_then(|time| time.trim().parse().ok());
+            issued.is_some_and(|time| now.unix_timestamp().saturating_sub(time) < renew_after)
         };
-        if let Ok(found) = self.unless(&secret, is_fresh).await? {
-            return Ok(Some(found));
+        let found = self.get_confirmed(&secret, is_fresh).await?;
+        if found.as_deref().is_some_and(is_fresh) {
+            return Ok(found);
         }
-        let key = text(authority, "tls.key")?;
+        let key = data_text(authority, "tls.key")?;
         let issue = || {
             let mut params = params(&common_name, hosts)?;
-            (params.not_before, params.not_after) = (now - Duration::DAY, now + LIFETIME);
-            Identity::issue(
-                params,
-                &Issuer::from_ca_cert_pem(&pem, KeyPair::from_pem(&key)?)?,
-                pem.clone(),
-            )
+            params.not_before = now - Duration::DAY;
+            params.not_after = now + LIFETIME;
+            let issuer = Issuer::from_ca_cert_pem(&pem, KeyPair::from_pem(&key)?)?;
+            Identity::issue(params, &issuer, pem.clone())
         };
-        let own = issue().map_err(|error| {
-            format!("{} is no CA that can sign: {error}", authority.reference())
+        let identity = issue().map_err(|error| {
+            permanent!("{} is no CA that can sign: {error}", authority.object_ref())
         })?;
-        let manifest = own.secret(&secret, json!({"labels": labels, "annotations": {ISSUED: format!("{source} {}", now.unix_timestamp())}}));
-        self.put(manifest.clone()).await?;
-        Ok(Object::from_value(manifest).ok().map(Arc::new))
+        let annotations =
+            Some([(ISSUED.into(), format!("{source} {}", now.unix_timestamp()))].into());
+        let secret =
+            identity.secret(ObjectMeta { labels: Some(labels), annotations, ..secret.metadata() });
+        self.apply(&secret).await?;
+        Ok(Object::from_value(json!(secret)).ok().map(Arc::new))
     }
 
     /// Gives the uids of the pods whose certificate is no longer the one that they mounted.
-    async fn gather(
+    async fn merge_pod_secrets(
         &mut self,
-        purpose: Purpose,
-        data: Value,
+        purpose: TlsPurpose,
+        data: BTreeMap<String, ByteString>,
         pods: &BTreeMap<usize, Arc<Object>>,
-    ) -> Result<Vec<String>, String> {
-        let name = self.near(kinds::SECRET, &purpose.mounted_secret(self.names));
-        let listed = |own: &Object| {
-            own.annotation(STALE)
-                .unwrap_or_default()
-                .split(' ')
-                .map(String::from)
-                .collect::<Vec<_>>()
-        };
-        let before = match self.unless(&name, |own| own.body["data"] == data).await? {
-            Ok(found) => return Ok(listed(&found)),
-            Err(before) => before.unwrap_or_default(),
-        };
+    ) -> Result<Vec<String>> {
+        let name = self.names.object_ref(kinds::SECRET, &purpose.mounted_secret(self.names));
+        let data_of = |secret: &Object| secret.parse::<Secret>().ok()?.data;
+        let is_current = |secret: &Object| data_of(secret).as_ref() == Some(&data);
+        let before = self.get_confirmed(&name, is_current).await?.unwrap_or_default();
+        let listed = || before.annotation(STALE_PODS).unwrap_or_default().split(' ');
+        let old_data = data_of(&before).unwrap_or_default();
+        if old_data == data {
+            return Ok(listed().map(String::from).collect());
+        }
         let is_stale = |pod: &&Arc<Object>| {
             let key = format!("{}.crt", pod.name());
-            listed(&before).iter().any(|uid| uid == pod.uid())
-                || before.body["data"]
-                    .get(&key)
-                    .is_some_and(|old| data.get(&key).is_some_and(|new| new != old))
+            listed().any(|uid| uid == pod.uid())
+                || old_data.get(&key).zip(data.get(&key)).is_some_and(|(old, new)| old != new)
         };
-        let stale: Vec<_> =
-            pods.values().filter(is_stale).map(|pod| pod.uid().to_owned()).collect();
-        self.put(name.manifest(
-            json!({"metadata": {"annotations": {STALE: stale.join(" ")}}, "data": data}),
-        ))
-        .await?;
+        let stale = Vec::from_iter(pods.values().filter(is_stale).map(|pod| pod.uid().to_owned()));
+        let annotations = Some([(STALE_PODS.into(), stale.join(" "))].into());
+        let metadata = ObjectMeta { annotations, ..name.metadata() };
+        self.apply(Secret { metadata, data: Some(data), ..Default::default() }).await?;
         Ok(stale)
     }
 
-    /// Fails until each of `size` pods has all that it mounts. `certified` keeps what was ready by then.
-    pub async fn certify(
+    /// Fails until each of `size` pods has all that it mounts. `certificates` keeps what was ready by then.
+    pub async fn reconcile_certificates(
         &mut self,
         identity: &OnceCell<Identity>,
         size: usize,
         pods: &BTreeMap<usize, Arc<Object>>,
-        certified: &mut Certified,
-    ) -> Result<(), String> {
-        let (names, mut kept, mut awaited) = (self.names, Vec::new(), Vec::new());
-        for (purpose, tls) in Purpose::wanted(self.spec) {
-            let (signer, mut roots, mut data) =
-                (self.signer(tls).await?, BTreeSet::new(), json!({}));
-            certified.is_wanted = true;
+        certificates: &mut CertificateState,
+    ) -> Result<()> {
+        let names = self.names;
+        let mut kept = Vec::new();
+        let mut awaited = Vec::new();
+        for (purpose, tls) in TlsPurpose::enabled(self.spec) {
+            let issuer = self.issuer(tls).await?;
+            let mut roots = BTreeSet::new();
+            let mut data = BTreeMap::new();
+            certificates.uses_tls = true;
             if let Some(bundle) = tls.bundle() {
-                roots.insert(text(&*self.need(kinds::CONFIG_MAP, bundle).await?, "ca.crt")?);
+                roots
+                    .insert(data_text(&*self.require(kinds::CONFIG_MAP, bundle).await?, "ca.crt")?);
             }
-            let holders: Vec<_> = match purpose {
+            let subjects: Vec<_> = match purpose {
                 _ if tls.use_csi_driver => Vec::new(),
-                Purpose::Client => vec![names.stem()],
-                _ => (0..size).map(|at| names.part(at)).collect(),
+                TlsPurpose::Client => vec![names.base_name()],
+                _ => (0..size).map(|index| names.with_suffix(index)).collect(),
             };
-            for pod in &holders {
+            for pod in &subjects {
                 let name = format!("{pod}-{}", purpose.suffix());
-                match self.certificate(&signer, purpose, pod, &name).await? {
+                match self.certificate(&issuer, purpose, pod, &name).await? {
                     Some(secret) => {
-                        roots.extend(text(&secret, "ca.crt"));
-                        ["crt", "key"].iter().for_each(|part| {
-                            data[format!("{pod}.{part}")] =
-                                secret.body["data"][format!("tls.{part}")].clone()
-                        });
+                        roots.extend(data_text(&secret, "ca.crt"));
+                        for extension in ["crt", "key"] {
+                            let pem = data_value(&secret, &format!("tls.{extension}"));
+                            let key = format!("{pod}.{extension}");
+                            data.extend(pem.map(|pem| (key, ByteString(pem))));
+                        }
                     }
                     None => awaited.push(name.clone()),
                 }
                 kept.push(name);
             }
-            if purpose != Purpose::Client && !holders.is_empty() && awaited.is_empty() {
-                certified.stale_pods.extend(self.gather(purpose, data, pods).await?);
+            if purpose != TlsPurpose::Client && !subjects.is_empty() && awaited.is_empty() {
+                certificates.stale_pods.extend(self.merge_pod_secrets(purpose, data, pods).await?);
                 kept.push(purpose.mounted_secret(names));
             }
-            if purpose == Purpose::Api {
-                if let Signer::CertManager(issuer) = &signer
-                    && let Some(secret) = issuer.text("/spec/ca/secretName")
+            if purpose == TlsPurpose::Api {
+                if let CertificateIssuer::CertManager(issuer) = &issuer
+                    && let Some(name) = issuer.spec_view::<IssuerSpecView>().ca.secret_name
                 {
-                    roots.insert(text(&*self.need(kinds::SECRET, secret).await?, "tls.crt")?);
+                    let ca = self.require(kinds::SECRET, &name).await?;
+                    roots.insert(data_text(&ca, "tls.crt")?);
                 }
-                let own = identity
-                    .get_or_try_init(|| Identity::stored(self.api))
-                    .await
-                    .map_err(|error| format!("the operator's own certificate: {error}"))?;
-                self.put(
-                    self.near(kinds::CONFIG_MAP, &names.part("controller-ca"))
-                        .manifest(json!({"data": {"ca.crt": own.authority}})),
-                )
-                .await?;
-                certified.tls =
-                    Some(Tls { identity: format!("{}\n{}", own.certificate, own.key), roots });
+                let stored = identity.get_or_try_init(|| Identity::load_or_create(self.api)).await;
+                let Identity { certificate, key, authority } = stored
+                    .map_err(|error| transient!("the operator's own certificate: {error}"))?;
+                self.apply_config_map("controller-ca", "ca.crt", authority.clone()).await?;
+                certificates.tls =
+                    Some(ClientTls { identity: format!("{certificate}\n{key}"), roots });
             }
         }
         if !awaited.is_empty() {
-            return Err(format!(
-                "waiting for cert-manager to issue {}",
-                farside_api::some_of(&awaited, awaited.len())
-            ));
+            let awaited = farside_api::abbreviated_list(&awaited, awaited.len());
+            return Err(transient!("waiting for cert-manager to issue {awaited}"));
         }
         // A pod that is on its way out may still mount them.
-        if pods.values().all(|pod| {
-            pod.items("/spec/volumes")
-                .iter()
-                .filter_map(|own| own["secret"]["secretName"].as_str())
-                .all(|name| kept.iter().any(|own| own == name))
-        }) {
+        let volumes = pods.values().flat_map(|pod| pod.spec_view::<PodSpecView>().volumes);
+        if volumes.filter_map(|volume| volume.secret?.secret_name).all(|name| kept.contains(&name))
+        {
             self.prune(&kinds::SECRET, &kept).await?;
-            self.prune(&of_cert_manager("Certificate"), &kept).await?;
+            self.prune(&cert_manager_kind("Certificate"), &kept).await?;
         }
         Ok(())
     }

@@ -1,220 +1,201 @@
 //! The controller of a Cluster.
 
 mod certificates;
-mod link;
-mod owner;
+mod collector_state;
+mod connection;
+mod owned;
 mod pods;
 mod status;
+mod target_status;
 mod workload;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use farside_api::gnmic::{self, ClusterSpec, ClusterStatus};
-use farside_api::{Object, ObjectRef, is_label, kinds};
-use farside_cluster::{ClusterError, Live, Next, Observer, Reconciler, Subject};
+use farside_api::gnmic::{self, ClusterReason, ClusterSpec, ClusterStatus};
+use farside_api::{Object, ObjectRef, READY, kinds};
+use farside_cluster::{ClusterError, ClusterReader, ObjectHandle, Observer, Reconciler, Requeue};
+use k8s_openapi::api::apps::v1::StatefulSetSpec;
 use tokio::time::Instant;
 
-use self::certificates::Certified;
+use self::certificates::CertificateState;
 pub use self::certificates::Identity;
-use self::owner::Owner;
-use self::pods::Pods;
-use self::status::{Outcome, Recorder};
-pub(crate) use self::workload::{CLIENT_CA, CLIENT_TLS};
-use crate::Operator;
-use crate::handover::{Health, step};
-use crate::names::{CLUSTER_LABEL, Names};
+use self::owned::OwnedObjects;
+use self::pods::PodTracker;
+use self::status::ClusterObservation;
+use self::target_status::TargetStatusWriter;
+use crate::decode::{MAX_PODS, cluster_spec};
+use crate::handover::{PodHealth, PodState, assign_targets};
+use crate::names::{CLUSTER_LABEL, ClusterNames};
 use crate::plan::Plan;
+use crate::{Operator, set_condition};
 
 const FINALIZER: &str = "operator.gnmic.dev/cluster-finalizer";
-const ALL_PODS: &str = "app.kubernetes.io/name=gnmic";
-const MOST_PODS: usize = 1000;
-const RETRY: Duration = Duration::from_secs(10);
+const COLLECTOR_PODS: &str = "app.kubernetes.io/name=gnmic";
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// For certificates that fall due.
-const REVIEW: Duration = Duration::from_secs(3600);
+const RENEWAL_CHECK_INTERVAL: Duration = Duration::from_secs(3600);
 
-pub(crate) fn spec_of(cluster: &Object) -> Result<ClusterSpec, String> {
-    let spec: ClusterSpec = crate::plan::spec_of(cluster)?;
-    match spec.replicas.unwrap_or(1) {
-        // A StatefulSet puts 11 more characters after its name, in a label.
-        _ if !is_label(cluster.name()) || cluster.name().len() > 46 => {
-            Err("its name must have up to 46 lower-case letters, digits and dashes".into())
-        }
-        count if count < 1 || count as usize > MOST_PODS => {
-            Err(format!("spec.replicas must be from 1 to {MOST_PODS}"))
-        }
-        _ => Ok(spec),
-    }
-}
-
-pub(crate) struct Keeper {
+pub(crate) struct ClusterReconciler {
     operator: Arc<Operator>,
-    pods: Pods,
-    recorder: Recorder,
-    written: HashMap<ObjectRef, owner::Written>,
+    pods: PodTracker,
+    target_status: TargetStatusWriter,
+    written: HashMap<ObjectRef, owned::Written>,
     /// Kept for the pods that still use it after it is turned off, or its CA has gone.
-    tls: Option<Arc<link::Tls>>,
+    tls: Option<Arc<connection::ClientTls>>,
 }
 
-impl Keeper {
+impl ClusterReconciler {
     pub fn new(operator: Arc<Operator>) -> Self {
         Self {
             operator,
-            pods: Pods::default(),
-            recorder: Recorder::default(),
+            pods: PodTracker::default(),
+            target_status: TargetStatusWriter::default(),
             written: HashMap::new(),
             tls: None,
         }
     }
 
-    async fn keep(
+    async fn reconcile_spec(
         &mut self,
         cluster: &Object,
         spec: &ClusterSpec,
         observer: &Observer,
         status: &mut ClusterStatus,
     ) -> Result<Option<Instant>, ClusterError> {
-        let (operator, api) = (&*self.operator, self.operator.clusters.hub());
-        let names = Names::of(cluster, &operator.domain);
-        let mut objects = observer.list(api, &kinds::POD, names.namespace, ALL_PODS).await?;
-        objects.retain(|pod| pod.label(CLUSTER_LABEL) == Some(names.cluster));
-        let set = observer
-            .get(api, &ObjectRef::new(kinds::STATEFUL_SET, names.namespace, &names.stem()))
-            .await?;
+        let operator = &*self.operator;
+        let api = self.operator.clusters.hub();
+        let names = ClusterNames::new(cluster, &operator.domain);
+        let mut pods = observer.list(api, &kinds::POD, names.namespace, COLLECTOR_PODS).await?;
+        pods.retain(|pod| pod.label(CLUSTER_LABEL) == Some(names.cluster));
+        let set =
+            observer.get(api, &names.object_ref(kinds::STATEFUL_SET, &names.base_name())).await?;
         // Only the StatefulSet's own pods are given credentials.
-        let by_ordinal = |pod: Arc<Object>| {
-            Some((
-                names.ordinal(pod.name()).filter(|at| {
-                    *at < MOST_PODS && set.as_ref().is_some_and(|set| pod.is_owned_by(set))
-                })?,
-                pod,
-            ))
-        };
-        let objects: BTreeMap<_, _> = objects.into_iter().filter_map(by_ordinal).collect();
-        let (replicas, size) = (
-            spec.replicas(),
-            set.as_ref()
-                .and_then(|own| own.integer("/spec/replicas"))
-                .unwrap_or(0)
-                .min(MOST_PODS as i64) as usize,
-        );
+        pods.retain(|pod| set.as_ref().is_some_and(|set| pod.is_owned_by(set)));
+        let by_ordinal = |pod: Arc<Object>| Some((names.ordinal(pod.name())?, pod));
+        let mut pods: BTreeMap<_, _> = pods.into_iter().filter_map(by_ordinal).collect();
+        pods.retain(|ordinal, _| *ordinal < MAX_PODS);
+        let replicas = spec.replicas();
+        let size = set.as_ref().and_then(|set| set.spec::<StatefulSetSpec>().ok()?.replicas);
+        let size = (size.unwrap_or(0) as usize).min(MAX_PODS);
 
-        let mut owner =
-            Owner { api, observer, cluster, spec, names: &names, written: &mut self.written };
-        let mut certified = Certified::default();
-        let issued =
-            owner.certify(&operator.identity, replicas.max(size), &objects, &mut certified).await;
-        let is_stale = |pod: &Object| certified.stale_pods.contains(pod.uid());
-        if let Some(mut tls) = certified.tls {
+        let written = &mut self.written;
+        let mut owned = OwnedObjects { api, observer, cluster, spec, names: &names, written };
+        let mut certificates = CertificateState::default();
+        let identity = &operator.identity;
+        let issued = owned
+            .reconcile_certificates(identity, replicas.max(size), &pods, &mut certificates)
+            .await;
+        let is_stale = |pod: &Object| certificates.stale_pods.contains(pod.uid());
+        if let Some(mut tls) = certificates.tls {
             // A pod shows its old certificate until it has restarted.
-            let is_changing = issued.is_err() || objects.values().any(|pod| is_stale(pod));
-            tls.roots
-                .extend(self.tls.iter().filter(|_| is_changing).flat_map(|old| old.roots.clone()));
+            let is_changing = issued.is_err() || pods.values().any(|pod| is_stale(pod));
+            let old = self.tls.iter().filter(|_| is_changing);
+            tls.roots.extend(old.flat_map(|old| old.roots.clone()));
             self.tls = Some(tls.into());
         }
-        let plan = Plan::new(&Live::hub(&operator.clusters, observer), &names, spec).await?;
+        let plan =
+            Plan::new(&ClusterReader::hub(&operator.clusters, observer), &names, spec).await?;
         let targets = observer.list(api, &gnmic::TARGET, names.namespace, "").await?;
-        let claims = plan.claims(&names, &targets);
-        let (seats, sights) =
-            self.pods.look(observer, &names, spec, &objects, self.tls.as_ref(), &claims);
-        let step = step(&claims, &seats, replicas, spec.pod_capacity());
-        for (pod, order) in step.orders.iter().enumerate() {
-            self.pods.tell(pod, || plan.body(order.iter().map(|at| claims[*at].0)));
+        let planned = plan.planned_targets(&names, &targets);
+        let (pod_states, observed) =
+            self.pods.observe(observer, &names, spec, &pods, self.tls.as_ref(), &planned);
+        let assignment = assign_targets(&planned, &pod_states, replicas, spec.pod_capacity());
+        for (pod, indexes) in assignment.pod_targets.iter().enumerate() {
+            if let Some(connection) = self.pods.connections.get(&pod) {
+                connection
+                    .set_config(plan.pod_config(indexes.iter().map(|index| planned[*index].key)));
+            }
         }
 
         // A pod is taken away only once it has been emptied.
-        let in_use = seats
-            .iter()
-            .rposition(|seat| seat.health != Health::Lost && !seat.holds.is_empty())
-            .map_or(0, |last| last + 1);
+        let is_in_use =
+            |state: &PodState| state.health != PodHealth::Lost && !state.targets.is_empty();
+        let in_use = pod_states.iter().rposition(is_in_use).map_or(0, |last| last + 1);
         let size = replicas.max(in_use.min(size));
-        let mut troubles = owner.keep_services(&plan).await;
+        let mut errors = owned.reconcile_services(&plan).await;
         if issued.is_ok() {
-            troubles.extend(owner.keep_pods(set.as_deref(), size).await.err());
+            errors.extend(owned.reconcile_workload(set.as_deref(), size).await.err());
             // One whose CA has gone cannot be asked how it is.
-            let is_well = |at: usize| {
-                seats[at].health == Health::Up
-                    || (sights[at].is_ready && objects.get(&at).is_some_and(|pod| is_stale(pod)))
+            let is_healthy = |index: usize| {
+                pod_states[index].health == PodHealth::Up
+                    || (observed[index].is_ready
+                        && pods.get(&index).is_some_and(|pod| is_stale(pod)))
             };
-            let is_calm = size == replicas && (0..seats.len()).all(is_well);
-            if let Some(pod) = objects.values().find(|pod| is_calm && is_stale(pod)) {
-                tracing::info!(pod = %pod.reference(), "restarting it, for its new certificate");
-                api.delete(&pod.reference()).await?;
+            let can_restart = size == replicas && (0..pod_states.len()).all(is_healthy);
+            if let Some(pod) = pods.values().find(|pod| can_restart && is_stale(pod)) {
+                tracing::info!(pod = %pod.object_ref(), "restarting it, for its new certificate");
+                api.delete(&pod.object_ref()).await?;
             }
         }
 
-        let certificates = issued.map(|()| certified.is_wanted);
-        let again = if !troubles.is_empty() || certificates.is_err() {
-            Some(RETRY)
+        let has_failed = !errors.is_empty() || issued.is_err();
+        let requeue_after = if has_failed {
+            Some(RETRY_INTERVAL)
         } else {
-            (certificates == Ok(true)).then_some(REVIEW)
+            certificates.uses_tls.then_some(RENEWAL_CHECK_INTERVAL)
         };
-        let outcome = Outcome {
+        let observation = ClusterObservation {
             names: &names,
             spec,
             plan: &plan,
-            claims: &claims,
-            step: &step,
-            sights: &sights,
-            certificates,
-            troubles,
+            targets: &planned,
+            assignment: &assignment,
+            observed: &observed,
+            uses_tls: certificates.uses_tls,
+            certificate_error: issued.err().map(|error| error.to_string()),
+            errors,
         };
-        outcome.describe(status, cluster.generation());
-        if let Some(reports) = outcome.pipelines() {
-            operator.reports.publish(cluster.reference(), reports);
+        observation.update_status(status, cluster);
+        if let Some(reports) = observation.pipeline_reports() {
+            operator.reports.publish(cluster.object_ref(), reports);
         }
-        let is_done =
-            self.recorder.record(api, observer, &names, &targets, outcome.targets()).await?;
-        let again = if is_done { again } else { Some(Duration::from_secs(1)) };
-        Ok(again.map(|pause| Instant::now() + pause).into_iter().chain(self.pods.due()).min())
+        let states = observation.target_states();
+        let is_done = self.target_status.write(api, observer, &names, &targets, states).await?;
+        let requeue_after = if is_done { requeue_after } else { Some(Duration::from_secs(1)) };
+        let requeue_at = requeue_after.map(|delay| Instant::now() + delay);
+        Ok(requeue_at.into_iter().chain(self.pods.due).min())
     }
 }
 
-impl Reconciler for Keeper {
-    async fn pass(
+impl Reconciler for ClusterReconciler {
+    async fn reconcile(
         &mut self,
-        subject: &mut Subject,
+        handle: &mut ObjectHandle,
         observer: &Observer,
-    ) -> Result<Next, ClusterError> {
-        let (cluster, operator) = (subject.object().clone(), self.operator.clone());
-        let names = Names::of(&cluster, &operator.domain);
+    ) -> Result<Requeue, ClusterError> {
+        let cluster = handle.object().clone();
+        let operator = self.operator.clone();
+        let names = ClusterNames::new(&cluster, &operator.domain);
         // Kubernetes deletes what it owns. Only its entries in Targets are left to remove.
         if cluster.is_deleting() {
-            self.pods = Pods::default();
-            let targets =
-                observer.list(operator.clusters.hub(), &gnmic::TARGET, names.namespace, "").await?;
-            if !self
-                .recorder
-                .record(operator.clusters.hub(), observer, &names, &targets, BTreeMap::new())
-                .await?
-            {
-                return Ok(Next::At(Instant::now() + Duration::from_secs(1)));
+            self.pods = PodTracker::default();
+            let api = operator.clusters.hub();
+            let targets = observer.list(api, &gnmic::TARGET, names.namespace, "").await?;
+            if !self.target_status.write(api, observer, &names, &targets, BTreeMap::new()).await? {
+                return Ok(Requeue::At(Instant::now() + Duration::from_secs(1)));
             }
-            return subject.set_finalizer(FINALIZER, false).await.map(|()| Next::OnChange);
+            return handle.set_finalizer(FINALIZER, false).await.map(|()| Requeue::OnChange);
         }
-        subject.set_finalizer(FINALIZER, true).await?;
-        let mut status = cluster.status().unwrap_or_else(|_| ClusterStatus::default());
+        handle.set_finalizer(FINALIZER, true).await?;
+        let mut status: ClusterStatus = cluster.status().unwrap_or_default();
         status.selector = format!("{CLUSTER_LABEL}={}", names.cluster);
-        let due = match spec_of(&cluster) {
-            Ok(spec) => self.keep(&cluster, &spec, observer, &mut status).await?,
-            Err(why) => {
-                status::set(
-                    &mut status,
-                    cluster.generation(),
-                    farside_api::READY,
-                    false,
-                    "ClusterInvalid",
-                    why,
-                );
+        let due = match cluster_spec(&cluster) {
+            Ok(spec) => self.reconcile_spec(&cluster, &spec, observer, &mut status).await?,
+            Err(error) => {
+                let reason = ClusterReason::ClusterInvalid;
+                let conditions = &mut status.conditions;
+                set_condition(conditions, &cluster, READY, false, reason, error.message());
                 None
             }
         };
-        subject.write_status(&status).await?;
-        Ok(due.map_or(Next::OnChange, Next::At))
+        handle.write_status(&status).await?;
+        Ok(due.map_or(Requeue::OnChange, Requeue::At))
     }
 
-    fn gone(&mut self, cluster: &Object) {
-        self.operator.reports.publish(cluster.reference(), BTreeMap::new());
+    fn on_deleted(&mut self, cluster: &Object) {
+        self.operator.reports.publish(cluster.object_ref(), BTreeMap::new());
     }
 }

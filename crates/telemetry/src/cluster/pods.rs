@@ -1,4 +1,4 @@
-//! A Cluster's pods: a link to each, and how long each has been down.
+//! A Cluster's pods: a connection to each, and how long each has been down.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -6,33 +6,34 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::gnmic::ClusterSpec;
-use farside_api::gnmic::rest::Config;
-use farside_api::{Object, READY};
+use farside_api::{Object, READY, Result, transient};
 use farside_cluster::Observer;
 use tokio::time::Instant;
 
-use super::link::{Address, Contact, Knowledge, Link, Tls};
-use super::workload::{API_TLS, CONFIG_DIGEST};
-use crate::handover::{Health, Seat};
-use crate::names::Names;
+use super::collector_state::{CollectorState, Connectivity};
+use super::connection::{Address, ClientTls, PodConnection};
+use super::workload::CONFIG_DIGEST;
+use crate::decode::{PodSpecView, PodStatusView};
+use crate::handover::{PlannedTarget, PodHealth, PodState};
+use crate::names::{API_TLS_DIR, ClusterNames};
 
 /// Long enough for a pod to be made again on its node.
-const GRACE: Duration = Duration::from_secs(20);
+const GRACE_PERIOD: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
-pub(super) struct Pods {
-    links: BTreeMap<usize, Link>,
+pub(super) struct PodTracker {
+    pub connections: BTreeMap<usize, PodConnection>,
     down_since: BTreeMap<usize, Instant>,
     /// When the next grace period ends.
-    due: Option<Instant>,
+    pub due: Option<Instant>,
 }
 
 /// One pod, for statuses.
-pub(super) struct Sight {
+pub(super) struct ObservedPod {
     pub name: String,
-    pub known: Knowledge,
+    pub collector: CollectorState,
     /// Why nothing is known to be collected by it.
-    pub trouble: Option<String>,
+    pub error: Option<String>,
     pub is_ready: bool,
 }
 
@@ -41,113 +42,84 @@ fn address(
     pod: &Object,
     host: String,
     spec: &ClusterSpec,
-    tls: Option<&Arc<Tls>>,
-) -> Result<Address, String> {
-    let port = pod
-        .items("/spec/containers/0/ports")
-        .iter()
-        .find(|own| own["name"] == "rest")
-        .and_then(|own| own["containerPort"].as_i64());
-    let ip = pod.text("/status/podIP").and_then(|own| own.parse().ok()).ok_or("it is starting")?;
-    let is_mounted = |own: &serde_json::Value| {
-        own["mountPath"].as_str().is_some_and(|path| path.starts_with(API_TLS))
-    };
-    let has_tls = pod.items("/spec/containers/0/volumeMounts").iter().any(is_mounted);
-    let tls =
-        has_tls.then(|| tls.cloned().ok_or("its certificate cannot be checked yet")).transpose()?;
-    Ok(Address {
-        uid: pod.uid().into(),
-        socket: SocketAddr::new(ip, port.unwrap_or(spec.rest_port().into()) as u16),
-        host,
-        tls,
-    })
+    tls: Option<&Arc<ClientTls>>,
+) -> Result<Address> {
+    let status: PodStatusView = pod.status_view();
+    let ip = status.pod_ip.parse().map_err(|_| transient!("it is starting"))?;
+    let container =
+        pod.spec_view::<PodSpecView>().containers.into_iter().next().unwrap_or_default();
+    let port = container.ports.iter().find(|port| port.name.as_deref() == Some("rest"));
+    let port = port.map_or(spec.rest_port(), |port| port.container_port);
+    let has_tls =
+        container.volume_mounts.iter().any(|mount| mount.mount_path.starts_with(API_TLS_DIR));
+    if has_tls && tls.is_none() {
+        return Err(transient!("its certificate cannot be checked yet"));
+    }
+    let tls = tls.filter(|_| has_tls).cloned();
+    Ok(Address { uid: pod.uid().into(), socket: SocketAddr::new(ip, port as u16), host, tls })
 }
 
-impl Pods {
-    /// Every pod that is, or is to be. Until one has said what it holds, it holds what `claims` give it.
-    pub fn look(
+impl PodTracker {
+    /// Every pod that is, or is to be. Until one has said what it holds, it holds what its Targets' statuses name.
+    pub fn observe(
         &mut self,
         observer: &Observer,
-        names: &Names,
+        names: &ClusterNames,
         spec: &ClusterSpec,
         pods: &BTreeMap<usize, Arc<Object>>,
-        tls: Option<&Arc<Tls>>,
-        claims: &[(&str, Option<usize>)],
-    ) -> (Vec<Seat>, Vec<Sight>) {
-        let (count, now) = (
-            pods.keys().next_back().map_or(0, |last| last + 1).max(spec.replicas()),
-            Instant::now(),
-        );
-        let mut links = std::mem::take(&mut self.links);
-        self.down_since.retain(|at, _| *at < count);
+        tls: Option<&Arc<ClientTls>>,
+        targets: &[PlannedTarget],
+    ) -> (Vec<PodState>, Vec<ObservedPod>) {
+        let count = pods.keys().next_back().map_or(0, |last| last + 1).max(spec.replicas());
+        let now = Instant::now();
+        let mut connections = std::mem::take(&mut self.connections);
+        self.down_since.retain(|ordinal, _| *ordinal < count);
         self.due = None;
-        let look = |at: usize| {
-            let (pod, [.., host]) = (pods.get(&at), names.pod_hosts(at));
-            let known = pod
-                .ok_or("it does not exist yet".into())
-                .and_then(|pod| address(pod, host, spec, tls))
-                .map(|address| {
-                    let link = links
-                        .remove(&at)
-                        .filter(|own| own.address == address)
-                        .unwrap_or_else(|| Link::new(address));
-                    self.links.entry(at).or_insert(link).look(observer)
-                });
-            let ailment = |otherwise| {
-                pod.and_then(|own| farside_diagnose::pod_trouble(own))
-                    .map_or(otherwise, |own| own.summary())
-            };
-            let trouble = match &known {
-                Err(why) => Some(ailment(why.clone())),
-                Ok(Knowledge { contact: Contact::Lost(why), .. }) => {
-                    Some(ailment(format!("it does not answer: {why}")))
+        let observe = |ordinal: usize| {
+            let pod = pods.get(&ordinal);
+            let [.., host] = names.pod_hosts(ordinal);
+            let existing = pod.ok_or(transient!("it does not exist yet"));
+            let collector = existing.and_then(|pod| address(pod, host, spec, tls)).map(|address| {
+                let connection =
+                    connections.remove(&ordinal).filter(|connection| connection.address == address);
+                let connection = connection.unwrap_or_else(|| PodConnection::new(address));
+                self.connections.entry(ordinal).or_insert(connection).observe(observer)
+            });
+            let diagnosis = || Some(farside_diagnose::pod_failure(pod?)?.summary());
+            let error = match &collector {
+                Err(error) => diagnosis().or(Some(error.to_string())),
+                Ok(CollectorState { connectivity: Connectivity::Lost(cause), .. }) => {
+                    diagnosis().or(Some(format!("it does not answer: {cause}")))
                 }
-                Ok(Knowledge { refusal, .. }) => {
-                    refusal.as_ref().map(|why| format!("it refuses its configuration: {why}"))
+                Ok(CollectorState { apply_error: Some(cause), .. }) => {
+                    Some(format!("it refuses its configuration: {cause}"))
                 }
+                Ok(_) => None,
             };
-            let known = known.unwrap_or_default();
+            let collector = collector.unwrap_or_default();
             let is_ready =
-                pod.is_some_and(|own| own.conditions().is_true(READY) && !own.is_deleting());
-            let health = if is_ready && known.contact == Contact::Made && trouble.is_none() {
-                self.down_since.remove(&at);
-                Health::Up
-            } else if is_ready
-                && tls.is_some()
-                && pod.is_some_and(|own| own.annotation(CONFIG_DIGEST).is_none())
-            {
+                pod.is_some_and(|pod| pod.conditions().is_true(READY) && !pod.is_deleting());
+            let is_connected = collector.connectivity == Connectivity::Connected;
+            let is_adopted = pod.is_some_and(|pod| pod.annotation(CONFIG_DIGEST).is_none());
+            let health = if is_ready && is_connected && error.is_none() {
+                self.down_since.remove(&ordinal);
+                PodHealth::Up
+            } else if is_ready && is_adopted && tls.is_some() {
                 // It trusts only gNMIc's operator, and goes on collecting until its turn to restart.
-                Health::Down
+                PodHealth::Down
             } else {
-                let end = Some(*self.down_since.entry(at).or_insert(now) + GRACE)
-                    .filter(|end| *end > now);
-                self.due = self.due.into_iter().chain(end).min();
-                if end.is_some() { Health::Down } else { Health::Lost }
+                let end = *self.down_since.entry(ordinal).or_insert(now) + GRACE_PERIOD;
+                self.due = self.due.into_iter().chain((end > now).then_some(end)).min();
+                if end > now { PodHealth::Down } else { PodHealth::Lost }
             };
-            let presumed = || {
-                claims
-                    .iter()
-                    .filter(|own| own.1 == Some(at) && self.links.contains_key(&at))
-                    .map(|own| own.0.to_owned())
-                    .collect()
+            let recorded = || {
+                let has_address = self.connections.contains_key(&ordinal);
+                let here = targets.iter().filter(|target| target.recorded_pod == Some(ordinal));
+                here.filter(|_| has_address).map(|target| target.key.to_owned()).collect()
             };
-            (
-                Seat { health, holds: known.holds().unwrap_or_else(presumed) },
-                Sight { name: names.part(at), known, trouble, is_ready },
-            )
+            let state = PodState { health, targets: collector.targets().unwrap_or_else(recorded) };
+            (state, ObservedPod { name: names.with_suffix(ordinal), collector, error, is_ready })
         };
-        (0..count).map(look).unzip()
-    }
-
-    pub fn tell(&self, pod: usize, config: impl FnOnce() -> Config) {
-        self.links
-            .get(&pod)
-            .into_iter()
-            .zip([config])
-            .for_each(|(link, config)| link.tell(config()));
-    }
-
-    pub fn due(&self) -> Option<Instant> {
-        self.due
+        (0..count).map(observe).unzip()
     }
 }

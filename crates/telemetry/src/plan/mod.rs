@@ -2,33 +2,34 @@
 //! and takes with it only what uses it.
 
 mod entries;
+mod index;
 mod outputs;
-mod shelf;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use farside_api::gnmic::rest::{Config, Entries, PROCESSORS_KEY, TargetConfig, mask};
-use farside_api::gnmic::{self, *};
-use farside_api::{LabelSelector, Object};
-use farside_cluster::{ClusterError, Objects};
+use farside_api::gnmic::rest::{Config, Entries, PROCESSORS_KEY, TargetConfig, mask_secrets};
+use farside_api::gnmic::*;
+use farside_api::{LabelSelector, Object, Result};
+use farside_cluster::{ClusterError, ObjectReader};
+use k8s_openapi::api::core::v1::Service;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use self::outputs::Exporter;
-use self::shelf::Shelf;
-pub(crate) use self::shelf::spec_of;
-use crate::handover::{Seat, step};
-use crate::names::Names;
+use self::index::ResourceIndex;
+use self::outputs::PrometheusOutput;
+use crate::decode::{PipelineSpecView, TargetStatusView, cluster_spec, strict_spec};
+use crate::handover::{PlannedTarget, PodState, assign_targets};
+use crate::names::ClusterNames;
 
 /// No Processor can have this name.
-const LABELS: &str = "_labels";
+const LABELS_PROCESSOR: &str = "_labels";
 
 /// What became of one Pipeline.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Resolved {
+pub(crate) struct ResolvedPipeline {
     pub uid: String,
     pub generation: i64,
     /// With only its counts.
@@ -43,90 +44,90 @@ pub(crate) struct Plan {
     /// What every pod gets.
     pub shared: Config,
     pub targets: Entries,
-    pub pipelines: BTreeMap<String, Resolved>,
-    pub services: Vec<Value>,
+    pub pipelines: BTreeMap<String, ResolvedPipeline>,
+    pub services: Vec<Service>,
+    /// The keys of each target's subscriptions.
+    subscriptions: BTreeMap<String, Vec<String>>,
 }
 
 struct Planner<'a, O> {
     objects: &'a O,
-    names: &'a Names<'a>,
+    names: &'a ClusterNames<'a>,
     cluster: &'a ClusterSpec,
-    shelf: Shelf,
+    index: ResourceIndex,
     /// By name, with their credentials.
-    profiles: BTreeMap<String, Result<TargetConfig, String>>,
+    profiles: BTreeMap<String, Result<TargetConfig>>,
     targets: BTreeMap<String, TargetConfig>,
     policies: BTreeMap<String, (TunnelMatch, TargetConfig)>,
-    exporters: BTreeMap<String, Exporter>,
+    prometheus_outputs: BTreeMap<String, PrometheusOutput>,
     /// Those that outputs have asked for.
     ports: BTreeMap<i32, String>,
     plan: Plan,
 }
 
 /// One Pipeline, as it is read.
-struct Draft<'a> {
+struct PipelineScope<'a> {
     name: &'a str,
     /// What its entries' keys start with.
-    stem: String,
+    prefix: String,
     problems: Vec<String>,
 }
 
-impl Draft<'_> {
+impl PipelineScope<'_> {
     fn key(&self, name: &str) -> String {
-        format!("{}/{name}", self.stem)
+        format!("{}/{name}", self.prefix)
     }
 
-    fn keep<T>(&mut self, object: &Object, read: Result<T, String>) -> Option<T> {
-        read.map_err(|why| self.problems.push(format!("{}/{}: {why}", object.kind, object.name())))
-            .ok()
+    fn or_report<T>(&mut self, object: &Object, result: Result<T>) -> Option<T> {
+        let name = format_args!("{}/{}", object.kind, object.name());
+        result.map_err(|error| self.problems.push(format!("{name}: {error}"))).ok()
     }
 }
 
 impl Plan {
     pub async fn new(
-        objects: &impl Objects,
-        names: &Names<'_>,
+        objects: &impl ObjectReader,
+        names: &ClusterNames<'_>,
         cluster: &ClusterSpec,
     ) -> Result<Self, ClusterError> {
-        let shelf = Shelf::read(objects, names.namespace).await?;
-        let is_own = |own: &&Arc<Object>| {
-            own.text("/spec/clusterRef") == Some(names.cluster)
-                && own.at("/spec/enabled").is_some_and(|own| *own != false)
+        let index = ResourceIndex::read(objects, names.namespace).await?;
+        let is_enabled_here = |pipeline: &&Arc<Object>| {
+            let spec: PipelineSpecView = pipeline.spec_view();
+            spec.cluster_ref == names.cluster && spec.is_enabled()
         };
-        let pipelines: Vec<_> = shelf.all(&PIPELINE).filter(is_own).cloned().collect();
+        let pipelines: Vec<_> = index.all(&PIPELINE).filter(is_enabled_here).cloned().collect();
         let mut planner = Planner {
             objects,
             names,
             cluster,
-            shelf,
+            index,
             profiles: BTreeMap::new(),
             targets: BTreeMap::new(),
             policies: BTreeMap::new(),
-            exporters: BTreeMap::new(),
+            prometheus_outputs: BTreeMap::new(),
             ports: BTreeMap::new(),
             plan: Self::default(),
         };
         for pipeline in pipelines {
-            let mut draft = Draft {
-                name: pipeline.name(),
-                stem: names.key(pipeline.name()),
-                problems: Vec::new(),
-            };
-            let mut resolved = Resolved {
-                uid: pipeline.uid().into(),
-                generation: pipeline.generation(),
-                ..Resolved::default()
-            };
-            if let Some(spec) = draft.keep(&pipeline, spec_of(&pipeline)) {
-                planner.add(&mut draft, &spec, &mut resolved).await?;
+            let name = pipeline.name();
+            let mut scope = PipelineScope { name, prefix: names.key(name), problems: Vec::new() };
+            let uid = pipeline.uid().into();
+            let generation = pipeline.generation();
+            let mut resolved = ResolvedPipeline { uid, generation, ..Default::default() };
+            if let Some(spec) = scope.or_report(&pipeline, strict_spec(&pipeline)) {
+                planner.add_pipeline(&mut scope, &spec, &mut resolved).await?;
             }
             let mut seen = BTreeSet::new();
-            resolved.problems =
-                draft.problems.into_iter().filter(|own| seen.insert(own.clone())).collect();
-            planner.plan.pipelines.insert(pipeline.name().into(), resolved);
+            scope.problems.retain(|problem| seen.insert(problem.clone()));
+            resolved.problems = scope.problems;
+            planner.plan.pipelines.insert(name.into(), resolved);
         }
-        planner.expose();
+        planner.expose_prometheus_outputs();
         let Planner { mut plan, targets, policies, .. } = planner;
-        plan.targets = targets.into_iter().map(|(key, own)| (key, json!(own))).collect();
+        for (key, target) in targets {
+            plan.targets.insert(key.clone(), json!(target));
+            plan.subscriptions.insert(key, target.subscriptions);
+        }
         let policy = |(key, (TunnelMatch { type_, id }, config))| {
             (key, json!({"type": type_, "id": id, "config": config}))
         };
@@ -135,177 +136,162 @@ impl Plan {
     }
 
     /// Each target, with the pod that its status names.
-    pub fn claims(&self, names: &Names, objects: &[Arc<Object>]) -> Vec<(&str, Option<usize>)> {
-        let recorded = |own: &Arc<Object>| {
-            Some((
-                names.key(own.name()),
-                names
-                    .ordinal(own.body["status"]["clusterStates"][names.cluster]["pod"].as_str()?)?,
-            ))
+    pub fn planned_targets(
+        &self,
+        names: &ClusterNames,
+        objects: &[Arc<Object>],
+    ) -> Vec<PlannedTarget<'_>> {
+        let recorded = |target: &Arc<Object>| {
+            let mut states = target.status_view::<TargetStatusView>().cluster_states;
+            Some((names.key(target.name()), names.ordinal(&states.remove(names.cluster)??.pod)?))
         };
         let recorded: BTreeMap<_, _> = objects.iter().filter_map(recorded).collect();
-        self.targets.keys().map(|key| (key.as_str(), recorded.get(key).copied())).collect()
+        let keys = self.targets.keys();
+        keys.map(|key| PlannedTarget { key, recorded_pod: recorded.get(key).copied() }).collect()
     }
 
-    pub fn body<'a>(&self, keys: impl Iterator<Item = &'a str>) -> Config {
-        Config {
-            targets: keys.map(|key| (key.into(), self.targets[key].clone())).collect(),
-            ..self.shared.clone()
-        }
+    /// Whether a target has a subscription of the Pipeline whose keys start with `prefix`.
+    pub fn is_subscribed(&self, target: &str, prefix: &str) -> bool {
+        self.subscriptions.get(target).into_iter().flatten().any(|key| key.starts_with(prefix))
+    }
+
+    /// The configuration of a pod that collects the targets with these keys.
+    pub fn pod_config<'a>(&self, keys: impl Iterator<Item = &'a str>) -> Config {
+        let targets = keys.map(|key| (key.into(), self.targets[key].clone())).collect();
+        Config { targets, ..self.shared.clone() }
     }
 }
 
-impl<O: Objects> Planner<'_, O> {
+impl<O: ObjectReader> Planner<'_, O> {
     /// Their keys in order, and their entries. With one missing there are none, as events would be
     /// written that it should have changed or dropped.
     fn processors(
         &self,
-        draft: &mut Draft,
+        scope: &mut PipelineScope,
         refs: &[String],
         selectors: &[LabelSelector],
     ) -> Option<(Vec<String>, Entries)> {
-        let (before, mut all) = (draft.problems.len(), Entries::new());
-        for own in self.shelf.pick(&PROCESSOR, refs, selectors, &mut draft.problems) {
-            let entry = spec_of(&own).and_then(|spec: ProcessorSpec| {
-                Ok(json!({spec.type_: entries::keys_of(&spec.config)?}))
+        let before = scope.problems.len();
+        let mut by_key = Entries::new();
+        for processor in self.index.select(&PROCESSOR, refs, selectors, &mut scope.problems) {
+            let entry = strict_spec(&processor).and_then(|spec: ProcessorSpec| {
+                Ok(json!({spec.type_: entries::config_map(&spec.config)?}))
             });
-            all.extend(draft.keep(&own, entry).map(|entry| (draft.key(own.name()), entry)));
+            let key = scope.key(processor.name());
+            by_key.extend(scope.or_report(&processor, entry).map(|entry| (key, entry)));
         }
-        let mut keys: Vec<_> = refs.iter().map(|name| draft.key(name)).collect();
-        keys.extend(all.keys().filter(|key| !keys.contains(key)).cloned().collect::<Vec<_>>());
-        (draft.problems.len() == before).then_some((keys, all))
+        let mut keys: Vec<_> = refs.iter().map(|name| scope.key(name)).collect();
+        keys.extend(by_key.keys().filter(|key| !keys.contains(key)).cloned().collect::<Vec<_>>());
+        (scope.problems.len() == before).then_some((keys, by_key))
     }
 
-    async fn add(
+    async fn add_pipeline(
         &mut self,
-        draft: &mut Draft<'_>,
+        scope: &mut PipelineScope<'_>,
         spec: &PipelineSpec,
-        resolved: &mut Resolved,
+        resolved: &mut ResolvedPipeline,
     ) -> Result<(), ClusterError> {
-        let policies = self.shelf.pick(
-            &TUNNEL_TARGET_POLICY,
-            &spec.tunnel_target_policy_refs,
-            &spec.tunnel_target_policy_selectors,
-            &mut draft.problems,
-        );
+        let refs = &spec.tunnel_target_policy_refs;
+        let selectors = &spec.tunnel_target_policy_selectors;
+        let policies =
+            self.index.select(&TUNNEL_TARGET_POLICY, refs, selectors, &mut scope.problems);
         if !policies.is_empty() && self.cluster.grpc_tunnel.is_none() {
             resolved.lacks_tunnel = true;
-            draft.problems.push(format!(
-                "Cluster/{} has no spec.grpcTunnel, which its TunnelTargetPolicies need",
-                self.names.cluster
+            let cluster = self.names.cluster;
+            scope.problems.push(format!(
+                "Cluster/{cluster} has no spec.grpcTunnel, which its TunnelTargetPolicies need"
             ));
             return Ok(());
         }
         let mut targets = Vec::new();
-        for own in
-            self.shelf.pick(&TARGET, &spec.target_refs, &spec.target_selectors, &mut draft.problems)
-        {
-            let Some(TargetSpec { address, profile }) = draft.keep(&own, spec_of(&own)) else {
-                continue;
-            };
-            let config = self.profile(&profile).await?.map(|usual| TargetConfig {
-                name: self.names.key(own.name()),
-                address,
-                ..usual
-            });
-            targets.extend(draft.keep(&own, config));
+        let PipelineSpec { target_refs: refs, target_selectors: selectors, .. } = spec;
+        for target in self.index.select(&TARGET, refs, selectors, &mut scope.problems) {
+            let parsed = scope.or_report(&target, strict_spec(&target));
+            let Some(TargetSpec { address, profile }) = parsed else { continue };
+            let name = self.names.key(target.name());
+            let config = scope.or_report(&target, self.profile(&profile).await?);
+            targets.extend(config.map(|config| TargetConfig { name, address, ..config }));
         }
         let mut matches = Vec::new();
-        for own in policies {
-            let Some(TunnelTargetPolicySpec { profile, match_ }) = draft.keep(&own, spec_of(&own))
-            else {
-                continue;
-            };
-            let config = self.profile(&profile).await?;
-            matches.extend(
-                draft.keep(&own, config).map(|config| {
-                    (self.names.key(own.name()), (match_.unwrap_or_default(), config))
-                }),
-            );
+        for policy in policies {
+            let parsed = scope.or_report(&policy, strict_spec(&policy));
+            let Some(TunnelTargetPolicySpec { profile, match_ }) = parsed else { continue };
+            if let Some(config) = scope.or_report(&policy, self.profile(&profile).await?) {
+                matches.push((self.names.key(policy.name()), (match_.unwrap_or_default(), config)));
+            }
         }
         let mut subscriptions = BTreeMap::new();
-        for own in self.shelf.pick(
-            &SUBSCRIPTION,
-            &spec.subscription_refs,
-            &spec.subscription_selectors,
-            &mut draft.problems,
-        ) {
-            let config = entries::subscription(&self.shelf, &own, &draft.key(own.name()));
-            subscriptions
-                .extend(draft.keep(&own, config).map(|config| (config.name.clone(), config)));
+        let PipelineSpec { subscription_refs: refs, subscription_selectors: selectors, .. } = spec;
+        for object in self.index.select(&SUBSCRIPTION, refs, selectors, &mut scope.problems) {
+            let key = scope.key(object.name());
+            let config = entries::subscription(&self.index, &object, &key);
+            subscriptions.extend(scope.or_report(&object, config).map(|config| (key, config)));
         }
         let mut inputs = BTreeMap::new();
-        for own in self.shelf.pick(
-            &INPUT,
-            &spec.inputs.input_refs,
-            &spec.inputs.input_selectors,
-            &mut draft.problems,
-        ) {
-            let entry = spec_of(&own)
-                .and_then(|spec: InputSpec| entries::typed(&spec.config, json!(spec.type_)));
-            inputs.extend(draft.keep(&own, entry).map(|entry| (draft.key(own.name()), entry)));
+        let InputSelector { input_refs, input_selectors, processor_refs, processor_selectors } =
+            &spec.inputs;
+        for input in self.index.select(&INPUT, input_refs, input_selectors, &mut scope.problems) {
+            let entry = strict_spec(&input)
+                .and_then(|spec: InputSpec| entries::with_type(&spec.config, json!(spec.type_)));
+            let key = scope.key(input.name());
+            inputs.extend(scope.or_report(&input, entry).map(|entry| (key, entry)));
         }
-        let of_inputs =
-            self.processors(draft, &spec.inputs.processor_refs, &spec.inputs.processor_selectors);
-        let of_outputs =
-            self.processors(draft, &spec.outputs.processor_refs, &spec.outputs.processor_selectors);
-        let outputs = self.outputs(draft, &spec.outputs, of_outputs.is_some()).await?;
+        let input_chain = self.processors(scope, processor_refs, processor_selectors);
+        let OutputSelector { processor_refs, processor_selectors, .. } = &spec.outputs;
+        let output_chain = self.processors(scope, processor_refs, processor_selectors);
+        let outputs = self.outputs(scope, &spec.outputs, output_chain.is_some()).await?;
 
         // To gnmic, a subscription with no outputs has them all, as a target with no subscriptions has.
-        let Some((mut order, mut processors)) = of_outputs.filter(|_| !outputs.is_empty()) else {
-            draft.problems.push("it has no output to write to, so it collects nothing".into());
+        let Some((mut chain, mut processors)) = output_chain.filter(|_| !outputs.is_empty()) else {
+            scope.problems.push("it has no output to write to, so it collects nothing".into());
             return Ok(());
         };
         if subscriptions.is_empty() && !(targets.is_empty() && matches.is_empty()) {
-            draft.problems.push("it has no subscription, so its targets are not collected".into());
-            (targets, matches) = (Vec::new(), Vec::new());
+            scope.problems.push("it has no subscription, so its targets are not collected".into());
+            targets.clear();
+            matches.clear();
         }
         if !spec.labels.is_empty() {
-            order.insert(0, draft.key(LABELS));
-            processors.insert(
-                draft.key(LABELS),
-                json!({"event-add-tag": {"condition": "true", "add": spec.labels}}),
-            );
+            chain.insert(0, scope.key(LABELS_PROCESSOR));
+            let add_tag = json!({"event-add-tag": {"condition": "true", "add": spec.labels}});
+            processors.insert(scope.key(LABELS_PROCESSOR), add_tag);
         }
-        let (shared, output_keys) =
-            (&mut self.plan.shared, Vec::from_iter(outputs.keys().cloned()));
-        let with = |(key, mut entry): (String, Value), order: &[String]| {
-            if !order.is_empty() {
-                entry[PROCESSORS_KEY] = json!(order);
+        let shared = &mut self.plan.shared;
+        let output_keys = Vec::from_iter(outputs.keys().cloned());
+        let with_processors = |(key, mut entry): (String, Value), chain: &[String]| {
+            if !chain.is_empty() {
+                entry[PROCESSORS_KEY] = json!(chain);
             }
             (key, entry)
         };
         let status = &mut resolved.status;
-        if let Some((order, processors)) = of_inputs.filter(|_| !inputs.is_empty()) {
+        if let Some((chain, processors)) = input_chain.filter(|_| !inputs.is_empty()) {
             status.inputs_count = inputs.len() as i32;
             inputs.values_mut().for_each(|entry| entry["outputs"] = json!(output_keys));
-            shared.inputs.extend(inputs.into_iter().map(|own| with(own, &order)));
+            shared.inputs.extend(inputs.into_iter().map(|input| with_processors(input, &chain)));
             shared.processors.extend(processors);
         }
-        [
-            status.targets_count,
-            status.tunnel_target_policies_count,
-            status.subscriptions_count,
-            status.outputs_count,
-        ] = [targets.len(), matches.len(), subscriptions.len(), outputs.len()]
-            .map(|count| count as i32);
-        shared.outputs.extend(outputs.into_iter().map(|own| with(own, &order)));
+        status.targets_count = targets.len() as i32;
+        status.tunnel_target_policies_count = matches.len() as i32;
+        status.subscriptions_count = subscriptions.len() as i32;
+        status.outputs_count = outputs.len() as i32;
+        shared.outputs.extend(outputs.into_iter().map(|output| with_processors(output, &chain)));
         shared.processors.extend(processors);
-        let subscribe = |own: &mut TargetConfig| {
-            own.subscriptions.extend(subscriptions.keys().cloned());
-            own.subscriptions.sort();
+        let subscribe = |target_config: &mut TargetConfig| {
+            target_config.subscriptions.extend(subscriptions.keys().cloned());
+            target_config.subscriptions.sort();
         };
-        targets
-            .into_iter()
-            .for_each(|own| subscribe(self.targets.entry(own.name.clone()).or_insert(own)));
-        for (key, own) in matches {
-            resolved.policies.push(key.clone());
-            subscribe(&mut self.policies.entry(key).or_insert(own).1);
+        for target in targets {
+            subscribe(self.targets.entry(target.name.clone()).or_insert(target));
         }
-        let wired = |(key, own)| {
-            (key, json!(gnmic::rest::SubscriptionConfig { outputs: output_keys.clone(), ..own }))
-        };
-        shared.subscriptions.extend(subscriptions.into_iter().map(wired));
+        for (key, target_config) in matches {
+            resolved.policies.push(key.clone());
+            subscribe(&mut self.policies.entry(key).or_insert(target_config).1);
+        }
+        for (key, mut subscription) in subscriptions {
+            subscription.outputs = output_keys.clone();
+            shared.subscriptions.insert(key, json!(subscription));
+        }
         Ok(())
     }
 }
@@ -320,46 +306,25 @@ pub struct Preview {
 }
 
 pub async fn preview(
-    objects: &impl Objects,
+    objects: &impl ObjectReader,
     cluster: &Object,
     domain: &str,
-) -> Result<Preview, String> {
-    let (names, spec) = (Names::of(cluster, domain), crate::cluster::spec_of(cluster)?);
-    let read = async {
-        Ok((
-            Plan::new(objects, &names, &spec).await?,
-            objects.list(&TARGET, names.namespace, "").await?,
-        ))
+) -> Result<Preview> {
+    let names = ClusterNames::new(cluster, domain);
+    let spec = cluster_spec(cluster)?;
+    let plan = Plan::new(objects, &names, &spec).await?;
+    let targets = plan.planned_targets(&names, &objects.list(&TARGET, names.namespace, "").await?);
+    let states = vec![PodState::default(); spec.replicas()];
+    let assignment = assign_targets(&targets, &states, spec.replicas(), spec.pod_capacity());
+    let config = |indexes: &Vec<usize>| {
+        json!(plan.pod_config(indexes.iter().map(|index| targets[*index].key)))
     };
-    let (plan, targets) = read.await.map_err(|error: ClusterError| error.to_string())?;
-    let claims = plan.claims(&names, &targets);
-    let step = step(
-        &claims,
-        &vec![Seat::default(); spec.replicas()],
-        spec.replicas(),
-        spec.pod_capacity(),
-    );
-    let mut pods: Vec<_> = step
-        .orders
-        .iter()
-        .map(|order| json!(plan.body(order.iter().map(|at| claims[*at].0))))
-        .collect();
-    pods.iter_mut().for_each(mask);
-    Ok(Preview {
-        name: cluster.name().into(),
-        pods,
-        unassigned: claims
-            .iter()
-            .zip(step.owners)
-            .filter(|(_, owner)| owner.is_none())
-            .map(|(own, _)| own.0.into())
-            .collect(),
-        problems: plan
-            .pipelines
-            .iter()
-            .flat_map(|(name, own)| {
-                own.problems.iter().map(move |why| format!("Pipeline/{name}: {why}"))
-            })
-            .collect(),
-    })
+    let mut pods: Vec<_> = assignment.pod_targets.iter().map(config).collect();
+    pods.iter_mut().for_each(mask_secrets);
+    let unassigned = targets.iter().zip(assignment.desired).filter(|(_, pod)| pod.is_none());
+    let unassigned = unassigned.map(|(target, _)| target.key.into()).collect();
+    let problems = plan.pipelines.iter().flat_map(|(name, pipeline)| {
+        pipeline.problems.iter().map(move |problem| format!("Pipeline/{name}: {problem}"))
+    });
+    Ok(Preview { name: cluster.name().into(), pods, unassigned, problems: problems.collect() })
 }

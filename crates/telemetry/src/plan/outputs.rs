@@ -4,22 +4,22 @@ use std::collections::BTreeSet;
 
 use farside_api::gnmic::rest::Entries;
 use farside_api::gnmic::*;
-use farside_api::{Object, ObjectRef, kinds};
-use farside_cluster::{ClusterError, Objects};
+use farside_api::{Object, ObjectRef, Result, kinds, permanent};
+use farside_cluster::{ClusterError, ObjectReader};
 use serde_json::{Value, json};
 
-use super::shelf::spec_of;
-use super::{Draft, Planner, entries};
-use crate::names::{fitted, hashed, label_value};
+use super::{PipelineScope, Planner, entries};
+use crate::decode::strict_spec;
+use crate::names::{label_value, to_dns_label, with_hash};
 
 const FIRST_PORT: u32 = 9804;
-const SLOTS: u32 = 1009;
+const POOL_SIZE: u32 = 1009;
 
 /// An output of the type `prometheus`.
-pub(super) struct Exporter {
+pub(super) struct PrometheusOutput {
     pipeline: String,
     output: String,
-    service: ServiceOptions,
+    service: ServiceConfig,
     /// That of its own `listen`.
     port: Option<i32>,
 }
@@ -29,40 +29,47 @@ fn fnv(text: &str) -> u32 {
 }
 
 /// Every port of the pool, in the order that gNMIc's operator tries them.
-fn ports_for(key: &str) -> impl Iterator<Item = i32> {
-    let (first, step) = (fnv(key) % SLOTS, 1 + fnv(&format!("step:{key}")) % (SLOTS - 1));
-    (0..SLOTS).map(move |tries| (FIRST_PORT + (first + tries * step) % SLOTS) as i32)
+fn candidate_ports(key: &str) -> impl Iterator<Item = i32> {
+    let first = fnv(key) % POOL_SIZE;
+    let step = 1 + fnv(&format!("step:{key}")) % (POOL_SIZE - 1);
+    (0..POOL_SIZE).map(move |tries| (FIRST_PORT + (first + tries * step) % POOL_SIZE) as i32)
 }
 
-fn port_of(service: &Object, wanted: &str) -> Result<i64, String> {
-    let found =
-        service.items("/spec/ports").iter().find(|own| wanted.is_empty() || own["name"] == wanted);
-    let number = wanted.parse::<u16>().ok().map(i64::from);
-    number
-        .or(found.and_then(|own| own["port"].as_i64()))
-        .ok_or_else(|| format!("Service/{} has no port {wanted}", service.name()))
+farside_api::views! {
+    struct ServiceSpecView { ports: Vec<ServicePortView> }
+    struct ServicePortView { name: String, port: Option<i64> }
 }
 
-impl<O: Objects> Planner<'_, O> {
+fn non_empty(text: Option<&str>) -> Option<&str> {
+    text.filter(|text| !text.is_empty())
+}
+
+fn service_port(service: &Object, wanted: &str) -> Result<i64> {
+    let ports = service.spec_view::<ServiceSpecView>().ports;
+    let named = ports.iter().find(|port| wanted.is_empty() || port.name == wanted);
+    let number = wanted.parse::<u16>().ok().map(i64::from).or(named.and_then(|named| named.port));
+    number.ok_or_else(|| permanent!("Service/{} has no port {wanted}", service.name()))
+}
+
+impl<O: ObjectReader> Planner<'_, O> {
     /// Writes into `entry` the addresses of the Services that the spec names.
-    async fn locate(
+    async fn resolve_address(
         &self,
         spec: &OutputSpec,
         entry: &mut Value,
-    ) -> Result<Result<(), String>, ClusterError> {
+    ) -> Result<Result<()>, ClusterError> {
         let (namespace, port, path) = match (&spec.service_ref, &spec.service_selector) {
             (None, None) => return Ok(Ok(())),
             (Some(ServiceRef { namespace, port, url, .. }), None)
             | (None, Some(ServiceSelector { namespace, port, url, .. })) => (namespace, port, url),
             (Some(_), Some(_)) => {
-                return Ok(Err("give one of serviceRef and serviceSelector".into()));
+                return Ok(Err(permanent!("give one of serviceRef and serviceSelector")));
             }
         };
-        let namespace =
-            namespace.as_deref().filter(|own| !own.is_empty()).unwrap_or(self.names.namespace);
+        let namespace = non_empty(namespace.as_deref()).unwrap_or(self.names.namespace);
         let (key, scheme) = match spec.type_ {
-            _ if !farside_api::is_label(namespace) => {
-                return Ok(Err(format!("{namespace:?} is not a namespace's name")));
+            _ if !farside_api::is_dns_label(namespace) => {
+                return Ok(Err(permanent!("{namespace:?} is not a namespace's name")));
             }
             OutputType::Nats | OutputType::Jetstream => ("address", "nats://"),
             OutputType::Kafka | OutputType::Tcp | OutputType::Udp => ("address", ""),
@@ -70,155 +77,125 @@ impl<O: Objects> Planner<'_, O> {
                 ("url", if entry["tls"].is_null() { "http://" } else { "https://" })
             }
             OutputType::File | OutputType::Prometheus => {
-                return Ok(Err("its type takes no address from a Service".into()));
+                return Ok(Err(permanent!("its type takes no address from a Service")));
             }
         };
-        let (mut services, none) = match (&spec.service_ref, &spec.service_selector) {
-            (Some(own), _) => {
-                let name = ObjectRef::new(kinds::SERVICE, namespace, &own.name);
-                (Vec::from_iter(self.objects.get(&name).await?), format!("{name} does not exist"))
-            }
-            _ => (
-                self.objects.list(&kinds::SERVICE, namespace, "").await?,
-                format!("its serviceSelector picks no Service in {namespace}"),
-            ),
-        };
-        if let Some(ServiceSelector { match_labels, .. }) = &spec.service_selector {
-            services.retain(|own| {
-                !match_labels.is_empty()
-                    && match_labels.iter().all(|(key, value)| own.label(key) == Some(value))
+        let (services, not_found) = if let Some(ServiceRef { name, .. }) = &spec.service_ref {
+            let name = ObjectRef::new(kinds::SERVICE, namespace, name);
+            (Vec::from_iter(self.objects.get(&name).await?), permanent!("{name} does not exist"))
+        } else {
+            let labels =
+                || spec.service_selector.iter().flat_map(|selector| &selector.match_labels);
+            let mut services = self.objects.list(&kinds::SERVICE, namespace, "").await?;
+            services.retain(|service| {
+                labels().count() > 0
+                    && labels().all(|(key, value)| service.label(key) == Some(value))
             });
-        }
-        let path = path
-            .as_deref()
-            .filter(|own| !own.is_empty())
-            .map(|own| format!("/{}", own.trim_start_matches('/')))
-            .unwrap_or_default();
-        let address = |own: &std::sync::Arc<Object>| {
-            Ok(format!(
-                "{scheme}{}.{namespace}.svc.{}:{}{path}",
-                own.name(),
-                self.names.domain,
-                port_of(own, port.as_deref().unwrap_or_default())?
-            ))
+            (services, permanent!("its serviceSelector picks no Service in {namespace}"))
         };
-        let all: Result<BTreeSet<_>, String> =
-            if services.is_empty() { Err(none) } else { services.iter().map(address).collect() };
-        Ok(all.map(|all| entry[key] = Vec::from_iter(all).join(",").into()))
+        let path = non_empty(path.as_deref());
+        let path = path.map_or(String::new(), |path| format!("/{}", path.trim_start_matches('/')));
+        let domain = self.names.domain;
+        let address = |service: &std::sync::Arc<Object>| {
+            let port = service_port(service, port.as_deref().unwrap_or_default())?;
+            Ok(format!("{scheme}{}.{namespace}.svc.{domain}:{port}{path}", service.name()))
+        };
+        if services.is_empty() {
+            return Ok(Err(not_found));
+        }
+        let addresses: Result<BTreeSet<_>> = services.iter().map(address).collect();
+        Ok(addresses.map(|addresses| entry[key] = Vec::from_iter(addresses).join(",").into()))
     }
 
-    fn own_port(&self, entry: &Value) -> Result<Option<i32>, String> {
-        if self.exporters.len() + 3 >= SLOTS as usize {
-            return Err("the Cluster has no port left for it".into());
+    fn requested_port(&self, entry: &Value) -> Result<Option<i32>> {
+        if self.prometheus_outputs.len() + 3 >= POOL_SIZE as usize {
+            return Err(permanent!("the Cluster has no port left for it"));
         }
-        let Some(listen) = entry.get("listen").filter(|own| !own.is_null() && **own != "") else {
+        let listen = &entry["listen"];
+        if listen.is_null() || listen == "" {
             return Ok(None);
-        };
-        let port = listen
-            .as_str()
-            .and_then(|own| own.rsplit_once(':')?.1.parse::<u16>().ok())
-            .filter(|port| *port != 0);
-        let port = i32::from(port.ok_or("spec.config.listen must be like :9804")?);
+        }
+        let port = listen.as_str().and_then(|listen| listen.rsplit_once(':')?.1.parse().ok());
+        let port = port.map(std::num::NonZeroU16::get).map(i32::from);
+        let port = port.ok_or(permanent!("spec.config.listen must be like :9804"))?;
         match self.ports.get(&port) {
-            Some(other) => Err(format!(
+            Some(other) => Err(permanent!(
                 "{other} listens on {port} already; leave out spec.config.listen, and each gets a port of its own"
             )),
-            None if self.pod_ports().any(|own| own == port) => {
-                Err(format!("the Cluster itself listens on {port}"))
+            None if self.pod_ports().any(|used| used == port) => {
+                Err(permanent!("the Cluster itself listens on {port}"))
             }
             None => Ok(Some(port)),
         }
     }
 
     fn pod_ports(&self) -> impl Iterator<Item = i32> + use<O> {
-        [
-            Some(self.cluster.rest_port()),
-            self.cluster.gnmi_port(),
-            self.cluster.grpc_tunnel.as_ref().map(|own| own.port),
-        ]
-        .into_iter()
-        .flatten()
+        let tunnel = self.cluster.grpc_tunnel.as_ref().map(|tunnel| tunnel.port);
+        [Some(self.cluster.rest_port()), self.cluster.gnmi_port(), tunnel].into_iter().flatten()
     }
 
     /// Unless they are `in_use`, they are only checked.
     pub(super) async fn outputs(
         &mut self,
-        draft: &mut Draft<'_>,
-        wanted: &Outputs,
+        scope: &mut PipelineScope<'_>,
+        selector: &OutputSelector,
         in_use: bool,
     ) -> Result<Entries, ClusterError> {
-        let mut all = Entries::new();
-        for own in self.shelf.pick(
-            &OUTPUT,
-            &wanted.output_refs,
-            &wanted.output_selectors,
-            &mut draft.problems,
-        ) {
-            let read = spec_of(&own).and_then(|spec: OutputSpec| {
-                Ok((entries::typed(&spec.config, json!(spec.type_))?, spec))
+        let mut outputs = Entries::new();
+        let OutputSelector { output_refs, output_selectors, .. } = selector;
+        for output in self.index.select(&OUTPUT, output_refs, output_selectors, &mut scope.problems)
+        {
+            let parsed = strict_spec(&output).and_then(|spec: OutputSpec| {
+                Ok((entries::with_type(&spec.config, json!(spec.type_))?, spec))
             });
-            let Some((mut entry, spec)) = draft.keep(&own, read) else { continue };
-            let (located, key) = (self.locate(&spec, &mut entry).await?, draft.key(own.name()));
+            let Some((mut entry, spec)) = scope.or_report(&output, parsed) else { continue };
+            let resolved = self.resolve_address(&spec, &mut entry).await?;
+            let key = scope.key(output.name());
             let is_scraped = spec.type_ == OutputType::Prometheus;
-            let port = located.and_then(|()| match spec.service {
-                _ if is_scraped => self.own_port(&entry),
-                Some(_) => Err("only the type prometheus has a spec.service".into()),
+            let port = resolved.and_then(|()| match spec.service {
+                _ if is_scraped => self.requested_port(&entry),
+                Some(_) => Err(permanent!("only the type prometheus has a spec.service")),
                 None => Ok(None),
             });
-            let Some(port) = draft.keep(&own, port).filter(|_| in_use) else { continue };
+            let Some(port) = scope.or_report(&output, port).filter(|_| in_use) else { continue };
             if is_scraped {
                 self.ports.extend(port.map(|port| (port, key.clone())));
-                self.exporters.insert(
-                    key.clone(),
-                    Exporter {
-                        pipeline: draft.name.into(),
-                        output: own.name().into(),
-                        service: spec.service.unwrap_or_default(),
-                        port,
-                    },
-                );
+                let service = spec.service.unwrap_or_default();
+                let output = output.name().into();
+                let exporter =
+                    PrometheusOutput { pipeline: scope.name.into(), output, service, port };
+                self.prometheus_outputs.insert(key.clone(), exporter);
             }
-            all.insert(key, entry);
+            outputs.insert(key, entry);
         }
-        Ok(all)
+        Ok(outputs)
     }
 
-    pub(super) fn expose(&mut self) {
-        let (mut taken, mut names): (BTreeSet<_>, _) =
-            (self.ports.keys().copied().chain(self.pod_ports()).collect(), BTreeSet::new());
-        for (key, Exporter { pipeline, output, mut service, port: own }) in
-            std::mem::take(&mut self.exporters)
-        {
-            let port = own.or_else(|| ports_for(&key).find(|port| taken.insert(*port)));
-            let (Some(port), Some(entry)) = (port, self.plan.shared.outputs.get_mut(&key)) else {
+    pub(super) fn expose_prometheus_outputs(&mut self) {
+        let mut taken: BTreeSet<_> = self.ports.keys().copied().chain(self.pod_ports()).collect();
+        let mut names = BTreeSet::new();
+        for (key, exporter) in std::mem::take(&mut self.prometheus_outputs) {
+            let PrometheusOutput { pipeline, output, mut service, port: requested } = exporter;
+            let port = requested.or_else(|| candidate_ports(&key).find(|port| taken.insert(*port)));
+            let Some((port, entry)) = port.zip(self.plan.shared.outputs.get_mut(&key)) else {
                 continue;
             };
-            if own.is_none() {
+            if requested.is_none() {
                 entry["listen"] = format!(":{port}").into();
             }
-            let path = entry["path"]
-                .as_str()
-                .filter(|own| !own.is_empty())
-                .unwrap_or("/metrics")
-                .to_owned();
+            let path = non_empty(entry["path"].as_str()).unwrap_or("/metrics").to_owned();
             entry["path"] = path.clone().into();
-            let annotations =
-                [("scrape", "true".into()), ("port", port.to_string()), ("path", path)];
-            service
-                .annotations
-                .extend(annotations.map(|(key, value)| (format!("prometheus.io/{key}"), value)));
-            service.labels.extend(
-                [("pipeline", &pipeline), ("output", &output)]
-                    .map(|(key, name)| (format!("operator.gnmic.dev/{key}"), label_value(name))),
-            );
-            let usual = fitted(&self.names.part(format!("prom-{pipeline}-{output}")));
-            let name = if names.insert(usual.clone()) { usual } else { hashed(&usual, &key) };
-            self.plan.services.push(self.names.service(
-                &name,
-                "prometheus-output",
-                &[("metrics", port)],
-                service,
-            ));
+            for (key, value) in [("scrape", "true"), ("port", &port.to_string()), ("path", &path)] {
+                service.annotations.insert(format!("prometheus.io/{key}"), value.into());
+            }
+            for (key, name) in [("pipeline", &pipeline), ("output", &output)] {
+                service.labels.insert(format!("operator.gnmic.dev/{key}"), label_value(name));
+            }
+            let name = to_dns_label(&self.names.with_suffix(format!("prom-{pipeline}-{output}")));
+            let name = if names.insert(name.clone()) { name } else { with_hash(&name, &key) };
+            let service =
+                self.names.service(&name, "prometheus-output", &[("metrics", port)], service);
+            self.plan.services.push(service);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! From one page of an inventory to its entries, and to the next page.
 
-use farside_api::gnmic::{Http, Labels};
+use farside_api::gnmic::{HttpProvider, Labels};
+use farside_api::{Error, Result, permanent};
 use farside_expression::Expression;
 use serde_json::{Value, json};
 
@@ -15,84 +16,78 @@ pub(super) struct Entry {
 
 /// An item that gives no entry.
 #[derive(Debug, PartialEq)]
-pub(super) struct Unread {
+pub(super) struct InvalidEntry {
     pub name: Option<String>,
-    pub why: String,
+    pub cause: Error,
 }
 
-/// With its text.
-struct Field(&'static str, Option<(Expression, String)>);
+/// One CEL expression of the spec, which may be unset.
+struct Field {
+    path: &'static str,
+    source: String,
+    compiled: Option<Expression>,
+}
 
-/// As much of a reply as an expression may look at. The whole is costly to hand to it for each item.
-fn seen_by(text: &str, reply: &Value) -> Value {
+/// As much of a response as an expression may look at. The whole is costly to hand to it for each item.
+fn referenced_fields(text: &str, response: &Value) -> Value {
     let mut uses = text.split("self").skip(1).peekable();
     let is_field = |rest: &str| {
-        let name = rest.strip_prefix('.').map(|own| own.trim_start_matches('?'));
-        name.is_some_and(|own| {
-            !own.trim_start_matches(|c: char| c.is_alphanumeric() || c == '_')
-                .trim_start()
-                .starts_with('(')
-        })
+        let Some(name) = rest.strip_prefix('.') else { return false };
+        let is_name = |c: char| c.is_alphanumeric() || c == '_';
+        !name.trim_start_matches('?').trim_start_matches(is_name).trim_start().starts_with('(')
     };
-    match reply {
+    match response {
         _ if uses.peek().is_none() => Value::Null,
-        Value::Object(fields) if uses.all(is_field) => fields
-            .iter()
-            .filter(|(key, _)| text.contains(*key))
-            .map(|(key, own)| (key, own.clone()))
-            .collect(),
-        _ => reply.clone(),
+        Value::Object(fields) if uses.all(is_field) => {
+            let named = fields.iter().filter(|(key, _)| text.contains(*key));
+            named.map(|(key, value)| (key, value.clone())).collect()
+        }
+        _ => response.clone(),
     }
 }
 
 pub(super) struct Mapping {
     list: Field,
     next: Field,
-    of_item: [Field; 5],
+    item_fields: [Field; 5],
 }
 
 impl Field {
-    fn new(name: &'static str, text: &str) -> Result<Self, String> {
-        let compiled = (!text.is_empty())
-            .then(|| Expression::compile(text))
-            .transpose()
-            .map_err(|error| format!("{name}: {error}"))?;
-        Ok(Self(name, compiled.map(|own| (own, text.into()))))
+    fn new(path: &'static str, source: &str) -> Result<Self> {
+        let compiled = (!source.is_empty()).then(|| Expression::compile(source)).transpose();
+        let compiled = compiled.map_err(|error| permanent!("{path}: {error}"))?;
+        Ok(Self { path, source: source.into(), compiled })
     }
 
-    fn read(&self, reply: &Value, item: &Value, otherwise: &Value) -> Result<Value, String> {
-        let Some((expression, text)) = &self.1 else { return Ok(otherwise.clone()) };
-        expression
-            .evaluate(&json!({"item": item, "self": seen_by(text, reply)}))
-            .map_err(|error| format!("{}: {error}", self.0))
+    fn read(&self, response: &Value, item: &Value, default: &Value) -> Result<Value> {
+        let Some(expression) = &self.compiled else { return Ok(default.clone()) };
+        let input = json!({"item": item, "self": referenced_fields(&self.source, response)});
+        expression.evaluate(&input).map_err(|error| permanent!("{}: {error}", self.path))
     }
 }
 
-pub(super) fn text(value: &Value) -> String {
+fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
-pub(super) fn port(value: &Value) -> Result<Option<u16>, String> {
+pub(super) fn port(value: &Value) -> Result<Option<u16>> {
     match text(value).trim_end_matches(".0") {
         "" | "null" | "0" => Ok(None),
-        given => given.parse().map(Some).map_err(|_| "its port is not one".into()),
+        given => given.parse().map(Some).map_err(|_| permanent!("its port is not one")),
     }
 }
 
 impl Mapping {
-    pub fn new(Http { mapping, pagination, .. }: &Http) -> Result<Self, String> {
+    pub fn new(HttpProvider { mapping, pagination, .. }: &HttpProvider) -> Result<Self> {
         // gNMIc's own examples name a field with no `self.` before it.
         let next = &pagination.next_field;
-        let is_bare = !next.is_empty()
-            && next != "null"
-            && next.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let is_word = next.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let is_bare = is_word && !next.is_empty() && next != "null";
+        let next = if is_bare { format!("self.?{next}.orValue(null)") } else { next.clone() };
         Ok(Self {
             list: Field::new("mapping.targetsField", &mapping.targets_field)?,
-            next: Field::new(
-                "pagination.nextField",
-                &if is_bare { format!("self.?{next}.orValue(null)") } else { next.clone() },
-            )?,
-            of_item: [
+            next: Field::new("pagination.nextField", &next)?,
+            item_fields: [
                 Field::new("mapping.name", &mapping.name)?,
                 Field::new("mapping.address", &mapping.address)?,
                 Field::new("mapping.port", &mapping.port)?,
@@ -102,56 +97,48 @@ impl Mapping {
         })
     }
 
-    pub fn next(&self, reply: &Value) -> Result<Option<String>, String> {
-        match self.next.read(reply, &Value::Null, &Value::Null)? {
+    pub fn next(&self, response: &Value) -> Result<Option<String>> {
+        match self.next.read(response, &Value::Null, &Value::Null)? {
             Value::Null => Ok(None),
-            own @ (Value::String(_) | Value::Number(_)) => {
-                Ok(Some(text(&own)).filter(|own| !own.is_empty()))
+            value @ (Value::String(_) | Value::Number(_)) => {
+                Ok(Some(text(&value)).filter(|value| !value.is_empty()))
             }
-            _ => Err("pagination.nextField must give a text, or null".into()),
+            _ => Err(permanent!("pagination.nextField must give a text, or null")),
         }
     }
 
-    pub fn entries(&self, reply: &Value) -> Result<Vec<Result<Entry, Unread>>, String> {
-        let Value::Array(items) = self.list.read(reply, &Value::Null, reply)? else {
-            return Err("the reply is not a list; mapping.targetsField must give one".into());
+    pub fn entries(&self, response: &Value) -> Result<Vec<Result<Entry, InvalidEntry>>> {
+        let Value::Array(items) = self.list.read(response, &Value::Null, response)? else {
+            return Err(permanent!("the reply is not a list; mapping.targetsField must give one"));
         };
-        Ok(items.iter().map(|item| self.entry(reply, item)).collect())
+        Ok(items.iter().map(|item| self.entry(response, item)).collect())
     }
 
-    fn entry(&self, reply: &Value, item: &Value) -> Result<Entry, Unread> {
-        let [name, address, number, profile, labels] = &self.of_item;
-        let word = |field: &Field, key: &str| {
-            Ok::<_, String>(
-                field
-                    .read(reply, item, &item[key])?
-                    .as_str()
-                    .filter(|own| !own.is_empty())
-                    .map(String::from),
-            )
+    fn entry(&self, response: &Value, item: &Value) -> Result<Entry, InvalidEntry> {
+        let [name, address, number, profile, labels] = &self.item_fields;
+        let read_text = |field: &Field, key: &str| {
+            let value = field.read(response, item, &item[key])?;
+            Ok::<_, Error>(value.as_str().filter(|text| !text.is_empty()).map(String::from))
         };
-        let name = word(name, "name")
-            .and_then(|own| own.ok_or("it has no name".into()))
-            .map_err(|why| Unread { name: None, why })?;
+        let name =
+            read_text(name, "name").and_then(|name| name.ok_or(permanent!("it has no name")));
+        let name = name.map_err(|cause| InvalidEntry { name: None, cause })?;
         let rest = || {
-            let mapped = labels.read(reply, item, &Value::Null)?;
+            let mapped = labels.read(response, item, &Value::Null)?;
             if !mapped.is_object() && !mapped.is_null() {
-                return Err("mapping.labels must give a map".to_owned());
+                return Err(permanent!("mapping.labels must give a map"));
             }
-            let labels = [&item["labels"], &mapped]
-                .into_iter()
-                .filter_map(Value::as_object)
-                .flatten()
-                .filter(|(_, own)| !own.is_null());
+            let maps = [&item["labels"], &mapped].into_iter().filter_map(Value::as_object);
+            let labels = maps.flatten().filter(|(_, value)| !value.is_null());
             Ok(Entry {
                 name: name.clone(),
-                address: word(address, "address")?.ok_or("it has no address")?,
-                port: port(&number.read(reply, item, &item["port"])?)?,
-                profile: word(profile, "targetProfile")?,
-                labels: labels.map(|(key, own)| (key.clone(), text(own))).collect(),
+                address: read_text(address, "address")?.ok_or(permanent!("it has no address"))?,
+                port: port(&number.read(response, item, &item["port"])?)?,
+                profile: read_text(profile, "targetProfile")?,
+                labels: labels.map(|(key, value)| (key.clone(), text(value))).collect(),
             })
         };
-        rest().map_err(|why| Unread { name: Some(name.clone()), why })
+        rest().map_err(|cause| InvalidEntry { name: Some(name.clone()), cause })
     }
 }
 
@@ -165,41 +152,34 @@ mod tests {
 
     #[test]
     fn an_item_that_cannot_be_read_keeps_its_name() {
-        let own = mapping(
-            json!({"mapping": {"targetsField": "self.results", "address": "item.ip.split('/')[0]", "port": "self.port", "labels": "{'rack': item.rack}"}}),
-        );
-        let reply = json!({"port": 57400, "results": [{"name": "a", "ip": "10.0.0.1/24", "rack": 7, "labels": {"rack": "x", "role": "leaf"}}, {"name": "b", "rack": 1}, {}]});
-        let [a, b, c] = &own.entries(&reply).unwrap()[..] else { panic!() };
+        let fields = json!({"targetsField": "self.results", "address": "item.ip.split('/')[0]", "port": "self.port", "labels": "{'rack': item.rack}"});
+        let mapped = mapping(json!({"mapping": fields}));
+        let response = json!({"port": 57400, "results": [{"name": "a", "ip": "10.0.0.1/24", "rack": 7, "labels": {"rack": "x", "role": "leaf"}}, {"name": "b", "rack": 1}, {}]});
+        let [a, b, c] = &mapped.entries(&response).unwrap()[..] else { panic!() };
         let labels = [("rack".into(), "7".into()), ("role".into(), "leaf".into())].into();
-        assert_eq!(
-            a,
-            &Ok(Entry {
-                name: "a".into(),
-                address: "10.0.0.1".into(),
-                port: Some(57400),
-                profile: None,
-                labels
-            })
-        );
-        assert_eq!([b, c].map(|own| own.as_ref().unwrap_err().name.as_deref()), [Some("b"), None]);
+        let address = "10.0.0.1".into();
+        let entry = Entry { name: "a".into(), address, port: Some(57400), profile: None, labels };
+        assert_eq!(a, &Ok(entry));
+        let names = [b, c].map(|entry| entry.as_ref().unwrap_err().name.as_deref());
+        assert_eq!(names, [Some("b"), None]);
     }
 
     #[test]
     fn an_expression_gets_only_the_fields_that_it_names() {
-        let reply = json!({"site": "north", "rows": [1]});
+        let response = json!({"site": "north", "rows": [1]});
         for (text, seen) in [
             ("item.name", &Value::Null),
             ("self.site + self.?absent.orValue('')", &json!({"site": "north"})),
-            ("self[item.key]", &reply),
-            ("self.site + string(self.size())", &reply),
+            ("self[item.key]", &response),
+            ("self.site + string(self.size())", &response),
         ] {
-            assert_eq!(seen_by(text, &reply), *seen, "{text}");
+            assert_eq!(referenced_fields(text, &response), *seen, "{text}");
         }
     }
 
     #[test]
     fn a_paging_fault_is_not_the_last_page() {
-        for (field, reply, expected) in [
+        for (field, response, expected) in [
             ("self.next", json!({"next": "t"}), Ok(Some("t"))),
             ("self.next", json!({"next": null}), Ok(None)),
             ("next", json!({"next": 2}), Ok(Some("2"))),
@@ -207,12 +187,9 @@ mod tests {
             ("self.next", json!({}), Err(())),
             ("self.next", json!({"next": []}), Err(())),
         ] {
-            let next = mapping(json!({"pagination": {"nextField": field}})).next(&reply);
-            assert_eq!(
-                next.as_ref().map(Option::as_deref).map_err(drop),
-                expected,
-                "{field} of {reply}"
-            );
+            let next = mapping(json!({"pagination": {"nextField": field}})).next(&response);
+            let next = next.as_ref().map(Option::as_deref).map_err(drop);
+            assert_eq!(next, expected, "{field} of {response}");
         }
     }
 }

@@ -11,104 +11,94 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::flux::REQUESTED_AT;
 use farside_api::gnmic::{
-    self, Authentication, Http, KeyRef, Span, TargetSourceSpec, TargetSourceStatus,
+    self, Authentication, GnmicDuration, HttpProvider, KeySelector, TargetSourceReason as Reason,
+    TargetSourceSpec, TargetSourceStatus,
 };
-use farside_api::{
-    Condition, Kind, Object, ObjectRef, READY, RECONCILING, STALLED, Truth, fingerprint, kinds,
-};
+use farside_api::{Kind, Object, ObjectRef, Result, fingerprint, kinds, permanent};
 use farside_cluster::{
-    Cluster, ClusterError, Errand, Next, Observer, Reconciler, Subject, data_of,
+    BackgroundTask, Cluster, ClusterError, ObjectHandle, Observer, Reconciler, Requeue,
 };
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::json;
 
 use self::inventory::Inventory;
-use self::poll::Poll;
+use self::poll::{Credentials, Poll};
+use self::push::Authenticator;
 pub(crate) use self::push::serve_pushes;
-use crate::sum_up;
+use crate::decode::{data_text, strict_spec};
+use crate::{set_condition, summarize};
 
 const FINALIZER: &str = "operator.gnmic.dev/targetsource-finalizer";
-const DEGRADED: &str = "Degraded";
-const RETRY: Duration = Duration::from_secs(60);
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// How a poll ended.
 #[derive(Clone)]
-struct Synced {
+struct SyncResult {
     /// When, if its list was whole.
     time: Option<Timestamp>,
-    troubles: Vec<String>,
+    errors: Vec<String>,
 }
 
-pub(crate) struct Keeper {
+#[derive(Deserialize)]
+struct BasicCredentials {
+    username: String,
+    password: String,
+}
+
+pub(crate) struct TargetSourceReconciler {
     api: Arc<Cluster>,
-    poll: Errand<Synced>,
+    poll: BackgroundTask<SyncResult>,
 }
 
-/// One key of a Secret or a ConfigMap of the source's namespace.
-async fn read_key(
-    api: &Arc<Cluster>,
-    observer: &Observer,
-    kind: Kind,
-    source: &Object,
-    key: &KeyRef,
-) -> Result<String, String> {
-    let name = ObjectRef::new(kind, source.namespace(), &key.name);
-    let found = observer
-        .get(api, &name)
-        .await
-        .map_err(|error| error.to_string())?
-        .ok_or_else(|| format!("{name} does not exist"))?;
-    data_of(&found, &key.key)
-        .and_then(|own| String::from_utf8(own).ok())
-        .filter(|own| !own.is_empty())
-        .ok_or_else(|| format!("{name} has no {}", key.key))
+/// Reads from the Secrets and ConfigMaps of a TargetSource's namespace.
+struct KeyReader<'a> {
+    api: &'a Arc<Cluster>,
+    observer: &'a Observer,
+    namespace: &'a str,
 }
 
-impl Keeper {
-    pub fn new(api: Arc<Cluster>) -> Self {
-        Self { api, poll: Errand::default() }
+fn basic_header(json: String) -> Result<String> {
+    let fields = serde_json::from_str::<serde_json::Map<_, _>>(&json);
+    let invalid = permanent!("its credentialSecretRef must be JSON with a username and a password");
+    let BasicCredentials { username, password } =
+        fields.and_then(BasicCredentials::deserialize).or(Err(invalid))?;
+    Ok(format!("Basic {}", BASE64_STANDARD.encode([username, password].join(":"))))
+}
+
+impl KeyReader<'_> {
+    async fn read(&self, kind: Kind, key: &KeySelector) -> Result<String> {
+        let name = ObjectRef::new(kind, self.namespace, &key.name);
+        let found = self.observer.get(self.api, &name).await?;
+        data_text(&*found.ok_or(permanent!("{name} does not exist"))?, &key.key)
     }
 
-    /// The Authorization header, and the CAs.
-    async fn access(
-        &self,
-        observer: &Observer,
-        source: &Object,
-        http: &Http,
-    ) -> Result<[Option<String>; 2], String> {
-        let read = async |kind, key: &KeyRef| {
-            read_key(&self.api, observer, kind, source, key)
-                .await
-                .map(Some)
-                .or_else(|why| if key.optional { Ok(None) } else { Err(why) })
+    async fn credentials(&self, http: &HttpProvider) -> Result<Credentials> {
+        let read = async |kind, key: &KeySelector| {
+            let text = self.read(kind, key).await;
+            if key.optional { Ok(text.ok()) } else { text.map(Some) }
         };
-        let basic = |text: String| {
-            let pair: Value = text.parse().unwrap_or_default();
-            let pair = pair["username"]
-                .as_str()
-                .zip(pair["password"].as_str())
-                .ok_or("its credentialSecretRef must be JSON with a username and a password")?;
-            Ok::<_, String>(format!(
-                "Basic {}",
-                BASE64_STANDARD.encode(format!("{}:{}", pair.0, pair.1))
-            ))
-        };
-        let login = match &http.authentication {
-            Some(Authentication { basic: Some(own), .. }) => {
-                read(kinds::SECRET, &own.credential_secret_ref).await?.map(basic).transpose()?
-            }
-            Some(Authentication { token: Some(own), .. }) => {
-                read(kinds::SECRET, &own.token_secret_ref)
-                    .await?
-                    .map(|token| format!("{} {}", own.scheme, token.trim()))
-            }
-            _ => None,
-        };
-        let roots = match http.tls.as_ref().and_then(|own| own.ca_bundle_ref.as_ref()) {
-            Some(key) => read(kinds::CONFIG_MAP, key).await?,
-            None => None,
-        };
-        Ok([login, roots])
+        let Authentication { basic, token } = http.authentication.clone().unwrap_or_default();
+        let mut credentials = Credentials::default();
+        if let Some(basic) = basic {
+            let text = read(kinds::SECRET, &basic.credential_secret_ref).await?;
+            credentials.authorization = text.map(basic_header).transpose()?;
+        } else if let Some(auth) = token {
+            let token = read(kinds::SECRET, &auth.token_secret_ref).await?;
+            credentials.authorization =
+                token.map(|token| format!("{} {}", auth.scheme, token.trim()));
+        }
+        if let Some(key) = http.tls.as_ref().and_then(|tls| tls.ca_bundle_ref.as_ref()) {
+            credentials.ca_bundle = read(kinds::CONFIG_MAP, key).await?;
+        }
+        Ok(credentials)
+    }
+}
+
+impl TargetSourceReconciler {
+    pub fn new(api: Arc<Cluster>) -> Self {
+        Self { api, poll: BackgroundTask::default() }
     }
 
     /// The type of the condition that holds, and its message.
@@ -117,94 +107,80 @@ impl Keeper {
         source: &Arc<Object>,
         observer: &Observer,
         last: &mut Option<Timestamp>,
-    ) -> Result<(&'static str, String), String> {
-        let spec: TargetSourceSpec = crate::plan::spec_of(source)?;
-        let http = spec.provider.http.clone().ok_or("spec.provider has no http")?;
-        let pushes = match http.push.as_ref().filter(|own| own.enabled).map(|own| &own.auth) {
-            Some(Some(auth)) => push::Guard::read(&self.api, observer, source, auth)
-                .await
-                .map(|_| "it takes pushes")?,
+    ) -> Result<(Reason, String)> {
+        let spec: TargetSourceSpec = strict_spec(source)?;
+        let http = spec.provider.http.clone().ok_or(permanent!("spec.provider has no http"))?;
+        let keys = KeyReader { api: &self.api, observer, namespace: source.namespace() };
+        let pushes = match http.push.as_ref().filter(|push| push.enabled).map(|push| &push.auth) {
+            Some(Some(auth)) => {
+                Authenticator::read(&keys, auth).await.map(|_| "it takes pushes")?
+            }
             Some(None) => "it takes pushes from anyone, as it has no push.auth",
             None => "",
         };
         if http.url.as_ref().is_none_or(String::is_empty) {
-            self.poll = Errand::default();
-            return if pushes.is_empty() {
-                Err("it has no url, and push.enabled is false".into())
-            } else {
-                Ok((READY, pushes.into()))
-            };
+            self.poll = BackgroundTask::default();
+            let ready = (!pushes.is_empty()).then(|| (Reason::Ready, pushes.into()));
+            return ready.ok_or(permanent!("it has no url, and push.enabled is false"));
         }
-        let access = self.access(observer, source, &http).await?;
-        let key =
-            fingerprint(&json!([source.generation(), source.annotation(REQUESTED_AT), access]));
-        let interval = Span::or(http.interval, 1800).max(Duration::from_secs(1));
-        let (poll, inventory) = (
-            Poll::new(http, access)?,
-            Inventory { api: self.api.clone(), source: source.clone(), spec },
-        );
-        let lasts =
-            |own: &Synced| Some(if own.time.is_some() { interval } else { interval.min(RETRY) });
-        Ok(
-            match self.poll.outcome(observer, key, lasts, || async move {
-                inventory.replace(poll.list().await).await
-            }) {
-                None => (RECONCILING, "its first poll is under way".into()),
-                Some(Synced { time, troubles }) => {
-                    *last = time.or(*last);
-                    if troubles.is_empty() {
-                        (READY, pushes.into())
-                    } else {
-                        (DEGRADED, sum_up(&troubles))
-                    }
-                }
-            },
-        )
+        let credentials = keys.credentials(&http).await?;
+        let requested_at = source.annotation(REQUESTED_AT);
+        let key = fingerprint(&json!([source.generation(), requested_at, credentials]));
+        let interval = GnmicDuration::or(http.interval, 1800).max(Duration::from_secs(1));
+        let poll = Poll::new(http, credentials)?;
+        let inventory = Inventory { api: self.api.clone(), source: source.clone(), spec };
+        let lifetime = |result: &SyncResult| {
+            Some(result.time.map_or(interval.min(RETRY_INTERVAL), |_| interval))
+        };
+        let run = || async move { inventory.replace(poll.list().await).await };
+        let Some(SyncResult { time, errors }) = self.poll.outcome(observer, key, lifetime, run)
+        else {
+            return Ok((Reason::Reconciling, "its first poll is under way".into()));
+        };
+        *last = time.or(*last);
+        Ok(match errors.is_empty() {
+            true => (Reason::Ready, pushes.into()),
+            false => (Reason::Degraded, summarize(&errors)),
+        })
     }
 }
 
-impl Reconciler for Keeper {
-    async fn pass(
+impl Reconciler for TargetSourceReconciler {
+    async fn reconcile(
         &mut self,
-        subject: &mut Subject,
+        handle: &mut ObjectHandle,
         observer: &Observer,
-    ) -> Result<Next, ClusterError> {
-        let source = subject.object().clone();
+    ) -> Result<Requeue, ClusterError> {
+        let source = handle.object().clone();
         let mut targets = observer.list(&self.api, &gnmic::TARGET, source.namespace(), "").await?;
-        targets.retain(|own| own.is_owned_by(&source));
+        targets.retain(|target| target.is_owned_by(&source));
         if source.is_deleting() {
-            self.poll = Errand::default();
-            for target in targets.iter().filter(|_| !subject.has_finalizer("orphan")) {
-                self.api.delete(&target.reference()).await?;
+            self.poll = BackgroundTask::default();
+            for target in targets.iter().filter(|_| !handle.has_finalizer("orphan")) {
+                self.api.delete(&target.object_ref()).await?;
             }
-            return subject.set_finalizer(FINALIZER, false).await.map(|()| Next::OnChange);
+            return handle.set_finalizer(FINALIZER, false).await.map(|()| Requeue::OnChange);
         }
-        subject.set_finalizer(FINALIZER, true).await?;
-        let mut status = source.status().unwrap_or_else(|_| TargetSourceStatus::default());
+        handle.set_finalizer(FINALIZER, true).await?;
+        let mut status: TargetSourceStatus = source.status().unwrap_or_default();
         let outcome = self.sync(&source, observer, &mut status.last_sync).await;
-        let (state, message) = outcome.unwrap_or_else(|why| {
-            self.poll = Errand::default();
-            (STALLED, why)
+        let (reason, message) = outcome.unwrap_or_else(|error| {
+            self.poll = BackgroundTask::default();
+            (Reason::Stalled, error.to_string())
         });
-        for type_ in [READY, RECONCILING, DEGRADED, STALLED] {
-            if type_ == state || type_ == READY {
-                status.conditions.set(
-                    Condition::new(
-                        type_,
-                        if type_ == state { Truth::True } else { Truth::False },
-                        state,
-                        &message,
-                    ),
-                    source.generation(),
-                    Timestamp::now(),
-                );
+        let conditions = &mut status.conditions;
+        for state in [Reason::Ready, Reason::Reconciling, Reason::Degraded, Reason::Stalled] {
+            let type_ = state.to_string();
+            if state == reason || state == Reason::Ready {
+                set_condition(conditions, &source, &type_, state == reason, reason, &message);
             } else {
-                status.conditions.remove(type_);
+                conditions.remove(&type_);
             }
         }
-        (status.observed_generation, status.status, status.targets_count) =
-            (source.generation(), Some(state.into()), Some(targets.len() as i32));
-        subject.write_status(&status).await?;
-        Ok(self.poll.due().map_or(Next::OnChange, Next::At))
+        status.observed_generation = source.generation();
+        status.status = Some(reason.to_string());
+        status.targets_count = Some(targets.len() as i32);
+        handle.write_status(&status).await?;
+        Ok(self.poll.due().map_or(Requeue::OnChange, Requeue::At))
     }
 }

@@ -2,23 +2,24 @@
 
 use std::sync::Arc;
 
-use aws_lc_rs::{constant_time, hmac};
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use aws_lc_rs::hmac;
 use axum::Router;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode};
 use axum::routing::post;
-use farside_api::gnmic::{self, Algorithm, Labels, PushAuth, TargetSourceSpec};
-use farside_api::{Object, kinds};
-use farside_cluster::{Cluster, Observer};
+use farside_api::gnmic::{self, HmacAlgorithm, Labels, PushAuth, TargetSourceSpec};
+use farside_api::{Object, Result, kinds, permanent};
+use farside_cluster::{Cluster, ClusterError, Observer};
 use farside_link::http::Json;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
+use super::KeyReader;
 use super::inventory::Inventory;
 use super::mapping::{Entry, port};
-use super::read_key;
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 
@@ -32,7 +33,7 @@ enum Operation {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Pushed {
+struct PushedTarget {
     name: String,
     #[serde(default)]
     address: String,
@@ -43,136 +44,100 @@ struct Pushed {
     labels: Option<Vec<Labels>>,
 }
 
-pub(super) enum Guard {
+pub(super) enum Authenticator {
     Bearer(String),
     Signature { header: String, key: Box<hmac::Key> },
 }
 
-impl Guard {
-    pub async fn read(
-        api: &Arc<Cluster>,
-        observer: &Observer,
-        source: &Object,
-        auth: &PushAuth,
-    ) -> Result<Self, String> {
-        if let Some(own) = &auth.signature {
-            let algorithm = match own.algorithm {
-                Algorithm::Sha1 => hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY,
-                Algorithm::Sha256 => hmac::HMAC_SHA256,
-                Algorithm::Sha512 => hmac::HMAC_SHA512,
+impl Authenticator {
+    pub async fn read(keys: &KeyReader<'_>, auth: &PushAuth) -> Result<Self> {
+        if let Some(signature) = &auth.signature {
+            let algorithm = match signature.algorithm {
+                HmacAlgorithm::Sha1 => hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY,
+                HmacAlgorithm::Sha256 => hmac::HMAC_SHA256,
+                HmacAlgorithm::Sha512 => hmac::HMAC_SHA512,
             };
-            let key = read_key(api, observer, kinds::SECRET, source, &own.secret_ref).await?;
-            return Ok(Self::Signature {
-                header: own.header.clone(),
-                key: hmac::Key::new(algorithm, key.as_bytes()).into(),
-            });
+            let key = keys.read(kinds::SECRET, &signature.secret_ref).await?;
+            let key = hmac::Key::new(algorithm, key.as_bytes()).into();
+            return Ok(Self::Signature { header: signature.header.clone(), key });
         }
-        let key = auth
-            .bearer
-            .as_ref()
-            .and_then(|own| own.token_secret_ref.as_ref())
-            .ok_or("push.auth.bearer has no tokenSecretRef")?;
-        Ok(Self::Bearer(read_key(api, observer, kinds::SECRET, source, key).await?.trim().into()))
+        let key = auth.bearer.as_ref().and_then(|bearer| bearer.token_secret_ref.as_ref());
+        let key = key.ok_or(permanent!("push.auth.bearer has no tokenSecretRef"))?;
+        Ok(Self::Bearer(keys.read(kinds::SECRET, key).await?.trim().into()))
     }
 
-    fn admits(&self, headers: &HeaderMap, body: &[u8]) -> bool {
-        let text =
-            |name: &str| headers.get(name).and_then(|own| own.to_str().ok()).unwrap_or_default();
+    fn accepts(&self, headers: &HeaderMap, body: &[u8]) -> bool {
+        let header_text = |name: &str| headers.get(name)?.to_str().ok();
         match self {
             Self::Bearer(token) => {
-                text(header::AUTHORIZATION.as_str()).strip_prefix("Bearer ").is_some_and(|own| {
-                    !token.is_empty()
-                        && constant_time::verify_slices_are_equal(
-                            own.trim().as_bytes(),
-                            token.as_bytes(),
-                        )
-                        .is_ok()
+                let given =
+                    header_text("authorization").and_then(|text| text.strip_prefix("Bearer "));
+                given.filter(|_| !token.is_empty()).is_some_and(|given| {
+                    verify_slices_are_equal(given.trim().as_bytes(), token.as_bytes()).is_ok()
                 })
             }
-            Self::Signature { header, key } => text(header)
-                .rsplit('=')
-                .next()
-                .and_then(|own| hex::decode(own.trim()).ok())
-                .is_some_and(|own| hmac::verify(key, body, &own).is_ok()),
+            Self::Signature { header, key } => header_text(header)
+                .and_then(|text| hex::decode(text.rsplit('=').next()?.trim()).ok())
+                .is_some_and(|signature| hmac::verify(key, body, &signature).is_ok()),
         }
     }
 }
 
-type Refusal = (StatusCode, String);
+type ErrorResponse = (StatusCode, String);
 
 async fn apply(
     api: Arc<Cluster>,
     (namespace, name): (String, String),
     headers: &HeaderMap,
     body: &[u8],
-) -> Result<usize, Refusal> {
-    let (bad, unable) = (
-        |why: String| (StatusCode::BAD_REQUEST, why),
-        |why: String| (StatusCode::SERVICE_UNAVAILABLE, why),
-    );
+) -> Result<usize, ErrorResponse> {
+    let bad_request = |cause: String| (StatusCode::BAD_REQUEST, cause);
+    let unavailable = |error: ClusterError| (StatusCode::SERVICE_UNAVAILABLE, error.to_string());
     // Its controller holds these watches, so a stranger's request costs the API server nothing.
     let observer = Observer::default();
-    let all = observer
-        .list(&api, &gnmic::TARGET_SOURCE, "", "")
-        .await
-        .map_err(|error| unable(error.to_string()))?;
-    let source = all
-        .into_iter()
-        .find(|own| (own.namespace(), own.name()) == (&namespace, &name) && !own.is_deleting());
+    let all = observer.list(&api, &gnmic::TARGET_SOURCE, "", "").await.map_err(unavailable)?;
+    let source = all.into_iter().find(|source| {
+        source.namespace() == namespace && source.name() == name && !source.is_deleting()
+    });
     let read = |source: Arc<Object>| {
         let spec: TargetSourceSpec = source.spec().ok()?;
-        Some((
-            spec.provider.http.as_ref()?.push.clone().filter(|own| own.enabled)?,
-            Inventory { api: api.clone(), source, spec },
-        ))
+        let push = spec.provider.http.as_ref()?.push.clone().filter(|push| push.enabled)?;
+        Some((push, Inventory { api: api.clone(), source, spec }))
     };
-    let (push, inventory) = source
-        .and_then(read)
-        .ok_or_else(|| bad("there is no TargetSource of that name with push.enabled".into()))?;
-    if let Some(auth) = &push.auth
-        && !Guard::read(&api, &observer, &inventory.source, auth)
-            .await
-            .is_ok_and(|guard| guard.admits(headers, body))
-    {
-        return Err((StatusCode::UNAUTHORIZED, "the token or the signature is wrong".into()));
+    let (push, inventory) = source.and_then(read).ok_or_else(|| {
+        bad_request("there is no TargetSource of that name with push.enabled".into())
+    })?;
+    if let Some(auth) = &push.auth {
+        let keys = KeyReader { api: &api, observer: &observer, namespace: &namespace };
+        let authenticator = Authenticator::read(&keys, auth).await;
+        if !authenticator.is_ok_and(|authenticator| authenticator.accepts(headers, body)) {
+            return Err((StatusCode::UNAUTHORIZED, "the token or the signature is wrong".into()));
+        }
     }
 
-    let all: Vec<Pushed> = serde_json::from_slice(body)
-        .map_err(|error| bad(format!("the body is not a list of targets: {error}")))?;
-    let change = |own: Pushed| {
-        let (profile, labels) = (
-            own.target_profile.filter(|own| !own.is_empty()),
-            own.labels.into_iter().flatten().flatten().collect(),
-        );
-        let read = || {
-            let entry = Entry {
-                name: own.name.clone(),
-                address: own.address,
-                port: port(&own.port)?,
-                profile,
-                labels,
-            };
-            Ok((
-                inventory.name(&entry.name)?,
-                (own.operation != Operation::Deleted)
-                    .then(|| inventory.manifest(&entry))
-                    .transpose()?,
-            ))
-        };
-        read().map_err(|why: String| bad(format!("{:?}: {why}", own.name)))
+    let all: Vec<PushedTarget> = serde_json::from_slice(body)
+        .map_err(|error| bad_request(format!("the body is not a list of targets: {error}")))?;
+    let change = |pushed: PushedTarget| {
+        let PushedTarget { name, address, operation, .. } = pushed;
+        let profile = pushed.target_profile.filter(|profile| !profile.is_empty());
+        let labels = pushed.labels.into_iter().flatten().flatten().collect();
+        let parsed = port(&pushed.port).and_then(|port| {
+            let entry = Entry { name: name.clone(), address, port, profile, labels };
+            let target = (operation != Operation::Deleted).then(|| inventory.target(&entry));
+            Ok((inventory.name(&name)?, target.transpose()?))
+        });
+        parsed.map_err(|error| bad_request(format!("{name:?}: {error}")))
     };
     let changes: Vec<_> = all.into_iter().map(change).collect::<Result<_, _>>()?;
     for (name, manifest) in &changes {
-        let found = api.get(name).await.map_err(|error| unable(error.to_string()))?;
-        inventory
-            .write(found.as_ref(), manifest.as_ref())
-            .await
-            .map_err(|why| bad(format!("{why}; those before it were applied")))?;
+        let found = api.get(name).await.map_err(unavailable)?;
+        let written = inventory.write(found.as_ref(), manifest.as_ref()).await;
+        written.map_err(|cause| bad_request(format!("{cause}; those before it were applied")))?;
     }
     Ok(changes.len())
 }
 
-async fn take(
+async fn handle_push(
     State(api): State<Arc<Cluster>>,
     Path(source): Path<(String, String)>,
     headers: HeaderMap,
@@ -180,14 +145,13 @@ async fn take(
 ) -> (StatusCode, Json<Value>) {
     match apply(api, source, &headers, &body).await {
         Ok(count) => (StatusCode::OK, Json(json!({"applied": count}))),
-        Err((code, why)) => (code, Json(json!({"error": why}))),
+        Err((code, cause)) => (code, Json(json!({"error": cause}))),
     }
 }
 
 pub(crate) async fn serve_pushes(api: Arc<Cluster>, listener: TcpListener) {
-    let routes =
-        Router::new().route("/api/v1/{namespace}/target-source/{name}/applyTargets", post(take));
-    let _ =
-        axum::serve(listener, routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(api))
-            .await;
+    let routes = Router::new()
+        .route("/api/v1/{namespace}/target-source/{name}/applyTargets", post(handle_push))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES));
+    let _ = axum::serve(listener, routes.with_state(api)).await;
 }

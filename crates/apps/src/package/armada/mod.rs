@@ -1,4 +1,4 @@
-//! The Armada form: one file of Manifest, ChartGroup and Chart documents, in v1 or v2.
+//! The Armada format: one file of Manifest, ChartGroup and Chart documents, in v1 or v2.
 
 mod options;
 
@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use farside_manifest::Tree;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use self::options::Options;
-use super::chart::{MAX_UNPACKED_BYTES, Shelf};
-use super::files::refuse_placeholders;
-use super::{Budget, Chart, ChartRef, METADATA, Manifests, Release, text_of, values_of};
+use self::options::ChartOptions;
+use super::chart::{ChartIndex, MAX_UNPACKED_BYTES};
+use super::placeholders::reject_placeholders;
+use super::{Chart, ChartRef, METADATA, Manifests, Release, SizeBudget, into_values, scalar_text};
 
 const MAX_EMBEDDING: usize = 8;
 
@@ -30,24 +30,19 @@ struct Document {
 
 impl Document {
     fn text(&self, field: &str) -> Result<String> {
-        text_of(&self.data[field]).with_context(|| format!("data.{field} is missing"))
+        scalar_text(&self.data[field]).with_context(|| format!("data.{field} is missing"))
     }
 
     fn names(&self, field: &str) -> Result<Vec<String>> {
         let names =
-            self.data[field].as_array().and_then(|names| names.iter().map(text_of).collect());
+            self.data[field].as_array().and_then(|names| names.iter().map(scalar_text).collect());
         names.with_context(|| format!("data.{field} must be a list of names"))
     }
 
-    fn refuse_others(&self, known: &[&str]) -> Result<()> {
-        match self
-            .data
-            .as_object()
-            .into_iter()
-            .flatten()
-            .find(|(key, _)| !known.contains(&key.as_str()))
-        {
-            Some((key, _)) => bail!("Armada has no data.{key}; check its spelling and indentation"),
+    fn reject_unknown_keys(&self, known: &[&str]) -> Result<()> {
+        let mut keys = self.data.as_object().into_iter().flat_map(|data| data.keys());
+        match keys.find(|key| !known.contains(&key.as_str())) {
+            Some(key) => bail!("Armada has no data.{key}; check its spelling and indentation"),
             None => Ok(()),
         }
     }
@@ -66,84 +61,88 @@ pub(super) fn manifest_files(files: &Tree) -> Vec<&str> {
     candidates.map(|(path, _)| path).collect()
 }
 
-pub(super) fn read(files: &Tree, shelf: &Shelf, warnings: &mut Vec<String>) -> Result<Manifests> {
+pub(super) fn read(
+    files: &Tree,
+    charts: &ChartIndex,
+    warnings: &mut Vec<String>,
+) -> Result<Manifests> {
     let file = match manifest_files(files)[..] {
         [only] => only,
         ref several => bail!("{} each hold an armada/Manifest; keep one", several.join(" and ")),
     };
-    let mut reader =
-        Reader { shelf, documents: BTreeMap::new(), embedded: BTreeMap::new(), losses: Vec::new() };
-    let (name, releases) =
+    let mut reader = ArmadaReader {
+        charts,
+        documents: BTreeMap::new(),
+        embedded: BTreeMap::new(),
+        unsupported: Vec::new(),
+    };
+    let (manifest_name, releases) =
         reader.read(file, files.get(file).unwrap_or_default()).context(file.to_owned())?;
-    warnings.extend(reader.losses.iter().map(|loss| format!("{file}: {loss}")));
-    Ok(Manifests { name, file: file.into(), releases, objects: Vec::new(), losses: reader.losses })
+    warnings.extend(reader.unsupported.iter().map(|feature| format!("{file}: {feature}")));
+    let unsupported = reader.unsupported;
+    let manifest_file = file.into();
+    Ok(Manifests { manifest_name, manifest_file, releases, objects: Vec::new(), unsupported })
 }
 
-struct Reader<'a> {
-    shelf: &'a Shelf,
+struct ArmadaReader<'a> {
+    charts: &'a ChartIndex,
     /// By kind and name, as a name may repeat across kinds.
     documents: BTreeMap<(String, String), Arc<Document>>,
     /// The chart of each Chart document that was used, or the one that it lacks.
     embedded: BTreeMap<String, Result<Arc<Chart>, ChartRef>>,
-    losses: Vec<String>,
+    unsupported: Vec<String>,
 }
 
-impl Reader<'_> {
+impl ArmadaReader<'_> {
     fn read(&mut self, file: &str, content: &[u8]) -> Result<(String, Vec<Release>)> {
-        refuse_placeholders(file, content)?;
-        for (index, document) in Budget::default().parse(content)?.into_iter().enumerate() {
-            self.add(document).with_context(|| format!("document {}", index + 1))?;
+        reject_placeholders(file, content)?;
+        for (index, document) in SizeBudget::default().parse(content)?.into_iter().enumerate() {
+            self.add_document(document).with_context(|| format!("document {}", index + 1))?;
         }
         let manifests: Vec<_> =
             self.documents.iter().filter(|((kind, _), _)| kind == "Manifest").collect();
         let [(_, manifest)] = manifests[..] else {
             bail!("it must hold one armada/Manifest, and holds {}", manifests.len())
         };
-        let (manifest, place) = (manifest.clone(), || "the Manifest");
-        manifest.refuse_others(&["release_prefix", "chart_groups"]).with_context(place)?;
-        let prefix = manifest.text("release_prefix").with_context(place)?;
-        let (mut releases, mut before) = (Vec::new(), Vec::new());
-        for name in manifest.names("chart_groups").with_context(place)? {
+        let manifest = manifest.clone();
+        let location = || "the Manifest";
+        manifest.reject_unknown_keys(&["release_prefix", "chart_groups"]).with_context(location)?;
+        let prefix = manifest.text("release_prefix").with_context(location)?;
+        let mut releases = Vec::new();
+        let mut predecessors = Vec::new();
+        for name in manifest.names("chart_groups").with_context(location)? {
             let group = self.document("ChartGroup", &name)?;
-            self.group(&group, &prefix, &mut releases, &mut before)
+            self.add_group(&group, &prefix, &mut releases, &mut predecessors)
                 .with_context(|| format!("the ChartGroup {name}"))?;
         }
-        let unused = self
-            .documents
-            .keys()
-            .filter(|(kind, name)| kind == "Chart" && !self.embedded.contains_key(name));
-        self.losses.extend(unused.map(|(_, name)| {
-            format!("the Chart {name} is in no group of the Manifest, so it is not a release")
-        }));
+        for (kind, name) in self.documents.keys() {
+            if kind == "Chart" && !self.embedded.contains_key(name) {
+                let cause = "is in no group of the Manifest, so it is not a release";
+                self.unsupported.push(format!("the Chart {name} {cause}"));
+            }
+        }
         Ok((manifest.name.clone(), releases))
     }
 
-    fn add(&mut self, mut document: Value) -> Result<()> {
-        let (kind, schema) = match document["schema"]
-            .as_str()
-            .unwrap_or_default()
-            .split('/')
-            .collect::<Vec<_>>()[..]
-        {
-            ["armada", kind @ ("Manifest" | "ChartGroup" | "Chart"), "v1"] => {
-                (kind.to_owned(), Schema::V1)
-            }
-            ["armada", kind @ ("Manifest" | "ChartGroup" | "Chart"), "v2"] => {
-                (kind.to_owned(), Schema::V2)
-            }
-            _ => bail!("its schema must be armada/Manifest, ChartGroup or Chart, in v1 or v2"),
+    fn add_document(&mut self, mut document: Value) -> Result<()> {
+        let parts: Vec<_> = document["schema"].as_str().unwrap_or_default().split('/').collect();
+        let ["armada", kind @ ("Manifest" | "ChartGroup" | "Chart"), version @ ("v1" | "v2")] =
+            parts[..]
+        else {
+            bail!("its schema must be armada/Manifest, ChartGroup or Chart, in v1 or v2")
         };
-        let name = text_of(&document["metadata"]["name"]).context("metadata.name is missing")?;
+        let schema = if version == "v1" { Schema::V1 } else { Schema::V2 };
+        let kind = kind.to_owned();
+        let name =
+            scalar_text(&document["metadata"]["name"]).context("metadata.name is missing")?;
         let is_partial = !document["metadata"]["substitutions"].is_null()
             || !document["metadata"]["layeringDefinition"]["parentSelector"].is_null();
         ensure!(!is_partial, "{name} uses Deckhand's substitutions or layers; render it first");
         ensure!(document["data"].is_object(), "{name} has no data");
         let document =
             Arc::new(Document { name: name.clone(), schema, data: document["data"].take() });
-        ensure!(
-            self.documents.insert((kind.clone(), name.clone()), document).is_none(),
-            "the {kind} {name} appears twice; remove one"
-        );
+        let earlier = self.documents.insert((kind.clone(), name.clone()), document);
+        ensure!(earlier.is_none(), "the {kind} {name} appears twice; remove one");
         Ok(())
     }
 
@@ -152,53 +151,50 @@ impl Reader<'_> {
         found.with_context(|| format!("there is no {kind} {name}; add it, or stop listing it"))
     }
 
-    /// `before` holds what must be done before the next group starts.
-    fn group(
+    /// `predecessors` holds the releases that the next one depends on.
+    fn add_group(
         &mut self,
         group: &Document,
         prefix: &str,
         releases: &mut Vec<Release>,
-        before: &mut Vec<usize>,
+        predecessors: &mut Vec<usize>,
     ) -> Result<()> {
-        group.refuse_others(&["chart_group", "name", "description", "sequenced", "test_charts"])?;
-        let (is_sequenced, first) = (
-            options::flag(&group.data["sequenced"], "sequenced")?.unwrap_or(false),
-            releases.len(),
-        );
+        let keys = ["chart_group", "name", "description", "sequenced", "test_charts"];
+        group.reject_unknown_keys(&keys)?;
+        let is_sequenced = options::flag(&group.data["sequenced"], "sequenced")?.unwrap_or(false);
+        let first = releases.len();
         let runs_tests = options::flag(&group.data["test_charts"], "test_charts")?.unwrap_or(true);
         for name in group.names("chart_group")? {
             let document = self.document("Chart", &name)?;
-            let mut release = self
-                .release(&document, prefix, runs_tests)
-                .with_context(|| format!("the Chart {name}"))?;
-            if releases
-                .iter()
-                .any(|other| other.answers_to(&release.name, Some(&release.namespace)))
-            {
+            let release = self.release(&document, prefix, runs_tests);
+            let mut release = release.with_context(|| format!("the Chart {name}"))?;
+            let namespace = release.namespace.as_str();
+            if releases.iter().any(|other| other.matches_name(&release.name, Some(namespace))) {
                 release.name = name;
             }
-            release.depends_on = before.clone();
-            // Checked as they come, so that a Chart that is listed without end is not copied so.
+            release.depends_on = predecessors.clone();
+            // Checked as they come, so that a Chart that is listed many times is not copied each time.
+            let release_name = &release.release_name;
+            let is_same = |other: &Release| {
+                other.namespace == namespace && other.release_name == *release_name
+            };
             ensure!(
-                !releases.iter().any(|other| (&other.namespace, &other.release_name)
-                    == (&release.namespace, &release.release_name)),
-                "the release {}/{} appears twice; remove one",
-                release.namespace,
-                release.release_name
+                !releases.iter().any(is_same),
+                "the release {namespace}/{release_name} appears twice; remove one"
             );
             if is_sequenced {
-                *before = vec![releases.len()];
+                *predecessors = vec![releases.len()];
             }
             releases.push(release);
         }
         if !is_sequenced && releases.len() > first {
-            *before = (first..releases.len()).collect();
+            *predecessors = (first..releases.len()).collect();
         }
         Ok(())
     }
 
     fn release(&mut self, document: &Document, prefix: &str, runs_tests: bool) -> Result<Release> {
-        document.refuse_others(&[
+        document.reject_unknown_keys(&[
             "chart_name",
             "release",
             "namespace",
@@ -218,35 +214,23 @@ impl Reader<'_> {
             Schema::V2 => document.text("chart_name").unwrap_or_else(|_| document.name.clone()),
         };
         let namespace = document.text("namespace")?;
-        let Options { mut fields, extras, losses } = Options::of(document, runs_tests)?;
+        let ChartOptions { mut fields, hooks, unsupported } =
+            ChartOptions::from_document(document, runs_tests)?;
         fields["storageNamespace"] = namespace.as_str().into();
-        self.losses.extend(losses.iter().map(|loss| format!("{name}: {loss}")));
-        let (wanted, chart) = match self.chart(document, 0)? {
-            Ok(chart) => (
-                ChartRef { name: chart.name.clone(), version: Some(chart.version.clone()) },
-                Some(chart),
-            ),
-            Err(_) if self.located(document)?.1.is_none() => (self.located(document)?.0, None),
-            Err(lacking) => bail!("charts/ lacks {}, which it embeds; add it", lacking.name),
+        self.unsupported.extend(unsupported.iter().map(|feature| format!("{name}: {feature}")));
+        let (chart_ref, chart) = match (self.chart(document, 0)?, self.locate_chart(document)?) {
+            (Ok(chart), _) => (chart.reference(), Some(chart)),
+            (Err(_), (chart_ref, None)) => (chart_ref, None),
+            (Err(missing), _) => bail!("charts/ lacks {}, which it embeds; add it", missing.name),
         };
-        Ok(Release {
-            name,
-            release_name: format!("{prefix}-{}", document.text("release")?),
-            namespace,
-            wanted,
-            chart,
-            enabled: true,
-            depends_on: Vec::new(),
-            static_values: values_of(document.data["values"].clone()).context("data.values")?,
-            system_values: json!({}),
-            rules: Vec::new(),
-            options: fields,
-            extras,
-        })
+        let release_name = format!("{prefix}-{}", document.text("release")?);
+        let static_values = into_values(document.data["values"].clone()).context("data.values")?;
+        let release = Release::new(name, release_name, namespace, chart_ref);
+        Ok(Release { chart, static_values, options: fields, hooks, ..release })
     }
 
     /// The chart that a document's source names, whatever host it gives.
-    fn located(&self, document: &Document) -> Result<(ChartRef, Option<Arc<Chart>>)> {
+    fn locate_chart(&self, document: &Document) -> Result<(ChartRef, Option<Arc<Chart>>)> {
         let source = &document.data["source"];
         let last =
             |path: &str| path.rsplit('/').find(|part| !["", "."].contains(part)).map(String::from);
@@ -254,13 +238,11 @@ impl Reader<'_> {
             source["location"].as_str().and_then(|text| last(text.split(['?', '#']).next()?));
         let location = location.context("data.source.location is missing")?;
         if let Some(stem) = location.strip_suffix(".tgz").or(location.strip_suffix(".tar.gz")) {
-            return Ok((named_by(stem), self.shelf.by_file(&location)));
+            return Ok((parse_chart_file_name(stem), self.charts.by_file(&location)));
         }
-        let wanted = ChartRef {
-            name: source["subpath"].as_str().and_then(last).unwrap_or(location),
-            version: None,
-        };
-        Ok((wanted.clone(), self.shelf.find(&wanted)?))
+        let name = source["subpath"].as_str().and_then(last).unwrap_or(location);
+        let chart_ref = ChartRef { name, version: None };
+        Ok((chart_ref.clone(), self.charts.find(&chart_ref)?))
     }
 
     fn chart(&mut self, document: &Document, depth: usize) -> Result<Result<Arc<Chart>, ChartRef>> {
@@ -272,16 +254,16 @@ impl Reader<'_> {
             "data.dependencies forms a cycle through {}, or is over 8 deep; remove one link",
             document.name
         );
-        let (wanted, found) = self.located(document)?;
-        let mut chart = found.ok_or(wanted);
+        let (chart_ref, found) = self.locate_chart(document)?;
+        let mut chart = found.ok_or(chart_ref);
         if !document.data["dependencies"].is_null() {
             let mut subcharts = Vec::new();
             for name in document.names("dependencies")? {
                 subcharts.push(self.chart(&*self.document("Chart", &name)?, depth + 1)?);
             }
             chart = match (chart, subcharts.into_iter().collect::<Result<Vec<_>, _>>()) {
-                (Ok(own), Ok(subcharts)) => Ok(own.embedding(&subcharts)?),
-                (Err(lacking), _) | (_, Err(lacking)) => Err(lacking),
+                (Ok(chart), Ok(subcharts)) => Ok(chart.with_subcharts(&subcharts)?),
+                (Err(missing), _) | (_, Err(missing)) => Err(missing),
             };
         }
         let size: usize = self.embedded.values().flatten().map(|chart| chart.archive.len()).sum();
@@ -295,13 +277,12 @@ impl Reader<'_> {
 }
 
 /// Splits `<name>-<version>`, where either may hold dashes and digits.
-fn named_by(stem: &str) -> ChartRef {
+fn parse_chart_file_name(stem: &str) -> ChartRef {
     let is_version = |text: &str| {
         let (major, _) = text.trim_start_matches('v').split_once('.').unwrap_or_default();
         major.parse::<u64>().is_ok()
     };
-    match stem.match_indices('-').find(|(at, _)| is_version(&stem[at + 1..])) {
-        Some((at, _)) => ChartRef { name: stem[..at].into(), version: Some(stem[at + 1..].into()) },
-        None => ChartRef { name: stem.into(), version: None },
-    }
+    let mut splits = stem.match_indices('-').map(|(at, _)| (&stem[..at], &stem[at + 1..]));
+    let (name, version) = splits.find(|(_, version)| is_version(version)).unzip();
+    ChartRef { name: name.unwrap_or(stem).into(), version: version.map(String::from) }
 }

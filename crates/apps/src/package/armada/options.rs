@@ -9,16 +9,16 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Document, Schema};
-use crate::package::{Extras, MinReady, Selection, Workload, text_of};
+use crate::package::{ArmadaHooks, MinReady, Workload, WorkloadSelector, one_or_many, scalar_text};
 
 const WAIT_SECONDS: u32 = 900;
 const TEST_SECONDS: u32 = 300;
 
-pub(super) struct Options {
+pub(super) struct ChartOptions {
     pub fields: Value,
-    pub extras: Extras,
+    pub hooks: ArmadaHooks,
     /// What is not acted on.
-    pub losses: Vec<String>,
+    pub unsupported: Vec<String>,
 }
 
 pub(super) fn flag(value: &Value, name: &str) -> Result<Option<bool>> {
@@ -34,11 +34,8 @@ fn duration(seconds: u32) -> GoDuration {
 }
 
 fn labels(value: &Value) -> Result<BTreeMap<String, String>> {
-    let pairs = value
-        .as_object()
-        .into_iter()
-        .flatten()
-        .map(|(key, value)| Some((key.clone(), text_of(value)?)));
+    let entries = value.as_object().into_iter().flatten();
+    let pairs = entries.map(|(key, value)| Some((key.clone(), scalar_text(value)?)));
     let labels = pairs.collect::<Option<_>>().filter(|_| value.is_object() || value.is_null());
     labels.context("labels must be a map of names to values")
 }
@@ -48,21 +45,21 @@ fn workload(value: &Value) -> Result<Workload> {
 }
 
 fn min_ready(value: &Value) -> Result<Option<MinReady>> {
-    let Some(text) = text_of(value) else { return Ok(None) };
-    let number = text
-        .trim_end_matches('%')
-        .parse::<u16>()
-        .context("min_ready must be a count or a percentage")?
-        .into();
+    let Some(text) = scalar_text(value) else { return Ok(None) };
+    let number = text.trim_end_matches('%').parse::<u16>();
+    let number = number.context("min_ready must be a count or a percentage")?.into();
     Ok(Some(if text.ends_with('%') { MinReady::Percent(number) } else { MinReady::Count(number) }))
 }
 
-impl Options {
-    pub fn of(document: &Document, runs_tests: bool) -> Result<Self> {
-        let (data, is_v1) = (&document.data, document.schema == Schema::V1);
-        let (wait, test, upgrade) = (&data["wait"], &data["test"], &data["upgrade"]);
-        let mut losses = Vec::new();
-        let (selections, awaits_unlabelled) = waits(wait, is_v1).context("wait")?;
+impl ChartOptions {
+    pub fn from_document(document: &Document, runs_tests: bool) -> Result<Self> {
+        let data = &document.data;
+        let is_v1 = document.schema == Schema::V1;
+        let wait = &data["wait"];
+        let test = &data["test"];
+        let upgrade = &data["upgrade"];
+        let mut unsupported = Vec::new();
+        let (selectors, awaits_unlabelled) = waits(wait, is_v1).context("wait")?;
         // With no labels, Armada waits for the whole namespace. The release's own part of it will do.
         let helm_waits = flag(&wait["native"]["enabled"], "wait.native.enabled")?.unwrap_or(is_v1)
             || awaits_unlabelled;
@@ -94,18 +91,21 @@ impl Options {
             let read = || anyhow::Ok((workload(&entry["type"])?, labels(&entry["labels"])?));
             let (workload, labels) = read().context("upgrade.pre.delete")?;
             if labels.is_empty() {
-                losses.push("an upgrade.pre.delete with no labels would empty the namespace, and is left out".into());
+                unsupported.push("an upgrade.pre.delete with no labels would empty the namespace, and is left out".into());
                 continue;
             }
             let also = (is_v1 && workload == Workload::Job).then_some(Workload::CronJob);
-            deletes.extend(also.into_iter().chain([workload]).map(|workload| Selection {
-                workload,
-                labels: labels.clone(),
-                required: false,
-                min_ready: None,
-            }));
+            for workload in also.into_iter().chain([workload]) {
+                let labels = labels.clone();
+                deletes.push(WorkloadSelector {
+                    workload,
+                    labels,
+                    required: false,
+                    min_ready: None,
+                });
+            }
         }
-        for (path, instead) in [
+        for (path, advice) in [
             ("protected", "a failed release is always upgraded in place, never purged"),
             ("install.no_hooks", "Armada ignores it too"),
             ("upgrade.pre.update", "use a Helm hook"),
@@ -117,61 +117,49 @@ impl Options {
             let found = data.pointer(&format!("/{}", path.replace('.', "/")));
             if found.is_some_and(|value| !value.is_null() && *value != false && *value != json!([]))
             {
-                losses.push(format!("{path} is not acted on; {instead}"));
+                unsupported.push(format!("{path} is not acted on; {advice}"));
             }
         }
-        Ok(Self {
-            fields,
-            extras: Extras { wait: selections, delete_before_upgrade: deletes },
-            losses,
-        })
+        let hooks = ArmadaHooks { wait: selectors, delete_before_upgrade: deletes };
+        Ok(Self { fields, hooks, unsupported })
     }
 }
 
 /// The waits that have labels, and whether there is one that has none.
-fn waits(wait: &Value, is_v1: bool) -> Result<(Vec<Selection>, bool)> {
+fn waits(wait: &Value, is_v1: bool) -> Result<(Vec<WorkloadSelector>, bool)> {
     use Workload::*;
-    let usual: &[_] =
+    let defaults: &[_] =
         if is_v1 { &[Job, Pod] } else { &[Job, DaemonSet, StatefulSet, Deployment, Pod] };
-    let usual = usual.iter().map(|kind| (*kind, json!({"required": is_v1 && *kind == Pod})));
-    let entries: Vec<_> = match &wait["resources"] {
-        Value::Null => usual.collect(),
-        Value::Array(listed) => listed
-            .iter()
-            .map(|entry| Ok((workload(&entry["type"])?, entry.clone())))
-            .collect::<Result<_>>()?,
+    let defaults = defaults.iter().map(|kind| (*kind, json!({"required": is_v1 && *kind == Pod})));
+    let mut entries: Vec<_> = defaults.collect();
+    match &wait["resources"] {
+        Value::Null => {}
+        Value::Array(listed) => {
+            let read = |entry: &Value| Ok((workload(&entry["type"])?, entry.clone()));
+            entries = listed.iter().map(read).collect::<Result<_>>()?;
+        }
         // Each key takes the place of that type's default.
         Value::Object(by_type) => {
-            let mut entries: Vec<_> = usual.collect();
             for (kind, given) in by_type {
                 let kind = workload(&kind.as_str().into())?;
                 entries.retain(|(other, _)| *other != kind);
-                let given = given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice);
-                entries.extend(
-                    given
-                        .iter()
-                        .filter(|entry| **entry != false)
-                        .map(|entry| (kind, entry.clone())),
-                );
+                let enabled = one_or_many(given).iter().filter(|entry| **entry != false);
+                entries.extend(enabled.map(|entry| (kind, entry.clone())));
             }
-            entries
         }
         _ => bail!("resources must be a list or a map"),
-    };
-    let (common, mut selections) = (labels(&wait["labels"])?, Vec::new());
+    }
+    let common = labels(&wait["labels"])?;
+    let mut selectors = Vec::new();
     for (workload, entry) in &entries {
         let labels: BTreeMap<_, _> =
             common.clone().into_iter().chain(labels(&entry["labels"])?).collect();
         let required = flag(&entry["required"], "required")?.unwrap_or(!is_v1 || *workload != Job);
         if !labels.is_empty() {
-            selections.push(Selection {
-                workload: *workload,
-                labels,
-                required,
-                min_ready: min_ready(&entry["min_ready"])?,
-            });
+            let min_ready = min_ready(&entry["min_ready"])?;
+            selectors.push(WorkloadSelector { workload: *workload, labels, required, min_ready });
         }
     }
-    let has_unlabelled = selections.len() < entries.len();
-    Ok((selections, has_unlabelled))
+    let has_unlabelled = selectors.len() < entries.len();
+    Ok((selectors, has_unlabelled))
 }

@@ -1,325 +1,309 @@
-//! Which chart a release is to run, and getting it.
+//! Which chart a release should run, and getting it.
 
 mod assemble;
 mod package;
 
+use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::flux::{
-    ChartSpec, HelmReleaseSpec, HelmRepositorySpec, RELEASED, REQUESTED_AT, Reason,
-    ReconcileStrategy, given,
+    ChartSpec, HelmReleaseSpec, HelmRepositorySpec, HelmRepositoryType, RELEASED, REQUESTED_AT,
+    Reason, ReconcileStrategy, non_empty,
 };
-use farside_api::{Object, ObjectRef, kinds, sha256_hex};
-use farside_manifest::{Tree, clean_path};
+use farside_api::{Error, Object, Result, kinds, permanent, sha256_hex, transient, views};
+use farside_fetch::ChartRepository;
+use farside_fetch::index::{ChartVersion, chart_versions};
+use farside_fetch::local::{disk_error, run_blocking};
+use farside_manifest::{VersionRange, clean_path};
 use tokio::time::Instant;
 
-use self::assemble::{Folder, Metadata};
-pub(super) use self::package::Package;
-use super::Pass;
-use crate::halt::Halt;
-use crate::source::{Available, Listing, Shelf, listings};
-use crate::tool::{disk_error, off_thread};
-use farside_manifest::VersionRange;
+use self::assemble::{ChartFiles, ChartMetadata, with_dependencies};
+pub(super) use self::package::PackagedChart;
+use super::Context;
+use crate::error::{ReconcileResult, blocked, fetch_error, invalid_spec, retryable};
+use crate::source::{ReadySource, read_secrets};
+use crate::unsupported_fields::supported_spec;
 
 /// One version of a chart.
-pub(super) struct Choice {
-    source: Source,
+pub(super) struct ResolvedChart {
+    source: ChartSource,
     pub name: String,
-    /// As Helm records it, with a mark of whatever else makes this chart what it is.
+    /// As Helm records it, with build metadata for whatever else makes this chart what it is.
     pub version: String,
     /// Absent where the source's artifact holds the chart itself.
-    listing: Option<Listing>,
+    entry: Option<ChartVersion>,
 }
 
-enum Source {
-    Index(Available),
+enum ChartSource {
+    Index(ReadySource),
     Registry(Arc<Object>),
-    Git(Available),
-    Oci(Available),
+    Git(ReadySource),
+    Oci(ReadySource),
 }
 
-/// The last choice. It stands for as long as its inputs do, and in a registry, for an interval.
-pub(super) struct Known {
+/// The last resolution. It is valid until its inputs change, and in a registry, for an interval.
+pub(super) struct CachedResolution {
     inputs: String,
-    made: Instant,
-    name: String,
-    version: String,
-    listing: Option<Listing>,
+    resolved_at: Instant,
+    metadata: ChartMetadata,
+    entry: Option<ChartVersion>,
 }
 
-fn invalid(why: impl ToString) -> Halt {
-    Halt::Stalled(Reason::InvalidSpec, why.to_string())
+views! {
+    struct RepositorySpecView { r#type: HelmRepositoryType }
 }
 
-impl Source {
-    async fn of(pass: &Pass<'_>, spec: &HelmReleaseSpec) -> Result<Self, Halt> {
+impl ChartSource {
+    async fn get(ctx: &Context<'_>, spec: &HelmReleaseSpec) -> ReconcileResult<Self> {
         let name = match (&spec.chart, &spec.chart_ref) {
             (Some(chart), None) => {
                 let allowed = [kinds::HELM_REPOSITORY, kinds::GIT_REPOSITORY];
-                pass.source_name("spec.chart.spec.sourceRef", &chart.spec.source_ref, &allowed)?
+                ctx.source_name("spec.chart.spec.sourceRef", &chart.spec.source_ref, &allowed)?
             }
-            (None, Some(named)) => {
-                pass.source_name("spec.chartRef", named, &[kinds::OCI_REPOSITORY])?
+            (None, Some(source)) => {
+                ctx.source_name("spec.chartRef", source, &[kinds::OCI_REPOSITORY])?
             }
-            _ => return Err(invalid("give one of spec.chart and spec.chartRef")),
+            _ => return Err(invalid_spec("give one of spec.chart and spec.chartRef")),
         };
-        if let Some(registry) =
-            pass.referred(&name).await?.filter(|found| found.text("/spec/type") == Some("oci"))
+        if let Some(object) = ctx.get_referenced(&name).await?
+            && object.spec_view::<RepositorySpecView>().r#type == HelmRepositoryType::Oci
         {
-            return Ok(Self::Registry(registry));
+            return Ok(Self::Registry(object));
         }
-        let available = Available::of(pass, &name, Reason::SourceNotReady).await?;
+        let source = ReadySource::get(ctx, &name, Reason::SourceNotReady).await?;
         Ok(match name.kind {
-            kind if kind == kinds::GIT_REPOSITORY => Self::Git(available),
-            kind if kind == kinds::OCI_REPOSITORY => Self::Oci(available),
-            _ => Self::Index(available),
+            kind if kind == kinds::GIT_REPOSITORY => Self::Git(source),
+            kind if kind == kinds::OCI_REPOSITORY => Self::Oci(source),
+            _ => Self::Index(source),
         })
     }
 
     fn object(&self) -> &Object {
         match self {
             Self::Registry(object) => object,
-            Self::Index(source) | Self::Git(source) | Self::Oci(source) => &source.source,
+            Self::Index(source) | Self::Git(source) | Self::Oci(source) => &source.object,
         }
     }
 
-    async fn shelf(&self, pass: &Pass<'_>, chart: &str) -> Result<Shelf, Halt> {
+    async fn repository(&self, ctx: &Context<'_>, chart: &str) -> ReconcileResult<ChartRepository> {
         // A field that it refuses, such as a cloud's login, holds for its charts too.
-        let spec: HelmRepositorySpec = crate::fields::supported_spec(self.object())?;
-        Shelf::of(pass, self.object().namespace(), &spec, chart).await
+        let spec = supported_spec(self.object())?;
+        chart_repository(ctx, self.object().namespace(), &spec, chart).await
     }
 }
 
-async fn files_of(
-    pass: &Pass<'_>,
-    source: &Available,
-    unusable: impl FnOnce(String) -> Halt,
-) -> Result<Tree, Halt> {
-    let archive = source.read(pass.engine)?;
-    off_thread(move || Tree::unpack(&archive).map_err(|error| error.to_string()))
-        .await
-        .map_err(unusable)
+/// `namespace` is the HelmRepository's.
+async fn chart_repository(
+    ctx: &Context<'_>,
+    namespace: &str,
+    spec: &HelmRepositorySpec,
+    chart: &str,
+) -> ReconcileResult<ChartRepository> {
+    let secrets = read_secrets(ctx, namespace, &spec.secret_ref, &spec.cert_secret_ref).await?;
+    let repository = ChartRepository::new(&ctx.engine.fetcher, &secrets, spec, chart);
+    repository.map_err(fetch_error(Reason::ArtifactFailed))
 }
 
 /// The chart's folder in a Git repository.
-fn path_of(chart: &ChartSpec) -> Result<String, String> {
+fn chart_path(chart: &ChartSpec) -> Result<String> {
     clean_path("", chart.chart.trim_start_matches('/'))
-        .ok_or_else(|| "spec.chart.spec.chart leaves the source".into())
+        .ok_or_else(|| permanent!("spec.chart.spec.chart leaves the source"))
 }
 
-fn pick(
-    versions: &[Listing],
+fn select_version(
+    versions: &[ChartVersion],
     wanted: &str,
-    repository: &dyn std::fmt::Display,
+    repository: &dyn Display,
     name: &str,
-) -> Result<Listing, String> {
-    let range = VersionRange::parse(wanted)?;
-    let exact = versions.iter().find(|listing| listing.version == wanted);
-    exact
-        .or_else(|| range.highest_semver(versions, |listing| &listing.version))
-        .cloned()
-        .ok_or_else(|| {
-            let some: Vec<_> =
-                versions.iter().take(5).map(|listing| listing.version.as_str()).collect();
-            match some.join(", ") {
-                none if none.is_empty() => {
-                    format!("{repository} has no chart {name:?}; publish it, or correct its name")
-                }
-                some => format!(
-                    "{repository} has no version {wanted} of the chart {name}; it has {some}"
-                ),
-            }
-        })
+) -> Result<ChartVersion> {
+    let range = VersionRange::parse(wanted).map_err(Error::permanent)?;
+    let exact = versions.iter().find(|entry| entry.version == wanted);
+    let selected = exact.or_else(|| range.highest_semver(versions, |entry| &entry.version));
+    selected.cloned().ok_or_else(|| {
+        if versions.is_empty() {
+            return transient!(
+                "{repository} has no chart {name:?}; publish it, or correct its name"
+            );
+        }
+        let first = Vec::from_iter(versions.iter().take(5).map(|entry| &*entry.version)).join(", ");
+        transient!("{repository} has no version {wanted} of the chart {name}; it has {first}")
+    })
 }
 
-impl Choice {
-    pub async fn of(
-        pass: &Pass<'_>,
+impl ResolvedChart {
+    pub async fn resolve(
+        ctx: &Context<'_>,
         spec: &HelmReleaseSpec,
         interval: Duration,
-        known: &mut Option<Known>,
-    ) -> Result<Self, Halt> {
-        let source = Source::of(pass, spec).await?;
-        let (content, lasts) = match &source {
-            Source::Registry(object) => (
-                format!("{:?}", (object.generation(), pass.object.annotation(REQUESTED_AT))),
-                interval,
-            ),
-            Source::Index(source) | Source::Git(source) | Source::Oci(source) => {
+        cache: &mut Option<CachedResolution>,
+    ) -> ReconcileResult<Self> {
+        let source = ChartSource::get(ctx, spec).await?;
+        let (content, ttl) = match &source {
+            ChartSource::Registry(object) => {
+                let request = ctx.object.annotation(REQUESTED_AT);
+                (format!("{} {request:?}", object.generation()), interval)
+            }
+            ChartSource::Index(source) | ChartSource::Git(source) | ChartSource::Oci(source) => {
                 (format!("{} {}", source.artifact.revision, source.artifact.digest), Duration::ZERO)
             }
         };
-        let inputs = format!("{} {content}", pass.object.generation());
-        let stands = |known: &Known| {
-            known.inputs == inputs && (lasts.is_zero() || known.made.elapsed() < lasts)
+        let inputs = format!("{} {content}", ctx.object.generation());
+        let is_valid = |cached: &CachedResolution| {
+            cached.inputs == inputs && (ttl.is_zero() || cached.resolved_at.elapsed() < ttl)
         };
-        let known = match known.take().filter(stands) {
-            Some(standing) => known.insert(standing),
+        cache.take_if(|cached| !is_valid(cached));
+        let cached = match cache {
+            Some(cached) => cached,
             None => {
-                let (name, version, listing) =
-                    resolve(pass, spec.chart.as_ref().map(|chart| &chart.spec), &source).await?;
-                known.insert(Known { inputs, made: Instant::now(), name, version, listing })
+                let chart = spec.chart.as_ref().map(|chart| &chart.spec);
+                let (metadata, entry) = resolve_version(ctx, chart, &source).await?;
+                cache.insert(CachedResolution {
+                    inputs,
+                    resolved_at: Instant::now(),
+                    metadata,
+                    entry,
+                })
             }
         };
-        Ok(Self {
-            source,
-            name: known.name.clone(),
-            version: known.version.clone(),
-            listing: known.listing.clone(),
-        })
+        let ChartMetadata { name, version } = cached.metadata.clone();
+        Ok(Self { source, name, version, entry: cached.entry.clone() })
     }
 
     pub async fn fetch(
         &self,
-        pass: &Pass<'_>,
+        ctx: &Context<'_>,
         spec: &HelmReleaseSpec,
         checks_schema: bool,
-    ) -> Result<Package, Halt> {
+    ) -> ReconcileResult<PackagedChart> {
         let failed =
-            |why: String| Halt::Failed(Reason::ArtifactFailed, format!("the chart {self}: {why}"));
+            |error: Error| retryable(Reason::ArtifactFailed, format!("the chart {self}: {error}"));
         let chart = spec.chart.as_ref().map(|chart| &chart.spec);
-        let (mut folder, repository) = match (&self.source, &self.listing, chart) {
-            (Source::Git(source), _, Some(chart)) => {
-                let files = files_of(pass, source, failed).await?;
-                let path = path_of(chart).map_err(failed)?;
-                let folder = assemble::with_dependencies(
-                    pass,
-                    source.source.namespace(),
-                    &files,
-                    &path,
-                    0,
-                    &Default::default(),
-                )
-                .await;
-                (folder.map_err(|halt| halt.reworded(failed))?, Some(files))
+        let mut repository = None;
+        let mut files = match (&self.source, &self.entry, chart) {
+            (ChartSource::Git(source), _, Some(chart)) => {
+                let tree = repository.insert(source.unpack(ctx.engine, failed).await?);
+                let path = chart_path(chart).map_err(failed)?;
+                let namespace = source.object.namespace();
+                let files = with_dependencies(ctx, namespace, tree, &path, 0, &0.into()).await;
+                files.map_err(|error| error.wrap(failed))?
             }
-            (_, Some(listing), _) => {
+            (_, Some(entry), _) => {
                 let path = chart.map_or(&self.name, |chart| &chart.chart);
-                let archive = self
-                    .download(pass, path, listing)
-                    .await
-                    .map_err(|halt| halt.reworded(failed))?;
-                let (name, version) = (self.name.clone(), listing.version.clone());
-                (
-                    off_thread(move || Folder::unpack(&archive)?.checked(&name, &version))
-                        .await
-                        .map_err(failed)?,
-                    None,
-                )
+                let archive = self.download(ctx, path, entry).await;
+                let archive = archive.map_err(|error| error.wrap(failed))?;
+                let name = self.name.clone();
+                let version = entry.version.clone();
+                let unpack = move || ChartFiles::unpack(&archive)?.check_identity(&name, &version);
+                run_blocking(unpack).await.map_err(failed)?
             }
-            (Source::Oci(source) | Source::Index(source) | Source::Git(source), ..) => {
-                (Folder::within(&files_of(pass, source, failed).await?).map_err(failed)?, None)
+            (ChartSource::Oci(source), ..) => {
+                let tree = source.unpack(ctx.engine, failed).await?;
+                ChartFiles::from_package(&tree).map_err(failed)?
             }
-            (Source::Registry(_), None, _) => return Err(failed("no version was chosen".into())),
+            _ => return Err(failed(transient!("no version was chosen"))),
         };
         if let Some(chart) = chart {
-            folder.take_values(chart, repository.as_ref()).map_err(failed)?;
+            files.merge_values_files(chart, repository.as_ref()).map_err(failed)?;
         }
         let version = self.version.clone();
-        off_thread(move || Package::of(&folder.versioned(&version)?, checks_schema))
-            .await
-            .map_err(failed)
+        let package =
+            move || PackagedChart::new(&files.into_versioned_tree(&version)?, checks_schema);
+        run_blocking(package).await.map_err(failed)
     }
 
     async fn download(
         &self,
-        pass: &Pass<'_>,
+        ctx: &Context<'_>,
         path: &str,
-        listing: &Listing,
-    ) -> Result<Vec<u8>, Halt> {
-        let (store, owner) = (&pass.engine.store, pass.object.uid());
-        if let Some(stored) = listing.sha256.as_ref().and_then(|digest| store.get(owner, digest)) {
+        entry: &ChartVersion,
+    ) -> ReconcileResult<Vec<u8>> {
+        let store = &ctx.engine.store;
+        let owner = ctx.object.uid();
+        if let Some(stored) = entry.sha256.as_ref().and_then(|digest| store.get(owner, digest)) {
             return Ok(stored);
         }
-        let archive = self.source.shelf(pass, path).await?.download(listing).await?;
-        store
-            .put(owner, &archive)
-            .map_err(|e| Halt::Failed(Reason::ArtifactFailed, disk_error(e)))?;
-        Ok(archive)
+        let archive = self.source.repository(ctx, path).await?.download(entry).await;
+        let archive = archive.map_err(fetch_error(Reason::ArtifactFailed))?;
+        let stored = store.put(owner, &archive).map_err(disk_error);
+        stored.map(|_| archive).map_err(|error| retryable(Reason::ArtifactFailed, error))
     }
 }
 
-/// The chart's name and version, and its listing if a repository has one.
-async fn resolve(
-    pass: &Pass<'_>,
+/// The chart's name and version, and its entry if a repository lists it.
+async fn resolve_version(
+    ctx: &Context<'_>,
     chart: Option<&ChartSpec>,
-    source: &Source,
-) -> Result<(String, String, Option<Listing>), Halt> {
+    source: &ChartSource,
+) -> ReconcileResult<(ChartMetadata, Option<ChartVersion>)> {
     // A release that runs has not failed because its repository drops the version.
-    let runs = pass.is_observed() && pass.status.common.conditions.is_true(RELEASED);
-    let reason = if runs { Reason::SourceNotReady } else { Reason::ArtifactFailed };
-    let place: ObjectRef = source.object().reference();
-    let lacking = |why: String| Halt::Blocked(reason, why);
-    let within = |why: String| lacking(format!("{place}: {why}"));
-    let digest = |source: &Available| {
-        source
-            .artifact
-            .revision
-            .rsplit(':')
-            .next()
-            .unwrap_or_default()
-            .chars()
-            .take(12)
-            .collect::<String>()
+    let is_running = ctx.is_generation_observed() && ctx.status.common.conditions.is_true(RELEASED);
+    let reason = if is_running { Reason::SourceNotReady } else { Reason::ArtifactFailed };
+    let source_name = source.object().object_ref();
+    let unavailable = |error: Error| blocked(reason, error);
+    let in_source = |error: Error| blocked(reason, error.context(&source_name));
+    let short_revision = |source: &ReadySource| -> String {
+        let hash = source.artifact.revision.rsplit(':').next();
+        hash.unwrap_or_default().chars().take(12).collect()
     };
-
-    let mut marks = Vec::new();
-    let (name, version, listing) = match (source, chart) {
-        (Source::Git(source), Some(chart)) => {
-            let files = files_of(pass, source, lacking).await?;
-            let Metadata { name, version } = path_of(chart)
-                .and_then(|path| Folder::at(&files, &path)?.metadata())
-                .map_err(within)?;
-            marks.extend(
-                (chart.reconcile_strategy == ReconcileStrategy::Revision).then(|| digest(source)),
-            );
-            (name, version, None)
+    let mut build_metadata = Vec::new();
+    let (mut metadata, entry) = match (source, chart) {
+        (ChartSource::Git(source), Some(chart)) => {
+            let tree = source.unpack(ctx.engine, unavailable).await?;
+            let metadata = chart_path(chart)
+                .and_then(|path| ChartFiles::from_repository(&tree, &path)?.metadata());
+            if chart.reconcile_strategy == ReconcileStrategy::Revision {
+                build_metadata.push(short_revision(source));
+            }
+            (metadata.map_err(in_source)?, None)
         }
-        (Source::Oci(source), _) => {
-            let files = files_of(pass, source, lacking).await?;
-            let Metadata { name, version } =
-                Folder::within(&files).and_then(|chart| chart.metadata()).map_err(within)?;
-            marks.push(digest(source));
-            (name, version, None)
+        (ChartSource::Oci(source), _) => {
+            let tree = source.unpack(ctx.engine, unavailable).await?;
+            let metadata = ChartFiles::from_package(&tree).and_then(|chart| chart.metadata());
+            build_metadata.push(short_revision(source));
+            (metadata.map_err(in_source)?, None)
         }
         (_, Some(chart)) => {
-            let (name, wanted) = (&chart.chart, given(&chart.version).unwrap_or("*"));
+            let name = &chart.chart;
+            let wanted = non_empty(&chart.version).unwrap_or("*");
             VersionRange::parse(wanted)
-                .map_err(|why| invalid(format!("spec.chart.spec.version: {why}")))?;
+                .map_err(|cause| invalid_spec(format!("spec.chart.spec.version: {cause}")))?;
             let versions = match source {
-                Source::Index(index) => {
-                    listings(&index.read(pass.engine)?, name).map_err(|e| lacking(e.to_string()))?
+                ChartSource::Index(index) => {
+                    chart_versions(&index.read_artifact(ctx.engine)?, name).map_err(unavailable)?
                 }
-                _ if semver::Version::parse(wanted).is_ok() => vec![Listing::tagged(wanted.into())],
+                _ if semver::Version::parse(wanted).is_ok() => {
+                    vec![ChartVersion::from_tag(wanted.into())]
+                }
                 // No watch tells when a registry has changed, so this is tried again on a timer.
-                _ => source
-                    .shelf(pass, name)
-                    .await?
-                    .versions()
-                    .await
-                    .map_err(|halt| halt.reworded(|why| Halt::Failed(reason, why)))?,
+                _ => {
+                    let versions = source.repository(ctx, name).await?.versions().await;
+                    versions.map_err(|error| retryable(reason, error))?
+                }
             };
-            let listing = pick(&versions, wanted, &place, name).map_err(|why| match source {
-                Source::Registry(_) => Halt::Failed(reason, why),
-                _ => lacking(why),
+            let entry = select_version(&versions, wanted, &source_name, name);
+            let entry = entry.map_err(|error| match source {
+                ChartSource::Registry(_) => retryable(reason, error),
+                _ => unavailable(error),
             })?;
             // In a registry, a chart may lie some folders down.
-            (name.rsplit('/').next().unwrap_or(name).into(), listing.version.clone(), Some(listing))
+            let name = name.rsplit('/').next().unwrap_or(name).into();
+            (ChartMetadata { name, version: entry.version.clone() }, Some(entry))
         }
-        (_, None) => return Err(invalid("spec.chart is missing")),
+        (_, None) => return Err(invalid_spec("spec.chart is missing")),
     };
-    let values_files = chart.map(|chart| &chart.values_files).filter(|files| !files.is_empty());
-    marks.extend(values_files.map(|files| sha256_hex(files.join("\n").as_bytes())[..8].to_owned()));
-    let version = match version.split('+').next() {
-        Some(plain) if !marks.is_empty() => format!("{plain}+{}", marks.join(".")),
-        _ => version,
-    };
-    Ok((name, version, listing))
+    if let Some(chart) = chart.filter(|chart| !chart.values_files.is_empty()) {
+        build_metadata.push(sha256_hex(chart.values_files.join("\n").as_bytes())[..8].to_owned());
+    }
+    if !build_metadata.is_empty() {
+        let plain = metadata.version.split('+').next().unwrap_or_default();
+        metadata.version = format!("{plain}+{}", build_metadata.join("."));
+    }
+    Ok((metadata, entry))
 }
 
-impl std::fmt::Display for Choice {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl Display for ResolvedChart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}@{}", self.name, self.version)
     }
 }

@@ -1,5 +1,6 @@
 //! Making sure that helm may open a chart.
 
+use farside_api::{Error, Result, permanent};
 use farside_manifest::Tree;
 use serde_json::Value;
 
@@ -7,23 +8,23 @@ pub(super) const MAX_NESTING: usize = 8;
 
 /// A chart that is ready for helm.
 #[derive(Debug)]
-pub(in crate::release) struct Package {
+pub(in crate::release) struct PackagedChart {
     pub archive: Vec<u8>,
     /// For a chart that has CRDs, a copy that renders nothing else.
     pub without_templates: Option<Vec<u8>>,
-    pub mentions: Mentions,
+    pub hints: ChartHints,
 }
 
 /// What a text suggests that the chart has. Only rendering tells for sure.
 #[derive(Debug, Default, Clone, Copy)]
-pub(in crate::release) struct Mentions {
+pub(in crate::release) struct ChartHints {
     pub hooks: bool,
     pub post_hooks: bool,
     pub namespaces: bool,
 }
 
-impl Mentions {
-    pub fn note(&mut self, text: &str) {
+impl ChartHints {
+    pub fn scan(&mut self, text: &str) {
         self.hooks |= text.contains("helm.sh/hook");
         self.post_hooks |= text.contains("post-install") || text.contains("post-upgrade");
         self.namespaces |=
@@ -31,75 +32,75 @@ impl Mentions {
     }
 }
 
-impl Package {
-    pub fn of(files: &Tree, checks_schema: bool) -> Result<Self, String> {
-        let mut whole = Vetting { checks_schema, keeps_templates: true, ..Vetting::default() };
+impl PackagedChart {
+    pub fn new(files: &Tree, checks_schema: bool) -> Result<Self> {
+        let mut whole =
+            ChartPacker { checks_schema, keeps_templates: true, ..ChartPacker::default() };
         let archive = whole.pack(files, 0)?;
         let without_templates =
-            whole.has_crds.then(|| Vetting::default().pack(files, 0)).transpose()?;
-        Ok(Self { archive, without_templates, mentions: whole.mentions })
+            whole.has_crds.then(|| ChartPacker::default().pack(files, 0)).transpose()?;
+        Ok(Self { archive, without_templates, hints: whole.hints })
     }
 }
 
 #[derive(Default)]
-struct Vetting {
+struct ChartPacker {
     checks_schema: bool,
     keeps_templates: bool,
     has_crds: bool,
-    mentions: Mentions,
+    hints: ChartHints,
 }
 
 /// The top folder of a file, within its own chart or subchart.
-fn section(path: &str) -> &str {
+fn top_folder(path: &str) -> &str {
     let mut parts = path.split('/').skip(1).step_by(2);
     parts.find(|part| *part != "charts").unwrap_or_default()
 }
 
-impl Vetting {
+impl ChartPacker {
     /// Packs the files again, subcharts too, so that helm reads exactly what was checked.
-    fn pack(&mut self, files: &Tree, depth: usize) -> Result<Vec<u8>, String> {
-        let mut vetted = Tree::default();
+    fn pack(&mut self, files: &Tree, depth: usize) -> Result<Vec<u8>> {
+        let mut checked = Tree::default();
         for (path, content) in files.under("") {
-            if section(path) == "templates" && !self.keeps_templates {
+            if top_folder(path) == "templates" && !self.keeps_templates {
                 continue;
             }
-            self.has_crds |= section(path) == "crds";
-            let within = |why: String| format!("{path}: {why}");
+            self.has_crds |= top_folder(path) == "crds";
+            let at_path = |error: Error| error.context(path);
             let content = if path.ends_with(".tgz") && path.contains("charts") {
                 if depth >= MAX_NESTING {
-                    return Err(within("subcharts are nested too deeply".into()));
+                    return Err(permanent!("{path}: subcharts are nested too deeply"));
                 }
-                let inner = Tree::unpack(content).map_err(|e| within(e.to_string()))?;
-                self.pack(&inner, depth + 1).map_err(within)?
+                let inner = Tree::unpack(content).map_err(|error| permanent!("{path}: {error}"))?;
+                self.pack(&inner, depth + 1).map_err(at_path)?
             } else {
                 if self.checks_schema
                     && path.contains("values.schema.json")
                     && !path.contains(".json.")
                 {
-                    check_schema(content).map_err(|why| {
-                        within(format!(
-                            "{why}; set disableSchemaValidation under install and upgrade"
-                        ))
-                    })?;
+                    let advice = "set disableSchemaValidation under install and upgrade";
+                    check_schema(content)
+                        .map_err(|error| permanent!("{path}: {error}; {advice}"))?;
                 }
-                self.mentions.note(&String::from_utf8_lossy(content));
+                self.hints.scan(&String::from_utf8_lossy(content));
                 // helm can drop a last line of values that has no newline.
                 let is_open = path.ends_with("/values.yaml") && !content.ends_with(b"\n");
                 [content, if is_open { b"\n" } else { b"" }].concat()
             };
-            vetted.insert(path, content).map_err(|e| e.to_string())?;
+            checked.insert(path, content).map_err(Error::permanent)?;
         }
-        vetted.pack().map_err(|e| e.to_string())
+        checked.pack().map_err(Error::permanent)
     }
 }
 
 /// Helm follows a schema's references to files and to the network.
-fn check_schema(content: &[u8]) -> Result<(), String> {
+fn check_schema(content: &[u8]) -> Result<()> {
     let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(content);
     if content.trim_ascii().is_empty() {
         return Ok(());
     }
-    let schema: Value = serde_json::from_slice(content).map_err(|e| format!("not JSON: {e}"))?;
+    let schema: Value =
+        serde_json::from_slice(content).map_err(|error| permanent!("not JSON: {error}"))?;
     let mut unvisited = vec![&schema];
     while let Some(value) = unvisited.pop() {
         unvisited.extend(value.as_array().into_iter().flatten());
@@ -112,7 +113,7 @@ fn check_schema(content: &[u8]) -> Result<(), String> {
                 _ => true,
             };
             if !is_local {
-                return Err(format!("a {key} points outside the schema, which is refused"));
+                return Err(permanent!("a {key} points outside the schema, which is refused"));
             }
             unvisited.push(value);
         }
@@ -133,10 +134,10 @@ mod tests {
 
     #[test]
     fn a_schema_may_refer_only_to_itself() {
-        let reaching =
+        let external =
             chart("values.schema.json", r#"{"allOf": [{"$ref": "file:///etc/passwd"}]}"#);
-        for archive in [reaching.clone(), chart("charts/inner.tgz", reaching)] {
-            assert!(open(&archive, true).unwrap_err().contains("points outside"));
+        for archive in [external.clone(), chart("charts/inner.tgz", external)] {
+            assert!(open(&archive, true).unwrap_err().message().contains("points outside"));
             assert!(open(&archive, false).is_ok());
         }
         let local = r##"{"$schema": "http://json-schema.org/draft-07/schema#", "$ref": "#/definitions/a"}"##;
@@ -151,15 +152,12 @@ mod tests {
             ("templates/crds/a.yaml", false),
             ("charts/crds/templates/a.yaml", false),
         ] {
-            assert_eq!(
-                open(&chart(path, ""), true).unwrap().without_templates.is_some(),
-                has_crds,
-                "{path}"
-            );
+            let package = open(&chart(path, ""), true).unwrap();
+            assert_eq!(package.without_templates.is_some(), has_crds, "{path}");
         }
     }
 
-    fn open(archive: &[u8], checks_schema: bool) -> Result<Package, String> {
-        Package::of(&Tree::unpack(archive).unwrap(), checks_schema)
+    fn open(archive: &[u8], checks_schema: bool) -> Result<PackagedChart> {
+        PackagedChart::new(&Tree::unpack(archive).unwrap(), checks_schema)
     }
 }

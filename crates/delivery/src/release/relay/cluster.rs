@@ -1,4 +1,4 @@
-//! helm's way to its cluster. The address holds a random word that only this helm is told.
+//! helm's connection to its cluster. The URL holds a random token that only this helm is told.
 //!
 //! It also moves the requests for helm's records: Flux's API lets those lie in another namespace
 //! than the release's, and the helm command does not.
@@ -7,11 +7,13 @@ use std::sync::Arc;
 
 use axum::body::{Body, Bytes};
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::{Request, StatusCode, header, request::Parts};
+use axum::http::request::Parts;
+use axum::http::{Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use farside_api::flux::ReleaseAddress;
-use farside_cluster::lease::check_term;
-use farside_cluster::{Cluster, SITE_UNREACHABLE_LEAD, root_cause, single_context};
+use farside_api::{Error, Result, transient};
+use farside_cluster::lease::check_leadership;
+use farside_cluster::{Cluster, SITE_UNREACHABLE_PREFIX, root_cause, single_context};
 use kube::Client;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -27,26 +29,27 @@ pub struct ClusterRelay<'a> {
     _server: JoinSet<std::io::Result<()>>,
 }
 
-struct Route {
+struct RelayState {
     client: Client,
     address: ReleaseAddress,
     prefix: String,
 }
 
 impl<'a> ClusterRelay<'a> {
-    pub async fn start(cluster: &'a Cluster, address: ReleaseAddress) -> Result<Self, String> {
-        let mut word = [0; 16];
-        aws_lc_rs::rand::fill(&mut word).map_err(|_| "the system gives no randomness")?;
-        let ((listener, local), prefix) =
-            (super::listen().await?, format!("/{}", hex::encode(word)));
+    pub async fn start(cluster: &'a Cluster, address: ReleaseAddress) -> Result<Self> {
+        let mut token = [0; 16];
+        aws_lc_rs::rand::fill(&mut token)
+            .map_err(|_| transient!("the system gives no randomness"))?;
+        let (listener, local) = super::listen().await?;
+        let prefix = format!("/{}", hex::encode(token));
         let url = format!("http://{local}{prefix}");
-        let route = Arc::new(Route { client: cluster.passing_client(), address, prefix });
+        let state = Arc::new(RelayState { client: cluster.untimed_client(), address, prefix });
         let routes =
-            axum::Router::new().fallback(pass_on).layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
+            axum::Router::new().fallback(forward).layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
         let listener =
             axum::serve::ListenerExt::tap_io(listener, |stream| drop(stream.set_nodelay(true)));
         let mut server = JoinSet::new();
-        server.spawn(axum::serve(listener, routes.with_state(route)).into_future());
+        server.spawn(axum::serve(listener, routes.with_state(state)).into_future());
         Ok(Self { url, cluster, _server: server })
     }
 
@@ -56,18 +59,21 @@ impl<'a> ClusterRelay<'a> {
         single_context("target", &cluster, &json!({}))
     }
 
-    /// helm's words, with the cluster's address for this one.
-    pub fn readdressed(&self, complaint: &str) -> String {
+    /// helm's error, with the cluster's address for this one.
+    pub fn restore_address(&self, message: &str) -> String {
         let server = self.cluster.config().cluster_url.to_string();
-        complaint.replace(&self.url, server.trim_end_matches('/'))
+        message.replace(&self.url, server.trim_end_matches('/'))
     }
 }
 
-async fn pass_on(State(route): State<Arc<Route>>, mut head: Parts, mut body: Bytes) -> Response {
-    let asked = head.uri.to_string();
-    let Some(Ok(uri)) =
-        asked.strip_prefix(&route.prefix).map(|path| moved(path, &body, &route.address).parse())
-    else {
+async fn forward(
+    State(state): State<Arc<RelayState>>,
+    mut head: Parts,
+    mut body: Bytes,
+) -> Response {
+    let requested = head.uri.to_string();
+    let path = requested.strip_prefix(&state.prefix);
+    let Some(Ok(uri)) = path.map(|path| storage_path(path, &body, &state.address).parse()) else {
         return StatusCode::NOT_FOUND.into_response();
     };
     head.uri = uri;
@@ -80,27 +86,29 @@ async fn pass_on(State(route): State<Arc<Route>>, mut head: Parts, mut body: Byt
         body = farside_manifest::to_flow_yaml(folded.as_ref().unwrap_or(&manifest)).into();
     }
     let send = async {
-        check_term().map_err(|error| error.to_string())?;
+        check_leadership().map_err(Error::transient)?;
         let request = Request::from_parts(head, body.into());
-        route.client.send(request).await.map_err(|error| root_cause(&error))
+        state.client.send(request).await.map_err(|error| Error::Transient(root_cause(&error)))
     };
     match send.await {
         Ok(response) => response.map(Body::new),
-        // helm quotes this, and its lead marks the failure as an outage.
-        Err(why) => {
-            (StatusCode::BAD_GATEWAY, format!("{SITE_UNREACHABLE_LEAD}{why}")).into_response()
+        // helm quotes this, and its prefix marks the failure as an outage.
+        Err(error) => {
+            (StatusCode::BAD_GATEWAY, format!("{SITE_UNREACHABLE_PREFIX}{error}")).into_response()
         }
     }
 }
 
 /// A request for records names one, selects by Helm's label, or creates one.
-fn moved(path: &str, body: &[u8], address: &ReleaseAddress) -> String {
+fn storage_path(path: &str, body: &[u8], address: &ReleaseAddress) -> String {
     let secrets = |namespace| format!("/api/v1/namespaces/{namespace}/secrets");
-    let holds = |text: &str| body.windows(text.len()).any(|window| window == text.as_bytes());
+    let body_contains =
+        |text: &str| body.windows(text.len()).any(|window| window == text.as_bytes());
     let is_for_records = |rest: &&str| match rest.strip_prefix('/') {
         Some(name) => name.starts_with(RECORD_PREFIX),
         None => {
-            rest.contains("owner%3Dhelm") || (holds(RECORD_PREFIX) && holds("helm.sh/release.v1"))
+            rest.contains("owner%3Dhelm")
+                || (body_contains(RECORD_PREFIX) && body_contains("helm.sh/release.v1"))
         }
     };
     match path.strip_prefix(&secrets(&address.namespace)).filter(is_for_records) {
@@ -129,7 +137,7 @@ mod tests {
             ("pods?labelSelector=owner%3Dhelm", "", "run"),
         ] {
             let path = |namespace| format!("/api/v1/namespaces/{namespace}/{rest}");
-            assert_eq!(moved(&path("run"), body.as_bytes(), &address), path(namespace));
+            assert_eq!(storage_path(&path("run"), body.as_bytes(), &address), path(namespace));
         }
     }
 }

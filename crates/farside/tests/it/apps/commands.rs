@@ -4,8 +4,8 @@ use farside_api::app::AppState::*;
 use farside_api::{ObjectRef, kinds};
 use serde_json::json;
 
-use super::{holds, mute, values};
-use crate::lab::{Case, FARSIDE, succeeded};
+use super::{assert_contains, mute, values};
+use crate::harness::{Case, FARSIDE, succeeded};
 
 #[tokio::test]
 async fn starlingxs_commands_work_on_the_hubs_own_cluster() {
@@ -27,16 +27,16 @@ async fn starlingxs_commands_work_on_the_hubs_own_cluster() {
     let parts = [("web", json!({})), ("spare", json!({}))];
     let folder = case.armada("1.0-1", rules, &parts);
     std::fs::write(case.layout.root().join(&folder).join("metadata.yaml"), rules).unwrap();
-    holds(
+    assert_contains(
         &system(&format!("application-upload {folder} -n app-system -v 1.0-1")),
         &["| status | uploaded |", "| manifest_name | the-manifest |"],
     );
     let header = "| application | version | manifest name | manifest file | status | progress |";
-    holds(
+    assert_contains(
         &system("application-list --nowrap"),
         &[header, "| app-system | 1.0-1 | the-manifest | manifest.yaml | uploaded | completed |"],
     );
-    holds(
+    assert_contains(
         &system("helm-override-list app-system -l"),
         &["| spare | ['app-system'] | [False] |", "| web | ['app-system'] | [True] |"],
     );
@@ -48,7 +48,7 @@ async fn starlingxs_commands_work_on_the_hubs_own_cluster() {
         "helm-override-update app-system web app-system --reuse-values --values app-system-values.yaml",
     );
     let shown = system("helm-override-show app-system web app-system");
-    holds(
+    assert_contains(
         &shown,
         &[
             "| attributes | enabled: true |",
@@ -56,7 +56,7 @@ async fn starlingxs_commands_work_on_the_hubs_own_cluster() {
             "| system_overrides | None |",
         ],
     );
-    holds(&system("application-apply app-system"), &["application-show app-system"]);
+    assert_contains(&system("application-apply app-system"), &["application-show app-system"]);
     case.reaches(&app, Applied, "1.0-1").await;
     assert_eq!(
         [word("web").await, word("spare").await],
@@ -80,16 +80,22 @@ async fn starlingxs_commands_work_on_the_hubs_own_cluster() {
         [word("web").await, word("spare").await],
         [Some("chart".into()), Some("chart".into())]
     );
-    holds(
+    assert_contains(
         &system("application-list"),
         &["| app-system-fluxcd-manifests | fluxcd-manifests | applied |"],
     );
 
-    holds(&case.refusal("system application-remove app-system"), &["forbids its removal"]);
+    assert_contains(
+        &case.refusal("system application-remove app-system"),
+        &["forbids its removal"],
+    );
     assert_eq!(case.hub.get(&app).await.unwrap().unwrap().text("/spec/state"), Some("applied"));
     system("application-remove app-system -f");
     case.reaches(&app, Uploaded, "2.0-1").await;
-    holds(&case.refusal("system application-delete app-system"), &["forbids its deletion"]);
+    assert_contains(
+        &case.refusal("system application-delete app-system"),
+        &["forbids its deletion"],
+    );
     assert_eq!(
         (system("application-delete app-system --force").as_str(), word("web").await),
         ("Application app-system deleted.", None)
@@ -99,20 +105,24 @@ async fn starlingxs_commands_work_on_the_hubs_own_cluster() {
 #[tokio::test]
 async fn metadata_bounds_an_update_and_brings_what_is_needed() {
     let case = Case::new("app-rules").await;
-    let (app, web) = (case.app(), [("web", json!({}))]);
+    let app = case.app();
+    let web = [("web", json!({}))];
     let needs = r"dependent_apps: [[{name: absent, action: apply}, {name: app-base, version: '1\.\d-\d', action: apply}]]";
     case.farside(&format!(
         "app upload {} --site site-1 --auto-update",
         case.armada("1.0-1", needs, &web)
     ));
-    holds(&case.refusal("app apply app-rules"), &["it needs absent .* or app-base"]);
+    assert_contains(&case.refusal("app apply app-rules"), &["it needs absent .* or app-base"]);
     case.farside(&format!(
         "app upload {} --site site-1",
         case.package("app-base", "1.0-1", "", &[("base", json!({}))])
     ));
     case.farside("app apply app-rules --wait");
     assert!(case.word("base").await.is_some());
-    holds(&case.refusal("app remove app-base"), &["app-rules 1.0-1 needs app-base 1.0-1"]);
+    assert_contains(
+        &case.refusal("app remove app-base"),
+        &["app-rules 1.0-1 needs app-base 1.0-1"],
+    );
 
     for (version, metadata, words) in [
         (
@@ -122,16 +132,22 @@ async fn metadata_bounds_an_update_and_brings_what_is_needed() {
         ),
         ("0.2-1", "upgrades: {from_versions: [0.1-1]}", "only from 0.1-1, not from 1.0-1"),
     ] {
-        holds(
+        assert_contains(
             &case.refusal(&format!("app update {}", case.armada(version, metadata, &web))),
             &[words],
         );
     }
     let twin = case.package("app-twin", "1.0-1", "", &web);
     case.farside(&format!("app upload {twin} --site site-1"));
-    holds(&case.refusal("app apply app-twin"), &["app-rules/p-web belongs to app-rules.site-1"]);
+    assert_contains(
+        &case.refusal("app apply app-twin"),
+        &["app-rules/p-web belongs to app-rules.site-1"],
+    );
     std::fs::write(case.layout.root().join(&twin).join("extra"), "").unwrap();
-    holds(&case.refusal(&format!("app upload {twin} --package-only")), &["with other content"]);
+    assert_contains(
+        &case.refusal(&format!("app upload {twin} --package-only")),
+        &["with other content"],
+    );
 
     // The newer one keeps its chart's version, and changes its files.
     case.farside(&format!(
@@ -154,7 +170,7 @@ async fn metadata_bounds_an_update_and_brings_what_is_needed() {
         stays,
         &[("web", values(json!({"word": "three"}))), ("bad", mute()), ("never", json!({}))],
     );
-    holds(
+    assert_contains(
         &case.refusal(&format!("app update {broken} --wait")),
         &["3.0-1 at site-1 is apply-failed", "say a word"],
     );
@@ -171,7 +187,7 @@ async fn wait_labels_hold_the_next_chart_back_until_they_time_out() {
         "app upload {} --site site-1",
         case.armada("1.0-1", "", &[("first", waits(1)), ("next", json!({}))])
     ));
-    holds(
+    assert_contains(
         &case.refusal("app apply app-waits --wait"),
         &["apply-failed", "after 1s, still waiting for a Pod labelled app=outside"],
     );
@@ -183,15 +199,18 @@ async fn wait_labels_hold_the_next_chart_back_until_they_time_out() {
         case.armada("1.0-2", "", &[("first", waits(600)), ("next", json!({}))])
     ));
     case.farside("app apply app-waits");
-    case.says(&case.app(), "Progressing", "labelled app=outside").await;
-    holds(&case.farside("app abort app-waits --wait"), &["is apply-failed", "it was aborted"]);
+    case.wait_for_ready(&case.app(), "Progressing", "labelled app=outside").await;
+    assert_contains(
+        &case.farside("app abort app-waits --wait"),
+        &["is apply-failed", "it was aborted"],
+    );
     case.farside("app apply app-waits");
-    case.says(&case.app(), "Progressing", "labelled app=outside").await;
+    case.wait_for_ready(&case.app(), "Progressing", "labelled app=outside").await;
     assert_eq!(case.word("next").await, None);
     let mut outside: serde_json::Value =
         serde_json::from_str(&crate::manifests::deployment("outside", json!({}))).unwrap();
     outside["metadata"]["namespace"] = case.name.into();
     case.site.apply("test", &outside).await.unwrap();
     case.reaches(&case.app(), Applied, "1.0-2").await;
-    case.site.delete(&ObjectRef::of_manifest(&outside)).await.unwrap();
+    case.site.delete(&ObjectRef::from_manifest(&outside)).await.unwrap();
 }

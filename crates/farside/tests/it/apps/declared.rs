@@ -7,8 +7,8 @@ use farside_cluster::{Cluster, ClusterError};
 use farside_link::HubInfo;
 use serde_json::json;
 
-use super::{holds, mute, values};
-use crate::lab::{Case, succeeded, until};
+use super::{assert_contains, mute, values};
+use crate::harness::{Case, succeeded, until};
 use crate::manifests::*;
 
 impl Case {
@@ -31,7 +31,7 @@ async fn resources_alone_do_everything() {
     let parts = [("web", values(json!({"pod": true}))), ("big", json!({}))];
     let spec = json!({"package": "git-1", "site": "site-1", "overridesFrom": "app-git"});
     let app = case.apply(object(&kinds::APP, "app-git", json!({"spec": spec}))).await;
-    case.says(&app, "Progressing", "waiting for AppPackage/default/git-1").await;
+    case.wait_for_ready(&app, "Progressing", "waiting for AppPackage/default/git-1").await;
     let first = case.fluxed("1.0-1", rules, &parts);
     // It gets an object that is no release, which the next version lacks.
     let mut files =
@@ -47,19 +47,19 @@ async fn resources_alone_do_everything() {
     files.insert("fluxcd-manifests/base/a.yaml", config_map("p-extra", "plain")).unwrap();
     std::fs::write(case.layout.root().join(&first), files.pack().unwrap()).unwrap();
     let package = case.offer("git-1", &first).await;
-    case.says(&app, "Progressing", "waiting for Secret/default/app-git").await;
+    case.wait_for_ready(&app, "Progressing", "waiting for Secret/default/app-git").await;
     let secret = |text: &str| {
         object(&kinds::SECRET, "app-git", json!({"stringData": {"overrides.yaml": text}}))
     };
     case.apply(secret("")).await;
-    case.says(&app, "Applied", "").await;
+    case.wait_for_ready(&app, "Applied", "").await;
     assert_eq!(
         [case.word("web").await, case.word("big").await, case.word("extra").await],
         [Some("site-1/1/IPv4".into()), None, Some("plain".into())]
     );
 
     case.change(&app, json!({"overrides": [{"chart": "bgi", "enabled": true}]})).await;
-    case.says(&app, "Refused", "has no chart bgi").await;
+    case.wait_for_ready(&app, "Refused", "has no chart bgi").await;
     case.apply(secret("[{chart: big, values: {word: hush}}]")).await;
     case.change(
         &app,
@@ -72,34 +72,38 @@ async fn resources_alone_do_everything() {
     let release = ObjectRef::new(kinds::HELM_RELEASE, "default", &status.releases[1].helm_release);
     let before = case.fetch(kinds::CONFIG_MAP, "p-big").await;
     case.hub.delete(&release).await.unwrap();
-    until(&case.site, &before.reference(), |found| {
+    until(&case.site, &before.object_ref(), |found| {
         found.is_some_and(|found| found.uid() != before.uid())
     })
     .await;
-    case.says(&app, "Applied", "").await;
+    case.wait_for_ready(&app, "Applied", "").await;
     let web = case.at_site(kinds::DEPLOYMENT, "p-web");
     for (selector, reason, words) in
         [(json!({"a": "b"}), "NotReady", "cannot be scheduled"), (json!(null), "Applied", "")]
     {
         case.site
-            .merge(&web, &json!({"spec": {"template": {"spec": {"nodeSelector": selector}}}}))
+            .merge_patch(&web, &json!({"spec": {"template": {"spec": {"nodeSelector": selector}}}}))
             .await
             .unwrap();
-        case.says(&app, reason, words).await;
+        case.wait_for_ready(&app, reason, words).await;
     }
 
     case.hub.delete(&package).await.unwrap();
-    case.says(&package, "Progressing", "these Apps use it: app-git").await;
+    case.wait_for_ready(&package, "Progressing", "these Apps use it: app-git").await;
     case.offer(
         "git-2",
         &case.fluxed("2.0-1", rules, &[parts[0].clone(), parts[1].clone(), ("bad", mute())]),
     )
     .await;
     case.change(&app, json!({"package": "git-2"})).await;
-    case.says(&app, "UpdateFailed", "1.0-1 is back").await;
-    case.says(&case.offer("git-3", &case.fluxed("3.0-1", rules, &parts)).await, "Uploaded", "")
-        .await;
-    holds(
+    case.wait_for_ready(&app, "UpdateFailed", "1.0-1 is back").await;
+    case.wait_for_ready(
+        &case.offer("git-3", &case.fluxed("3.0-1", rules, &parts)).await,
+        "Uploaded",
+        "",
+    )
+    .await;
+    assert_contains(
         &case.farside("app diff app-git apppackage/git-3"),
         &["own objects\n  - ConfigMap/app-git/p-extra"],
     );
@@ -113,8 +117,12 @@ async fn resources_alone_do_everything() {
     assert_eq!(case.word("web").await, None);
 
     std::fs::write(case.file("junk"), "junk").unwrap();
-    case.says(&case.offer("git-4", "app-git-junk").await, "UploadFailed", "not a readable .tar.gz")
-        .await;
+    case.wait_for_ready(
+        &case.offer("git-4", "app-git-junk").await,
+        "UploadFailed",
+        "not a readable .tar.gz",
+    )
+    .await;
     let store = case.layout.state("hub").join("hub/packages/default/v1/sha256");
     assert!(store.is_dir() && !store.join(farside_api::sha256_hex(b"junk")).exists());
     case.change(&app, json!({"package": "git-4"})).await;
@@ -137,19 +145,17 @@ async fn a_package_is_for_its_own_namespace_and_any_helm() {
             .unwrap()
             .unwrap()
     };
-    let (login, repository) = (
-        named(kinds::SECRET, "-app-charts").await,
-        named(kinds::HELM_REPOSITORY, "-app-charts").await,
-    );
+    let login = named(kinds::SECRET, "-app-charts").await;
+    let repository = named(kinds::HELM_REPOSITORY, "-app-charts").await;
     let [authority, password] = ["ca.crt", "password"]
-        .map(|key| String::from_utf8(farside_cluster::data_of(&login, key).unwrap()).unwrap());
+        .map(|key| String::from_utf8(farside_cluster::data_value(&login, key).unwrap()).unwrap());
     std::fs::write(case.file("ca.crt"), authority).unwrap();
     let show = |password: &str| {
         let url = repository.text("/spec/url").unwrap();
         case.run("hub", &format!("helm show values part --repo {url} --ca-file app-shelf-ca.crt --username charts --password {password}"))
     };
-    holds(&succeeded(show(&password)), &["word: chart"]);
-    holds(&crate::lab::failed(show("wrong")), &["401"]);
+    assert_contains(&succeeded(show(&password)), &["word: chart"]);
+    assert_contains(&crate::harness::failed(show("wrong")), &["401"]);
 
     case.apply(object(&Kind::new("v1", "ServiceAccount"), "app-stranger", json!({}))).await;
     let mut config = HubInfo::read(&case.hub).await.unwrap().config(&case.hub, None).unwrap();
@@ -158,8 +164,8 @@ async fn a_package_is_for_its_own_namespace_and_any_helm() {
         token: Some(token.trim().to_owned().into()),
         ..Default::default()
     };
-    let (stranger, package) =
-        (Cluster::connect("the proxy", config).unwrap(), named(kinds::APP_PACKAGE, "").await);
+    let stranger = Cluster::connect("the proxy", config).unwrap();
+    let package = named(kinds::APP_PACKAGE, "").await;
     let path = format!("/packages/default/archives/{}", package.text("/spec/digest").unwrap());
     for request in [Request::get(format!("{path}/content")), Request::put(format!("{path}/1/0"))] {
         let answer =
@@ -169,7 +175,7 @@ async fn a_package_is_for_its_own_namespace_and_any_helm() {
     // Knowing its digest gives another namespace nothing.
     case.apply(object(&kinds::NAMESPACE, case.name, json!({}))).await;
     let copy = json!({"metadata": {"namespace": case.name}, "spec": package.body["spec"]});
-    case.says(
+    case.wait_for_ready(
         &case.apply(object(&kinds::APP_PACKAGE, "copy", copy)).await,
         "Progressing",
         "store lacks the archive",

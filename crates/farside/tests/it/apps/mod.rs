@@ -4,14 +4,13 @@ mod commands;
 mod declared;
 mod offline;
 mod plain;
-mod updates;
-mod upgrades;
+pub mod updates;
 
 use farside_api::app::{AppState, AppStatus};
 use farside_api::{Object, ObjectRef, kinds};
 use serde_json::{Value, json};
 
-use crate::lab::{Case, failed, until};
+use crate::harness::{Case, failed, until};
 use crate::manifests::*;
 
 /// One release of the chart `part`, with more of its Armada document.
@@ -42,11 +41,12 @@ pub fn armada(
         document("ChartGroup", "all", json!({"sequenced": true, "chart_group": parts.iter().map(|(part, _)| *part).collect::<Value>()})),
         document("Manifest", "the-manifest", json!({"release_prefix": "p", "chart_groups": ["all"]})),
     ]);
-    let own = "{{ .Release.Name }}";
+    let release_name = "{{ .Release.Name }}";
     let container = json!({"envFrom": [{"configMapRef": {"name": "{{ .Values.gate | default .Release.Name }}"}}]});
     let job = merged(
-        serde_json::from_str(&job(own, None, json!({"command": ["{{ .Values.job }}"]}))).unwrap(),
-        json!({"metadata": {"labels": {"app": own}}}),
+        serde_json::from_str(&job(release_name, None, json!({"command": ["{{ .Values.job }}"]})))
+            .unwrap(),
+        json!({"metadata": {"labels": {"app": release_name}}}),
     );
     vec![
         ("metadata.yaml", format!("app_name: {name}\napp_version: {version}\n{metadata}\n")),
@@ -57,10 +57,13 @@ pub fn armada(
             "dependencies: [{name: toolkit, version: '>= 0.1.0'}]\n".into(),
         ),
         ("charts/part/values.yaml", "word: chart\nother: chart\n".into()),
-        ("charts/part/templates/map.yaml", config_map(own, "{{ include `word` . }}")),
+        ("charts/part/templates/map.yaml", config_map(release_name, "{{ include `word` . }}")),
         (
             "charts/part/templates/pod.yaml",
-            format!("{{{{ if .Values.pod }}}}\n{}\n{{{{ end }}}}", deployment(own, container)),
+            format!(
+                "{{{{ if .Values.pod }}}}\n{}\n{{{{ end }}}}",
+                deployment(release_name, container)
+            ),
         ),
         (
             "charts/part/templates/job.yaml",
@@ -81,18 +84,18 @@ pub fn armada(
     ]
 }
 
-fn values(values: Value) -> Value {
+pub fn values(values: Value) -> Value {
     json!({"values": values})
 }
 
 /// A part that cannot be rendered.
-fn mute() -> Value {
+pub fn mute() -> Value {
     values(json!({"word": ""}))
 }
 
 impl Case {
     /// Writes a package of the application that is called like the test, and gives its folder.
-    fn armada(&self, version: &str, metadata: &str, parts: &[Part]) -> String {
+    pub fn armada(&self, version: &str, metadata: &str, parts: &[Part]) -> String {
         self.package(self.name, version, metadata, parts)
     }
 
@@ -105,22 +108,22 @@ impl Case {
     }
 
     /// The same, in Flux form.
-    fn fluxed(&self, version: &str, metadata: &str, parts: &[Part]) -> String {
+    pub fn fluxed(&self, version: &str, metadata: &str, parts: &[Part]) -> String {
         let folder = self.armada(version, metadata, parts);
         self.farside(&format!("app convert {folder} --out {folder}.tgz"));
         folder + ".tgz"
     }
 
-    fn refusal(&self, arguments: &str) -> String {
+    pub fn refusal(&self, arguments: &str) -> String {
         failed(self.run("hub", &format!("farside {arguments}")))
     }
 
-    fn app(&self) -> ObjectRef {
+    pub fn app(&self) -> ObjectRef {
         ObjectRef::new(kinds::APP, "default", &format!("{}.site-1", self.name))
     }
 
     /// Waits until the present generation has brought the App to this state and version.
-    async fn reaches(&self, app: &ObjectRef, state: AppState, version: &str) -> AppStatus {
+    pub async fn reaches(&self, app: &ObjectRef, state: AppState, version: &str) -> AppStatus {
         let is_there = |found: &Object| {
             let status: AppStatus = found.status().unwrap();
             (status.observed_generation, status.state, status.version.as_deref())
@@ -130,20 +133,20 @@ impl Case {
     }
 
     /// The word that a part's values give it at the site.
-    async fn word(&self, part: &str) -> Option<String> {
+    pub async fn word(&self, part: &str) -> Option<String> {
         let found =
             self.site.get(&self.at_site(kinds::CONFIG_MAP, &format!("p-{part}"))).await.unwrap();
         found.map(|found| found.text("/data/key").unwrap().into())
     }
 
-    async fn pods(&self, part: &str) -> Vec<String> {
+    pub async fn pods(&self, part: &str) -> Vec<String> {
         let pods = self.site.list(&kinds::POD, self.name, &format!("app=p-{part}")).await.unwrap();
         pods.iter().filter(|pod| !pod.is_deleting()).map(|pod| pod.uid().into()).collect()
     }
 }
 
 #[track_caller]
-pub fn holds(text: &str, words: &[&str]) {
+pub fn assert_contains(text: &str, words: &[&str]) {
     for word in words {
         assert!(text.contains(word), "{word:?} is not in:\n{text}");
     }

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::holds;
-use crate::lab::{failed, succeeded};
+use super::assert_contains;
+use crate::harness::{failed, succeeded};
 use crate::offline::{data, farside};
 
 #[test]
@@ -15,7 +15,7 @@ fn a_new_package_builds_and_plans() {
     let folder = tempfile::tempdir().unwrap();
     let at = folder.path().display();
     succeeded(farside(&format!("app init {at}/upf"), ""));
-    holds(&failed(farside(&format!("app init {at}/upf"), "")), &["it is there already"]);
+    assert_contains(&failed(farside(&format!("app init {at}/upf"), "")), &["it is there already"]);
     succeeded(farside(&format!("app build {at}/upf --out {at}/upf.tgz"), ""));
     std::fs::write(folder.path().join("facts.yaml"), "nodeCount: 3").unwrap();
     let values = json!({"greeting": "hello from the package", "nodes": 3});
@@ -25,15 +25,15 @@ fn a_new_package_builds_and_plans() {
         json!({"name": "upf", "version": "1.0-1", "format": "flux", "releases": [release], "warnings": []})
     );
 
-    let complaint = |flags| farside(&format!("app plan {at}/upf{flags}"), "").stderr;
-    let names_site = |flags| String::from_utf8_lossy(&complaint(flags)).contains("--site has no");
+    let stderr = |flags| farside(&format!("app plan {at}/upf{flags}"), "").stderr;
+    let names_site = |flags| String::from_utf8_lossy(&stderr(flags)).contains("--site has no");
     assert_eq!(["", " --site oslo"].map(names_site), [false, true]);
 
     std::fs::remove_dir_all(folder.path().join("upf/charts")).unwrap();
     std::fs::create_dir(folder.path().join("upf/plugins")).unwrap();
     std::fs::write(folder.path().join("upf/plugins/k8sapp_upf.whl"), "").unwrap();
     let warnings = data(&format!("app plan {at}/upf -n other -o json"), "")["warnings"].to_string();
-    holds(
+    assert_contains(
         &warnings,
         &[
             "charts/ lacks upf",
@@ -42,7 +42,7 @@ fn a_new_package_builds_and_plans() {
             "give --facts",
         ],
     );
-    holds(
+    assert_contains(
         &failed(farside(&format!("app build {at}/upf --out {at}/upf.tgz"), "")),
         &["charts/ lacks upf"],
     );
@@ -63,7 +63,7 @@ fn an_archive_that_reaches_outside_or_is_too_large_is_refused() {
     ] {
         let folder = tempfile::tempdir().unwrap();
         succeeded(Command::new("sh").args(["-c", script]).current_dir(&folder).output().unwrap());
-        holds(
+        assert_contains(
             &failed(farside(&format!("app plan {}/a.tgz", folder.path().display()), "")),
             &["a.tgz: ", words],
         );
@@ -89,8 +89,8 @@ fn order(plan: &Value) -> BTreeMap<String, BTreeSet<String>> {
         )
     };
     let after = |release: &Value| {
-        let (mut found, mut unread) =
-            (BTreeSet::new(), release["dependsOn"].as_array().unwrap().clone());
+        let mut found = BTreeSet::new();
+        let mut unread = release["dependsOn"].as_array().unwrap().clone();
         while let Some(name) = unread.pop() {
             let before = releases.iter().find(|other| other["name"] == name).unwrap();
             if found.insert(id(before)) {
@@ -104,7 +104,7 @@ fn order(plan: &Value) -> BTreeMap<String, BTreeSet<String>> {
 
 #[test]
 #[ignore = "needs FARSIDE_CORPUS, a folder that holds starlingx"]
-fn every_real_application_plans() {
+fn corpus_every_real_application_plans() {
     let folders: Vec<_> = corpus()
         .read_dir()
         .unwrap()
@@ -114,8 +114,8 @@ fn every_real_application_plans() {
     assert!(folders.len() >= 13);
     for folder in folders {
         let plan = plan(&folder);
-        let (name, releases) =
-            (plan["name"].as_str().unwrap(), plan["releases"].as_array().unwrap());
+        let name = plan["name"].as_str().unwrap();
+        let releases = plan["releases"].as_array().unwrap();
         assert!(
             folder.file_name().unwrap().to_string_lossy().starts_with(name) && !releases.is_empty()
         );
@@ -134,7 +134,7 @@ fn every_real_application_plans() {
 
 #[test]
 #[ignore = "needs FARSIDE_CORPUS, a folder that holds starlingx"]
-fn converted_applications_agree_with_their_flux_forms() {
+fn corpus_converted_applications_agree_with_their_flux_forms() {
     let scratch = tempfile::tempdir().unwrap();
     // Upstream's differences: releases that only the Flux form has, and pairs that only it orders.
     // It also leaves out some order that Armada had, which is counted.
@@ -168,7 +168,8 @@ fn converted_applications_agree_with_their_flux_forms() {
             plan(&out)["releases"],
             data(&format!("app plan {options} --format armada -o json"), "")["releases"]
         );
-        let (ours, theirs) = (order(&plan(&out)), order(&plan(&corpus().join(flux))));
+        let ours = order(&plan(&out));
+        let theirs = order(&plan(&corpus().join(flux)));
         let short = |id: &str| id.trim_start_matches("openstack/osh-openstack-").to_owned();
         assert!(ours.keys().all(|id| theirs.contains_key(id)), "{armada}");
         assert_eq!(

@@ -4,8 +4,8 @@ use farside_api::app::AppState::Applied;
 use farside_api::{ObjectRef, kinds};
 use serde_json::json;
 
-use super::holds;
-use crate::lab::{Case, until};
+use super::assert_contains;
+use crate::harness::{Case, until};
 use crate::manifests::*;
 
 impl Case {
@@ -28,25 +28,25 @@ async fn a_chart_is_an_app_from_a_tarball_or_a_repository() {
     case.farside("app apply plain --wait");
     assert_eq!(case.key("a").await, "mine 1.0.0 own");
     let function = ObjectRef { kind: kinds::NF_DEPLOYMENT, ..case.app() };
-    case.says(&function, "Ready", "HelmRelease").await;
+    case.wait_for_ready(&function, "Ready", "HelmRelease").await;
     let namespace =
         case.site.get(&ObjectRef::new(kinds::NAMESPACE, "", "plain")).await.unwrap().unwrap();
     assert_eq!(namespace.label("pod-security.kubernetes.io/enforce"), None);
 
     case.origin.protect("charts/plain", "Bearer right-horse").unwrap();
     let remote = format!("app --repo {} --app-name plain", case.origin.url("charts/plain"));
-    holds(&case.refusal(&format!("app update {remote} -v 2.0.0")), &["401", "secretRef"]);
+    assert_contains(&case.refusal(&format!("app update {remote} -v 2.0.0")), &["401", "secretRef"]);
     case.apply(object(
         &kinds::SECRET,
         "plain",
         json!({"stringData": {"bearerToken": "right-horse"}}),
     ))
     .await;
-    holds(
+    assert_contains(
         &case.refusal(&format!("app update {remote} --secret plain -v 2.x")),
         &["no version 2.x", "2.0.0"],
     );
-    holds(
+    assert_contains(
         &case.farside(&format!("app diff plain {remote} --secret plain -v 2.0.0")),
         &["- data.key: \"mine 1.0.0", "+ data.key: \"mine 2.0.0"],
     );
@@ -54,7 +54,7 @@ async fn a_chart_is_an_app_from_a_tarball_or_a_repository() {
     assert_eq!(case.key("a").await, "mine 2.0.0 own");
     case.farside("app rollback plain --wait");
     assert_eq!(case.key("a").await, "mine 1.0.0 own");
-    holds(&case.farside("app history plain"), &["rollback", "update", "2.0.0"]);
+    assert_contains(&case.farside("app history plain"), &["rollback", "update", "2.0.0"]);
 
     case.farside("app remove plain --wait");
     assert!(!case.site_has(kinds::CONFIG_MAP, "a").await);
@@ -107,9 +107,9 @@ async fn a_kustomize_folder_is_an_app() {
             && !case.site_has(kinds::CONFIG_MAP, "old").await
     );
     case.farside("app override set folder folder --set substitute.word=mine");
-    holds(&case.farside("app diff folder"), &["+ data.key: \"mine"]);
+    assert_contains(&case.farside("app diff folder"), &["+ data.key: \"mine"]);
     case.farside("app rollback folder --wait");
     assert_eq!(case.key("a").await, text);
     case.farside("app override set folder folder --set substitute.wrod=mine");
-    holds(&case.refusal("app apply folder --wait"), &["wrod"]);
+    assert_contains(&case.refusal("app apply folder --wait"), &["wrod"]);
 }

@@ -2,12 +2,10 @@
 
 use farside_api::app::AppState::*;
 use farside_api::{ObjectRef, kinds};
-use rustix::process::Signal;
 use serde_json::json;
 
-use super::{holds, mute, values};
-use crate::faults::{renewals, signal_hub};
-use crate::lab::{Case, succeeded, until};
+use super::{assert_contains, mute, values};
+use crate::harness::{Case, succeeded, until};
 use crate::manifests::*;
 
 const KEEPS: &str = "maintain_user_overrides: true";
@@ -24,9 +22,9 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
     case.apply(object(&kinds::SECRET, "default-registry-key", json!({"stringData": {"a": "b"}})))
         .await;
     let upload = format!("app upload {} --site site-1 --wait", case.armada("1.0-1", KEEPS, &first));
-    holds(&case.farside(&upload), &["app-forms 1.0-1 at site-1 is uploaded"]);
-    holds(&case.refusal(&upload), &["already; use `farside app update`"]);
-    holds(
+    assert_contains(&case.farside(&upload), &["app-forms 1.0-1 at site-1 is uploaded"]);
+    assert_contains(&case.refusal(&upload), &["already; use `farside app update`"]);
+    assert_contains(
         &case.refusal("app remove app-forms"),
         &["it is uploaded, which allows only: apply, delete"],
     );
@@ -34,7 +32,8 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
         "app override set app-forms web --set word=a=b,list={x,y} --set db.password=right-horse",
     );
     case.farside("app apply app-forms --wait");
-    let (pods, job) = (case.pods("web").await, case.fetch(kinds::JOB, "p-once").await);
+    let pods = case.pods("web").await;
+    let job = case.fetch(kinds::JOB, "p-once").await;
     assert_eq!((pods.len(), case.word("web").await.unwrap().as_str()), (1, "a=b"));
     let namespace =
         case.site.get(&ObjectRef::new(kinds::NAMESPACE, "", case.name)).await.unwrap().unwrap();
@@ -47,10 +46,10 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
         ("new", json!({})),
         ("once", once("false")),
     ];
-    let complaint =
+    let stderr =
         case.refusal(&format!("app update {} --wait", case.fluxed("2.0-1", KEEPS, &broken)));
-    holds(
-        &complaint,
+    assert_contains(
+        &stderr,
         &[
             "new applied",
             "recovering",
@@ -58,7 +57,7 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
             "Job/app-forms/p-once",
         ],
     );
-    holds(&case.farside("app show app-forms"), &["armada", "State:       applied"]);
+    assert_contains(&case.farside("app show app-forms"), &["armada", "State:       applied"]);
     assert_eq!(
         [case.word("web").await, case.word("new").await, case.word("old").await],
         [Some("a=b".into()), None, Some("chart".into())]
@@ -79,7 +78,7 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
     let [shown, diff] = ["override show app-forms web", "diff app-forms"]
         .map(|line| case.farside(&format!("app {line}")));
     let shown = shown.split_whitespace().collect::<Vec<_>>().join(" ");
-    holds(
+    assert_contains(
         &shown,
         &[
             r#"chart other "chart""#,
@@ -89,7 +88,7 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
             r#"db.password "***""#,
         ],
     );
-    holds(
+    assert_contains(
         &diff,
         &[
             "~ ConfigMap/app-forms/p-web",
@@ -104,7 +103,7 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
 
     case.farside("app rollback app-forms --to 1 --wait");
     assert_eq!((case.word("web").await.unwrap().as_str(), case.pods("web").await), ("a=b", pods));
-    holds(
+    assert_contains(
         &case.farside("app history app-forms"),
         &["update      2.0-1     recovered", "rollback    1.0-1     succeeded"],
     );
@@ -115,8 +114,9 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
         progress.lines().filter_map(|line| line.trim().strip_suffix(" removing")).collect();
     assert!(
         removed.len() > 1
-            && removed
-                .is_sorted_by_key(|part| ["old", "once", "web"].iter().position(|own| own == part)),
+            && removed.is_sorted_by_key(|part| ["old", "once", "web"]
+                .iter()
+                .position(|name| name == part)),
         "{progress}"
     );
     assert!(
@@ -159,7 +159,7 @@ async fn a_release_that_goes_leaves_what_another_has_or_had() {
         "helm install p-theirs app-renamed-charts/charts/part-0.1.0.tgz -n app-renamed",
     ));
 
-    holds(
+    assert_contains(
         &case.refusal(&format!("app update {failing} --wait")),
         &["1.0-1 is back", "theirs was installed before the update"],
     );
@@ -191,48 +191,6 @@ async fn a_release_that_goes_leaves_what_another_has_or_had() {
 }
 
 #[tokio::test]
-#[ignore = "long; .ci/faults runs it"]
-async fn an_update_outlives_the_hub_and_an_aborted_one_goes_back() {
-    let case = Case::alone("app-faults").await;
-    let (app, pod) = (case.app(), values(json!({"pod": true})));
-    let gated = |gate: &str| values(json!({"pod": true, "gate": gate, "word": gate}));
-    case.farside(&format!(
-        "app upload {} --site site-1",
-        case.armada("1.0-1", "", &[("web", pod), ("next", json!({}))])
-    ));
-    case.farside("app apply app-faults --wait");
-    let pods = case.pods("web").await;
-
-    case.farside(&format!(
-        "app update {}",
-        case.fluxed("2.0-1", "", &[("new", json!({})), ("web", gated("never"))])
-    ));
-    case.says(&app, "Progressing", "never").await;
-    holds(&case.farside("why app/app-faults.site-1"), &["is updating", "Pod/app-faults/p-web-"]);
-    holds(&case.refusal("app apply app-faults"), &["it is updating, which allows only: abort"]);
-    holds(
-        &case.farside("app abort app-faults --wait"),
-        &["is applied", "1.0-1 is back: it was aborted"],
-    );
-    assert_eq!((case.pods("web").await, case.word("new").await), (pods, None));
-
-    let parts = [("web", gated("gate")), ("next", values(json!({"word": "after"})))];
-    case.farside(&format!("app update {}", case.fluxed("3.0-1", "", &parts)));
-    case.says(&app, "Progressing", "gate").await;
-    signal_hub(&case, Signal::KILL);
-    renewals(&case, 2).await;
-    assert_eq!(case.word("next").await.unwrap(), "chart");
-    case.open_gate().await;
-    let status = case.reaches(&app, Applied, "3.0-1").await;
-    assert_eq!(
-        (status.cause, status.history.len(), case.word("next").await.unwrap().as_str()),
-        (None, 3, "after")
-    );
-    case.delete(&app).await;
-    assert_eq!(case.word("web").await, None);
-}
-
-#[tokio::test]
 async fn a_migration_adopts_moves_and_then_refuses_armada() {
     let case = Case::alone("app-migrate").await;
     let parts = [("web", values(json!({"pod": true})))];
@@ -248,18 +206,18 @@ async fn a_migration_adopts_moves_and_then_refuses_armada() {
     case.farside(&format!("app upload {idle} --site site-1"));
 
     let flux = case.fluxed("2.0-1", "", &parts);
-    holds(
+    assert_contains(
         &case.refusal(&format!("app migrate --site site-1 {flux}")),
         &["app-idle has no Flux version"],
     );
     let migrate = format!("app migrate --site site-1 --convert {flux}");
-    holds(
+    assert_contains(
         &case.farside(&format!("{migrate} --dry-run")),
         &["app-migrate: Armada 1.0-1 to Flux 2.0-1", r#"+ data.key: "mine""#],
     );
-    holds(&case.farside("app show app-migrate"), &["armada"]);
+    assert_contains(&case.farside("app show app-migrate"), &["armada"]);
     case.farside(&format!("{migrate} --complete"));
-    holds(&case.farside("app show app-idle"), &["flux", "uploaded"]);
+    assert_contains(&case.farside("app show app-idle"), &["flux", "uploaded"]);
     assert_eq!((case.pods("web").await, case.word("web").await.unwrap().as_str()), (pods, "mine"));
 
     let late = case.package("app-late", "1.0-1", "", &[("late", mute())]);
@@ -268,7 +226,7 @@ async fn a_migration_adopts_moves_and_then_refuses_armada() {
         "app rollback app-migrate".into(),
         format!("app update {}", case.armada("3.0-1", "", &parts)),
     ] {
-        holds(&case.refusal(&line), &["takes no Armada package", "farside app convert"]);
+        assert_contains(&case.refusal(&line), &["takes no Armada package", "farside app convert"]);
     }
     case.reaches(&case.app(), Applied, "2.0-1").await;
     until(

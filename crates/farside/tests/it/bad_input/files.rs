@@ -7,13 +7,13 @@ use serde_json::json;
 
 use super::CAP_KIB;
 use crate::apps::armada;
-use crate::lab::FARSIDE;
+use crate::harness::FARSIDE;
 use crate::manifests::tree;
 
 /// An archive of one file of zeroes, which claims `bytes` and has the first MiB.
 fn bomb(bytes: u64) -> Vec<u8> {
-    let (mut header, mut packed) =
-        (tar::Header::new_gnu(), flate2::write::GzEncoder::new(Vec::new(), Default::default()));
+    let mut header = tar::Header::new_gnu();
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), Default::default());
     header.set_path("zeroes").unwrap();
     header.set_size(bytes);
     header.set_cksum();
@@ -73,7 +73,7 @@ fn each_is_refused_under_a_cap_on_memory() {
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!("ulimit -d {CAP_KIB} && exec \"$0\" {line}"), FARSIDE]);
         let output = shell.current_dir(&folder).output().unwrap();
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(1) && said.contains(words), "{line}: {said}");
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && stderr.contains(words), "{line}: {stderr}");
     }
 }

@@ -10,7 +10,7 @@ use farside_artifacts::Program;
 use serde_json::json;
 
 use crate::bare::Bare;
-use crate::lab::{Case, eventually, logged, pinned, until};
+use crate::harness::{Case, eventually, logged, pinned, until};
 use crate::manifests::*;
 
 /// Puts a kustomize in `bin` that builds a folder `flood` only for a line written to the result.
@@ -30,7 +30,8 @@ async fn gate_kustomize(folder: &Path) -> File {
 
 #[tokio::test]
 async fn a_flood_of_packages_from_git_does_not_hold_up_another_tenants() {
-    let (case, bare) = (Case::new("package-flood").await, Bare::start("package-flood").await);
+    let case = Case::new("package-flood").await;
+    let bare = Bare::start("package-flood").await;
     let mut gate = gate_kustomize(&bare.folder).await;
     let (_hub, log) = bare.start_hub("--engine off --programs .");
     logged(&log, "the engine is off").await;
@@ -47,8 +48,12 @@ async fn a_flood_of_packages_from_git_does_not_hold_up_another_tenants() {
             last = bare.put(&object(&kinds::APP_PACKAGE, &format!("a-{at}"), rest.clone())).await;
         }
         eventually("all are fetched", async || {
-            let builds = bare.folder.join("hub/package-scratch").read_dir().into_iter().flatten();
-            builds.flatten().filter(|own| own.path().join("source").join(tenant).exists()).count()
+            let builds =
+                bare.folder.join("hub/package-scratch/kustomize").read_dir().into_iter().flatten();
+            builds
+                .flatten()
+                .filter(|build| build.path().join("source").join(tenant).exists())
+                .count()
                 == count
         })
         .await;

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use super::Cap;
-use crate::lab::logged;
+use crate::harness::logged;
 use crate::telemetry::rig::{Collector, event_file, page_with, sampled, target};
 
 /// With the fields around it, this still fits in a message.
@@ -61,7 +61,8 @@ fn response(notification: &[u8]) -> Vec<u8> {
 
 /// Gives the port of a target that answers one call with `frames`, and then says nothing.
 async fn sender_of(frames: Vec<u8>) -> u16 {
-    let (listener, frames) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Bytes::from(frames));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let frames = Bytes::from(frames);
     let port = listener.local_addr().unwrap().port();
     let answer = hyper::service::service_fn(move |_| {
         let body = stream::iter([Ok::<_, Infallible>(frames.clone())]).chain(stream::pending());
@@ -98,7 +99,8 @@ async fn a_message_over_the_limit_ends_its_stream() {
 
 #[tokio::test]
 async fn a_path_or_a_message_that_would_swell_is_lost_and_the_next_is_not() {
-    let (short, one) = (named("short"), [3 << 3, 1]);
+    let short = named("short");
+    let one = [3 << 3, 1];
     let objects = [b"[", &filled_with(br#"{"":0},"#)[..], b"0]"].concat();
     for (shape, notification) in [
         ("a long name", update(&named(&"a".repeat(4096)), &one)),

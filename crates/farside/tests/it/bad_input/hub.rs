@@ -12,9 +12,9 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::Cap;
-use crate::enrolment::{Applicant, token, tunnel_request};
+use crate::enrolment::{TestNode, token, tunnel_request};
 use crate::faults::hub_process;
-use crate::lab::{Case, PATIENCE, failed};
+use crate::harness::{Case, TIMEOUT, failed};
 use crate::manifests::object;
 
 fn endless() -> Body {
@@ -24,8 +24,9 @@ fn endless() -> Body {
 
 async fn a_node_sends_too_much(case: &Case) {
     case.farside(&format!("site create {} --release sandbox --ha", case.name));
-    let (site, token, node) =
-        (case.own(kinds::SITE), token(case, case.name, ""), Applicant::new(case).await);
+    let site = case.object_ref(kinds::SITE);
+    let token = token(case, case.name, "");
+    let node = TestNode::new(case).await;
     let register = |body| {
         let request = Request::post(path(&site, "registrations"));
         request.header("authorization", format!("Bearer {}", token.trim())).body(body).unwrap()
@@ -56,15 +57,16 @@ async fn a_node_sends_too_much(case: &Case) {
 async fn a_tenant_sends_too_much(case: &Case) {
     let spec = json!({"url": case.origin.url("git/none"), "interval": "1h", "ref": {"semver": "1 || ".repeat(100_000)}});
     let source = case.apply(object(&kinds::GIT_REPOSITORY, case.name, json!({"spec": spec}))).await;
-    case.says(&source, "InvalidSpec", "spec.ref.semver: a version range may have 1,024").await;
+    case.wait_for_ready(&source, "InvalidSpec", "spec.ref.semver: a version range may have 1,024")
+        .await;
     case.delete(&source).await;
 
     let create = "kubectl create --raw /api/v1/namespaces/default/configmaps -f";
     std::fs::write(case.file("large"), vec![b' '; (8 << 20) + 1]).unwrap();
-    let said = failed(case.run("site-1", &format!("{create} {}-large", case.name)));
-    assert!(said.contains("RequestEntityTooLarge") && said.contains("8 MiB"), "{said}");
+    let output = failed(case.run("site-1", &format!("{create} {}-large", case.name)));
+    assert!(output.contains("RequestEntityTooLarge") && output.contains("8 MiB"), "{output}");
     // This too may be cut off before it reads why.
-    failed(case.run_beside("site-1", &format!("{create} /dev/zero")).await);
+    failed(case.run_async("site-1", &format!("{create} /dev/zero")).await);
 }
 
 #[tokio::test]
@@ -77,8 +79,8 @@ async fn the_hub_and_an_agent_refuse_and_live_on() {
         a_node_sends_too_much(&case).await;
         a_tenant_sends_too_much(&case).await;
     };
-    tokio::time::timeout(PATIENCE, both).await.unwrap();
+    tokio::time::timeout(TIMEOUT, both).await.unwrap();
     case.site.readiness().await.unwrap();
     assert_eq!(processes(), before);
-    case.delete(&case.own(kinds::SITE)).await;
+    case.delete(&case.object_ref(kinds::SITE)).await;
 }

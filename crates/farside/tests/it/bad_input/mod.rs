@@ -15,8 +15,8 @@ pub struct Cap(Pid, Rlimit);
 
 impl Cap {
     pub fn on(process: Pid) -> Self {
-        let own = rustix::process::getrlimit(Resource::Data);
-        let capped = Rlimit { current: Some(CAP_KIB << 10), ..own };
+        let limit = rustix::process::getrlimit(Resource::Data);
+        let capped = Rlimit { current: Some(CAP_KIB << 10), ..limit };
         Self(process, prlimit(Some(process), Resource::Data, capped).unwrap())
     }
 }

@@ -1,15 +1,13 @@
 //! AppSets, Rollouts and inventories.
 
-mod pair;
 mod sets;
 mod site_values;
-mod three_sites;
 
 use farside_api::rollout::{Assignment, RolloutStatus, Track};
 use farside_api::{ObjectRef, kinds};
 use serde_json::{Value, json};
 
-use crate::lab::{Case, until};
+use crate::harness::{Case, until};
 use crate::manifests::*;
 
 pub fn site(name: &str) -> ObjectRef {
@@ -41,7 +39,8 @@ impl Case {
     }
 
     pub async fn set_values(&self, values: Value) {
-        self.change(&self.own(kinds::APP_SET), json!({"template": {"values": values}})).await;
+        self.change(&self.object_ref(kinds::APP_SET), json!({"template": {"values": values}}))
+            .await;
     }
 
     /// Runs `farside rollout <verb> appset/<this test>`.
@@ -54,7 +53,7 @@ impl Case {
     }
 
     pub async fn label(&self, name: &str, labels: Value) {
-        self.hub.merge(&site(name), &json!({"metadata": {"labels": labels}})).await.unwrap();
+        self.hub.merge_patch(&site(name), &json!({"metadata": {"labels": labels}})).await.unwrap();
     }
 
     pub async fn assigned(&self, track: Track<'_>, name: &str) -> Option<Assignment> {

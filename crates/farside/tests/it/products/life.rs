@@ -4,8 +4,8 @@ use farside_api::{Kind, Object, ObjectRef, kinds};
 use serde_json::{Value, json};
 
 use super::version;
-use crate::apps::holds;
-use crate::lab::{Case, failed, succeeded, until};
+use crate::apps::assert_contains;
+use crate::harness::{Case, failed, succeeded, until};
 use crate::manifests::*;
 
 fn gateway_crd(version: &str) -> Value {
@@ -25,15 +25,15 @@ impl Case {
     /// Each Deployment's uid and generation.
     async fn workloads(&self) -> Vec<String> {
         let all = self.site.list(&kinds::DEPLOYMENT, "default", "").await.unwrap();
-        let own = all.iter().filter_map(|own| {
+        let versions = all.iter().filter_map(|object| {
             Some(format!(
                 "{} {} {}",
-                own.name().strip_prefix(self.name)?,
-                own.generation(),
-                own.uid()
+                object.name().strip_prefix(self.name)?,
+                object.generation(),
+                object.uid()
             ))
         });
-        own.collect()
+        versions.collect()
     }
 }
 
@@ -57,7 +57,7 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
             &std::fs::read(case.layout.root().join("relay-2.0.0.tgz")).unwrap(),
         );
         vec![
-            packaged.unwrap().within("relay"),
+            packaged.unwrap().subtree("relay"),
             chart("2.0.0", &[("crds/route.yaml", crd.to_string())]),
             chart(
                 "2.0.1",
@@ -73,10 +73,8 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     };
     let (product, instance) = case.example(next).await;
     let product = merged(product, shared);
-    let (routes, gateways) = (
-        ObjectRef::new(kinds::CRD, "", "routes.relay.example"),
-        case.put(&gateway_crd("v1.0.0")).await,
-    );
+    let routes = ObjectRef::new(kinds::CRD, "", "routes.relay.example");
+    let gateways = case.put(&gateway_crd("v1.0.0")).await;
     case.put(&product).await;
 
     // The hub delivers the instance, and its NFDeployment follows it.
@@ -84,7 +82,8 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     let delivery = case
         .apply(kustomization("relay", json!({"targetNamespace": "default", "prune": false})))
         .await;
-    let (function, name) = (case.apply(function("relay")).await, ObjectRef::of_manifest(&instance));
+    let function = case.apply(function("relay")).await;
+    let name = ObjectRef::from_manifest(&instance);
     let cause = "FAIL Clock on node-1: found no such label; needs a label that names the node's source of time; run `kubectl label";
     case.has(&name, "EnvDiscoverySummary=False/EnvDiscoveryFailed", cause).await;
     for expected in [
@@ -100,11 +99,11 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
         json!({"Clock": "FAIL", "Cpu": "PASS", "Hugepages": "WARN", "Memory": "PASS", "NetworkAttachments": "SKIP"})
     );
     assert!(blocked.text("/status/hosts/0/addresses/eth0/0").unwrap().ends_with("/24"));
-    holds(
+    assert_contains(
         &succeeded(case.run("site-1", "kubectl get productinstance relay")),
         &["AVAILABLE", "False", "FAIL Clock"],
     );
-    case.says(&function, "Failed", "FAIL Clock").await;
+    case.wait_for_ready(&function, "Failed", "FAIL Clock").await;
     assert!(case.site.get(&routes).await.unwrap().is_none() && case.workloads().await.is_empty());
 
     case.label_clock("node-1", Some("ptp")).await;
@@ -130,9 +129,9 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     }
     case.has(&name, "EnvDiscoverySummary=True/EnvDiscoverySucceeded", "WARN Hugepages on node-1")
         .await;
-    case.says(&function, "Ready", "").await;
+    case.wait_for_ready(&function, "Ready", "").await;
     case.delete(&delivery).await;
-    case.says(&function, "Unknown", "").await;
+    case.wait_for_ready(&function, "Unknown", "").await;
     let made = async |part: &str| {
         case.at(kinds::HELM_RELEASE, &format!("relay.{part}"))
             .await
@@ -152,9 +151,9 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     case.edit(&name, json!({"settings": {"mtu": 9000}})).await;
     case.is_ready(&name).await;
     let after = case.workloads().await;
-    let changed: Vec<_> = after.iter().filter(|own| !before.contains(own)).collect();
+    let changed: Vec<_> = after.iter().filter(|workload| !before.contains(workload)).collect();
     assert!(changed.len() == 1 && changed[0].starts_with("-forwarder 2"), "{changed:?}");
-    holds(
+    assert_contains(
         &succeeded(case.run(
             "site-1",
             "kubectl get --raw /api/v1/namespaces/default/services/relay-forwarder:80/proxy/",
@@ -181,9 +180,9 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     case.site.delete(&near(kinds::DEPLOYMENT, "relay-monitor")).await.unwrap();
     case.edit(&near(kinds::DEPLOYMENT, "relay-store"), json!({"replicas": 0})).await;
     for workload in ["relay-monitor", "relay-store"] {
-        let is_back = |own: &Object| {
-            own.integer("/spec/replicas") == Some(1)
-                && own.integer("/status/readyReplicas") == Some(1)
+        let is_back = |deployment: &Object| {
+            deployment.integer("/spec/replicas") == Some(1)
+                && deployment.integer("/status/readyReplicas") == Some(1)
         };
         until(&case.site, &near(kinds::DEPLOYMENT, workload), |found| found.is_some_and(is_back))
             .await;
@@ -220,7 +219,7 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     // By default the CRDs and their objects stay, less the finalizers that nothing would serve.
     let kept = case.put(&route("relay.example", "relay")).await;
     case.site.delete(&name).await.unwrap();
-    case.goes(&name).await;
+    case.wait_for_deletion(&name).await;
     assert!(case.workloads().await.is_empty());
     case.delete(&function).await;
     assert_eq!(case.site.get(&kept).await.unwrap().unwrap().metadata.finalizers, None);
@@ -237,8 +236,8 @@ async fn a_product_is_blocked_mended_changed_healed_upgraded_and_removed() {
     case.site.delete(&name).await.unwrap();
     case.has(&name, "Reconciled=False/Waiting", "Route/relay/emergency to be finalized").await;
     assert_eq!(case.workloads().await.len(), 5);
-    case.site.merge(&kept, &json!({"metadata": {"finalizers": null}})).await.unwrap();
-    case.goes(&name).await;
+    case.site.merge_patch(&kept, &json!({"metadata": {"finalizers": null}})).await.unwrap();
+    case.wait_for_deletion(&name).await;
     assert!(case.site.get(&routes).await.unwrap().is_none() && case.workloads().await.is_empty());
     assert_eq!(
         case.site
@@ -258,19 +257,19 @@ async fn a_fault_is_placed_and_a_tenants_namespace_can_be_deleted() {
     let instance = merged(instance, json!({"spec": {"discovery": {"enabled": false}}}));
     product["spec"]["components"].as_array_mut().unwrap().truncate(1);
     let faulty = |number: &str, part: Value| {
-        let mut own = version(&product, number);
-        own["spec"]["components"][0] = merged(own["spec"]["components"][0].take(), part);
-        own
+        let mut changed = version(&product, number);
+        changed["spec"]["components"][0] = merged(changed["spec"]["components"][0].take(), part);
+        changed
     };
     let mut invalid = version(&product, "4.0.0");
     invalid["spec"]["crds"]["manifests"][0]["spec"]["scope"] = "Nowhere".into();
-    for own in [
+    for manifest in [
         &product,
         &faulty("2.0.0", json!({"dependsOn": ["store"]})),
         &faulty("3.0.0", json!({"enabled": "1 +"})),
         &invalid,
     ] {
-        case.put(own).await;
+        case.put(manifest).await;
     }
     for (spec, expected, words) in [
         (
@@ -302,7 +301,10 @@ async fn a_fault_is_placed_and_a_tenants_namespace_can_be_deleted() {
         let name = case.put(&merged(instance.clone(), json!({"spec": spec}))).await;
         let found = case.has(&name, expected, words).await;
         assert!(
-            found.conditions().iter().all(|own| own.status != farside_api::Truth::Unknown),
+            found
+                .conditions()
+                .iter()
+                .all(|condition| condition.status != farside_api::ConditionStatus::Unknown),
             "{:?}",
             found.conditions()
         );
@@ -328,7 +330,7 @@ async fn a_fault_is_placed_and_a_tenants_namespace_can_be_deleted() {
     // One that never ran takes nothing with it.
     let served = case.put(&route("tenancy.example", "lodger")).await;
     case.site.delete(&lodger).await.unwrap();
-    case.goes(&lodger).await;
+    case.wait_for_deletion(&lodger).await;
     assert!(case.site.get(&served).await.unwrap().unwrap().metadata.finalizers.is_some());
     case.put(&version(&product, "5.0.0")).await;
     case.put(&merged(instance.clone(), json!({"spec": {"version": "5.0.0"}}))).await;
@@ -343,18 +345,16 @@ async fn a_fault_is_placed_and_a_tenants_namespace_can_be_deleted() {
     case.is_ready(&lodger).await;
 
     // One instance's cleanup spares the other's objects, and their CRD.
-    let (own, others) = (
-        case.put(&route("tenancy.example", "default")).await,
-        case.put(&route("tenancy.example", "lodger")).await,
-    );
-    case.site.merge(&own, &json!({"metadata": {"finalizers": null}})).await.unwrap();
+    let route_name = case.put(&route("tenancy.example", "default")).await;
+    let others = case.put(&route("tenancy.example", "lodger")).await;
+    case.site.merge_patch(&route_name, &json!({"metadata": {"finalizers": null}})).await.unwrap();
     case.site.delete(&trusted).await.unwrap();
-    case.goes(&trusted).await;
-    assert!(case.site.get(&own).await.unwrap().is_none());
+    case.wait_for_deletion(&trusted).await;
+    assert!(case.site.get(&route_name).await.unwrap().is_none());
     assert!(!case.site.get(&others).await.unwrap().unwrap().is_deleting());
     case.site.delete(&namespace).await.unwrap();
-    case.goes(&namespace).await;
-    holds(
+    case.wait_for_deletion(&namespace).await;
+    assert_contains(
         &failed(
             case.run("site-1", "kubectl -n farside-system get configmap product.lodger.tenancy"),
         ),

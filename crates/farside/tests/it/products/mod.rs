@@ -1,6 +1,6 @@
 //! Products, on sites whose operator is the Release's own pod.
 
-mod discovery;
+pub mod discovery;
 mod life;
 mod offline;
 
@@ -8,7 +8,7 @@ use farside_api::{Kind, Object, ObjectRef, kinds};
 use farside_manifest::{Tree, parse_document};
 use serde_json::{Value, json};
 
-use crate::lab::{Case, until};
+use crate::harness::{Case, until};
 use crate::manifests::*;
 
 impl Case {
@@ -18,35 +18,38 @@ impl Case {
         self.farside(&format!("product init {}", self.name));
         let files = Tree::read_folder(&self.layout.root().join(self.name)).unwrap();
         let read = |file| parse_document(files.get(file).unwrap()).unwrap();
-        let (product, repository) =
-            (read("manifests/product.yaml"), format!("charts/{}", self.name));
-        for chart in packaged(&product).iter().chain([&files.within("chart")]) {
+        let product = read("manifests/product.yaml");
+        let repository = format!("charts/{}", self.name);
+        for chart in packaged(&product).iter().chain([&files.subtree("chart")]) {
             self.origin.publish_chart(&repository, chart).unwrap();
         }
         let (url, server) = self.origin.as_pod(&repository, self.name).unwrap();
         for manifest in &server {
             self.put(manifest).await;
         }
-        until(&self.site, &ObjectRef::of_manifest(&server[1]), |found| {
-            found.is_some_and(|own| own.integer("/status/readyReplicas") == Some(1))
+        until(&self.site, &ObjectRef::from_manifest(&server[1]), |found| {
+            found.is_some_and(|deployment| deployment.integer("/status/readyReplicas") == Some(1))
         })
         .await;
-        let own = json!({"metadata": {"namespace": "default"}, "spec": {"registry": {"url": url, "images": "localhost/farside"}}});
-        (product, merged(read("manifests/instance.yaml"), own))
+        let overrides = json!({"metadata": {"namespace": "default"}, "spec": {"registry": {"url": url, "images": "localhost/farside"}}});
+        (product, merged(read("manifests/instance.yaml"), overrides))
     }
 
-    async fn is_ready(&self, name: &ObjectRef) -> Object {
+    pub async fn is_ready(&self, name: &ObjectRef) -> Object {
         self.has(name, "Ready=True/Available", "").await
     }
 
-    async fn at(&self, kind: Kind, name: &str) -> Option<Object> {
+    pub async fn at(&self, kind: Kind, name: &str) -> Option<Object> {
         self.site.get(&ObjectRef::new(kind, "default", name)).await.unwrap()
     }
 
     async fn label_clock(&self, node: &str, clock: Option<&str>) {
         let labels = json!({format!("{}.example/clock", self.name): clock});
         self.site
-            .merge(&ObjectRef::new(kinds::NODE, "", node), &json!({"metadata": {"labels": labels}}))
+            .merge_patch(
+                &ObjectRef::new(kinds::NODE, "", node),
+                &json!({"metadata": {"labels": labels}}),
+            )
             .await
             .unwrap();
     }

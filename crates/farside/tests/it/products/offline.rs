@@ -5,8 +5,8 @@ use std::process::{Command, Output};
 
 use serde_json::{Value, json};
 
-use crate::apps::holds;
-use crate::lab::{FARSIDE, failed, succeeded};
+use crate::apps::assert_contains;
+use crate::harness::{FARSIDE, failed, succeeded};
 
 fn product(folder: &Path, line: &str) -> Output {
     Command::new(FARSIDE)
@@ -39,7 +39,7 @@ fn the_example_lints_and_plans_and_a_fault_names_its_file() {
     let folder = tempfile::tempdir().unwrap();
     let run = |line| product(folder.path(), line);
     succeeded(run("init relay"));
-    holds(&failed(run("init relay")), &["choose another name"]);
+    assert_contains(&failed(run("init relay")), &["choose another name"]);
     succeeded(run("lint -f relay/manifests"));
     let plan: Value = succeeded(run("plan -f relay/manifests -o json")).parse().unwrap();
     let forwarder = &plan[0]["components"][3];
@@ -53,7 +53,10 @@ fn the_example_lints_and_plans_and_a_fault_names_its_file() {
         std::fs::read_to_string(&file).unwrap().replace("region:", "regoin: x\n    region:"),
     )
     .unwrap();
-    holds(&failed(run("lint -f relay/manifests")), &["instance.yaml", "spec.settings", "regoin"]);
+    assert_contains(
+        &failed(run("lint -f relay/manifests")),
+        &["instance.yaml", "spec.settings", "regoin"],
+    );
 }
 
 #[test]
@@ -69,12 +72,15 @@ fn an_import_lists_what_it_cannot_place() {
     write("manifest.yaml", version_manifest(&["2.1.0"]));
     let import =
         || product(folder.path(), "import -f theirs.json --manifest manifest.yaml -o json");
-    holds(&failed(import()), &["manifest.yaml: it has no release 2.2.0-1.2; it has [2.1.0]"]);
+    assert_contains(
+        &failed(import()),
+        &["manifest.yaml: it has no release 2.2.0-1.2; it has [2.1.0]"],
+    );
     write("manifest.yaml", version_manifest(&["2.1.0", "2.2.0-1.2"]));
     let outcome = import();
-    let said = String::from_utf8_lossy(&outcome.stderr).into_owned();
-    holds(
-        &said,
+    let output = String::from_utf8_lossy(&outcome.stderr).into_owned();
+    assert_contains(
+        &output,
         &[
             "for charts/f5-lifecycle-operator, images/other, the part rabbitmq",
             "the part afm and its settings (no chart)",
@@ -87,7 +93,7 @@ fn an_import_lists_what_it_cannot_place() {
         json!({"haltOnFail": false, "skip": ["VirtualFunctions"]})
     );
     write("ours.json", ours.to_string());
-    holds(
+    assert_contains(
         &succeeded(product(folder.path(), "plan -f ours.json")),
         &[
             "f5-tmm: charts/f5-tmm@1.2.3, in the data plane, after f5-ingress",
@@ -99,11 +105,9 @@ fn an_import_lists_what_it_cannot_place() {
 
 #[test]
 #[ignore = "needs FARSIDE_CORPUS, a folder that holds flo"]
-fn real_instances_import_and_plan() {
-    let (folder, corpus) = (
-        tempfile::tempdir().unwrap(),
-        Path::new(&std::env::var("FARSIDE_CORPUS").unwrap()).join("flo"),
-    );
+fn corpus_real_instances_import_and_plan() {
+    let folder = tempfile::tempdir().unwrap();
+    let corpus = Path::new(&std::env::var("FARSIDE_CORPUS").unwrap()).join("flo");
     std::fs::write(
         folder.path().join("manifest.yaml"),
         version_manifest(&["2.1.0-3.1736.1-0.1.27", "2.2.0-3.2226.0-0.0.385"]),
@@ -114,9 +118,12 @@ fn real_instances_import_and_plan() {
     {
         std::fs::copy(corpus.join(file), folder.path().join(file)).unwrap();
         let outcome = product(folder.path(), &format!("import -f {file} --manifest manifest.yaml"));
-        holds(&String::from_utf8_lossy(&outcome.stderr), &["spec.advanced.demoMode.enabled"]);
+        assert_contains(
+            &String::from_utf8_lossy(&outcome.stderr),
+            &["spec.advanced.demoMode.enabled"],
+        );
         std::fs::write(folder.path().join("ours.yaml"), succeeded(outcome)).unwrap();
-        holds(
+        assert_contains(
             &succeeded(product(folder.path(), "plan -f ours.yaml")),
             &["TMM_CALICO_ROUTER", "EXCLUDE_CIDR", "far-secret", "\"nfs\""],
         );

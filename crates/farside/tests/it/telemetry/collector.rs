@@ -9,19 +9,20 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::rig::*;
-use crate::apps::holds;
-use crate::lab::{eventually, free_port};
+use crate::apps::assert_contains;
+use crate::harness::{eventually, free_port};
 use crate::manifests::merged;
 
 const MTU: &str = "/interfaces/interface/state/mtu";
 
 fn named<'a>(events: &'a [Value], name: &str) -> Vec<&'a Value> {
-    events.iter().filter(|own| own["name"] == name).collect()
+    events.iter().filter(|event| event["name"] == name).collect()
 }
 
 #[tokio::test]
 async fn every_mode_and_encoding_gives_events() {
-    let (collector, device) = (Collector::start().await, Device::plain().await);
+    let collector = Collector::start().await;
+    let device = Device::plain().await;
     let status = ["/interfaces/interface/state/oper-status"];
     let subscriptions = json!({
         "proto": sampled("mtu", json!({})),
@@ -39,7 +40,7 @@ async fn every_mode_and_encoding_gives_events() {
     let targets =
         json!({"lab/r1": target(device.port, json!({"gzip": true, "event-tags": {"rack": "4"}}))});
     collector.apply(&json!({"targets": targets, "subscriptions": subscriptions, "outputs": {"o": event_file("o")}})).await;
-    let is_delete = |own: &Value| own["deletes"].is_array();
+    let is_delete = |event: &Value| event["deletes"].is_array();
     let events = collector
         .events("o", |all| {
             ["proto", "json", "ietf", "defined", "poll", "beat"]
@@ -60,7 +61,7 @@ async fn every_mode_and_encoding_gives_events() {
         assert_eq!((&event["tags"], &event["values"]), (&tags, &json!({MTU: value})));
     }
     assert_eq!(["once", "quiet", "later"].map(|name| named(&events, name).len()), [1, 1, 0]);
-    let gone = events.iter().find(|own| is_delete(own)).unwrap();
+    let gone = events.iter().find(|event| is_delete(event)).unwrap();
     assert_eq!(
         (&gone["tags"]["interface_name"], &gone["deletes"]),
         (&json!("tunnel0"), &json!(["/interfaces/interface/state"]))
@@ -76,7 +77,9 @@ async fn every_mode_and_encoding_gives_events() {
 
 #[tokio::test]
 async fn it_connects_again_from_the_first_try_and_leaves_the_unchanged_alone() {
-    let (collector, steady, port) = (Collector::start().await, Device::plain().await, free_port());
+    let collector = Collector::start().await;
+    let steady = Device::plain().await;
+    let port = free_port();
     let mut config = json!({
         "targets": {"steady": target(steady.port, json!({})), "late": target(port, json!({"username": "u", "password": "wrong-horse"}))},
         "subscriptions": {"s": sampled("mtu", json!({}))}, "outputs": {"o": event_file("first")},
@@ -101,9 +104,12 @@ async fn it_connects_again_from_the_first_try_and_leaves_the_unchanged_alone() {
     collector
         .events("second", |all| !named(all, "s").is_empty() && !named(all, "t").is_empty())
         .await;
-    holds(&page(collector.port, "/metrics").await, &["gnmic_target_up{name=\"steady\"} 1"]);
+    assert_contains(
+        &page(collector.port, "/metrics").await,
+        &["gnmic_target_up{name=\"steady\"} 1"],
+    );
     assert_eq!((steady.connections(), late.connections()), (1, 1));
-    let log = std::fs::read_to_string(collector.file("log")).unwrap();
+    let log = std::fs::read_to_string(collector.file("collector.log")).unwrap();
     let shown = page(collector.port, "/api/v1/config").await
         + &page(collector.port, "/api/v1/targets").await
         + &log;
@@ -112,14 +118,18 @@ async fn it_connects_again_from_the_first_try_and_leaves_the_unchanged_alone() {
     let mut events = collector.announces("targets", "\"name\":\"steady\"").await;
     collector.apply(&json!({})).await;
     events.until("event: delete").await;
-    holds(&events.1, &["event: create", "\"store\":\"state\"", "\"intended-state\":\"enabled\""]);
+    assert_contains(
+        &events.1,
+        &["event: create", "\"store\":\"state\"", "\"intended-state\":\"enabled\""],
+    );
     eventually("its streams end", async || steady.streams() + late.streams() == 0).await;
     assert_eq!(page(collector.port, "/api/v1/targets").await, "[]");
 }
 
 #[tokio::test]
 async fn what_it_lacks_is_refused_by_name_and_spoils_nothing_else() {
-    let (collector, device) = (Collector::start().await, Device::plain().await);
+    let collector = Collector::start().await;
+    let device = Device::plain().await;
     let config = json!({
         "targets": {"r": target(device.port, json!({})), "odd": {"address": "nowhere", "password": "horse"}},
         "subscriptions": {"s": sampled("mtu", json!({}))},
@@ -134,7 +144,7 @@ async fn what_it_lacks_is_refused_by_name_and_spoils_nothing_else() {
     packed.write_all(config.to_string().as_bytes()).unwrap();
     let (code, refused) = collector.post(packed.finish().unwrap(), "gzip").await;
     assert_eq!(code, 200);
-    holds(
+    assert_contains(
         &refused,
         &[
             "outputs bus: ",
@@ -163,7 +173,8 @@ async fn what_it_lacks_is_refused_by_name_and_spoils_nothing_else() {
 
 #[tokio::test]
 async fn a_renewed_certificate_is_served_with_no_restart() {
-    let (collector, port) = (Collector::start().await, free_port());
+    let collector = Collector::start().await;
+    let port = free_port();
     let tls = json!({"cert-file": "pki/own.crt", "key-file": "pki/own.key"});
     let config = json!({"outputs": {"o": {"type": "prometheus", "listen": format!("127.0.0.1:{port}"), "tls": tls}}});
     for name in ["first", "second"] {
@@ -183,7 +194,8 @@ async fn a_renewed_certificate_is_served_with_no_restart() {
 /// Takes one connection by SOCKS5, with no login, for a port of loopback.
 async fn relay(listener: TcpListener, port: u16) {
     let (mut client, _) = listener.accept().await.unwrap();
-    let (mut greeting, mut request) = ([0; 3], [0; 10]);
+    let mut greeting = [0; 3];
+    let mut request = [0; 10];
     client.read_exact(&mut greeting).await.unwrap();
     client.write_all(&[5, 0]).await.unwrap();
     client.read_exact(&mut request).await.unwrap();
@@ -204,8 +216,8 @@ async fn tls_tokens_and_proxies_are_honoured() {
     let [certificate, key, ca] = ["server.crt", "server.key", "ca.crt"]
         .map(|name| collector.file("pki").join(name).display().to_string());
     let router = Router::new(1, vec!["ticket".into()]).with_tls(certificate, key, Some(ca));
-    let (device, proxy) =
-        (Device::start(router.unwrap(), 0).await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let device = Device::start(router.unwrap(), 0).await;
+    let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let frozen = TcpListener::bind("127.0.0.1:0").await.unwrap();
     // It would take the token, if that were sent without TLS.
     let clear = Device::start(Router::new(1, vec!["ticket".into()]), 0).await;
@@ -258,18 +270,22 @@ async fn tls_tokens_and_proxies_are_honoured() {
 #[tokio::test]
 async fn a_file_takes_its_password_from_the_environment_or_is_refused() {
     let device = Device::start(Router::new(1, vec!["right-horse".into()]), 0).await;
-    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let folder = tempfile::tempdir().unwrap();
+    let port = free_port();
     let file = json!({
         "targets": {"r1": target(device.port, json!({"username": "u", "password": "${LAB_PASSWORD}"}))},
         "subscriptions": {"s": sampled("mtu", json!({}))},
         "outputs": {"page": {"type": "prometheus", "listen": format!("127.0.0.1:{port}"), "metric-prefix": "${LAB_PREFIX}"}},
     });
     std::fs::write(folder.path().join("config.yaml"), file.to_string()).unwrap();
-    let mut command = tokio::process::Command::new(crate::lab::FARSIDE);
+    let mut command = tokio::process::Command::new(crate::harness::FARSIDE);
     command.env_clear().env("LAB_PREFIX", "lab").kill_on_drop(true);
     command.current_dir(&folder).args(["collect", "--config", "config.yaml"]);
     let refused = command.output().await.unwrap();
-    holds(&String::from_utf8_lossy(&refused.stderr), &["config.yaml", "no variable LAB_PASSWORD"]);
+    assert_contains(
+        &String::from_utf8_lossy(&refused.stderr),
+        &["config.yaml", "no variable LAB_PASSWORD"],
+    );
     assert_eq!((refused.status.success(), device.connections()), (false, 0));
     let _process = command.env("LAB_PASSWORD", "right-horse").spawn().unwrap();
     page_with(port, "/metrics", "lab_interfaces_interface_state_mtu").await;

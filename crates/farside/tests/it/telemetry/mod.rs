@@ -14,7 +14,7 @@ use farside_api::{Kind, Object, gnmic, kinds};
 use farside_manifest::parse_document;
 use serde_json::{Value, json};
 
-use crate::lab::{Case, eventually, until};
+use crate::harness::{Case, eventually, until};
 use crate::manifests::object;
 
 /// The sandbox's Release gives it to each node.
@@ -61,7 +61,7 @@ impl Case {
     }
 
     pub async fn ready_pod(&self, name: &str) -> Object {
-        let is_ready = |own: &Object| own.conditions().is_true("Ready") && !own.is_deleting();
+        let is_ready = |pod: &Object| pod.conditions().is_true("Ready") && !pod.is_deleting();
         until(&self.site, &self.at_site(kinds::POD, name), |found| found.is_some_and(is_ready))
             .await
     }
@@ -91,13 +91,14 @@ impl Case {
         let mut owners = Owners::new();
         eventually(&format!("the loads are {loads:?}"), async || {
             let mut all = self.site.list(&gnmic::TARGET, self.name, "").await.unwrap();
-            all.retain(|own| own.text("/status/connectionState") == Some("READY"));
-            let owner = |own: &Object| {
-                (own.name().into(), own.text("/status/clusterStates/c/pod").unwrap().into())
+            all.retain(|target| target.text("/status/connectionState") == Some("READY"));
+            let owner = |target: &Object| {
+                (target.name().into(), target.text("/status/clusterStates/c/pod").unwrap().into())
             };
             owners = all.iter().map(owner).collect();
-            let load =
-                |pod| owners.values().filter(|own| **own == format!("gnmic-c-{pod}")).count();
+            let load = |pod| {
+                owners.values().filter(|pod_name| **pod_name == format!("gnmic-c-{pod}")).count()
+            };
             owners.len() == loads.iter().sum::<usize>()
                 && (0..loads.len()).map(load).eq(loads.iter().copied())
         })
@@ -109,8 +110,8 @@ impl Case {
     pub async fn clear_telemetry(&self) {
         let cluster = self.at_site(gnmic::CLUSTER, "c");
         self.site.delete(&cluster).await.unwrap();
-        self.goes(&cluster).await;
-        self.goes(&self.at_site(kinds::STATEFUL_SET, "gnmic-c")).await;
+        self.wait_for_deletion(&cluster).await;
+        self.wait_for_deletion(&self.at_site(kinds::STATEFUL_SET, "gnmic-c")).await;
         for target in self.site.list(&gnmic::TARGET, self.name, "").await.unwrap() {
             assert_eq!(target.integer("/status/clusters").unwrap_or(0), 0, "{}", target.body);
         }

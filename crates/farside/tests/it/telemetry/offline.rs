@@ -5,8 +5,8 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 
 use super::resources;
-use crate::apps::holds;
-use crate::lab::{FARSIDE, failed, succeeded};
+use crate::apps::assert_contains;
+use crate::harness::{FARSIDE, failed, succeeded};
 
 fn run(line: &str, file: &str) -> Output {
     let folder = tempfile::tempdir().unwrap();
@@ -28,8 +28,8 @@ fn a_plan_shows_each_pods_part_and_no_credential() {
         Output o: {type: nats, config: {address: 'nats://u:horse@bus:4222'}}
         Pipeline one: {clusterRef: c, enabled: true, targetRefs: [a, b, c, d], subscriptionRefs: [s], outputs: {outputRefs: [o]}}",
     );
-    let file: String = all.iter().map(|own| format!("---\n{own}\n")).collect();
-    holds(
+    let file: String = all.iter().map(|manifest| format!("---\n{manifest}\n")).collect();
+    assert_contains(
         &succeeded(run("telemetry plan -f in.yaml", &file)),
         &["gnmic-c-1", "No pod has room for lab/", "Pipeline/one: Target/d"],
     );
@@ -37,11 +37,11 @@ fn a_plan_shows_each_pods_part_and_no_credential() {
     assert!(!text.contains("horse"), "{text}");
     for pod in text.parse::<Value>().unwrap()["clusters"][0]["pods"].as_array().unwrap() {
         let targets = Vec::from_iter(
-            pod["targets"].as_object().unwrap().values().map(|own| &own["subscriptions"]),
+            pod["targets"].as_object().unwrap().values().map(|target| &target["subscriptions"]),
         );
         assert_eq!(targets, [&json!(["lab/one/s"])]);
     }
-    holds(
+    assert_contains(
         &failed(run("telemetry plan -f in.yaml", &file.replace("replicas", "replica"))),
         &["in.yaml", "replica"],
     );
@@ -55,6 +55,6 @@ fn a_collectors_file_is_refused_by_name_and_cause() {
         ("api-server: {address: 'no such'}", "cannot listen on no such"),
         ("api-server: {}\noutputs: {bus: {type: kafka}}", "outputs bus: "),
     ] {
-        holds(&failed(run("collector --config in.yaml", file)), &["in.yaml", words]);
+        assert_contains(&failed(run("collector --config in.yaml", file)), &["in.yaml", words]);
     }
 }

@@ -6,15 +6,15 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::{TcpListener, UdpSocket};
 
 use super::rig::*;
-use crate::lab::{eventually, free_port};
+use crate::harness::{eventually, free_port};
 
 #[tokio::test]
 async fn each_output_writes_its_form_and_a_stale_series_goes() {
-    let (collector, device, port) = (Collector::start().await, Device::plain().await, free_port());
-    let (tcp, udp) = (
-        TcpListener::bind("127.0.0.1:0").await.unwrap(),
-        UdpSocket::bind("127.0.0.1:0").await.unwrap(),
-    );
+    let collector = Collector::start().await;
+    let device = Device::plain().await;
+    let port = free_port();
+    let tcp = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let udp = UdpSocket::bind("127.0.0.1:0").await.unwrap();
     let mut config = json!({
         "targets": {"lab/r1": target(device.port, json!({}))},
         "subscriptions": {"lab/p/s": sampled("mtu", json!({}))},
@@ -45,8 +45,8 @@ async fn each_output_writes_its_form_and_a_stale_series_goes() {
 
 #[tokio::test]
 async fn a_slow_output_is_counted_and_stalls_no_other() {
-    let (collector, device) =
-        (Collector::start().await, Device::start(Router::new(4, Vec::new()), 0).await);
+    let collector = Collector::start().await;
+    let device = Device::start(Router::new(4, Vec::new()), 0).await;
     let address = format!("127.0.0.1:{}", free_port());
     let stuck = json!({"type": "tcp", "address": address, "buffer-size": 2, "retry-interval": "100ms", "delimiter": "\n"});
     collector

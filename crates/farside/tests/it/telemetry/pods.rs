@@ -7,8 +7,8 @@ use farside_sandbox::BUSYBOX_IMAGE;
 use serde_json::{Value, json};
 
 use super::{IMAGE, resources, yaml};
-use crate::apps::holds;
-use crate::lab::{Case, eventually, logged, succeeded, until};
+use crate::apps::assert_contains;
+use crate::harness::{Case, eventually, logged, succeeded, until};
 use crate::manifests::{definition, merged};
 
 const PARTS: &str = "
@@ -24,7 +24,7 @@ fn targets(host: &str, count: u16) -> String {
 }
 
 impl Case {
-    async fn settles(&self) -> Object {
+    async fn grace_period_end(&self) -> Object {
         self.has(&self.at_site(gnmic::CLUSTER, "c"), "Ready=True/ClusterReady", "").await
     }
 
@@ -38,14 +38,16 @@ impl Case {
 
     async fn is_replaced(&self, pod: &str, uid: &str) {
         until(&self.site, &self.at_site(kinds::POD, pod), |found| {
-            found.is_some_and(|own| own.uid() != uid)
+            found.is_some_and(|pod| pod.uid() != uid)
         })
         .await;
     }
 
     async fn target_fails(&self, name: &str, words: &str) {
-        let says = |own: &Object| {
-            own.text("/status/clusterStates/c/failedReason").is_some_and(|why| why.contains(words))
+        let says = |target: &Object| {
+            target
+                .text("/status/clusterStates/c/failedReason")
+                .is_some_and(|why| why.contains(words))
         };
         let found =
             until(&self.site, &self.at_site(gnmic::TARGET, name), |found| found.is_some_and(says))
@@ -67,7 +69,7 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
     let silent = case.pipeline_is("main", "Ready=False/TargetsFailed", "Unauthenticated").await;
     assert_eq!(silent.text("/status/status"), Some("Error"));
     let status = || succeeded(case.run("site-1", "farside telemetry status -n statuses"));
-    holds(&status(), &["gnmic-c-0", "r0", "the login is wrong"]);
+    assert_contains(&status(), &["gnmic-c-0", "r0", "the login is wrong"]);
     case.declare_all("Secret login: {username: u, password: right-horse}").await;
     case.loads_are(&[2]).await;
     let main = case.pipeline_is("main", "Ready=True/PipelineReady", "").await;
@@ -117,7 +119,7 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
     let full = case.has(&cluster, "CapacityExhausted=True/InsufficientCapacity", "1 targets").await;
     assert_eq!(full.integer("/status/unassignedTargets"), Some(1));
     case.site
-        .merge(
+        .merge_patch(
             &case.at_site(gnmic::TARGET, "r1"),
             &json!({"metadata": {"labels": {"idle": "yes"}}}),
         )
@@ -136,7 +138,7 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
     assert!(case.site_has(kinds::SERVICE, "gnmic-c-grpc-tunnel").await);
     case.edit(&case.at_site(gnmic::PIPELINE, "main"), json!({"enabled": null})).await;
     case.pipeline_is("main", "Ready=False/PipelineDisabled", "").await;
-    case.goes(&service.reference()).await;
+    case.wait_for_deletion(&service.object_ref()).await;
 
     let shown = [
         "get clusters.operator.gnmic.dev,pipelines,targets,statefulsets,configmaps -n statuses -o json",
@@ -155,7 +157,8 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
 #[tokio::test]
 async fn tls_comes_from_a_secret_or_from_cert_manager() {
     let case = Case::alone("certified").await;
-    let (folder, cluster) = (case.file("files"), case.at_site(gnmic::CLUSTER, "c"));
+    let folder = case.file("files");
+    let cluster = case.at_site(gnmic::CLUSTER, "c");
     let authority = Authority::open(&folder, "ca").unwrap();
     let read = |name: &str| std::fs::read_to_string(folder.join("pki").join(name)).unwrap();
     let issue = async |name: &str, hosts: Vec<String>| {
@@ -186,11 +189,11 @@ async fn tls_comes_from_a_secret_or_from_cert_manager() {
         case.run("site-1", "kubectl -n certified scale clusters.operator.gnmic.dev/c --replicas 2"),
     );
     case.loads_are(&[1, 1]).await;
-    assert_eq!(case.settles().await.integer("/status/readyReplicas"), Some(2));
+    assert_eq!(case.grace_period_end().await.integer("/status/readyReplicas"), Some(2));
     assert_eq!(case.uid("gnmic-c-0").await, uid);
     case.edit(&cluster, json!({"replicas": 1, "env": [{"name": "A", "value": "2"}]})).await;
     case.is_replaced("gnmic-c-0", &uid).await;
-    case.goes(&case.at_site(kinds::SECRET, "gnmic-c-1-tls")).await;
+    case.wait_for_deletion(&case.at_site(kinds::SECRET, "gnmic-c-1-tls")).await;
     case.loads_are(&[2]).await;
 
     // With another CA, the pod is made again and is reached.
@@ -204,10 +207,11 @@ async fn tls_comes_from_a_secret_or_from_cert_manager() {
     case.edit(&cluster, json!({"api": {"tls": {"issuerRef": "next"}}})).await;
     case.is_replaced("gnmic-c-0", &uid).await;
     case.ready_pod("gnmic-c-0").await;
-    case.settles().await;
+    case.grace_period_end().await;
 
     // This test plays cert-manager. A new certificate makes a new pod.
-    let (uid, mut crds) = (case.uid("gnmic-c-0").await, Vec::new());
+    let uid = case.uid("gnmic-c-0").await;
+    let mut crds = Vec::new();
     for kind in ["Certificate", "Issuer"] {
         crds.push(case.put(&definition("cert-manager.io", kind).parse().unwrap()).await);
     }
@@ -238,11 +242,14 @@ async fn tls_comes_from_a_secret_or_from_cert_manager() {
                 (format!("tls.{part}"), BASE64_STANDARD.encode(read(&format!("{name}.{part}"))))
             })
             .collect();
-        case.site.merge(&case.at_site(kinds::SECRET, name), &json!({"data": data})).await.unwrap();
+        case.site
+            .merge_patch(&case.at_site(kinds::SECRET, name), &json!({"data": data}))
+            .await
+            .unwrap();
     }
     case.is_replaced("gnmic-c-0", &uid).await;
     case.ready_pod("gnmic-c-0").await;
-    case.settles().await;
+    case.grace_period_end().await;
     case.loads_are(&[2]).await;
     case.clear_telemetry().await;
     for crd in crds {
@@ -265,9 +272,9 @@ async fn a_takeover_from_upstream_keeps_pods_owners_and_connections() {
     let _log = case.start(
         "site-1",
         "kubectl -n farside-system logs -f deploy/farside-operator",
-        &case.file("log"),
+        &case.file("command.log"),
     );
-    logged(&case.file("log"), "telemetry is left to it").await;
+    logged(&case.file("command.log"), "telemetry is left to it").await;
 
     // What gNMIc's operator would have made, and told its pods.
     let host = case.routers(4, "", None).await;
@@ -288,7 +295,7 @@ async fn a_takeover_from_upstream_keeps_pods_owners_and_connections() {
     let made = format!("ConfigMap gnmic-c-config: {file}
         Service gnmic-c: {{clusterIP: None, selector: {{operator.gnmic.dev/cluster: c}}, ports: [{{name: rest, port: 7890}}]}}
         StatefulSet gnmic-c: {{replicas: 2, serviceName: gnmic-c, selector: {{matchLabels: {{operator.gnmic.dev/cluster: c}}}}, template: {template}}}");
-    put(&made, json!({"labels": labels, "ownerReferences": case.fetch(gnmic::CLUSTER, "c").await.as_owner()})).await;
+    put(&made, json!({"labels": labels, "ownerReferences": case.fetch(gnmic::CLUSTER, "c").await.owner_references()})).await;
     let mut uids = Vec::new();
     for (pod, held) in [("gnmic-c-0", [0, 3]), ("gnmic-c-1", [1, 2])] {
         uids.push(case.uid(pod).await);
@@ -299,7 +306,7 @@ async fn a_takeover_from_upstream_keeps_pods_owners_and_connections() {
             config["targets"][&key] = json!({"name": key, "address": format!("{host}:{}", 57400 + at), "timeout": 10_000_000_000u64, "retry-timer": 2_000_000_000, "encoding": "JSON", "insecure": true});
             let status = json!({"status": {"clusters": 1, "clusterStates": {"c": {"pod": pod}}}});
             case.site
-                .merge_status(&case.at_site(gnmic::TARGET, &format!("r{at}")), &status)
+                .merge_patch_status(&case.at_site(gnmic::TARGET, &format!("r{at}")), &status)
                 .await
                 .unwrap();
         }
@@ -312,7 +319,7 @@ async fn a_takeover_from_upstream_keeps_pods_owners_and_connections() {
     assert!(case.fetch(gnmic::CLUSTER, "c").await.body["status"].is_null());
 
     case.site.delete(&ObjectRef::new(kinds::POD, case.name, "upstream")).await.unwrap();
-    case.settles().await;
+    case.grace_period_end().await;
     let owners = case.loads_are(&[2, 2]).await;
     assert_eq!(
         Vec::from_iter(owners.values()),

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use farside_collector::router::Router;
+use farside_testkit::PanicGuard;
 use rustix::process::Pid;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 use crate::bare::pid_of;
-use crate::lab::{FARSIDE, eventually, free_port};
+use crate::harness::{FARSIDE, eventually, free_port};
 use crate::manifests::merged;
 
 pub fn client() -> reqwest::Client {
@@ -45,8 +46,9 @@ impl Device {
     /// With the port 0, on any.
     pub async fn start(router: Router, port: u16) -> Self {
         let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await.unwrap();
-        let (port, router, mut task) =
-            (listener.local_addr().unwrap().port(), Arc::new(router), JoinSet::new());
+        let port = listener.local_addr().unwrap().port();
+        let router = Arc::new(router);
+        let mut task = JoinSet::new();
         task.spawn(router.clone().serve(listener));
         Self { router, port, _task: task }
     }
@@ -83,21 +85,23 @@ pub fn sampled(leaf: &str, more: Value) -> Value {
 
 pub struct Collector {
     pub port: u16,
+    _panics: PanicGuard,
     folder: tempfile::TempDir,
     process: tokio::process::Child,
 }
 
 impl Collector {
     pub async fn start() -> Self {
-        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let folder = tempfile::tempdir().unwrap();
+        let port = free_port();
         let file = json!({"log": true, "api-server": {"address": format!("127.0.0.1:{port}"), "enable-metrics": true, "tls": null}});
         std::fs::write(folder.path().join("config.yaml"), file.to_string()).unwrap();
         let mut command = tokio::process::Command::new(FARSIDE);
         command.env_clear().current_dir(&folder).args(["collect", "--config", "config.yaml"]);
-        let log = std::fs::File::create(folder.path().join("log")).unwrap();
+        let log = std::fs::File::create(folder.path().join("collector.log")).unwrap();
         let process = command.stderr(log).kill_on_drop(true).spawn().unwrap();
         page_with(port, "/api/v1/healthz", "healthy").await;
-        Self { port, folder, process }
+        Self { port, _panics: PanicGuard::new(Some(folder.path())), folder, process }
     }
 
     pub fn process(&self) -> Pid {
@@ -130,7 +134,7 @@ impl Collector {
         eventually(&format!("{name} is {state}, with {words:?}"), async || {
             let all: Vec<Value> =
                 serde_json::from_str(&page(self.port, "/api/v1/targets").await).unwrap();
-            found = all.iter().find(|own| own["name"] == name).unwrap()["state"].clone();
+            found = all.iter().find(|target| target["name"] == name).unwrap()["state"].clone();
             found["state"] == state
                 && found["failed-reason"].as_str().unwrap_or_default().contains(words)
         })
@@ -173,7 +177,7 @@ impl Events {
                 self.1 += &String::from_utf8_lossy(&self.0.chunk().await.unwrap().unwrap());
             }
         };
-        let outcome = tokio::time::timeout(crate::lab::PATIENCE, read).await;
+        let outcome = tokio::time::timeout(crate::harness::TIMEOUT, read).await;
         assert!(outcome.is_ok(), "{words:?} is not in {}", self.1);
     }
 }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::resources;
 use crate::bare::Bare;
-use crate::lab::{eventually, succeeded};
+use crate::harness::{eventually, succeeded};
 
 fn upstreams(folder: &str) -> Vec<Value> {
     let corpus = std::env::var("FARSIDE_CORPUS").unwrap();
@@ -23,7 +23,7 @@ fn shape(schema: &Value, path: String, all: &mut BTreeMap<String, Value>) {
     for key in ["type", "required", "enum", "default", "x-kubernetes-preserve-unknown-fields"] {
         let mut value = schema[key].clone();
         if let Some(items) = value.as_array_mut() {
-            items.retain(|own| !own.is_null());
+            items.retain(|item| !item.is_null());
             items.sort_by_key(Value::to_string);
         }
         all.extend((!value.is_null()).then(|| (format!("{path} {key}"), value)));
@@ -33,20 +33,20 @@ fn shape(schema: &Value, path: String, all: &mut BTreeMap<String, Value>) {
         .as_object()
         .into_iter()
         .flatten()
-        .map(|(name, own)| (name.as_str(), own));
-    for (name, own) in fields.chain(inner).filter(|(_, own)| own.is_object()) {
-        shape(own, format!("{path}.{name}"), all);
+        .map(|(name, child)| (name.as_str(), child));
+    for (name, child) in fields.chain(inner).filter(|(_, child)| child.is_object()) {
+        shape(child, format!("{path}.{name}"), all);
     }
 }
 
 #[test]
 #[ignore = "needs FARSIDE_CORPUS"]
-fn each_kind_has_upstreams_fields() {
+fn corpus_each_kind_has_upstreams_fields() {
     let shapes = |crds: Vec<Value>| {
         let mut all = BTreeMap::new();
         for crd in crds {
-            let (name, version) =
-                (crd["spec"]["names"]["plural"].as_str().unwrap(), &crd["spec"]["versions"][0]);
+            let name = crd["spec"]["names"]["plural"].as_str().unwrap();
+            let version = &crd["spec"]["versions"][0];
             all.insert(
                 name.into(),
                 json!([crd["spec"]["scope"], version["name"], version["subresources"]]),
@@ -54,7 +54,7 @@ fn each_kind_has_upstreams_fields() {
             let columns = version["additionalPrinterColumns"].as_array().into_iter().flatten();
             all.insert(
                 format!("{name} columns"),
-                columns.map(|own| json!([own["name"], own["jsonPath"]])).collect(),
+                columns.map(|column| json!([column["name"], column["jsonPath"]])).collect(),
             );
             for part in ["spec", "status"] {
                 shape(
@@ -66,7 +66,8 @@ fn each_kind_has_upstreams_fields() {
         }
         all
     };
-    let (ours, theirs) = (shapes(gnmic::crds()), shapes(upstreams("crds")));
+    let ours = shapes(gnmic::crds());
+    let theirs = shapes(upstreams("crds"));
     let differs = |key: &String| {
         (ours.get(key) != theirs.get(key)).then(|| {
             format!("{key}: {} here, {} there", json!(ours.get(key)), json!(theirs.get(key)))
@@ -85,12 +86,12 @@ fn each_kind_has_upstreams_fields() {
 
 #[tokio::test]
 #[ignore = "needs FARSIDE_CORPUS"]
-async fn upstreams_crds_are_adopted_and_its_examples_fare_the_same() {
+async fn corpus_upstreams_crds_are_adopted_and_its_examples_fare_the_same() {
     let bare = Bare::start("gnmic-examples").await;
     for crd in upstreams("crds") {
-        let name = bare.cluster.apply("helm", &crd).await.unwrap().reference();
-        crate::lab::until(&bare.cluster, &name, |found| {
-            found.is_some_and(|own| own.conditions().is_true("Established"))
+        let name = bare.cluster.apply("helm", &crd).await.unwrap().object_ref();
+        crate::harness::until(&bare.cluster, &name, |found| {
+            found.is_some_and(|crd| crd.conditions().is_true("Established"))
         })
         .await;
     }
@@ -103,7 +104,7 @@ async fn upstreams_crds_are_adopted_and_its_examples_fare_the_same() {
     .await;
     let before = refused_examples(&bare).await;
     succeeded(bare.farside("install --adopt-crds"));
-    eventually("ours are served", async || bare.cluster.rehearse("test", &bad).await.is_err())
+    eventually("ours are served", async || bare.cluster.apply_dry_run("test", &bad).await.is_err())
         .await;
     assert_eq!(bare.cluster.list(&gnmic::TARGET, "default", "").await.unwrap().len(), 1);
 
@@ -121,13 +122,14 @@ async fn upstreams_crds_are_adopted_and_its_examples_fare_the_same() {
 
 /// Why, by name.
 async fn refused_examples(bare: &Bare) -> BTreeMap<String, String> {
-    let (examples, mut refused) = (upstreams("examples"), BTreeMap::new());
+    let examples = upstreams("examples");
+    let mut refused = BTreeMap::new();
     assert!(examples.len() > 150);
     for mut example in examples {
         // As `kubectl apply` does.
         farside_cluster::drop_nulls(&mut example);
         example["metadata"]["namespace"] = "default".into();
-        if let Err(error) = bare.cluster.rehearse("test", &example).await {
+        if let Err(error) = bare.cluster.apply_dry_run("test", &example).await {
             refused.insert(example["metadata"]["name"].as_str().unwrap().into(), error.to_string());
         }
     }
@@ -138,7 +140,8 @@ async fn refused_examples(bare: &Bare) -> BTreeMap<String, String> {
 async fn admission_needs_no_webhook() {
     let bare = Bare::start("gnmic-admission").await;
     ensure_crds(&bare.cluster, gnmic::crds()).await.unwrap();
-    let (early, late) = ("'2026-01-01T00:00:00Z'", "'2026-01-02T00:00:00Z'");
+    let early = "'2026-01-01T00:00:00Z'";
+    let late = "'2026-01-02T00:00:00Z'";
     let range = |start, end| {
         format!("Subscription a: {{paths: [/x], history: {{start: {start}, end: {end}}}}}")
     };
@@ -169,13 +172,16 @@ async fn admission_needs_no_webhook() {
         ("Output a: {type: pigeon}", "Unsupported value"),
         ("TargetSource a: {provider: {http: {}}}", "url, push or both"),
     ] {
-        let said = bare
+        let output = bare
             .cluster
-            .rehearse("test", &resources("default", line)[0])
+            .apply_dry_run("test", &resources("default", line)[0])
             .await
             .err()
             .map(|error| error.to_string())
             .unwrap_or_default();
-        assert!(said.contains(refusal) && said.is_empty() == refusal.is_empty(), "{line}: {said}");
+        assert!(
+            output.contains(refusal) && output.is_empty() == refusal.is_empty(),
+            "{line}: {output}"
+        );
     }
 }

@@ -9,12 +9,13 @@ use farside_api::{ObjectRef, gnmic};
 use farside_node::{Authority, Identity};
 use serde_json::{Value, json};
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::resources;
 use super::rig::{client, page};
 use crate::bare::Bare;
-use crate::lab::{PATIENCE, eventually, free_port, has, until};
+use crate::harness::{TIMEOUT, eventually, free_port, has, until};
 
 /// By path and query. One that is missing fails.
 type Pages = Arc<Mutex<BTreeMap<&'static str, Value>>>;
@@ -25,7 +26,7 @@ async fn inventory(pages: Pages) -> u16 {
         .unwrap()
         .get(uri.to_string().as_str())
     {
-        _ if headers.get("authorization").is_none_or(|own| own != "Token horse") => {
+        _ if headers.get("authorization").is_none_or(|header| header != "Token horse") => {
             (StatusCode::UNAUTHORIZED, String::new())
         }
         Some(page) => (StatusCode::OK, page.to_string()),
@@ -48,7 +49,9 @@ async fn declare(bare: &Bare, lines: &str) {
 
 async fn targets(bare: &Bare) -> Vec<String> {
     let all = bare.cluster.list(&gnmic::TARGET, "default", "").await.unwrap();
-    all.iter().map(|own| format!("{} {}", own.name(), own.text("/spec/address").unwrap())).collect()
+    all.iter()
+        .map(|target| format!("{} {}", target.name(), target.text("/spec/address").unwrap()))
+        .collect()
 }
 
 async fn polls(bare: &Bare) {
@@ -58,8 +61,8 @@ async fn polls(bare: &Bare) {
         ("/all", json!({"results": [device("A", "10.0.0.1")], "next": "two"})),
         ("/all?page=two", json!({"results": [device("b", "fd00::2")], "next": null})),
     ]);
-    let (port, source) =
-        (inventory(pages.clone()).await, ObjectRef::new(gnmic::TARGET_SOURCE, "default", "net"));
+    let port = inventory(pages.clone()).await;
+    let source = ObjectRef::new(gnmic::TARGET_SOURCE, "default", "net");
     let http = json!({
         "url": format!("http://127.0.0.1:{port}/all"), "interval": "1s", "pagination": {"nextField": "self.next", "requestParam": "page"},
         "authentication": {"token": {"scheme": "Token", "tokenSecretRef": {"name": "key", "key": "token"}}},
@@ -117,25 +120,23 @@ async fn polls_securely(bare: &Bare) {
                 .to_string(),
         )
     };
-    let (folder, listener) =
-        (tempfile::tempdir().unwrap(), tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let own = Authority::open(folder.path(), "ca")
+    let folder = tempfile::tempdir().unwrap();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let server = Authority::open(folder.path(), "ca")
         .unwrap()
         .issue("own", Identity::user("own"), vec!["127.0.0.1".into()])
         .unwrap();
-    let chain = vec![CertificateDer::from_pem_file(own.certificate).unwrap()];
+    let chain = vec![CertificateDer::from_pem_file(server.certificate).unwrap()];
     let tls = ServerConfig::builder_with_provider(farside_link::tls::provider())
         .with_safe_default_protocol_versions()
         .unwrap();
     let tls = tls
         .with_no_client_auth()
-        .with_single_cert(chain, PrivateKeyDer::from_pem_file(own.key).unwrap())
+        .with_single_cert(chain, PrivateKeyDer::from_pem_file(server.key).unwrap())
         .unwrap();
-    let (url, routes) = (
-        format!("https://{}/a", listener.local_addr().unwrap()),
-        axum::Router::new().fallback(axum::routing::post(answer)),
-    );
-    tokio::spawn(farside_link::tls::Server::from(tls).serve(listener, routes, PATIENCE));
+    let url = format!("https://{}/a", listener.local_addr().unwrap());
+    let routes = axum::Router::new().fallback(axum::routing::post(answer));
+    tokio::spawn(farside_link::tls::Server::from(tls).serve(listener, routes, TIMEOUT));
     let root = std::fs::read_to_string(folder.path().join("pki/ca.crt")).unwrap();
     declare(
         bare,
@@ -221,9 +222,12 @@ async fn pushes(bare: &Bare, port: u16) {
 
 #[tokio::test]
 async fn an_inventory_is_polled_or_pushes_and_a_partial_list_deletes_nothing() {
-    let (bare, port) = (Bare::start("gnmic-sources").await, free_port());
-    let (_operator, log) = bare
-        .keep("operator", &format!("--webhook-listen 127.0.0.1:0 --push-listen 127.0.0.1:{port}"));
+    let bare = Bare::start("gnmic-sources").await;
+    let port = free_port();
+    let (_operator, log) = bare.start_role(
+        "operator",
+        &format!("--webhook-listen 127.0.0.1:0 --push-listen 127.0.0.1:{port}"),
+    );
     polls(&bare).await;
     polls_securely(&bare).await;
     pushes(&bare, port).await;

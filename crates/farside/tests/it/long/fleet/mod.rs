@@ -1,0 +1,4 @@
+//! Rollouts across several real sites.
+
+mod pair;
+mod three_sites;

@@ -1,0 +1,7 @@
+//! The long suites. `.ci/<suite>` runs the tests of each module.
+
+mod faults;
+mod fleet;
+mod sandboxes;
+pub mod servers;
+pub mod upgrades;

@@ -1,0 +1,7 @@
+//! Tests that each start clusters of their own.
+
+mod backups;
+mod dpu;
+mod high_availability;
+mod lifecycle;
+mod tutorial;
