@@ -177,7 +177,7 @@ impl HubClient<'_> {
         let agent = self.agent;
         let routes = Router::new()
             .route(PING, get(ping))
-            .merge(crate::maintenance::routes())
+            .merge(crate::backup_and_support::routes())
             .fallback(proxy_to_api)
             .with_state(agent.clone());
         let (tunnel, driver) = Tunnel::new(stream, Side::Node, routes);

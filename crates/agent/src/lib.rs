@@ -5,17 +5,17 @@
 //! decides what those programs are (`reconciler`), so it can be replaced while they keep running.
 
 mod attached;
+mod backup_and_support;
 mod balancer;
+mod coordination;
 mod download;
 mod error;
 mod hub_client;
-mod maintenance;
 mod memory;
 mod planner;
 mod reconciler;
 mod self_update;
 mod simulated;
-mod site_lock;
 mod state;
 mod supervisor;
 mod token_source;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use farside_api::site::SiteSecret;
 use farside_api::{GoDuration, Kind, Object, ObjectRef, kinds};
 use farside_cluster::lease::{HubState, hub_state};
-use farside_cluster::{Cluster, Clusters, Observer, root_cause};
+use farside_cluster::{Cluster, Clusters, Observer, innermost_error};
 use farside_link::HubInfo;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
@@ -160,7 +160,7 @@ impl ClusterArgs {
             let cause = match error {
                 // The parser's own message quotes the file, which holds credentials.
                 KubeconfigError::Parse(_) => "it is not a well-formed kubeconfig".into(),
-                other => root_cause(&other),
+                other => innermost_error(&other),
             };
             let file = file.display();
             anyhow!("cannot use {file}: {cause}; name the hub with --kubeconfig and --context")

@@ -18,7 +18,7 @@ use crate::fair_queue::{FairQueue, Verb};
 use crate::fence::check_leadership;
 use crate::informer::{Informer, Scope};
 use crate::reachability::Reachability;
-use crate::{ClusterError, Result, root_cause};
+use crate::{ClusterError, Result, innermost_error};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const DEAD_CONNECTION_TIMEOUT: Duration = Duration::from_secs(45);
@@ -48,8 +48,8 @@ impl Cluster {
         config.connect_timeout = Some(Duration::from_secs(10));
         // Controllers retry by themselves, and say why while they do.
         config.default_retry = false;
-        let client =
-            Client::try_from(config.clone()).map_err(|e| ClusterError::Invalid(root_cause(&e)))?;
+        let client = Client::try_from(config.clone())
+            .map_err(|e| ClusterError::Invalid(innermost_error(&e)))?;
         Ok(Arc::new(Self {
             name: name.into(),
             config,

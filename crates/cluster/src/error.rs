@@ -39,9 +39,9 @@ impl ClusterError {
                 Self::Invalid(format!("{cluster} sent an unreadable answer"))
             }
             kube::Error::BuildRequest(_) | kube::Error::HttpError(_) | kube::Error::Auth(_) => {
-                Self::Invalid(root_cause(&error))
+                Self::Invalid(innermost_error(&error))
             }
-            other => Self::Unreachable { cluster: cluster.into(), cause: root_cause(&other) },
+            other => Self::Unreachable { cluster: cluster.into(), cause: innermost_error(&other) },
         }
     }
 
@@ -78,7 +78,7 @@ impl From<ClusterError> for farside_api::Error {
 }
 
 /// The innermost error's text. HTTP clients bury "connection refused" under several layers.
-pub fn root_cause(mut error: &dyn std::error::Error) -> String {
+pub fn innermost_error(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }

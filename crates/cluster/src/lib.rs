@@ -40,7 +40,7 @@ pub use backoff::Backoff;
 pub use client::Cluster;
 pub use controller::{Reconciler, Requeue, run_controller};
 pub use crds::{ensure_crds, is_current_crd, update_crd};
-pub use error::{ClusterError, Result, SITE_UNREACHABLE, SITE_UNREACHABLE_PREFIX, root_cause};
+pub use error::{ClusterError, Result, SITE_UNREACHABLE, SITE_UNREACHABLE_PREFIX, innermost_error};
 pub use fair_queue::KeyedSemaphore;
 pub use handle::{EventPolicy, ObjectHandle, drop_nulls};
 pub use keys::new_key;

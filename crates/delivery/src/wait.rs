@@ -131,7 +131,7 @@ impl HealthWait {
         let mut causes = Vec::new();
         for (name, found) in shown {
             causes.push(match found {
-                Some(found) => assess_object(site, found, &self.rules, now).await.cause(),
+                Some(found) => assess_object(site, found, &self.rules, now).await.root_cause(),
                 None => Cause::new("it does not exist", name, Vec::new()),
             });
         }

@@ -110,7 +110,7 @@ impl Finding {
             self.message = [recorded.message, self.message.clone()].join("; ");
             self.is_root_cause = true;
         } else if let Some(index) =
-            self.causes.iter().position(|live| live.cause().key == recorded.key)
+            self.causes.iter().position(|live| live.root_cause().key == recorded.key)
         {
             self.causes[..=index].rotate_right(1);
         } else {
@@ -121,10 +121,10 @@ impl Finding {
 
     /// Follows the likeliest causes down to the root. The advice is that of the outermost object
     /// that has any, as that is the one which the user owns.
-    pub fn cause(&self) -> Cause {
+    pub fn root_cause(&self) -> Cause {
         let mut cause =
             match self.causes.iter().find(|below| !self.is_root_cause && below.has_cause()) {
-                Some(below) => below.cause(),
+                Some(below) => below.root_cause(),
                 None => Cause::new(&self.message, &self.object, Vec::new()),
             };
         let object = self.object.to_string();
@@ -137,7 +137,7 @@ impl Finding {
 
     /// One line, with the root cause first.
     pub fn summary(&self) -> String {
-        self.cause().to_string()
+        self.root_cause().to_string()
     }
 
     /// A cause that was stored as text, as findings again.
@@ -169,7 +169,7 @@ pub struct Explanation {
 
 impl From<Finding> for Explanation {
     fn from(finding: Finding) -> Self {
-        Self { root_cause: finding.has_cause().then(|| finding.cause()), finding }
+        Self { root_cause: finding.has_cause().then(|| finding.root_cause()), finding }
     }
 }
 

@@ -28,9 +28,10 @@ farside_api::views! {
 
 /// Whether a controller says that it gave up waiting for a workload or a hook.
 pub(crate) fn is_wait_failure(message: &str) -> bool {
-    ["timed out", "timeout", "deadline", "stalled", "not ready", "not healthy", "hook"]
+    let words = format!(" {} ", message.replace(|c: char| !c.is_alphanumeric(), " "));
+    ["timed out", "timeout", "deadline", "stalled", "not ready", "not healthy", "hook", "hooks"]
         .iter()
-        .any(|words| message.contains(words))
+        .any(|phrase| words.contains(&format!(" {phrase} ")))
 }
 
 pub(crate) fn pod_selector(workload: &Object) -> Option<LabelSelector> {
@@ -221,5 +222,23 @@ pub(crate) fn rollout(object: &Object) -> RolloutProgress {
         }
         Some(_) => RolloutProgress::UnderWay,
         None => RolloutProgress::Unknown,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_words_make_a_wait_failure() {
+        for (message, expected) in [
+            ("context deadline exceeded", true),
+            ("pre-upgrade hooks failed: job failed", true),
+            ("timeout waiting for: [Deployment/a/b status: 'InProgress']", true),
+            ("unknown field `colour`, expected one of `image`, `deadlineSeconds`", false),
+            ("admission webhook \"a\" denied the request", false),
+        ] {
+            assert_eq!(is_wait_failure(message), expected, "{message}");
+        }
     }
 }

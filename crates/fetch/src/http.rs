@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use farside_api::{Result, permanent, transient};
-use farside_cluster::root_cause;
+use farside_cluster::innermost_error;
 use parking_lot::Mutex;
 use reqwest::{Certificate, Client, Identity, RequestBuilder, Response, StatusCode};
 use url::{Host, Url};
@@ -98,7 +98,7 @@ impl HttpClient {
         let ca_bundle = secrets.ca_bundle();
         let config = ClientConfig { ca_bundle, identity: secrets.tls_identity(), bypasses_proxy };
         let inner = fetcher.clients.get(config).map_err(|error| {
-            let cause = root_cause(&error);
+            let cause = innermost_error(&error);
             FetchError::InvalidSecret(format!(
                 "cannot set up TLS; check the certificates in {secrets}: {cause}"
             ))
@@ -189,7 +189,7 @@ pub(crate) async fn unless_stalled<T>(peer: &str, work: impl Future<Output = T>)
 }
 
 fn cause(error: reqwest::Error) -> String {
-    root_cause(&error.without_url())
+    innermost_error(&error.without_url())
 }
 
 fn cannot_fetch(url: &Url, cause: &str) -> String {

@@ -8,7 +8,7 @@ use axum::body::{Body, to_bytes};
 use axum::extract::Request;
 use axum::http::{Extensions, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use farside_cluster::{Cluster, SITE_UNREACHABLE, SITE_UNREACHABLE_PREFIX, root_cause};
+use farside_cluster::{Cluster, SITE_UNREACHABLE, SITE_UNREACHABLE_PREFIX, innermost_error};
 use http_body_util::LengthLimitError;
 use hyper::service::{Service, service_fn};
 use hyper::upgrade::OnUpgrade;
@@ -107,7 +107,7 @@ pub async fn send(stream: impl Stream, mut request: Request) -> Result<Response>
         client.max_buf_size(WRITE_BUFFER_BYTES).handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
     let response = sender.send_request(request).await;
-    Ok(response.map_err(|error| anyhow!(root_cause(&error)))?.map(Body::new))
+    Ok(response.map_err(|error| anyhow!(innermost_error(&error)))?.map(Body::new))
 }
 
 pub fn post(path: &str, message: &impl Serialize) -> Result<Request> {
@@ -180,7 +180,7 @@ pub async fn forward_to_cluster(cluster: &Cluster, request: Request) -> Result<R
         head.headers.remove(name);
     }
     let response = cluster.bulk_client().send(Request::from_parts(head, body.into())).await;
-    Ok(response.map_err(|error| anyhow!(root_cause(&error)))?.map(Body::new))
+    Ok(response.map_err(|error| anyhow!(innermost_error(&error)))?.map(Body::new))
 }
 
 /// An error as Kubernetes's clients read it.

@@ -60,6 +60,7 @@ pub struct SignedRelease {
 /// A node's desired configuration.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+// Released clients are generated from this name, and from those of the other schemas.
 #[schemars(rename = "Orders")]
 pub struct NodeConfig {
     pub high_availability: bool,
@@ -68,7 +69,7 @@ pub struct NodeConfig {
     pub release: SignedRelease,
     /// The stage before which the node waits.
     pub hold: Option<Stage>,
-    /// This and the rest are as in the Site's spec.
+    /// This and the rest come from the Site's spec.
     #[serde(default)]
     pub attempt: u32,
     pub permit: Option<Signature>,

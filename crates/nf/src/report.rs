@@ -75,7 +75,7 @@ pub(crate) fn report(
     finding.is_root_cause = own_message.is_some();
     let cause = match own_message {
         Some(message) => Cause::new(&message, "", Vec::new()),
-        None => finding.causes.first().map(Finding::cause).unwrap_or_default(),
+        None => finding.causes.first().map(Finding::root_cause).unwrap_or_default(),
     };
     let message = cause.to_string();
 

@@ -112,7 +112,7 @@ async fn read_limited(mut response: reqwest::Response, max_bytes: usize) -> Resu
 
 /// With no address, as that may hold a token.
 fn request_error(error: reqwest::Error) -> Error {
-    Error::Transient(farside_cluster::root_cause(&error.without_url()))
+    Error::Transient(farside_cluster::innermost_error(&error.without_url()))
 }
 
 /// The first few errors, in one message.

@@ -45,7 +45,7 @@ impl Planner<'_> {
             stage.filter(|_| failure.is_none()).and_then(|stage| self.needed_change(stage, site));
         let is_unstaged = needed == Some(ChangeKind::Os) && !self.local.has_done(Effect::StageOs);
         let blocker = needed.and_then(|kind| self.blocker(kind));
-        if site.is_cordoned {
+        if site.is_cordoned_by_upgrade {
             return Action::Perform(Effect::Uncordon);
         }
         // Holding it while waiting could keep out the very node that is waited for.

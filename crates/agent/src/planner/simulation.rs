@@ -247,8 +247,13 @@ impl World {
                 None => LockState::Free,
             };
             let has_old_pods = count > 1 && machine.pods != machine.desired.release;
-            let is_cordoned = machine.is_cordoned;
-            let site = ObservedSite { lock, is_cordoned, has_old_pods, ..ObservedSite::default() };
+            let is_cordoned_by_upgrade = machine.is_cordoned;
+            let site = ObservedSite {
+                lock,
+                is_cordoned_by_upgrade,
+                has_old_pods,
+                ..ObservedSite::default()
+            };
             let site = Some(site).filter(|_| count == 1 || self.reaches_api(node)).ok_or("no API");
             self.machines[node].observed_at = self.now;
             (site, 0)
@@ -436,7 +441,8 @@ fn a_change_waits_for_the_nodes_devices() {
     let state = UpgradeState { change: Some(change), ..UpgradeState::default() };
     let plan = |devices| {
         let lock = LockState::Ours;
-        let site = ObservedSite { lock, is_cordoned: true, devices, ..ObservedSite::default() };
+        let site =
+            ObservedSite { lock, is_cordoned_by_upgrade: true, devices, ..ObservedSite::default() };
         let local = &ObservedNode::default();
         Planner { state: &state, desired: &desired, local, site: Ok(&site) }.plan(None)
     };

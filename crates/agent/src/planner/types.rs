@@ -218,7 +218,7 @@ pub(crate) enum LockState {
 pub(crate) struct ObservedSite {
     pub lock: LockState,
     /// By an upgrade, and not by a person.
-    pub is_cordoned: bool,
+    pub is_cordoned_by_upgrade: bool,
     pub has_old_pods: bool,
     pub devices: BTreeMap<String, u64>,
     pub peers: Vec<ObservedPeer>,

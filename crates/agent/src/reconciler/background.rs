@@ -11,9 +11,9 @@ use farside_node::until;
 use tokio::time::sleep;
 
 use super::NodeReconciler;
+use crate::coordination::SiteRequest;
 use crate::error::describe;
 use crate::planner::RunningParts;
-use crate::site_lock::SiteRequest;
 use crate::state::{AgentLink, InstalledFiles};
 
 const INTERVAL: Duration = Duration::from_secs(60);

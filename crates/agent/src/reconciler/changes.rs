@@ -8,9 +8,9 @@ use farside_node::os;
 use tokio::time::Instant;
 
 use super::{NodeReconciler, StageContext};
+use crate::coordination::{SiteRequest, SiteResponse};
 use crate::error::{Queued, describe};
 use crate::planner::{Action, ChangeKind, Effect, LockState, ObservedSite, Planner, UpgradeState};
-use crate::site_lock::{SiteRequest, SiteResponse};
 
 const REBOOT_TIMEOUT: Duration = Duration::from_secs(300);
 const SNAPSHOTS_BEFORE_UPGRADES: u16 = 2;
@@ -35,7 +35,7 @@ impl NodeReconciler {
         let peers = if needs_peers { self.observe_peers(true).await } else { Vec::new() };
         Ok(ObservedSite {
             lock,
-            is_cordoned: response.is_cordoned,
+            is_cordoned_by_upgrade: response.is_cordoned_by_upgrade,
             has_old_pods: response.has_old_pods,
             devices: response.devices,
             peers,

@@ -14,8 +14,8 @@ use tokio::net::TcpStream;
 
 use super::NodeReconciler;
 use super::manifests::unhealthy_cause;
+use crate::coordination::{is_cordoned_by_user, node_ref};
 use crate::error::describe;
-use crate::site_lock::{LEASE, is_cordoned_by_user, node_ref};
 
 const KUBELET_HEALTH_PORT: u16 = 10248;
 const PROXY_HEALTH_PORT: u16 = 10256;
@@ -96,7 +96,8 @@ impl NodeReconciler {
             let api = self.api().await?;
             check_api_server(&api).await?;
             // What its Node says may date from before the kubelet started.
-            let lease = ObjectRef::new(LEASE, "kube-node-lease", &self.host.name);
+            let lease =
+                ObjectRef::new(farside_api::kinds::LEASE, "kube-node-lease", &self.host.name);
             let lease = api.get(&lease).await?;
             let renewed =
                 lease.and_then(|lease| Some(lease.spec::<LeaseSpec>().ok()?.renew_time?.0.into()));

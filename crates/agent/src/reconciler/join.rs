@@ -7,7 +7,7 @@ use farside_node::{PAUSE_IMAGE, Ports, Worker};
 use jiff::Timestamp;
 
 use super::{NodeReconciler, health, member_host};
-use crate::site_lock::node_ref;
+use crate::coordination::node_ref;
 
 impl NodeReconciler {
     pub async fn renew_certificates(&self) -> Result<()> {

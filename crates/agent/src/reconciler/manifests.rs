@@ -13,8 +13,8 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::NodeReconciler;
+use crate::coordination::SharedState;
 use crate::error::ReleaseFailed;
-use crate::site_lock::SiteLockState;
 
 /// Deleting one of these would delete what users have put in it.
 const NEVER_PRUNED: [&str; 4] =
@@ -62,12 +62,12 @@ impl NodeReconciler {
         let mut pending = None;
         // Objects join the inventory before they are created, so that none is ever missed by a
         // prune.
-        let add_to_inventory = |shared: &mut SiteLockState| {
+        let add_to_inventory = |shared: &mut SharedState| {
             let mut objects = shared.inventory.objects();
             objects.extend(manifests.iter().map(ObjectRef::from_manifest));
             shared.inventory = Inventory::from_objects(&objects);
         };
-        SiteLockState::update(api, add_to_inventory).await?;
+        SharedState::update(api, add_to_inventory).await?;
         for mut manifest in manifests {
             let name = ObjectRef::from_manifest(&manifest);
             let is_on_delete = self.node_config().drain && name.kind.is(&kinds::DAEMON_SET);
@@ -107,7 +107,7 @@ impl NodeReconciler {
 
     pub async fn prune(&self, api: &Cluster) -> Result<()> {
         let desired = self.release_objects()?;
-        let listed = SiteLockState::update(api, |_| {}).await?.inventory.objects();
+        let listed = SharedState::update(api, |_| {}).await?.inventory.objects();
         let (kept, stale): (Vec<_>, Vec<_>) =
             listed.into_iter().partition(|name| desired.iter().any(|desired| desired.is(name)));
         for name in stale.iter().filter(|name| !NEVER_PRUNED.contains(&&*name.kind.name)) {
@@ -119,7 +119,7 @@ impl NodeReconciler {
             }
         }
         let inventory = Inventory::from_objects(&kept);
-        SiteLockState::update(api, |shared| shared.inventory = inventory).await.map(drop)
+        SharedState::update(api, |shared| shared.inventory = inventory).await.map(drop)
     }
 
     pub async fn check_manifests(&self, api: &Cluster) -> Result<()> {

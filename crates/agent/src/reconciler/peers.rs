@@ -29,8 +29,8 @@ use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
 use super::{NodeReconciler, member_host};
+use crate::coordination::{self, SiteRequest, SiteResponse};
 use crate::planner::{ObservedPeer, PeerStatus};
-use crate::site_lock::{self, SiteRequest, SiteResponse};
 
 const PORT: u16 = 6444;
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -76,7 +76,7 @@ async fn site(State(node): Shared, client: ClientInfo, body: Body) -> Reply<Site
     let host = node.authorize(&client, None)?;
     let api = node.agent.api.borrow().clone().context("its API server is not up")?;
     let request = message(body).await?;
-    Ok(Json(site_lock::handle(&api, &node.node_config().nodes, &host.name, request).await?))
+    Ok(Json(coordination::handle(&api, &node.node_config().nodes, &host.name, request).await?))
 }
 
 async fn blob(
@@ -179,7 +179,7 @@ impl NodeReconciler {
             return self.call_any_control("site", &request).await;
         }
         let api = self.agent.api.borrow().clone().context("its API server is not up")?;
-        site_lock::handle(&api, &self.node_config().nodes, &self.me.name, request).await
+        coordination::handle(&api, &self.node_config().nodes, &self.me.name, request).await
     }
 
     /// Health is checked afresh, and only if it is asked for.

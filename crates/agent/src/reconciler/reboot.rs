@@ -8,8 +8,8 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::PodStatus;
 
 use super::NodeReconciler;
+use crate::coordination::{has_terminated, pods_on};
 use crate::error::Queued;
-use crate::site_lock::{has_terminated, pods_on};
 
 /// Time for a pod's workload, and the hub, to see that it is ready.
 const MIN_READY: SignedDuration = SignedDuration::from_secs(5);

@@ -1,5 +1,5 @@
 //! The steps that are done once for a whole site. One control node is leader, and records each in
-//! the `SiteLockState`, so that another can resume if it dies.
+//! the `SharedState`, so that another can resume if it dies.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
@@ -15,9 +15,9 @@ use tokio::time::Instant;
 
 use super::manifests::unhealthy_cause;
 use super::{NodeReconciler, StageContext, health};
+use crate::coordination::{SharedState, SiteRequest, node_ref};
 use crate::error::{Queued, ReleaseFailed};
 use crate::planner::PeerStatus;
-use crate::site_lock::{SiteLockState, SiteRequest, node_ref};
 
 const CREDENTIALS_SECRET: &str = "cloud-credentials";
 /// The attempt that a Job was run for. A failed Job is run again only for another attempt.
@@ -61,23 +61,23 @@ impl NodeReconciler {
         }
         let api = self.api().await?;
         // From here on, what another Release did may be undone.
-        let claim = |shared: &mut SiteLockState| {
+        let claim = |shared: &mut SharedState| {
             if shared.release != self.desired.release {
                 (shared.release, shared.done) = (self.desired.release.clone(), Vec::new());
             }
         };
-        SiteLockState::update(&api, claim).await?;
+        SharedState::update(&api, claim).await?;
         match work(&api).await {
             Err(error) if !self.is_new && ctx.since.elapsed() > self.release.deadline() => {
                 bail!(ReleaseFailed(format!("{error:#}")))
             }
             outcome => outcome?,
         }
-        let mark_done = |shared: &mut SiteLockState| {
+        let mark_done = |shared: &mut SharedState| {
             claim(shared);
             shared.done.push(stage);
         };
-        SiteLockState::update(&api, mark_done).await.map(drop)
+        SharedState::update(&api, mark_done).await.map(drop)
     }
 
     pub async fn install_cloud_provider(&self, ctx: &StageContext) -> Result<()> {
@@ -144,14 +144,13 @@ impl NodeReconciler {
         }
         self.run_on_leader(Stage::Storage, ctx, async |api| {
             self.apply_manifests(api, &self.release.storage).await?;
-            let done = SiteLockState::update(api, |_| {}).await?.migrations;
+            let done = SharedState::update(api, |_| {}).await?.migrations;
             let is_pending = |migration: &&File| !done.contains(&migration.name);
             for migration @ File { name, .. } in self.release.migrations.iter().filter(is_pending) {
                 let ran = self.run_job(api, migration, name).await;
                 ran.with_context(|| format!("the migration {name}"))?;
-                let record =
-                    |shared: &mut SiteLockState| _ = shared.migrations.insert(name.clone());
-                SiteLockState::update(api, record).await?;
+                let record = |shared: &mut SharedState| _ = shared.migrations.insert(name.clone());
+                SharedState::update(api, record).await?;
             }
             Ok(())
         })

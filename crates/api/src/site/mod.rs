@@ -38,6 +38,7 @@ pub const SITE_LABEL: &str = "farside.dev/site";
     printcolumn = r#"{"name":"Message","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
 )]
 #[serde(default, rename_all = "camelCase")]
+// A field that only a Managed site can use also needs a rule in `crds.rs`.
 pub struct SiteSpec {
     /// Managed (the default) is built from bare nodes. Attached is a cluster that runs the agent
     /// as a pod. Imported is one that the kubeconfig in the Secret `<name>-import` reaches.
@@ -59,7 +60,7 @@ pub struct SiteSpec {
     pub permit: Option<Signature>,
     /// When an upgrade may start; at any time, if absent.
     pub maintenance_window: Option<Window>,
-    /// Replaces the pods of a Release's DaemonSets node by node, each drained, control nodes last.
+    /// Replaces the pods of a Release's DaemonSets node by node, each drained, control nodes last. An upgrade of the OS, or of Kubernetes's minor version, drains the nodes of a larger site in any case.
     pub drain: bool,
     /// Variables for AppSets' values and the Release's bootstrap files. Do not put secrets here.
     pub variables: BTreeMap<String, String>,

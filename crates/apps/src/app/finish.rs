@@ -40,7 +40,8 @@ impl AppContext<'_> {
         self.finish_operation(outcome, state);
     }
 
-    pub(super) async fn finish_failed(&mut self, mut cause: String) -> Result<()> {
+    /// A failed update starts a recovery, which applies the last good revision again.
+    pub(super) async fn recover_or_fail(&mut self, mut cause: String) -> Result<()> {
         let Some(mut operation) = self.status.operation.clone() else { return Ok(()) };
         cause.truncate(cause.floor_char_boundary(MAX_CAUSE_BYTES));
         if operation.failure.is_none() {

@@ -64,7 +64,7 @@ fn retry_command(app: &Object, status: &AppStatus) -> Option<String> {
 }
 
 /// The cause of a Ready condition that is False.
-pub(super) fn root_cause(app: &Object, spec: &AppSpec, status: &AppStatus) -> Option<Cause> {
+pub(super) fn innermost_error(app: &Object, spec: &AppSpec, status: &AppStatus) -> Option<Cause> {
     let ready =
         status.conditions.get(READY).filter(|ready| ready.status == ConditionStatus::False)?;
     let owner = app.label(SET).map_or(format!("app/{}", app.name()), |set| format!("appset/{set}"));

@@ -185,7 +185,7 @@ impl<'a> AppContext<'a> {
                     None => continue,
                 },
                 Step::Abort => {
-                    self.finish_failed("it was aborted".into()).await?;
+                    self.recover_or_fail("it was aborted".into()).await?;
                     continue;
                 }
                 Step::Continue => None,
@@ -220,9 +220,9 @@ impl<'a> AppContext<'a> {
                 return Ok(Some(Readiness::Progressing(message)));
             }
             Ok(Progress::Done) => self.finish_succeeded(),
-            Ok(Progress::Failed(cause)) => self.finish_failed(cause).await?,
+            Ok(Progress::Failed(cause)) => self.recover_or_fail(cause).await?,
             Err(error) if is_transient(&error) => return Err(error),
-            Err(error) => self.finish_failed(format!("{error:#}")).await?,
+            Err(error) => self.recover_or_fail(format!("{error:#}")).await?,
         }
         Ok(None)
     }
@@ -284,7 +284,7 @@ impl<'a> AppContext<'a> {
         }
         self.status.observed_generation = self.app.generation();
         readiness.write(&mut self.status.conditions, self.app.generation());
-        self.status.root_cause = idle::root_cause(&self.app, &self.spec, &self.status);
+        self.status.root_cause = idle::innermost_error(&self.app, &self.spec, &self.status);
         self.handle.write_status(&self.status).await
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use farside_api::{Error, Result, permanent};
-use farside_cluster::root_cause;
+use farside_cluster::innermost_error;
 use url::Url;
 
 use crate::config::ConfigKeys;
@@ -30,7 +30,7 @@ impl HttpWriter {
             .timeout(timeout)
             .redirect(reqwest::redirect::Policy::none())
             .build()
-            .map_err(|error| Error::Permanent(root_cause(&error)))?;
+            .map_err(|error| Error::Permanent(innermost_error(&error)))?;
         Ok(Self { client, urls, headers: HeaderMap::new() })
     }
 
@@ -54,7 +54,7 @@ impl HttpWriter {
                 failed(&status)
             }
             Ok(status) => return Err(Error::Permanent(failed(&status))),
-            Err(error) => failed(&root_cause(&error.without_url())),
+            Err(error) => failed(&innermost_error(&error.without_url())),
         };
         self.urls.rotate_left(1);
         Err(Error::Transient(cause))

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use farside_api::gnmic::GnmicDuration;
 use farside_api::gnmic::rest::TargetConfig;
 use farside_api::{Result, permanent, transient};
-use farside_cluster::root_cause;
+use farside_cluster::innermost_error;
 use farside_link::HttpProxy;
 use farside_link::http::Stream;
 use futures::future::BoxFuture;
@@ -188,7 +188,7 @@ impl Dialer {
             let (sender, mut driver) = builder.handshake(TokioIo::new(stream)).await?;
             tokio::select! {
                 Ok(()) = first_read => anyhow::Ok((sender, driver)),
-                end = &mut driver => Err(anyhow::anyhow!(end.map_or_else(|error| root_cause(&error), |()| "it hung up".into()))),
+                end = &mut driver => Err(anyhow::anyhow!(end.map_or_else(|error| innermost_error(&error), |()| "it hung up".into()))),
             }
         };
         let outcome = tokio::time::timeout(GnmicDuration::or(self.config.timeout, 10), connect)
@@ -198,7 +198,7 @@ impl Dialer {
             .map_err(|error| transient!("cannot connect to {}: {error:#}", self.config.address))?;
         let lost = driver.map(|end| match end {
             Ok(()) => "the connection was lost".into(),
-            Err(error) => format!("the connection was lost: {}", root_cause(&error)),
+            Err(error) => format!("the connection was lost: {}", innermost_error(&error)),
         });
         let connection = Connection { sender: Sender(sender), has_responded: false.into() };
         Ok((connection, lost.boxed()))
@@ -242,7 +242,7 @@ impl Dialer {
         };
         read.await.map_err(|status: tonic::Status| {
             let message =
-                std::error::Error::source(&status).map_or(status.message().into(), root_cause);
+                std::error::Error::source(&status).map_or(status.message().into(), innermost_error);
             // A target may quote what it was given.
             let TargetConfig { password, token, .. } = &self.config;
             let secrets = [password, token].into_iter().filter(|text| !text.is_empty());

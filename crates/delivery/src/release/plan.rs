@@ -41,16 +41,19 @@ pub(super) struct ObservedRelease {
     pub was_upgrading: bool,
 }
 
+/// A failed action is remediated, by a rollback or an uninstall, before each of `remediation.retries`.
+/// With the strategy `RetryOnFailure` it is only tried again. An App decides on its own recovery.
 pub(super) fn plan(spec: &HelmReleaseSpec, observed: &ObservedRelease) -> Step {
     let install = &spec.install.remediation;
     let upgrade = &spec.upgrade.remediation;
-    let [installs_again, upgrades_again] = [spec.install.strategy, spec.upgrade.strategy]
-        .map(|strategy| retry_interval(strategy).is_some());
+    let [retries_install_on_failure, retries_upgrade_on_failure] =
+        [spec.install.strategy, spec.upgrade.strategy]
+            .map(|strategy| retry_interval(strategy).is_some());
     let exhausted = |failures, retries| !observed.is_forced && retries >= 0 && failures > retries;
     let installs_exhausted =
-        exhausted(observed.install_failures, install.retries) && !installs_again;
+        exhausted(observed.install_failures, install.retries) && !retries_install_on_failure;
     let upgrades_exhausted =
-        exhausted(observed.upgrade_failures, upgrade.retries) && !upgrades_again;
+        exhausted(observed.upgrade_failures, upgrade.retries) && !retries_upgrade_on_failure;
     // A failed upgrade that was uninstalled must not leave the site with nothing.
     let is_exhausted = |action| installs_exhausted || (upgrades_exhausted && action == Upgrade);
     let give_up = Step::GiveUp(Reason::RetriesExceeded);
@@ -69,9 +72,10 @@ pub(super) fn plan(spec: &HelmReleaseSpec, observed: &ObservedRelease) -> Step {
             let is_install = observed.upgrade_failures == 0
                 || (observed.install_failures > 0 && !observed.was_upgrading);
             let failed = if is_install { Install } else { Upgrade };
-            let only_retries = if is_install { installs_again } else { upgrades_again };
+            let retries_on_failure =
+                if is_install { retries_install_on_failure } else { retries_upgrade_on_failure };
             let failures = observed.install_failures + observed.upgrade_failures;
-            if observed.is_forced || only_retries || failures == 0 {
+            if observed.is_forced || retries_on_failure || failures == 0 {
                 // An install that was cut off is made again, so that its hooks run.
                 let never_worked = latest.is_desired
                     && observed.good_revision.is_none()

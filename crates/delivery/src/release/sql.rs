@@ -7,7 +7,7 @@ use farside_api::flux::{
 };
 use farside_api::{Object, ObjectRef, kinds};
 use farside_cluster::helm_storage::Release;
-use farside_cluster::{data_value, root_cause};
+use farside_cluster::{data_value, innermost_error};
 use tokio_postgres::NoTls;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
@@ -155,7 +155,7 @@ impl SqlStorage {
         match result.map_err(|_| self.failed("no answer"))?.map_err(|error| self.failed(error))? {
             // helm makes its tables when it first runs.
             Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => Ok(Vec::new()),
-            rows => rows.map_err(|error| self.failed(root_cause(&error))),
+            rows => rows.map_err(|error| self.failed(innermost_error(&error))),
         }
     }
 

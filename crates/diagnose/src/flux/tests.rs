@@ -151,7 +151,7 @@ fn the_cause_is_followed_through_a_dependency_to_a_pod() {
     let first = with(first, "metadata", "name", "b");
     let verdict = verdict(&[waiting, first, deployment.clone(), pod.clone()], None);
     assert_eq!(verdict.state, Deploying);
-    let cause = verdict.finding.cause();
+    let cause = verdict.finding.root_cause();
     assert!(cause.message.ends_with("cannot pull the image gone:1"), "{verdict:?}");
     assert_eq!(cause.chain.len(), 3);
 
@@ -160,7 +160,7 @@ fn the_cause_is_followed_through_a_dependency_to_a_pod() {
         [("Ready=False/HealthCheckFailed", "Pod/"), ("Ready=False/BuildFailed", "Kustomization/")]
     {
         let failed = self::verdict(&[applied(conditions), deployment.clone(), pod.clone()], None);
-        assert!(failed.finding.cause().object.starts_with(root), "{failed:?}");
+        assert!(failed.finding.root_cause().object.starts_with(root), "{failed:?}");
     }
 }
 

@@ -8,7 +8,7 @@ mod snapshots;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use farside_cluster::root_cause;
+use farside_cluster::innermost_error;
 use reqwest::{Certificate, Client, Identity};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -87,7 +87,7 @@ impl Etcd {
     async fn post(&self, method: &str, action: &str, request: Value) -> Result<Response> {
         let url = format!("https://127.0.0.1:{}/v3/{method}", self.ports.etcd);
         let unreachable =
-            |error: reqwest::Error| anyhow!("etcd does not answer: {}", root_cause(&error));
+            |error: reqwest::Error| anyhow!("etcd does not answer: {}", innermost_error(&error));
         let response =
             self.client.post(url).body(request.to_string()).send().await.map_err(unreachable)?;
         let is_success = response.status().is_success();

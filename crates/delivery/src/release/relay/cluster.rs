@@ -13,7 +13,7 @@ use axum::response::{IntoResponse, Response};
 use farside_api::flux::ReleaseAddress;
 use farside_api::{Error, Result, transient};
 use farside_cluster::lease::check_leadership;
-use farside_cluster::{Cluster, SITE_UNREACHABLE_PREFIX, root_cause, single_context};
+use farside_cluster::{Cluster, SITE_UNREACHABLE_PREFIX, innermost_error, single_context};
 use kube::Client;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
@@ -88,7 +88,7 @@ async fn forward(
     let send = async {
         check_leadership().map_err(Error::transient)?;
         let request = Request::from_parts(head, body.into());
-        state.client.send(request).await.map_err(|error| Error::Transient(root_cause(&error)))
+        state.client.send(request).await.map_err(|error| Error::Transient(innermost_error(&error)))
     };
     match send.await {
         Ok(response) => response.map(Body::new),

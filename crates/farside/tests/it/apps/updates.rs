@@ -54,7 +54,7 @@ async fn an_application_moves_from_armada_to_flux_and_back() {
             "new applied",
             "recovering",
             "the update to 2.0-1 failed, and 1.0-1 is back",
-            "Job/app-forms/p-once",
+            "/app-forms/p-once",
         ],
     );
     assert_contains(&case.farside("app show app-forms"), &["armada", "State:       applied"]);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use farside_api::flux::Inventory;
-use farside_api::{Kind, Object, ObjectRef, READY, kinds};
+use farside_api::{Object, ObjectRef, READY, kinds};
 use farside_cluster::Cluster;
 use farside_node::until;
 use k8s_openapi::api::apps::v1::{DaemonSetSpec, DaemonSetStatus};
@@ -14,7 +14,7 @@ use serde_json::json;
 
 /// Marks a Node that an upgrade cordoned. One that a user cordoned stays cordoned.
 pub(super) const CORDONED_ANNOTATION: &str = "farside.dev/cordoned";
-pub(crate) const LEASE: Kind = Kind::from_static("coordination.k8s.io/v1", "Lease");
+
 const LEADER_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub(crate) async fn pods_on(api: &Cluster, node: &str) -> Result<Vec<Object>> {
@@ -31,7 +31,7 @@ pub(super) fn is_unschedulable(node: &Object) -> bool {
 
 /// While no controller manager is leader, an evicted pod would stay in its Service.
 async fn wait_for_controller_manager(api: &Cluster) -> Result<()> {
-    let lease = ObjectRef::new(LEASE, "kube-system", "kube-controller-manager");
+    let lease = ObjectRef::new(kinds::LEASE, "kube-system", "kube-controller-manager");
     let Some(before) = api.get(&lease).await? else { return Ok(()) };
     let renewed =
         until(|| async { api.get(&lease).await.ok()?.filter(|now| now.body != before.body) });

@@ -1,6 +1,7 @@
-//! The site's upgrade lock and its finished site-wide steps, in a ConfigMap of the site's own
-//! cluster. So the lock outlasts a reboot, and needs no hub. A control node handles requests here
-//! on behalf of any node, which can ask only about itself.
+//! How a site's nodes coordinate an upgrade: the lock, drains, and the site-wide steps that are done.
+//!
+//! The state is a ConfigMap of the site's own cluster, so it outlasts a reboot, and needs no hub. A
+//! control node handles requests here on behalf of any node, which can ask only about itself.
 
 mod drain;
 
@@ -16,14 +17,14 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-pub(crate) use self::drain::{LEASE, has_terminated, pods_on};
+pub(crate) use self::drain::{has_terminated, pods_on};
 
 /// The key in the ConfigMap, which also gives the version of the format.
 const KEY: &str = "v1.json";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct SiteLockState {
+pub(crate) struct SharedState {
     pub lock: Option<String>,
     /// The Release that `done` is about.
     pub release: String,
@@ -51,7 +52,8 @@ pub(crate) struct SiteResponse {
     pub lock: Option<String>,
     pub release: String,
     pub done: Vec<Stage>,
-    pub is_cordoned: bool,
+    #[serde(rename = "isCordoned")]
+    pub is_cordoned_by_upgrade: bool,
     pub has_old_pods: bool,
     pub devices: BTreeMap<String, u64>,
 }
@@ -65,7 +67,7 @@ pub(crate) fn is_cordoned_by_user(node: &Object) -> bool {
     drain::is_unschedulable(node) && node.annotation(drain::CORDONED_ANNOTATION).is_none()
 }
 
-impl SiteLockState {
+impl SharedState {
     /// Returns the changed state. Fails with a conflict if someone else changed it meanwhile.
     pub async fn update(api: &Cluster, change: impl FnOnce(&mut Self)) -> Result<Self> {
         let name = ObjectRef::new(kinds::CONFIG_MAP, "kube-system", "farside-upgrade");
@@ -99,7 +101,7 @@ pub(crate) async fn handle(
     node: &str,
     request: SiteRequest,
 ) -> Result<SiteResponse> {
-    let state = SiteLockState::update(api, |state| {
+    let state = SharedState::update(api, |state| {
         // A node loses the lock only when a user removes it from the site.
         let is_removed = |name: &str| nodes.iter().any(|node| node.removed && node.name == name);
         state.lock.take_if(|holder| is_removed(holder));
@@ -109,7 +111,7 @@ pub(crate) async fn handle(
             _ => {}
         }
     });
-    let SiteLockState { lock, release, done, inventory, .. } = state.await?;
+    let SharedState { lock, release, done, inventory, .. } = state.await?;
     let object = api.get(&node_ref(node)).await?.unwrap_or_default();
     match request {
         SiteRequest::Drain => drain::drain(api, &object).await?,
@@ -129,7 +131,7 @@ pub(crate) async fn handle(
         lock,
         release,
         done,
-        is_cordoned: object.annotation(drain::CORDONED_ANNOTATION).is_some(),
+        is_cordoned_by_upgrade: object.annotation(drain::CORDONED_ANNOTATION).is_some(),
         has_old_pods,
         devices: devices.collect(),
     })
