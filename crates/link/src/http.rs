@@ -24,7 +24,7 @@ use crate::protocol::{
 };
 
 /// The API server itself takes 3 MiB.
-const MAX_API_REQUEST_BYTES: usize = 8 << 20;
+pub(crate) const MAX_API_REQUEST_BYTES: usize = 8 << 20;
 const MAX_RESPONSE_BYTES: usize = 4 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 

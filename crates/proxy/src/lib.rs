@@ -187,6 +187,6 @@ impl Proxy {
             let cluster = self.clusters.imported(&Observer::default(), &site.object_ref()).await?;
             return forward_to_cluster(&cluster, request).await;
         }
-        self.connections.route_to_api_server(site).await?.send(request).await
+        self.connections.send_to_api_server(site, request).await
     }
 }
