@@ -205,13 +205,11 @@ pub fn flux_crds() -> Vec<Value> {
         (generate::<flux::OciRepository>(), &["v1beta2"]),
         (generate::<flux::Kustomization>(), &["v1beta2", "v1beta1"]),
         (generate::<flux::HelmRelease>(), &["v2beta2", "v2beta1"]),
+        (generate::<flux::Receiver>(), &["v1beta2", "v1beta1"]),
+        (generate::<flux::Alert>(), &["v1beta2", "v1beta1"]),
+        (generate::<flux::Provider>(), &["v1beta2", "v1beta1"]),
     ];
     for (crd, older) in &mut crds {
-        crd["spec"]["versions"][0]["additionalPrinterColumns"] = json!([
-            {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
-            {"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"},
-            {"name": "Status", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].message"},
-        ]);
         let Some(schema) = crd.pointer_mut(SCHEMA) else { continue };
         // The API server would drop a field that we lack; the engine must see it to refuse it.
         each_schema(&mut schema["properties"]["spec"], &|schema| {
@@ -219,8 +217,16 @@ pub fn flux_crds() -> Vec<Value> {
                 schema["x-kubernetes-preserve-unknown-fields"] = json!(true);
             }
         });
-        // Without this, kstatus would call an object that nobody has looked at Current.
-        schema["properties"]["status"]["default"] = json!({"observedGeneration": -1});
+        // Alerts and Providers have no status.
+        if let Some(status) = schema["properties"].get_mut("status") {
+            // Without this, kstatus would call an object that nobody has looked at Current.
+            status["default"] = json!({"observedGeneration": -1});
+            crd["spec"]["versions"][0]["additionalPrinterColumns"] = json!([
+                {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+                {"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"},
+                {"name": "Status", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].message"},
+            ]);
+        }
         // Older versions differ only by fields that one schema can hold, so nothing is converted.
         let newest = crd["spec"]["versions"][0].take();
         let copies = older.iter().map(|name| {

@@ -57,6 +57,9 @@ pub const CRD: Kind = Kind::from_static("apiextensions.k8s.io/v1", "CustomResour
 pub const GIT_REPOSITORY: Kind = Kind::from_static("source.toolkit.fluxcd.io/v1", "GitRepository");
 pub const HELM_REPOSITORY: Kind =
     Kind::from_static("source.toolkit.fluxcd.io/v1", "HelmRepository");
+pub const ALERT: Kind = Kind::from_static("notification.toolkit.fluxcd.io/v1beta3", "Alert");
+pub const PROVIDER: Kind = Kind::from_static("notification.toolkit.fluxcd.io/v1beta3", "Provider");
+pub const RECEIVER: Kind = Kind::from_static("notification.toolkit.fluxcd.io/v1", "Receiver");
 pub const OCI_REPOSITORY: Kind = Kind::from_static("source.toolkit.fluxcd.io/v1", "OCIRepository");
 pub const HELM_CHART: Kind = Kind::from_static("source.toolkit.fluxcd.io/v1", "HelmChart");
 pub const KUSTOMIZATION: Kind =

@@ -7,7 +7,7 @@ use std::time::Duration;
 use farside_api::kinds::LEASE;
 use farside_api::{Kind, Object, ObjectRef};
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResource;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResource, ObjectMeta};
 use kube::api::{ApiResource, DeleteParams, ListParams, LogParams, Patch, PatchParams, PostParams};
 use kube::{Api, Client, Config};
 use parking_lot::Mutex;
@@ -163,6 +163,20 @@ impl Cluster {
         found.ok_or_else(unknown)
     }
 
+    /// The same kind in a version that the cluster serves, if there is one.
+    pub async fn served_version(&self, kind: &Kind) -> Result<Option<Kind>> {
+        let groups = self.send(self.client.list_api_groups()).await?.groups;
+        let group = groups.into_iter().find(|group| group.name == kind.group());
+        for version in group.into_iter().flat_map(|group| group.versions) {
+            let served = Kind::new(version.group_version, kind.name.clone());
+            match self.resource(&served).await {
+                Err(ClusterError::UnknownKind(_)) => {}
+                found => return found.map(|_| Some(served)),
+            }
+        }
+        Ok(None)
+    }
+
     pub async fn is_namespaced(&self, kind: &Kind) -> Result<bool> {
         Ok(self.resource(kind).await?.namespaced)
     }
@@ -202,6 +216,26 @@ impl Cluster {
             Err(error) if error.is_not_found() => Ok(None),
             result => result.map(Some),
         }
+    }
+
+    /// For a large object, of which only the existence matters.
+    pub async fn exists(&self, object: &ObjectRef) -> Result<bool> {
+        let api = self.api_for(object).await?;
+        let found = api.get_metadata_opt(&object.name);
+        Ok(self.send_queued(Verb::Read, flow(object), found).await?.is_some())
+    }
+
+    /// Like `list`, with nothing but each object's metadata.
+    pub async fn list_metadata(
+        &self,
+        kind: &Kind,
+        namespace: &str,
+        labels: &str,
+    ) -> Result<Vec<ObjectMeta>> {
+        let api = self.api::<Object>(kind, namespace).await?;
+        let params = ListParams::default().labels(labels);
+        let list = self.send_queued(Verb::Read, (kind, namespace), api.list_metadata(&params));
+        Ok(list.await?.items.into_iter().map(|item| item.metadata).collect())
     }
 
     pub async fn list(&self, kind: &Kind, namespace: &str, labels: &str) -> Result<Vec<Object>> {

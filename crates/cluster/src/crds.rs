@@ -17,7 +17,7 @@ pub async fn ensure_crds(cluster: &Cluster, crds: Vec<Value>) -> Result<()> {
     for crd in &crds {
         let name = ObjectRef::from_manifest(crd);
         let found = cluster.get(&name).await?;
-        let ours = found.as_ref().filter(|found| found.label(MANAGED_BY) == Some("farside"));
+        let ours = found.as_ref().filter(|found| is_ours(found));
         if let Some(part) =
             ours.and_then(|found| unknown_version_or_field(found.items("/spec/versions"), crd))
         {
@@ -33,7 +33,7 @@ pub async fn ensure_crds(cluster: &Cluster, crds: Vec<Value>) -> Result<()> {
         let wanted = text("/spec/versions/0/name");
         let kind = Kind::new(format!("{}/{wanted}", text("/spec/group")), text("/spec/names/kind"));
         match found {
-            Some(found) if found.label(MANAGED_BY) != Some("farside") => {
+            Some(found) if !is_ours(&found) => {
                 let serves = |v: &Value| v["name"] == wanted && v["served"] == true;
                 if !found.items("/spec/versions").iter().any(serves) {
                     let advice = if kind.is(&farside_api::kinds::NF_DEPLOYMENT) {
@@ -60,6 +60,13 @@ pub async fn ensure_crds(cluster: &Cluster, crds: Vec<Value>) -> Result<()> {
         cluster.await_kind(&kind).await?;
     }
     Ok(())
+}
+
+/// Installing Flux replaces our CRDs of its kinds, and leaves our label on them.
+fn is_ours(crd: &Object) -> bool {
+    let is_fluxs = crd.name().ends_with(".toolkit.fluxcd.io")
+        && crd.annotation("controller-gen.kubebuilder.io/version").is_some();
+    crd.label(MANAGED_BY) == Some("farside") && !is_fluxs
 }
 
 /// A version or a field that `crd` lacks. Farside never removes one, so a later build added it.

@@ -123,14 +123,40 @@ impl ObjectHandle {
     }
 
     fn record_transition(&self, ready: &Condition, phase: &str) {
-        let object = &self.object;
         let is_in_progress = IN_PROGRESS.contains(&ready.reason.as_str());
         if is_in_progress && phase.is_empty() {
             return;
         }
-        let is_normal = ready.status == ConditionStatus::True || is_in_progress;
+        // A rollback that succeeded leaves Ready False, and the failure has had its own Event.
+        let is_normal = ready.status == ConditionStatus::True
+            || is_in_progress
+            || ready.reason() == Some(farside_api::flux::Reason::RollbackSucceeded);
         let reason = if is_in_progress { phase } else { &ready.reason };
-        let event = event(object.object_ref(), object.uid(), is_normal, reason, &ready.message);
+        self.record_event(is_normal, reason, &ready.message);
+    }
+
+    /// For what happens without a change of the Ready condition.
+    pub fn record_event(&self, is_normal: bool, reason: impl ToString, message: &str) {
+        let revisions = ["/status/lastAttemptedRevision", "/status/artifact/revision"];
+        let revision = revisions.iter().find_map(|pointer| self.object.text(pointer));
+        self.record_event_at(is_normal, reason, message, revision);
+    }
+
+    /// As in Flux, the Event carries the revision that it is about, for notifications.
+    pub fn record_event_at(
+        &self,
+        is_normal: bool,
+        reason: impl ToString,
+        message: &str,
+        revision: Option<&str>,
+    ) {
+        let object = &self.object;
+        let mut event =
+            event(object.object_ref(), object.uid(), is_normal, &reason.to_string(), message);
+        if let Some(revision) = revision {
+            let key = format!("{}/revision", object.gvk().group());
+            event.metadata.annotations = Some([(key, revision.into())].into());
+        }
         let cluster = self.cluster.clone();
         tokio::spawn(async move { record(&cluster, event).await });
     }

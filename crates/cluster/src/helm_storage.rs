@@ -9,7 +9,10 @@ use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use jiff::Timestamp;
-use serde::Deserialize;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{Cluster, ClusterError, Result, data_value};
@@ -17,6 +20,9 @@ use crate::{Cluster, ClusterError, Result, data_value};
 /// Selects the latest record of every release, and spares most older ones.
 pub const RECENT_RECORDS: &str = "owner=helm,status!=superseded";
 const MAX_RECORD_BYTES: u64 = 64 << 20;
+/// A Secret holds 1 MiB, and base64 adds a third. Near that, every byte counts.
+const NEAR_SECRET_LIMIT: usize = 700 << 10;
+const RECORD_TYPE: &str = "helm.sh/release.v1";
 
 farside_api::views! {
     struct Record {
@@ -25,7 +31,6 @@ farside_api::views! {
         version: i64,
         info: Info,
         chart: Chart,
-        hooks: Vec<Hook>,
         #[serde(rename = "apply_method")]
         apply_method: String,
     }
@@ -38,16 +43,60 @@ farside_api::views! {
     }
     struct Chart { metadata: ChartMetadata }
     struct ChartMetadata { name: String, version: String, app_version: String }
-    struct Hook { manifest: String, #[serde(rename = "last_run")] last_run: HookRun }
-    struct HookRun { phase: String }
+    pub struct Hook {
+        pub name: String,
+        /// The template that it came from.
+        pub path: String,
+        pub events: Vec<String>,
+        pub weight: i64,
+        #[serde(rename = "delete_policies")]
+        pub delete_policies: Vec<String>,
+        manifest: String,
+        #[serde(rename = "last_run")]
+        last_run: HookRun,
+    }
+    struct HookRun { phase: Option<HookPhase> }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum HookPhase {
+    Running,
+    Succeeded,
+    Failed,
+    Unknown,
+}
+
+/// The number and the state of a stored revision.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct StoredRevision {
+    pub version: i64,
+    pub state: ReleaseState,
+}
+
+impl StoredRevision {
+    pub fn new(version: i64, state: &str) -> Self {
+        Self { version, state: serde_json::from_value(state.into()).unwrap_or_default() }
+    }
+
+    pub async fn list(cluster: &Cluster, namespace: &str, name: &str) -> Result<Vec<Self>> {
+        let labels = format!("owner=helm,name={name}");
+        let secrets =
+            cluster.list_metadata(&farside_api::kinds::SECRET, namespace, &labels).await?;
+        let revision = |secret: ObjectMeta| {
+            let labels = secret.labels?;
+            Some(Self::new(labels.get("version")?.parse().ok()?, labels.get("status")?))
+        };
+        Ok(secrets.into_iter().filter_map(revision).collect())
+    }
 }
 
 /// One revision of a release.
+#[derive(Clone)]
 pub struct Release {
     /// Kept whole, as it is written back with the fields that only Helm knows.
     record: Value,
     /// The Secret that it lies in, and that one's version, unless it came from a database.
-    secret: Option<(ObjectRef, Option<String>)>,
+    secret: Option<(ObjectRef, ObjectMeta)>,
 }
 
 /// The Secret that holds one revision.
@@ -79,7 +128,7 @@ impl Release {
             let message = format!("Helm's record {name} does not decode; restore or delete it");
             return Err(ClusterError::Invalid(message));
         };
-        let secret = Some((name, secret.metadata.resource_version.clone()));
+        let secret = Some((name, secret.metadata.clone()));
         Ok(Some(Self { secret, ..release }))
     }
 
@@ -89,7 +138,17 @@ impl Release {
         Self::latest(&cluster.list(&farside_api::kinds::SECRET, namespace, &labels).await?, name)
     }
 
-    /// The same, of the release that a HelmRelease names.
+    pub async fn read_revision(
+        cluster: &Cluster,
+        namespace: &str,
+        name: &str,
+        version: i64,
+    ) -> Result<Option<Self>> {
+        let revision = Snapshot { name: name.into(), version, ..Snapshot::default() };
+        Self::latest(&cluster.get(&record_name(namespace, &revision)).await?, name)
+    }
+
+    /// The newest revision of the release that a HelmRelease names.
     pub async fn for_helm_release(cluster: &Cluster, release: &Object) -> Result<Option<Self>> {
         let spec: HelmReleaseSpec = release.spec().map_err(ClusterError::invalid)?;
         let address = spec.address(&release.object_ref());
@@ -99,6 +158,29 @@ impl Release {
     /// A record as helm prints it.
     pub fn from_record(record: Value) -> Self {
         Self { record, secret: None }
+    }
+
+    /// Makes what a dry run printed the revision after `previous`, as of now.
+    pub fn follow(&mut self, previous: Option<&Self>, is_upgrade: bool) {
+        let previous = previous.map(Self::view);
+        let now = Timestamp::now();
+        let first = previous.as_ref().filter(|_| is_upgrade).map(|last| last.info.first_deployed);
+        self.record["version"] = previous.map_or(1, |last| last.version + 1).into();
+        self.record["info"]["first_deployed"] = json!(first.unwrap_or(now));
+        self.record["info"]["last_deployed"] = json!(now);
+    }
+
+    /// A Secret with no more of this revision than helm needs to render the next.
+    pub fn outline(&self) -> Secret {
+        let record = json!({
+            "name": self.record["name"],
+            "namespace": self.record["namespace"],
+            "version": self.record["version"],
+            "manifest": self.record["manifest"],
+            "info": {"status": ReleaseState::Deployed},
+            "chart": {"metadata": self.record["chart"]["metadata"]},
+        });
+        secret(ObjectMeta::default(), BASE64_STANDARD.encode(record.to_string()))
     }
 
     /// A record as every storage holds it: gzipped JSON in base64.
@@ -115,8 +197,19 @@ impl Release {
         Record::deserialize(&self.record).unwrap_or_default()
     }
 
+    pub fn version(&self) -> i64 {
+        self.view().version
+    }
+
     pub fn state(&self) -> ReleaseState {
         self.view().info.status
+    }
+
+    /// By its cluster's clock, unless the record is in a database.
+    pub fn created_at(&self) -> Timestamp {
+        let created =
+            self.secret.as_ref().and_then(|(_, metadata)| metadata.creation_timestamp.as_ref());
+        created.map_or_else(|| self.snapshot().last_deployed, |time| time.0)
     }
 
     /// The values that the user gave.
@@ -133,7 +226,7 @@ impl Release {
         let Record { name, namespace, version, info, chart, .. } = self.view();
         let whole_seconds =
             |time: Timestamp| Timestamp::from_second(time.as_second()).unwrap_or_default();
-        let digest = |value: &Value| format!("sha256:{}", sha256_hex(value.to_string().as_bytes()));
+        let digest = |text: &[u8]| format!("sha256:{}", sha256_hex(text));
         Snapshot {
             name,
             namespace,
@@ -142,8 +235,9 @@ impl Release {
             chart_name: chart.metadata.name,
             chart_version: chart.metadata.version,
             app_version: Some(chart.metadata.app_version).filter(|version| !version.is_empty()),
-            config_digest: digest(&self.values()),
-            digest: digest(&self.record),
+            config_digest: digest(&farside_manifest::to_go_yaml(&self.values())),
+            digest: digest(self.record.to_string().as_bytes()),
+            action: None,
             first_deployed: whole_seconds(info.first_deployed),
             last_deployed: whole_seconds(info.last_deployed),
         }
@@ -151,20 +245,47 @@ impl Release {
 
     /// The release's manifests. Those that name no namespace get the release's.
     pub fn manifests(&self) -> Result<Vec<Value>> {
-        self.manifests_in(self.record["manifest"].as_str().unwrap_or_default())
+        let mut manifests = self.manifests_in(self.manifest_text())?;
+        // What was made with a `generateName` cannot be found again.
+        manifests.retain(|manifest| !ObjectRef::from_manifest(manifest).name.is_empty());
+        Ok(manifests)
+    }
+
+    /// Like `manifests`, with those that have no name.
+    pub fn all_manifests(&self) -> Result<Vec<Value>> {
+        self.manifests_in(self.manifest_text())
+    }
+
+    pub fn manifest_text(&self) -> &str {
+        self.record["manifest"].as_str().unwrap_or_default()
     }
 
     pub fn objects(&self) -> Result<Vec<ObjectRef>> {
         Ok(self.manifests()?.iter().map(ObjectRef::from_manifest).collect())
     }
 
+    pub fn hooks(&self) -> Vec<Hook> {
+        Vec::deserialize(&self.record["hooks"]).unwrap_or_default()
+    }
+
+    pub fn hook_manifests(&self, hook: &Hook) -> Result<Vec<Value>> {
+        self.manifests_in(&hook.manifest)
+    }
+
+    /// `index` is the hook's among [`Self::hooks`].
+    pub fn set_hook_phase(&mut self, index: usize, phase: HookPhase) {
+        let Some(hook) = self.record["hooks"].get_mut(index) else { return };
+        let time = if phase == HookPhase::Running { "started_at" } else { "completed_at" };
+        hook["last_run"][time] = json!(Timestamp::now());
+        hook["last_run"]["phase"] = json!(phase);
+    }
+
     /// The hooks that have started and not succeeded.
     pub fn unfinished_hooks(&self) -> Result<Vec<ObjectRef>> {
         let mut objects = Vec::new();
-        for hook in self.view().hooks {
-            if matches!(hook.last_run.phase.as_str(), "Running" | "Failed" | "Unknown") {
-                let manifests = self.manifests_in(&hook.manifest)?;
-                objects.extend(manifests.iter().map(ObjectRef::from_manifest));
+        for hook in self.hooks() {
+            if hook.last_run.phase.is_some_and(|phase| phase != HookPhase::Succeeded) {
+                objects.extend(self.hook_manifests(&hook)?.iter().map(ObjectRef::from_manifest));
             }
         }
         Ok(objects)
@@ -172,41 +293,37 @@ impl Release {
 
     fn manifests_in(&self, manifest: &str) -> Result<Vec<Value>> {
         let Record { name, namespace, .. } = self.view();
-        let documents = farside_manifest::parse_rendered(manifest.as_bytes()).map_err(|error| {
+        let documents = farside_manifest::parse_helm_manifests(manifest).map_err(|error| {
             ClusterError::Invalid(format!("the manifest in Helm's record of {name}: {error}"))
         })?;
-        let opened = documents.iter().flat_map(|document| match document["items"].as_array() {
-            Some(items) => items.as_slice(),
-            None => std::slice::from_ref(document),
-        });
-        let with_namespace = |manifest: &Value| {
-            let name = ObjectRef::from_manifest(manifest);
-            let mut manifest = manifest.clone();
-            if name.namespace.is_empty() && !name.name.is_empty() {
-                manifest["metadata"]["namespace"] = namespace.as_str().into();
+        let opened = documents.into_iter().flat_map(list_items);
+        let with_namespace = |mut manifest: Value| {
+            let metadata = manifest.get_mut("metadata")?.as_object_mut()?;
+            if metadata.get("namespace").and_then(Value::as_str).is_none_or(str::is_empty) {
+                metadata.insert("namespace".into(), namespace.as_str().into());
             }
-            (!name.name.is_empty()).then_some(manifest)
+            Some(manifest)
         };
         Ok(opened.filter_map(with_namespace).collect())
     }
 
-    /// Notes that this revision failed, as Helm does when its own wait fails, and gives the record.
-    pub fn encode_as_failed(&mut self, why: &str) -> std::io::Result<String> {
-        self.record["info"]["status"] = "failed".into();
-        self.record["info"]["description"] = why.into();
-        self.encode()
+    /// Changes the record, and stores nothing.
+    pub fn set_state(&mut self, state: ReleaseState, description: Option<&str>) {
+        self.record["info"]["status"] = json!(state);
+        if let Some(description) = description {
+            self.record["info"]["description"] = description.into();
+        }
     }
 
-    fn encode(&self) -> std::io::Result<String> {
-        let mut packed = GzEncoder::new(Vec::new(), Compression::best());
-        packed.write_all(self.record.to_string().as_bytes())?;
-        Ok(BASE64_STANDARD.encode(packed.finish()?))
-    }
-
-    /// Like `encode_as_failed`, but stores it in the Secret that it came from.
-    pub async fn mark_failed(&mut self, cluster: &Cluster, why: &str) -> Result<()> {
-        let body = self.encode_as_failed(why);
-        self.store(cluster, body).await
+    pub fn encode(&self) -> std::io::Result<String> {
+        let json = serde_json::to_vec(&self.record)?;
+        let pack = |level| {
+            let mut packed = GzEncoder::new(Vec::new(), Compression::new(level));
+            packed.write_all(&json).and_then(|()| packed.finish())
+        };
+        let packed = pack(4)?;
+        let packed = if packed.len() < NEAR_SECRET_LIMIT { packed } else { pack(9)? };
+        Ok(BASE64_STANDARD.encode(packed))
     }
 
     /// Takes the objects at these indexes out of its manifests, so that an uninstall leaves them.
@@ -219,23 +336,68 @@ impl Release {
         Ok(())
     }
 
-    /// The same, stored in the Secret that it came from.
-    pub async fn disown(&mut self, cluster: &Cluster, indexes: &[usize]) -> Result<()> {
-        self.remove_objects(indexes)?;
-        self.store(cluster, self.encode()).await
+    /// Writes the record to a new Secret, with the labels that were given to `previous`.
+    pub async fn create(
+        &mut self,
+        cluster: &Cluster,
+        namespace: &str,
+        previous: Option<&Self>,
+    ) -> Result<()> {
+        let Record { name, version, info, .. } = self.view();
+        let previous = previous.and_then(|previous| previous.secret.as_ref());
+        let mut labels = previous.and_then(|(_, secret)| secret.labels.clone()).unwrap_or_default();
+        labels.remove("modifiedAt");
+        let own = [
+            ("owner", "helm".into()),
+            ("name", name.clone()),
+            ("version", version.to_string()),
+            ("status", json!(info.status).as_str().unwrap_or_default().into()),
+            ("createdAt", Timestamp::now().as_second().to_string()),
+        ];
+        labels.extend(own.map(|(key, value)| (key.into(), value)));
+        let name = record_name(namespace, &Snapshot { name, version, ..Snapshot::default() });
+        let metadata = ObjectMeta { labels: Some(labels), ..name.metadata() };
+        let body = self.encode().map_err(ClusterError::invalid)?;
+        self.secret = Some((name, cluster.create(&secret(metadata, body)).await?.metadata));
+        Ok(())
     }
 
-    async fn store(&mut self, cluster: &Cluster, body: std::io::Result<String>) -> Result<()> {
-        let body = body.map_err(ClusterError::invalid)?;
+    /// Writes the record to the Secret that it came from.
+    pub async fn store(&mut self, cluster: &Cluster) -> Result<()> {
+        let body = self.encode().map_err(ClusterError::invalid)?;
         let state = self.state();
-        let Some((secret, version)) = &mut self.secret else {
+        let Some((secret, metadata)) = &mut self.secret else {
             return Err(ClusterError::Invalid("the record is in no Secret".into()));
         };
         let patch = json!({
-            "metadata": {"resourceVersion": version, "labels": {"status": state}},
+            "metadata": {"resourceVersion": metadata.resource_version, "labels": {"status": state}},
             "data": {"release": BASE64_STANDARD.encode(body)},
         });
-        *version = cluster.merge_patch(secret, &patch).await?.metadata.resource_version;
+        *metadata = cluster.merge_patch(secret, &patch).await?.metadata;
         Ok(())
     }
+}
+
+fn secret(metadata: ObjectMeta, body: String) -> Secret {
+    let data = [("release".into(), ByteString(body.into()))];
+    Secret {
+        metadata,
+        type_: Some(RECORD_TYPE.into()),
+        data: Some(data.into()),
+        ..Secret::default()
+    }
+}
+
+/// The items of a list, or else the document itself. Those of a typed list need not say their kind.
+fn list_items(mut document: Value) -> Vec<Value> {
+    let Some(items) = document.get_mut("items").and_then(Value::as_array_mut) else {
+        return vec![document];
+    };
+    let mut items = std::mem::take(items);
+    let kind = document["kind"].as_str().unwrap_or_default().trim_end_matches("List");
+    for item in items.iter_mut().filter_map(Value::as_object_mut) {
+        item.entry("kind").or_insert_with(|| kind.into());
+        item.entry("apiVersion").or_insert_with(|| document["apiVersion"].clone());
+    }
+    items.into_iter().flat_map(list_items).collect()
 }

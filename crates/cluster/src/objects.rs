@@ -52,6 +52,11 @@ impl<'a> ClusterReader<'a> {
         Self { clusters, observer, cluster: clusters.hub().clone(), reads_logs: false }
     }
 
+    /// For a wait inside a reconcile, which must not use up the reconciler's own wake-ups.
+    pub fn with_observer<'b>(&'b self, observer: &'b Observer) -> ClusterReader<'b> {
+        ClusterReader { observer, cluster: self.cluster.clone(), ..*self }
+    }
+
     pub fn with_events_and_logs(self) -> Self {
         Self { reads_logs: true, ..self }
     }

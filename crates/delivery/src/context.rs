@@ -61,8 +61,16 @@ pub(crate) struct Context<'a, S> {
 impl<'a, S: FluxStatus> Context<'a, S> {
     /// Whether slow work starts now: `inputs` or the spec changed, someone asked, or it is time.
     pub fn start_if_due(&mut self, inputs: impl Debug) -> bool {
-        let inputs = (self.object.generation(), self.object.annotation(REQUESTED_AT), inputs);
-        self.schedule.start(format!("{inputs:?}"), Instant::now())
+        self.schedule.start(self.describe(inputs), Instant::now())
+    }
+
+    /// Whether the last slow work in this process had these inputs.
+    pub fn has_inputs(&self, inputs: impl Debug) -> bool {
+        self.schedule.inputs == Some(self.describe(inputs))
+    }
+
+    fn describe(&self, inputs: impl Debug) -> String {
+        format!("{:?}", (self.object.generation(), self.object.annotation(REQUESTED_AT), inputs))
     }
 
     pub fn hub(&self) -> &'a Arc<Cluster> {

@@ -75,6 +75,10 @@ pub(crate) fn fetch_error(reason: Reason) -> impl Fn(FetchError) -> ReconcileErr
         FetchError::InvalidUrl(_) => stalled(Reason::URLInvalid, error),
         FetchError::InvalidSecret(_) => blocked(Reason::AuthenticationFailed, error),
         FetchError::Unauthorized(_) => retryable(Reason::AuthenticationFailed, error),
+        FetchError::Unverified(reason @ Reason::InvalidVerificationMode, _) => {
+            stalled(reason, error)
+        }
+        FetchError::Unverified(reason, _) => retryable(reason, error),
         FetchError::Failed(_) => retryable(reason, error),
     }
 }

@@ -1,13 +1,15 @@
 //! The embedded engine for Flux's API.
 //!
 //! `controller` holds what every kind shares: decoding, suspension, finalizers, timers and
-//! conditions. `source`, `kustomization` and `release` hold the reconcilers.
+//! conditions. `source`, `kustomization`, `release` and `notification` hold the reconcilers.
 
 mod context;
 mod controller;
 mod dependencies;
 mod error;
 mod kustomization;
+mod managed_fields;
+mod notification;
 mod ordering;
 mod release;
 mod source;
@@ -22,9 +24,12 @@ use std::sync::Arc;
 use farside_api::kinds;
 use farside_artifacts::Store;
 use farside_cluster::{Cluster, ClusterError, Clusters, Observer};
-pub use kustomization::kustomize_build;
+pub use kustomization::{build_kustomization, kustomize_build};
+pub use notification::{run_alerts, serve_webhooks};
 pub use release::{post_render, preview};
+pub use source::withdraw_artifacts;
 pub use tool::Tools;
+pub use unsupported_fields::check_fields;
 
 /// What all the reconcilers share.
 struct Engine {
@@ -33,17 +38,22 @@ struct Engine {
     lost_artifacts: source::LostArtifacts,
     last_reconciles: ordering::LastReconciles,
     tools: Tools,
+    packages: release::SharedPackages,
+    /// Where `serve_webhooks` listens.
+    receiver_port: Option<u16>,
     fetcher: farside_fetch::Fetcher,
 }
 
 /// Reconciles all of Flux's kinds, until dropped.
-pub async fn run(clusters: Arc<Clusters>, store: Store, tools: Tools) {
+pub async fn run(clusters: Arc<Clusters>, store: Store, tools: Tools, receiver_port: Option<u16>) {
     let engine = Arc::new(Engine {
         clusters,
         store,
         tools,
+        receiver_port,
         lost_artifacts: Default::default(),
         last_reconciles: Default::default(),
+        packages: Default::default(),
         fetcher: Default::default(),
     });
     tokio::join!(
@@ -52,6 +62,8 @@ pub async fn run(clusters: Arc<Clusters>, store: Store, tools: Tools) {
         controller::run::<source::OciRepositoryReconciler>(engine.clone()),
         controller::run::<kustomization::KustomizationReconciler>(engine.clone()),
         controller::run::<release::HelmReleaseReconciler>(engine.clone()),
+        controller::run::<notification::ReceiverReconciler>(engine.clone()),
+        notification::check_providers(engine.clusters.hub().clone()),
     );
 }
 

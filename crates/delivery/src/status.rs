@@ -1,7 +1,7 @@
 //! What the statuses of Flux's kinds have in common.
 
 use farside_api::flux::{
-    CommonStatus, DeliveredTo, HelmReleaseStatus, KustomizationStatus, SourceStatus,
+    CommonStatus, DeliveredTo, HelmReleaseStatus, KustomizationStatus, ReceiverStatus, SourceStatus,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,6 +32,10 @@ macro_rules! common {
 }
 
 impl FluxStatus for SourceStatus {
+    common!();
+}
+
+impl FluxStatus for ReceiverStatus {
     common!();
 }
 

@@ -13,11 +13,15 @@ use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
+use crate::release::SharedRenders;
+
 const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const MAX_OUTPUT_BYTES: u64 = 128 << 20;
 /// These may last for minutes, so no one tenant gets all of them.
 const WAITING_ON_HOOKS: usize = 48;
 const ONE_TENANT_WAITING_ON_HOOKS: usize = 32;
+/// Revisions with no hooks that are being rendered or applied.
+const REVISIONS: usize = 16;
 
 /// The programs that the engine runs, and the queues for running them.
 #[derive(Clone)]
@@ -27,8 +31,11 @@ pub struct Tools {
     pub(crate) scratch: PathBuf,
     working: Arc<ToolQueue>,
     waiting_on_hooks: Arc<ToolQueue>,
+    revisions: Arc<ToolQueue>,
+    revisions_with_hooks: Arc<ToolQueue>,
+    pub(crate) renders: Arc<SharedRenders>,
     /// Whose queue it waits in.
-    tenant: String,
+    pub(crate) tenant: String,
 }
 
 /// Only the head of each tenant's queue waits for a slot, so tenants are served in rotation.
@@ -41,6 +48,17 @@ impl ToolQueue {
     fn new(slots: usize, per_tenant: usize) -> Arc<Self> {
         Arc::new(Self { tenants: KeyedSemaphore::new(per_tenant), slots: Semaphore::new(slots) })
     }
+
+    async fn acquire(&self, tenant: &str) -> QueuePermit<'_> {
+        let tenant = self.tenants.get(tenant.into()).acquire_owned().await;
+        QueuePermit { _tenant: tenant.ok(), _slot: self.slots.acquire().await.ok() }
+    }
+}
+
+/// Others in its queue wait while it is held.
+pub(crate) struct QueuePermit<'a> {
+    _tenant: Option<OwnedSemaphorePermit>,
+    _slot: Option<SemaphorePermit<'a>>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -52,11 +70,11 @@ pub(crate) enum Tool {
     HelmWithHooks,
 }
 
-/// Permission to run a tool once. Others wait while it is held.
+/// Permission to run a tool once.
 pub(crate) struct ToolPermit<'a> {
     tools: &'a Tools,
     tool: Tool,
-    _permits: (Option<OwnedSemaphorePermit>, Option<SemaphorePermit<'a>>),
+    _permit: QueuePermit<'a>,
 }
 
 impl Tools {
@@ -73,6 +91,9 @@ impl Tools {
             scratch,
             working: ToolQueue::new(working, working),
             waiting_on_hooks: ToolQueue::new(WAITING_ON_HOOKS, ONE_TENANT_WAITING_ON_HOOKS),
+            revisions: ToolQueue::new(REVISIONS, REVISIONS),
+            revisions_with_hooks: ToolQueue::new(WAITING_ON_HOOKS, ONE_TENANT_WAITING_ON_HOOKS),
+            renders: Arc::default(),
             tenant: String::new(),
         })
     }
@@ -86,9 +107,13 @@ impl Tools {
             Tool::Kustomize | Tool::Helm => &self.working,
             Tool::HelmWithHooks => &self.waiting_on_hooks,
         };
-        let tenant_permit = queue.tenants.get(self.tenant.clone()).acquire_owned().await;
-        let slot = queue.slots.acquire().await;
-        ToolPermit { tools: self, tool, _permits: (tenant_permit.ok(), slot.ok()) }
+        ToolPermit { tools: self, tool, _permit: queue.acquire(&self.tenant).await }
+    }
+
+    /// Hooks may run for minutes, so revisions that have them queue apart.
+    pub(crate) async fn start_revision(&self, has_hooks: bool) -> QueuePermit<'_> {
+        let queue = if has_hooks { &self.revisions_with_hooks } else { &self.revisions };
+        queue.acquire(&self.tenant).await
     }
 }
 

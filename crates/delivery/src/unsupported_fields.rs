@@ -1,7 +1,7 @@
 //! Refusing the fields that the engine does not implement.
 
 use farside_api::Object;
-use farside_api::flux::Reason;
+use farside_api::flux::{self, Reason};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -15,7 +15,6 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("spec.validation", "none"),
     ("spec.validation", "client"),
     ("spec.validation", "server"),
-    ("spec.waitStrategy.name", "poller"),
     ("spec.postRenderStrategy", "combined"),
     ("spec.upgrade.chartNameChangeStrategy", "InPlaceUpdate"),
 ];
@@ -43,6 +42,22 @@ pub(crate) fn supported_spec<T: DeserializeOwned>(object: &Object) -> ReconcileR
     Err(stalled(Reason::UnsupportedField, message))
 }
 
+/// What the engine would refuse in an object's spec, with no cluster.
+pub fn check_fields(object: &Object) -> farside_api::Result<()> {
+    let checked = match object.kind.as_str() {
+        "GitRepository" => supported_spec::<flux::GitRepositorySpec>(object).map(drop),
+        "HelmRepository" => supported_spec::<flux::HelmRepositorySpec>(object).map(drop),
+        "OCIRepository" => supported_spec::<flux::OciRepositorySpec>(object).map(drop),
+        "Kustomization" => supported_spec::<flux::KustomizationSpec>(object).map(drop),
+        "HelmRelease" => supported_spec::<flux::HelmReleaseSpec>(object).map(drop),
+        "Receiver" => supported_spec::<flux::ReceiverSpec>(object).map(drop),
+        "Alert" => supported_spec::<flux::AlertSpec>(object).map(drop),
+        "Provider" => supported_spec::<flux::ProviderSpec>(object).map(drop),
+        kind => Err(invalid_spec(format!("the embedded engine has no kind {kind}"))),
+    };
+    checked.map_err(farside_api::Error::permanent)
+}
+
 /// Whether a value means the same as leaving the field out.
 fn is_default(path: &str, value: &Value) -> bool {
     match value {
@@ -50,7 +65,11 @@ fn is_default(path: &str, value: &Value) -> bool {
         // Even an empty one asks for a signature to be checked.
         _ if path.ends_with(".verify") => false,
         // Each run of helm has one client of its own, so either value is met.
-        Value::Bool(on) => !on || path == "spec.persistentClient",
+        Value::Bool(_) if path == "spec.persistentClient" => true,
+        // A Provider has nothing to do on a timer, in Flux either.
+        Value::String(_) if path == "spec.interval" => true,
+        // Helm 4 has dropped it, so it has no effect in Flux either.
+        Value::Bool(on) => !on || path == "spec.rollback.recreate",
         Value::String(text) => text.is_empty() || DEFAULTS.contains(&(path, text)),
         Value::Array(items) => items.is_empty(),
         Value::Object(fields) => {
@@ -77,7 +96,8 @@ mod tests {
             (json!({"waitStrategy": {"name": "poller"}}), None),
             (json!({"values": {"anything": 1}}), None),
             (json!({"upgrade": {"preserveValues": true}}), Some("spec.upgrade.preserveValues")),
-            (json!({"waitStrategy": {"name": "legacy"}}), Some("spec.waitStrategy")),
+            (json!({"rollback": {"recreate": true}}), None),
+            (json!({"postRenderStrategy": "separate"}), Some("spec.postRenderStrategy")),
             (json!({"verify": {}}), Some("spec.verify")),
             (json!({"valuesFrom": [misspelled]}), Some("spec.valuesFrom.0.valueKey")),
             (json!({"timeout": "soon"}), Some("spec.timeout")),

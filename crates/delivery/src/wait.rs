@@ -1,10 +1,11 @@
 //! Waiting for health. A wait is a list and a deadline; watches do the rest.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::flux::Reason;
-use farside_api::{Cause, GoDuration, ObjectRef, kinds};
+use farside_api::{Cause, GoDuration, Object, ObjectRef, kinds};
 use farside_cluster::health::Status;
 use farside_cluster::{ClusterError, ClusterReader, ObjectReader};
 use farside_diagnose::{HealthRules, assess_object, health};
@@ -33,16 +34,23 @@ pub(crate) struct HealthTarget {
     pub name: ObjectRef,
     /// It is a Job that its TTL removes once it has ended, which may be before anyone looks.
     may_vanish: bool,
+    /// What an apply has just answered, which spares a first read.
+    applied: Option<Arc<Object>>,
 }
 
 impl HealthTarget {
     pub fn new(name: ObjectRef) -> Self {
-        Self { name, may_vanish: false }
+        Self { name, may_vanish: false, applied: None }
     }
 
     pub fn from_manifest(manifest: &serde_json::Value) -> Self {
         let name = ObjectRef::from_manifest(manifest);
-        Self { may_vanish: has_ttl(&name, manifest), name }
+        Self { may_vanish: has_ttl(&name, manifest), name, applied: None }
+    }
+
+    pub fn applied(manifest: &serde_json::Value, mut live: Object) -> Self {
+        live.metadata.managed_fields = None;
+        Self { applied: Some(live.into()), ..Self::from_manifest(manifest) }
     }
 }
 
@@ -70,19 +78,24 @@ impl HealthWait {
         timeout: Duration,
         reason: Reason,
     ) -> ReconcileResult<Self> {
-        let fetch =
-            |target: HealthTarget| async move { (site.cluster().get(&target.name).await, target) };
+        let fetch = |mut target: HealthTarget| async move {
+            let found = match target.applied.take() {
+                None => site.cluster().get(&target.name).await.map(|found| found.map(Arc::new)),
+                applied => Ok(applied),
+            };
+            (found, target)
+        };
         let mut fetched = stream::iter(targets).map(fetch).buffered(8);
         let mut pending = Vec::new();
-        while let Some((found, HealthTarget { name, may_vanish })) = fetched.next().await {
-            let found = found.map_err(unreadable(reason, &name))?;
+        while let Some((found, mut target)) = fetched.next().await {
+            let found = found.map_err(unreadable(reason, &target.name))?;
             match found {
-                None => pending.push((HealthTarget { name, may_vanish }, 0)),
+                None => pending.push((target, 0)),
                 Some(found)
                     if health(site, &found, &rules, Timestamp::now()).await.is_current() => {}
                 Some(found) => {
-                    let may_vanish = may_vanish || has_ttl(&name, &found.body);
-                    pending.push((HealthTarget { name, may_vanish }, found.generation()));
+                    target.may_vanish |= has_ttl(&target.name, &found.body);
+                    pending.push((target, found.generation()));
                 }
             }
         }
@@ -92,7 +105,7 @@ impl HealthWait {
     pub async fn check(&self, site: &ClusterReader<'_>) -> ReconcileResult<HealthState> {
         let now = Timestamp::now();
         let mut unhealthy = Vec::new();
-        for (HealthTarget { name, may_vanish }, generation) in &self.pending {
+        for (HealthTarget { name, may_vanish, .. }, generation) in &self.pending {
             let unreadable = unreadable(self.reason, name);
             let mut found = site.get(name).await.map_err(&unreadable)?;
             if found.as_ref().is_none_or(|found| found.generation() < *generation) {

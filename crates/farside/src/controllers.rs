@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use farside_api::{flux_crds, sha256_hex};
@@ -12,8 +13,8 @@ use farside_artifacts::Store;
 use farside_cli::signals::ShutdownSignal;
 use farside_cli::tools::engine_tools;
 use farside_cluster::lease::{LeaderRole, Leadership, ensure_namespace};
-use farside_cluster::{Cluster, Clusters, Observer, TrustedNamespaces, ensure_crds};
-use farside_delivery::flux_is_deployed;
+use farside_cluster::{Backoff, Cluster, Clusters, Observer, TrustedNamespaces, ensure_crds};
+use farside_delivery::{flux_is_deployed, run_alerts, withdraw_artifacts};
 use farside_nf::conversion::{Webhook, WebhookAddress};
 use tokio::net::{TcpListener, TcpSocket};
 
@@ -34,6 +35,9 @@ pub struct ControllerArgs {
     /// A folder whose bin holds helm and kustomize [default: fetch them]
     #[arg(long, value_name = "FOLDER")]
     pub programs: Option<PathBuf>,
+    /// Where to listen for the webhooks of Receivers [default: nowhere]
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    receiver_listen: Option<SocketAddr>,
     /// Answer /healthz, /readyz and /metrics on this port
     #[arg(long, value_name = "PORT")]
     health_port: Option<u16>,
@@ -42,6 +46,8 @@ pub struct ControllerArgs {
     webhook_service: bool,
     #[arg(skip)]
     is_ready: Arc<AtomicBool>,
+    #[arg(skip)]
+    receiver_port: OnceLock<u16>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -165,6 +171,7 @@ impl ControllerArgs {
         let trust = TrustedNamespaces::Namespaces(self.trusted.iter().cloned().collect());
         let clusters = Clusters::new(cluster.clone(), trust);
         let context = RoleContext { clusters, state, is_leader: Default::default() };
+        let receivers = self.serve_receivers(context.clusters.clone()).await?;
         let mut lease = None;
         let renew = async {
             let leadership = lease.insert(Leadership::acquire(&cluster, role, &identity).await?);
@@ -176,6 +183,7 @@ impl ControllerArgs {
         };
         let outcome = tokio::select! {
             outcome = serve(&context) => outcome,
+            outcome = receivers => outcome,
             lost = renew => return lost,
             () = stop.received() => Ok(()),
         };
@@ -185,34 +193,69 @@ impl ControllerArgs {
         }
     }
 
+    /// Listens at once, and serves for as long as the result is awaited.
+    async fn serve_receivers(
+        &self,
+        clusters: Arc<Clusters>,
+    ) -> Result<impl Future<Output = Result<()>>> {
+        let mut listener = None;
+        if let Some(on) = self.receiver_listen {
+            let (bound, _) = listen("receiver", on, Some(String::new())).await?;
+            let _ = self.receiver_port.set(bound.local_addr()?.port());
+            listener = Some(bound);
+        }
+        Ok(async {
+            let Some(listener) = listener else { return std::future::pending().await };
+            Ok(farside_delivery::serve_webhooks(clusters, listener).await?)
+        })
+    }
+
     /// Runs the engine whenever it should, following Flux as it comes and goes.
     pub async fn run_engine(&self, clusters: &Arc<Clusters>, state: &Path) -> Result<()> {
-        let observer = Observer::default();
-        let until_wanted_is = async |goal: bool| loop {
-            let wanted = match self.engine {
-                EngineMode::Auto => {
-                    flux_is_deployed(&observer, clusters.hub()).await.map(|flux| !flux)
+        let until_wanted_is = async |goal: bool| {
+            let observer = Observer::default();
+            loop {
+                let wanted = match self.engine {
+                    EngineMode::Auto => {
+                        flux_is_deployed(&observer, clusters.hub()).await.map(|flux| !flux)
+                    }
+                    fixed => Ok(fixed == EngineMode::On),
+                };
+                match wanted {
+                    Ok(wanted) if wanted == goal => return,
+                    Ok(false) => {
+                        tracing::info!("the engine is off, and leaves Flux's kinds to Flux")
+                    }
+                    Ok(true) => {}
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot tell whether Flux is deployed; --engine decides it")
+                    }
                 }
-                fixed => Ok(fixed == EngineMode::On),
-            };
-            match wanted {
-                Ok(wanted) if wanted == goal => return,
-                Ok(false) => tracing::info!("the engine is off, and leaves Flux's kinds to Flux"),
-                Ok(true) => {}
-                Err(error) => {
-                    tracing::warn!(%error, "cannot tell whether Flux is deployed; --engine decides it")
-                }
+                observer.changed().await;
             }
-            observer.changed().await;
+        };
+        let beside_flux = async || {
+            until_wanted_is(false).await;
+            let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(60));
+            while let Err(error) = withdraw_artifacts(clusters.hub()).await {
+                tracing::warn!(%error, "cannot hand the sources over to Flux; retrying");
+                tokio::time::sleep(backoff.next_delay()).await;
+            }
+            // Flux sends no Event of Farside's own kinds.
+            run_alerts(clusters.clone(), false).await;
         };
         loop {
-            until_wanted_is(true).await;
+            tokio::select! {
+                () = until_wanted_is(true) => {}
+                () = beside_flux() => {}
+            }
             ensure_crds(clusters.hub(), flux_crds()).await?;
             let tools =
                 engine_tools(self.programs.as_deref(), state.join("engine-scratch")).await?;
             tracing::info!("the engine is on");
             tokio::select! {
-                () = farside_delivery::run(clusters.clone(), Store::open(&state.join("artifacts"))?, tools) => {}
+                () = farside_delivery::run(clusters.clone(), Store::open(&state.join("artifacts"))?, tools, self.receiver_port.get().copied()) => {}
+                () = run_alerts(clusters.clone(), true) => {}
                 () = until_wanted_is(false) => {}
             }
         }

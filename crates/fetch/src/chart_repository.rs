@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use farside_api::flux::{HelmRepositorySpec, HelmRepositoryType};
-use farside_api::sha256_hex;
+use farside_api::{Digest, sha256_hex};
 
 use crate::index::{ChartVersion, chart_versions, compact};
 use crate::local::run_blocking;
 use crate::{
-    DEFAULT_TIMEOUT, FetchError, FetchResult, Fetcher, HttpClient, Registry, SourceSecrets,
-    http_url, registry_url, with_timeout,
+    CosignVerifier, DEFAULT_TIMEOUT, FetchError, FetchResult, Fetcher, HttpClient, Registry,
+    SourceSecrets, http_url, registry_url, with_timeout,
 };
 
 const CHART_LAYER: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
@@ -61,11 +61,28 @@ impl ChartRepository {
         with_timeout(self.timeout, list).await?
     }
 
+    /// Pins the entry to the manifest that was verified, as its tag may move.
+    pub async fn verify(
+        &mut self,
+        entry: &mut ChartVersion,
+        verifier: &CosignVerifier,
+    ) -> FetchResult<()> {
+        let Backend::Registry(registry) = &mut self.backend else {
+            return Err(FetchError::Failed("only a chart in a registry can be verified".into()));
+        };
+        let verify = async {
+            let digest = Digest::sha256(&registry.manifest(&entry.version).await?.0);
+            verifier.verify(registry, &digest).await.map(|()| digest)
+        };
+        entry.url = with_timeout(self.timeout, verify).await??.to_string();
+        Ok(())
+    }
+
     pub async fn download(&mut self, entry: &ChartVersion) -> FetchResult<Vec<u8>> {
         let download = async {
             match &mut self.backend {
                 Backend::Registry(registry) => {
-                    let (manifest, _) = registry.manifest(&entry.version).await?;
+                    let (manifest, _) = registry.manifest(entry.reference()).await?;
                     registry.layer(&manifest, Some(CHART_LAYER)).await
                 }
                 Backend::Index(client) => client.get(&entry.url).await,

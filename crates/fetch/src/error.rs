@@ -1,6 +1,7 @@
 //! Why a download failed.
 
 use farside_api::Error;
+use farside_api::flux::Reason;
 
 pub type FetchResult<T> = Result<T, FetchError>;
 
@@ -14,6 +15,9 @@ pub enum FetchError {
     /// Logging in to the server failed.
     #[error("{0}")]
     Unauthorized(String),
+    /// It lacks the signature that it must have.
+    #[error("{1}")]
+    Unverified(Reason, String),
     #[error("{0}")]
     Failed(String),
 }
@@ -28,7 +32,9 @@ impl From<FetchError> for Error {
     fn from(error: FetchError) -> Self {
         match error {
             FetchError::InvalidUrl(_) | FetchError::InvalidSecret(_) => Self::permanent(error),
-            FetchError::Unauthorized(_) | FetchError::Failed(_) => Self::transient(error),
+            FetchError::Unauthorized(_) | FetchError::Unverified(..) | FetchError::Failed(_) => {
+                Self::transient(error)
+            }
         }
     }
 }

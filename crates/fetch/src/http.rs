@@ -43,10 +43,11 @@ pub fn http_url(text: &str) -> FetchResult<Url> {
 
 pub(crate) fn parse_url(text: &str) -> Result<Url, &'static str> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let url = url.ok_or(
+    let mut url = url.ok_or(
         "must start with http:// or https://; for Git, ssh://; or with `type: oci`, oci://",
     )?;
-    if url.password().is_some() || !url.username().is_empty() {
+    // Azure DevOps puts the organisation's name there. The Secret's user is the one that counts.
+    if url.password().is_some() || url.set_username("").is_err() {
         return Err("holds credentials; move them to a Secret, and name it in spec.secretRef");
     }
     Ok(url)
@@ -111,7 +112,16 @@ impl HttpClient {
         let mut folder = self.url.clone();
         folder.set_path(&format!("{}/", self.url.path().trim_end_matches('/')));
         let url = folder.join(address);
-        url.map_err(|error| permanent!("an address that it lists is not a URL: {error}"))
+        let mut url =
+            url.map_err(|error| permanent!("an address that it lists is not a URL: {error}"))?;
+        // The source's query may be its credential, such as a signature.
+        if url.query().is_none()
+            && url.origin() == self.url.origin()
+            && Url::parse(address).is_err()
+        {
+            url.set_query(self.url.query());
+        }
+        Ok(url)
     }
 
     /// The body at an address, which may be relative to the source's URL.
@@ -188,7 +198,7 @@ pub(crate) async fn unless_stalled<T>(peer: &str, work: impl Future<Output = T>)
     result.map_err(|_| transient!("the {peer} has stopped answering"))
 }
 
-fn cause(error: reqwest::Error) -> String {
+pub(crate) fn cause(error: reqwest::Error) -> String {
     innermost_error(&error.without_url())
 }
 
@@ -207,6 +217,10 @@ pub(crate) fn check_status(response: &Response) -> FetchResult<()> {
     match status.as_u16() {
         200..300 => Ok(()),
         401 | 403 => Err(FetchError::Unauthorized(message("secretRef"))),
+        429 => Err(FetchError::Failed(cannot_fetch(
+            response.url(),
+            &format!("{status}; log in with spec.secretRef, or raise spec.interval"),
+        ))),
         _ => Err(FetchError::Failed(message("url"))),
     }
 }

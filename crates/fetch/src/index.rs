@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ChartVersion {
     pub version: String,
+    /// In a registry, the digest of its manifest if that is pinned.
     pub url: String,
     /// In hex.
     pub sha256: Option<String>,
@@ -18,6 +19,11 @@ impl ChartVersion {
     /// In a registry, a chart's tag is all there is to know.
     pub fn from_tag(version: String) -> Self {
         Self { version, url: String::new(), sha256: None }
+    }
+
+    /// What to ask a registry for.
+    pub(crate) fn reference(&self) -> &str {
+        if self.url.is_empty() { &self.version } else { &self.url }
     }
 }
 

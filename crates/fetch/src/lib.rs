@@ -5,6 +5,7 @@
 //! [`ChartRepository`].
 
 mod chart_repository;
+mod cosign;
 mod error;
 mod git;
 mod http;
@@ -12,22 +13,27 @@ pub mod ignore;
 pub mod index;
 pub mod local;
 mod registry;
+mod remote_base;
 mod secrets;
+mod webhook;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use chart_repository::ChartRepository;
+pub use cosign::CosignVerifier;
 pub use error::{FetchError, FetchResult};
 use farside_api::app::{ChartSource, GitSource};
 use farside_api::flux::{GitProvider, GitRef, HelmRepositorySpec};
 use farside_api::{GoDuration, Object, Result, abbreviated_list, permanent, transient};
 use farside_manifest::Tree;
-pub use git::{GitClient, GitSelector, git_url};
+pub use git::{GitClient, GitSelector, GitVerifier, git_url};
 pub use http::{Download, HttpClient, http_url};
 pub use registry::{Registry, registry_url};
+pub use remote_base::{RemoteBase, RemoteContent};
 pub use secrets::SourceSecrets;
+pub use webhook::WebhookRequest;
 
 use self::index::ChartVersion;
 

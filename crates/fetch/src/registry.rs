@@ -1,5 +1,6 @@
 //! An OCI registry's API. It goes through `http`, whose limits and care for credentials hold.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -22,7 +23,7 @@ const MAX_PAGES: usize = 1000;
 pub struct Registry {
     client: HttpClient,
     auth: Auth,
-    accept: String,
+
     /// The actions in a token's scope.
     actions: &'static str,
 }
@@ -46,15 +47,28 @@ struct TagList {
 }
 
 #[derive(Default, Deserialize)]
-struct ArtifactManifest {
-    layers: Vec<Descriptor>,
+#[serde(default)]
+pub(crate) struct ArtifactManifest {
+    pub layers: Vec<Descriptor>,
+    /// An index has these instead.
+    pub manifests: Vec<Descriptor>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Platform {
+    os: String,
+    architecture: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Descriptor {
-    media_type: Option<String>,
-    digest: Option<String>,
+pub(crate) struct Descriptor {
+    pub media_type: Option<String>,
+    pub digest: Option<String>,
+    platform: Option<Platform>,
+    #[serde(default)]
+    pub annotations: BTreeMap<String, String>,
 }
 
 /// Where the API of the repository `oci://HOST/PATH` is.
@@ -95,7 +109,7 @@ impl Registry {
     /// `url` is what [`registry_url`] gives.
     pub fn new(fetcher: &Fetcher, url: Url, secrets: &SourceSecrets) -> FetchResult<Self> {
         let client = HttpClient::new(fetcher, url, secrets)?;
-        Ok(Self { client, auth: Auth::Anonymous, accept: MANIFEST_TYPES.into(), actions: "pull" })
+        Ok(Self { client, auth: Auth::Anonymous, actions: "pull" })
     }
 
     /// An error that names this repository.
@@ -116,7 +130,7 @@ impl Registry {
         let url = self.client.join(path).map_err(|error| self.error(error))?;
         loop {
             let request = self.client.inner.request(method.clone(), url.clone());
-            let request = build(request.header(ACCEPT, &self.accept));
+            let request = build(request.header(ACCEPT, format!("{INDEX_TYPES}, {MANIFEST_TYPES}")));
             let request = match &self.auth {
                 _ if url.origin() != self.client.url.origin() => request,
                 Auth::Anonymous => request,
@@ -173,15 +187,28 @@ impl Registry {
         Err(self.error("its list of tags does not end"))
     }
 
-    /// The manifest of a tag or a digest, and its digest.
-    pub async fn manifest(&mut self, reference: &str) -> FetchResult<(Vec<u8>, String)> {
+    fn manifest_path(&self, reference: &str) -> FetchResult<String> {
         let reference = reference.replace('+', "_");
         if !reference.chars().all(|c| c.is_ascii_alphanumeric() || "._-:".contains(c))
             || reference.starts_with('.')
         {
             return Err(self.error(format!("{reference:?} is neither a tag nor a digest")));
         }
-        let response = self.get(&format!("manifests/{reference}")).await?;
+        Ok(format!("manifests/{reference}"))
+    }
+
+    /// The digest of a tag, if the registry tells it. Unlike a download, asking is not rate limited.
+    pub async fn digest(&mut self, reference: &str) -> FetchResult<Option<String>> {
+        let path = self.manifest_path(reference)?;
+        let response = self.request(Method::HEAD, &path, |request| request).await?;
+        let digest = response.headers().get("docker-content-digest");
+        let digest = digest.filter(|_| response.status().is_success());
+        Ok(digest.and_then(|digest| digest.to_str().ok()).map(String::from))
+    }
+
+    /// The manifest or the index of a tag or a digest, and its digest.
+    pub async fn manifest(&mut self, reference: &str) -> FetchResult<(Vec<u8>, String)> {
+        let response = self.get(&self.manifest_path(reference)?).await?;
         if response.status() == StatusCode::NOT_FOUND {
             return Err(self.error(format!("it has no {reference}; push that, or name another")));
         }
@@ -193,21 +220,61 @@ impl Registry {
         Ok((manifest, digest))
     }
 
+    /// A manifest that may well not be there, as that of signatures. It is then empty.
+    pub(crate) async fn optional_manifest(
+        &mut self,
+        reference: &str,
+    ) -> FetchResult<ArtifactManifest> {
+        let response = self.get(&self.manifest_path(reference)?).await?;
+        if response.status() == StatusCode::NOT_FOUND {
+            return Ok(ArtifactManifest::default());
+        }
+        Ok(serde_json::from_slice(&read_body(response).await?).unwrap_or_default())
+    }
+
+    /// The manifests that refer to one. A registry that has no API for those keeps them under a tag.
+    pub(crate) async fn referrers(&mut self, digest: &Digest) -> FetchResult<Vec<Descriptor>> {
+        let response = self.get(&format!("referrers/{digest}")).await?;
+        let index = match response.status() {
+            StatusCode::OK => {
+                serde_json::from_slice(&read_body(response).await?).unwrap_or_default()
+            }
+            _ => self.optional_manifest(&format!("sha256-{}", digest.hex())).await?,
+        };
+        Ok(index.manifests)
+    }
+
     /// An image may have an index of platforms in place of a manifest.
     pub async fn manifest_or_index(&mut self, reference: &str) -> FetchResult<Vec<u8>> {
-        self.accept = format!("{INDEX_TYPES}, {MANIFEST_TYPES}");
         Ok(unless_stalled("registry", self.manifest(reference)).await??.0)
     }
 
     /// The first layer of the `wanted` media type, or of any.
     pub async fn layer(&mut self, manifest: &[u8], wanted: Option<&str>) -> FetchResult<Vec<u8>> {
-        let ArtifactManifest { mut layers } = serde_json::from_slice(manifest).unwrap_or_default();
+        let mut manifest: ArtifactManifest = serde_json::from_slice(manifest).unwrap_or_default();
+        // As in Flux, an index stands for its entry for linux/amd64, or for no platform.
+        let is_default = |entry: &&Descriptor| {
+            entry
+                .platform
+                .as_ref()
+                .is_none_or(|platform| platform.os == "linux" && platform.architecture == "amd64")
+        };
+        if let Some(digest) =
+            manifest.manifests.iter().find(is_default).and_then(|entry| entry.digest.clone())
+        {
+            manifest = serde_json::from_slice(&self.manifest(&digest).await?.0).unwrap_or_default();
+        }
+        let mut layers = manifest.layers;
         layers.retain(|layer| wanted.is_none() || layer.media_type.as_deref() == wanted);
         let digest = layers.into_iter().next().and_then(|layer| layer.digest);
         let Some(Ok(digest)) = digest.map(Digest::try_from) else {
             let media_type = wanted.unwrap_or("any type");
             return Err(self.error(format!("it has no layer of {media_type}")));
         };
+        self.read_blob(&digest).await
+    }
+
+    pub(crate) async fn read_blob(&mut self, digest: &Digest) -> FetchResult<Vec<u8>> {
         let layer = read_body(self.get(&format!("blobs/{digest}")).await?).await?;
         if sha256_hex(&layer) != digest.hex() {
             let cause = format!("its layer is not {digest}; it is damaged or was altered");
@@ -276,6 +343,26 @@ mod tests {
         ] {
             let url = registry_url(&format!("oci://{given}"), false).unwrap();
             assert_eq!(url.as_str(), format!("https://{asked}"));
+        }
+    }
+
+    #[test]
+    fn the_login_with_the_longest_path_that_covers_a_repository_wins() {
+        let entries =
+            ["r.example", "r.example/team", "https://r.example/team/core/", "r.example/z"];
+        let auths: serde_json::Value = entries
+            .iter()
+            .map(|key| (*key, serde_json::json!({"username": key, "password": "p"})))
+            .collect();
+        let config = serde_json::json!({"auths": auths}).to_string();
+        for (repository, entry) in [
+            ("r.example/team/core/upf", 2),
+            ("r.example/team/upf", 1),
+            ("r.example/teams/upf", 0),
+            ("r.example", 0),
+        ] {
+            let (user, _) = farside_cluster::registry_login(&config, repository).unwrap();
+            assert_eq!(user, entries[entry], "{repository}");
         }
     }
 

@@ -37,6 +37,15 @@ impl fmt::Display for SourceSecrets {
     }
 }
 
+/// Each key of a Secret, with its text.
+pub(crate) fn text_entries(secret: &Object) -> impl Iterator<Item = (&str, String)> {
+    let keys = secret.at("/data").and_then(|data| data.as_object()).into_iter().flatten();
+    keys.filter_map(|(key, _)| {
+        let text = String::from_utf8_lossy(&data_value(secret, key)?).into_owned();
+        Some((key.as_str(), text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))
+    })
+}
+
 impl SourceSecrets {
     fn iter(&self) -> impl Iterator<Item = &Arc<Object>> {
         self.certificates.iter().chain(&self.login)
@@ -70,7 +79,9 @@ impl SourceSecrets {
         let invalid = |cause: &str| FetchError::InvalidSecret(format!("{self} {cause}"));
         if let Some(config) = self.login_value(".dockerconfigjson") {
             let no_login = || invalid(&format!("has no login for {}", url.authority()));
-            let (user, password) = registry_login(&config, url.authority()).ok_or_else(no_login)?;
+            let repository =
+                format!("{}/{}", url.authority(), url.path().trim_start_matches("/v2/"));
+            let (user, password) = registry_login(&config, &repository).ok_or_else(no_login)?;
             return Ok(Credentials::Basic(user, password));
         }
         let is_for_tls = || self.ca_bundle().or(self.tls_identity()).is_some();

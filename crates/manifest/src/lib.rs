@@ -2,6 +2,8 @@
 
 #[cfg(test)]
 mod fuzz;
+mod go_yaml;
+mod helm_manifests;
 mod input;
 mod integers;
 mod leaves;
@@ -13,6 +15,8 @@ mod values;
 mod version_range;
 mod yaml;
 
+pub use go_yaml::to_go_yaml;
+pub use helm_manifests::parse_helm_manifests;
 pub use input::{Document, InputError, objects_in, read_inputs};
 pub use integers::{Integers, with_floats};
 pub use leaves::{Leaf, leaves};

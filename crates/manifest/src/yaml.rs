@@ -5,6 +5,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
+pub(crate) const MAX_DEPTH: usize = 100;
+pub(crate) const MAX_ALIAS_NODES: usize = 250_000;
+pub(crate) const MAX_ALIAS_BYTES: usize = 32 << 20;
+
 /// Why a text is not usable YAML. It never quotes the text, which may be a Secret's.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 pub enum YamlError {
@@ -21,7 +25,7 @@ pub enum YamlError {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Position(Option<(u64, u64)>);
+pub struct Position(pub(crate) Option<(u64, u64)>);
 
 impl std::fmt::Display for Position {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -37,7 +41,7 @@ pub fn parse_documents(bytes: &[u8]) -> Result<Vec<Value>, YamlError> {
     parse(bytes, DuplicateKeyPolicy::Error)
 }
 
-/// The documents of what Helm rendered. Helm lets a key repeat, and real charts repeat them.
+/// Like `parse_documents`, but a key may repeat. Helm allows that, and real charts do it.
 pub fn parse_rendered(bytes: &[u8]) -> Result<Vec<Value>, YamlError> {
     parse(bytes, DuplicateKeyPolicy::LastWins)
 }
@@ -59,20 +63,20 @@ fn decode<T: DeserializeOwned>(
     duplicate_keys: DuplicateKeyPolicy,
 ) -> Result<Vec<T>, YamlError> {
     let text = std::str::from_utf8(bytes).map_err(|e| YamlError::Encoding(e.valid_up_to()))?;
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &crate::go_yaml::quote_misread_scalars(text.trim_start_matches('\u{feff}'));
     // A text without aliases cannot outgrow its own length, so limits that scale with the
     // length admit any honest file and still stop a bomb.
-    let nodes = text.len() + 250_000;
+    let nodes = text.len() + MAX_ALIAS_NODES;
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
         with_snippet: false,
         duplicate_keys: duplicate_keys,
         budget: serde_saphyr::budget! {
-            max_depth: 100,
+            max_depth: MAX_DEPTH,
             max_documents: nodes,
             max_nodes: nodes,
             max_events: 2 * nodes,
-            max_total_scalar_bytes: text.len() + (32 << 20),
+            max_total_scalar_bytes: text.len() + MAX_ALIAS_BYTES,
             enforce_alias_anchor_ratio: false,
         },
     };

@@ -68,7 +68,10 @@ pub(crate) async fn start(
     supervisor.start("kube-apiserver", server)?;
     let cluster = pki.connect(Component::Agent, ports.hub().api).await?;
     until(|| async { cluster.readiness().await.ok() }).await;
-    supervisor.start("kube-controller-manager", control_plane.controller_manager()?)?;
+    let mut manager = control_plane.controller_manager()?;
+    // At its default rate it would set the pace of any benchmark.
+    manager.args(["--kube-api-qps=1000", "--kube-api-burst=1000"]);
+    supervisor.start("kube-controller-manager", manager)?;
 
     let authority = Authority::from_state_dir(&state)?;
     let kubeconfig =
@@ -92,7 +95,7 @@ pub(crate) async fn start(
         hub.arg(format!("--sites-address={}", gateway::HUB));
         let ReplicaPorts { sites, proxy, peers } = replicas.get(index).copied().unwrap_or(front);
         hub.arg(format!("--sites-listen=127.0.0.1:{sites}"));
-        hub.arg(format!("--proxy-listen=127.0.0.1:{proxy}"));
+        hub.arg(format!("--proxy-listen=127.0.0.1:{proxy}")).arg("--receiver-listen=127.0.0.1:0");
         if !replicas.is_empty() {
             std::fs::create_dir_all(state.join("store"))?;
             let store =

@@ -17,7 +17,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: {{ $name }}, labels: {{ include "labels" . }}}
 rules:
-  - apiGroups: [farside.dev, workload.nephio.org, infra.nephio.org, source.toolkit.fluxcd.io, kustomize.toolkit.fluxcd.io, helm.toolkit.fluxcd.io]
+  - apiGroups: [farside.dev, workload.nephio.org, infra.nephio.org, source.toolkit.fluxcd.io, kustomize.toolkit.fluxcd.io, helm.toolkit.fluxcd.io, notification.toolkit.fluxcd.io]
     resources: ["*"]
     verbs: {{ $all }}
   # Credentials, values and revisions lie in the tenants' namespaces.

@@ -6,6 +6,7 @@ spec:
   selector: {app.kubernetes.io/name: {{ $name }}}
   ports:
     - {name: webhook, port: 443, targetPort: 9443}
+    - {name: receiver, port: 9292}
     - {name: metrics, port: 8080}
     {{- if eq .Values.role "hub" }}
     - {name: sites, port: 7443}

@@ -84,6 +84,7 @@ spec:
             - --programs=/
             - --webhook-listen=0.0.0.0:9443
             - --webhook-service
+            - --receiver-listen=0.0.0.0:9292
             - --health-port=8080
             {{- if $isHub }}
             - --sites-listen=0.0.0.0:7443

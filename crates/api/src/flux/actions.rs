@@ -76,7 +76,7 @@ pub struct Upgrade {
     pub force: bool,
     /// Deletes the objects that an upgrade made if helm itself fails.
     pub cleanup_on_fail: bool,
-    /// What to do with the chart's CRDs; Skip by default.
+    /// What to do with the chart's CRDs; Create by default.
     pub crds: Option<CrdPolicy>,
     /// Whether to apply on the server; by default as the last revision did.
     pub server_side_apply: ServerSideApply,

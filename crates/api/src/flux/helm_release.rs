@@ -53,6 +53,8 @@ pub struct HelmReleaseSpec {
     pub timeout: Option<GoDuration>,
     /// How many revisions Helm keeps; 5 by default, 0 for all.
     pub max_history: Option<u32>,
+    /// Which objects an action waits for.
+    pub wait_strategy: WaitStrategy,
     /// How to install.
     pub install: Install,
     /// How to upgrade.
@@ -132,6 +134,23 @@ pub struct ChartSpec {
     /// Ignores any of valuesFiles that are missing.
     #[serde(default)]
     pub ignore_missing_values_files: bool,
+    /// The signature that a chart in a registry must have.
+    pub verify: Option<super::OciVerification>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct WaitStrategy {
+    /// With poller, the default, every object. With legacy, no custom resource.
+    pub name: WaitStrategyName,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum WaitStrategyName {
+    #[default]
+    Poller,
+    Legacy,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -196,8 +215,10 @@ pub struct HelmReleaseStatus {
     pub last_handled_force_at: Option<String>,
     /// The last value of the resetAt annotation that was acted on.
     pub last_handled_reset_at: Option<String>,
-    /// The digest of the postRenderers and commonMetadata that the newest revision went through.
+    /// The digest of the postRenderers that the newest revision went through.
     pub observed_post_renderers_digest: Option<String>,
+    /// The digest of the commonMetadata that the newest revision was given.
+    pub observed_common_metadata_digest: Option<String>,
     /// The release's objects, listed where Helm's records are not at the site.
     pub inventory: Option<Inventory>,
     /// The cluster that the release is installed on.
@@ -234,6 +255,9 @@ pub struct Snapshot {
     pub chart_version: String,
     /// The version of the application in the chart.
     pub app_version: Option<String>,
+    /// The action that made it, if that was an install or an upgrade for this HelmRelease.
+    #[serde(deserialize_with = "crate::or_default")]
+    pub action: Option<ReleaseAction>,
     /// The digest of the values.
     pub config_digest: String,
     /// The digest of Helm's record.

@@ -96,7 +96,7 @@ pub struct KustomizationSpec {
     pub interval: GoDuration,
     /// How soon to try again after a failure; by default the interval.
     pub retry_interval: Option<GoDuration>,
-    /// How long building, applying and health may each take; the interval less 30s, at least 30s.
+    /// How long building and health may each take, and never under 30s; by default the interval less 30s.
     pub timeout: Option<GoDuration>,
     /// Stops applying.
     #[serde(default)]
@@ -106,7 +106,7 @@ pub struct KustomizationSpec {
 impl KustomizationSpec {
     pub fn timeout(&self) -> Duration {
         let margin = Duration::from_secs(30);
-        self.timeout.map_or(self.interval.0.saturating_sub(margin).max(margin), |given| given.0)
+        self.timeout.map_or(self.interval.0.saturating_sub(margin), |given| given.0).max(margin)
     }
 }
 

@@ -3,16 +3,20 @@
 mod actions;
 mod helm_release;
 mod kustomization;
+mod notification;
 mod patch;
 mod source;
+mod verification;
 
 pub use actions::*;
 pub use helm_release::*;
 pub use kustomization::*;
+pub use notification::*;
 pub use patch::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use source::*;
+pub use verification::*;
 
 use crate::{Conditions, Kind, ObjectRef, kinds};
 
@@ -34,6 +38,7 @@ pub const HEALTHY: &str = "Healthy";
 pub const RELEASED: &str = "Released";
 pub const REMEDIATED: &str = "Remediated";
 pub const TEST_SUCCESS: &str = "TestSuccess";
+pub const SOURCE_VERIFIED: &str = "SourceVerified";
 pub const DRIFTED: &str = "Drifted";
 
 /// The reasons of Flux's conditions.
@@ -44,6 +49,7 @@ pub enum Reason {
     AuthenticationFailed,
     BuildFailed,
     DependencyNotReady,
+    DriftCorrected,
     DriftDetected,
     Failed,
     GitOperationFailed,
@@ -53,8 +59,15 @@ pub enum Reason {
     InstallFailed,
     InstallSucceeded,
     InvalidCELExpression,
+    InvalidCommitSignature,
+    InvalidConfig,
+    InvalidGitObject,
+    InvalidTagSignature,
+    InvalidVerificationMode,
     MissingRollbackTarget,
+    NewArtifact,
     NoDriftDetected,
+    NotificationDispatchFailed,
     OCIArtifactPullFailed,
     PendingRelease,
     Progressing,
@@ -72,12 +85,14 @@ pub enum Reason {
     Succeeded,
     TestFailed,
     TestSucceeded,
+    TokenNotFound,
     UninstallFailed,
     UninstallSucceeded,
     UpgradeFailed,
     UpgradeSucceeded,
     URLInvalid,
     ValuesError,
+    VerificationError,
     // Flux does not have these.
     ClusterUnreachable,
     DependencyCycle,

@@ -5,7 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CommonStatus, LocalRef};
+use super::{CommonStatus, GitVerification, LocalRef, OciVerification};
 use crate::GoDuration;
 
 /// Where to fetch, and how often.
@@ -34,6 +34,8 @@ pub struct GitRepositorySpec {
     pub provider: GitProvider,
     /// Files to leave out, written as a .gitignore is.
     pub ignore: Option<String>,
+    /// The keys of which one must have signed the commit or its tag.
+    pub verify: Option<GitVerification>,
     /// How often to look for a new commit.
     pub interval: GoDuration,
     /// How long a fetch may take; 60s by default.
@@ -155,6 +157,8 @@ pub struct OciRepositorySpec {
     pub insecure: bool,
     /// Files to leave out, written as a .gitignore is.
     pub ignore: Option<String>,
+    /// The signature that the manifest must have.
+    pub verify: Option<OciVerification>,
     /// How often to look for a new digest.
     pub interval: GoDuration,
     /// How long a fetch may take; 60s by default.

@@ -49,7 +49,8 @@ impl AppContext<'_> {
                 }
             }
             if !shared.is_empty() {
-                record.disown(site, &shared).await?;
+                record.remove_objects(&shared)?;
+                record.store(site).await?;
             }
         }
         Ok(())

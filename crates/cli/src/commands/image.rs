@@ -73,7 +73,7 @@ fn docker_login(image: &ImageName) -> Option<std::sync::Arc<Object>> {
         .map(PathBuf::from)
         .or_else(|| Some(std::env::home_dir()?.join(".docker")))?;
     let config = std::fs::read_to_string(folder.join("config.json")).ok()?;
-    farside_cluster::registry_login(&config, image.repository.split('/').next()?)?;
+    farside_cluster::registry_login(&config, image.repository)?;
     let data = Some([(".dockerconfigjson".into(), ByteString(config.into()))].into());
     let metadata = ObjectRef::new(kinds::SECRET, "", "config.json").metadata();
     Object::from_value(json!(Secret { metadata, data, ..Default::default() })).ok().map(Into::into)

@@ -1,14 +1,17 @@
 //! Server-side apply and pruning, under the labels, annotations and field manager that Flux uses.
 
+use std::cmp::Reverse;
+use std::time::Instant;
+
 use farside_api::flux::{KUSTOMIZATION_NAME, KUSTOMIZATION_NAMESPACE, KustomizationSpec, Reason};
 use farside_api::{Kind, Object, ObjectRef, kinds};
 use farside_cluster::{Cluster, ClusterError};
 use farside_manifest::merge_values;
 use futures::future::try_join_all;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use serde_json::{Value, json};
 
 use crate::error::{ReconcileError, ReconcileResult, retryable, target_error};
+use crate::managed_fields::take_over;
 use crate::wait::HealthTarget;
 
 /// The same as Flux's, so that either can take over from the other.
@@ -18,21 +21,28 @@ const BATCH_SIZE: usize = 4;
 const CREATED_BY: &str = "farside.dev/created-by";
 
 fn is_cluster_definition(kind: &Kind) -> bool {
-    kind.is(&kinds::NAMESPACE) || kind.is(&kinds::CRD)
+    kind.is(&kinds::NAMESPACE)
+        || kind.is(&kinds::CRD)
+        || kind.name == "ClusterRole"
+        || kind.name.ends_with("Class") && !kind.is_custom()
 }
 
-/// Namespaces and CRDs; then the rest, with what pods and bindings need ahead of them, and with
+/// Namespaces, CRDs, ClusterRoles and classes; then the rest, with what pods and bindings need ahead of them, and with
 /// webhooks last, as their servers cannot answer yet.
 pub(super) fn stages(manifests: Vec<Value>) -> [Vec<Value>; 2] {
     let is_first =
         |manifest: &Value| is_cluster_definition(&ObjectRef::from_manifest(manifest).kind);
     let (first, mut rest): (Vec<_>, Vec<_>) = manifests.into_iter().partition(is_first);
-    rest.sort_by_key(apply_order);
+    rest.sort_by_key(order_of);
     [first, rest]
 }
 
-fn apply_order(manifest: &Value) -> u8 {
-    match manifest["kind"].as_str().unwrap_or_default() {
+fn order_of(manifest: &Value) -> u8 {
+    apply_order(manifest["kind"].as_str().unwrap_or_default())
+}
+
+fn apply_order(kind: &str) -> u8 {
+    match kind {
         "ServiceAccount" | "Role" | "ClusterRole" | "ResourceQuota" | "LimitRange" => 0,
         kind if kind.ends_with("Class") => 0,
         "RoleBinding" | "ClusterRoleBinding" | "ConfigMap" | "Secret" | "Service" => 1,
@@ -61,6 +71,14 @@ fn apply_error(name: &ObjectRef, error: ClusterError) -> ReconcileError {
             retryable(Reason::ReconciliationFailed, message)
         }
         _ => target_error(Reason::ReconciliationFailed, &step, error),
+    }
+}
+
+/// Others may pass once more is applied, such as that of a pod whose ServiceAccount is not there yet.
+fn is_final_refusal(error: &ClusterError) -> bool {
+    match error {
+        ClusterError::Refused { code: 403, message } => !message.contains("not found"),
+        _ => matches!(error, ClusterError::Refused { code: 400 | 422 | 500, .. }),
     }
 }
 
@@ -96,7 +114,8 @@ impl<'a> Applier<'a> {
 
     async fn replace(&self, name: &ObjectRef, manifest: &Value) -> Result<Object, ClusterError> {
         self.cluster.delete(name).await?;
-        while self.cluster.get(name).await?.is_some() {
+        let deadline = Instant::now() + self.spec.timeout();
+        while self.cluster.get(name).await?.is_some() && Instant::now() < deadline {
             tokio::time::sleep(std::time::Duration::from_millis(250)).await;
         }
         self.cluster.apply(MANAGER, manifest).await
@@ -135,12 +154,12 @@ impl<'a> Applier<'a> {
         Ok(manifests)
     }
 
-    /// Finds an invalid object before any is changed. Other refusals may pass once more is applied.
+    /// Finds an invalid or a forbidden object before any is changed.
     pub async fn dry_run(&self, manifests: &[Value]) -> ReconcileResult<()> {
         let dry_run = async |manifest: &Value| {
             let name = ObjectRef::from_manifest(manifest);
             if let Err(error) = self.cluster.apply_dry_run(MANAGER, manifest).await
-                && matches!(error, ClusterError::Refused { code: 400 | 422 | 500, .. })
+                && is_final_refusal(&error)
                 && !self.should_replace(manifest, &error)
                 && !self.should_skip(&name, manifest).await.unwrap_or(false)
             {
@@ -157,7 +176,7 @@ impl<'a> Applier<'a> {
     /// Gives the objects that were not skipped.
     pub async fn apply(&self, manifests: &[Value]) -> ReconcileResult<Vec<HealthTarget>> {
         let mut applied = Vec::new();
-        let groups = manifests.chunk_by(|a, b| apply_order(a) == apply_order(b));
+        let groups = manifests.chunk_by(|a, b| order_of(a) == order_of(b));
         for batch in groups.flat_map(|group| group.chunks(BATCH_SIZE)) {
             let results = try_join_all(batch.iter().map(|manifest| self.apply_one(manifest)));
             applied.extend(results.await?.into_iter().flatten());
@@ -199,30 +218,48 @@ impl<'a> Applier<'a> {
                 }
                 applied => applied?,
             };
-            if !has_directive(&json!(live.metadata), "ssa", "merge")
-                && let Some(managers) = live.metadata.managed_fields.and_then(claim_kubectl_fields)
-            {
-                let patch = json!({"metadata": {"resourceVersion": live.metadata.resource_version, "managedFields": managers}});
-                match self.cluster.merge_patch(&name, &patch).await {
+            if !has_directive(&json!(live.metadata), "ssa", "merge") {
+                // What someone added with kubectl is drift too. Once it is ours, an apply removes it.
+                let is_kubectl =
+                    |name: &str| name.starts_with("kubectl") || name == "before-first-apply";
+                match take_over(self.cluster, &live, MANAGER, is_kubectl).await {
                     // It changed meanwhile; the next reconcile will see to it.
                     Err(error) if error.is_conflict() => {}
-                    claimed => drop((claimed?, self.cluster.apply(MANAGER, manifest).await?)),
+                    Ok(false) => {}
+                    taken => drop((taken?, self.cluster.apply(MANAGER, manifest).await?)),
                 }
             }
-            Ok(Some(HealthTarget::from_manifest(manifest)))
+            Ok(Some(HealthTarget::applied(manifest, live)))
         };
         apply.await.map_err(|error| apply_error(&name, error))
+    }
+
+    /// The version in the inventory may no longer be served.
+    async fn get_in_any_version(&self, name: &ObjectRef) -> Result<Option<Object>, ClusterError> {
+        match self.cluster.get(name).await? {
+            None if !name.kind.group().is_empty()
+                && let Some(kind) = self.cluster.served_version(&name.kind).await? =>
+            {
+                self.cluster.get(&ObjectRef { kind, ..name.clone() }).await
+            }
+            found => Ok(found),
+        }
     }
 
     /// Deletes those of `objects` that still carry our labels and do not ask to be kept. Gives the
     /// namespaces that stay because someone else created them.
     pub async fn prune(&self, mut objects: Vec<ObjectRef>) -> ReconcileResult<Vec<ObjectRef>> {
-        objects.sort_by_key(|name| is_cluster_definition(&name.kind));
+        objects.sort_by_key(|name| {
+            (is_cluster_definition(&name.kind), Reverse(apply_order(&name.kind.name)))
+        });
         let mut foreign = Vec::new();
         for name in objects {
             let step = format!("cannot delete {name}");
             let failed = |error| target_error(Reason::PruneFailed, &step, error);
-            let Some(live) = self.cluster.get(&name).await.map_err(failed)? else { continue };
+            let Some(live) = self.get_in_any_version(&name).await.map_err(failed)? else {
+                continue;
+            };
+            let name = live.object_ref();
             let is_ours = live.label(KUSTOMIZATION_NAME) == Some(&self.owner.name)
                 && live.label(KUSTOMIZATION_NAMESPACE) == Some(&self.owner.namespace);
             let keeps = [("prune", "disabled"), ("reconcile", "disabled"), ("ssa", "ignore")];
@@ -239,19 +276,4 @@ impl<'a> Applier<'a> {
         }
         Ok(foreign)
     }
-}
-
-/// What someone added with kubectl is drift too. Once it is ours, the next apply removes it.
-fn claim_kubectl_fields(managers: Vec<ManagedFieldsEntry>) -> Option<Vec<ManagedFieldsEntry>> {
-    let (theirs, mut kept): (Vec<_>, Vec<_>) = managers.into_iter().partition(|entry| {
-        entry.manager.as_ref().is_some_and(|name| name.starts_with("kubectl"))
-            && entry.subresource.is_none()
-    });
-    let ours = kept.iter_mut().find(|entry| {
-        entry.manager.as_deref() == Some(MANAGER) && entry.operation.as_deref() == Some("Apply")
-    })?;
-    for entry in &theirs {
-        merge_values(&mut ours.fields_v1.get_or_insert_default().0, json!(entry.fields_v1));
-    }
-    (!theirs.is_empty()).then_some(kept)
 }

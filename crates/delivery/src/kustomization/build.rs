@@ -1,13 +1,15 @@
 //! Runs kustomize on the files that `confine` lets through.
 
 use farside_api::flux::{KustomizationSpec, Reason, all_patches, non_empty};
-use farside_api::{Error, ObjectRef, Result};
+use farside_api::{Error, ObjectRef, Result, transient};
+use farside_fetch::Fetcher;
 use farside_fetch::local::{disk_error, run_blocking, temp_dir};
 use farside_manifest::{Tree, clean_path, objects_in, to_yaml};
 use serde_json::{Value, json};
 
 use super::apply::has_directive;
-use super::confine::confine;
+use super::confine::{Confined, confine};
+use super::remote_bases::RemoteBases;
 use super::sops::Decryptor;
 use super::substitute::Variables;
 use crate::error::{ReconcileError, ReconcileResult, retryable};
@@ -38,13 +40,24 @@ pub async fn kustomize_build(
 ) -> Result<Vec<Value>> {
     let spec = json!({"path": path, "interval": "5m", "prune": true, "sourceRef": {"kind": "", "name": ""}});
     let spec = serde_json::from_value(spec).map_err(Error::permanent)?;
-    let tools = tools.for_tenant(tenant);
-    let built = build_tree(&tools, tree, "the repository", &spec, &BuildInputs::default()).await;
+    build_kustomization(&tools.for_tenant(tenant), tree, &spec).await
+}
+
+/// The same, with the patches and the other changes that a Kustomization makes.
+pub async fn build_kustomization(
+    tools: &Tools,
+    tree: Tree,
+    spec: &KustomizationSpec,
+) -> Result<Vec<Value>> {
+    let built =
+        build_tree(tools, None, tree, "the repository", spec, &BuildInputs::default()).await;
     built.map_err(Error::transient)
 }
 
+/// With no `fetcher`, remote bases are refused.
 pub(super) async fn build_tree(
     tools: &Tools,
+    fetcher: Option<&Fetcher>,
     tree: Tree,
     origin: &str,
     spec: &KustomizationSpec,
@@ -59,13 +72,14 @@ pub(super) async fn build_tree(
     let run = async {
         let folder = temp_dir(&tools.scratch)?;
         let root = folder.path().join(ROOT);
-        let start = path.clone();
-        let additions = additions(spec, &tree, &path);
+        let confine = confine_with_bases(tools, fetcher, tree, &path, spec);
+        let late = |_| transient!("its remote bases did not arrive in time; raise spec.timeout");
+        let (tree, mut confined) =
+            tokio::time::timeout(spec.timeout(), confine).await.map_err(late)??;
         let decryptor = inputs.decryptor.clone();
         let restrictor = run_blocking(move || {
-            let mut confined = confine(&tree, &start, &additions)?;
-            for input in &confined.inputs {
-                let plain = decryptor.decrypt_file(input, tree.get(input).unwrap_or_default());
+            for (input, key) in &confined.inputs {
+                let plain = decryptor.decrypt_file(key, tree.get(input).unwrap_or_default());
                 if let Some(plain) = plain.map_err(|error| error.context(input))? {
                     confined.files.insert(input, plain).map_err(Error::permanent)?;
                 }
@@ -86,10 +100,35 @@ pub(super) async fn build_tree(
     run.await.map_err(|cause| retryable(Reason::BuildFailed, cause))
 }
 
+/// A remote base may name others, so the source is walked until it lacks none.
+async fn confine_with_bases(
+    tools: &Tools,
+    fetcher: Option<&Fetcher>,
+    mut tree: Tree,
+    path: &str,
+    spec: &KustomizationSpec,
+) -> Result<(Tree, Confined)> {
+    let mut bases = RemoteBases::default();
+    loop {
+        let additions = additions(spec, &tree, path);
+        let path = path.to_owned();
+        let confined;
+        (confined, tree, bases) =
+            run_blocking(move || Ok((confine(&tree, &bases, &path, &additions)?, tree, bases)))
+                .await?;
+        if confined.missing.is_empty() {
+            return Ok((tree, confined));
+        }
+        bases.fetch(confined.missing, &mut tree, fetcher, &tools.scratch).await?;
+    }
+}
+
 /// What the spec adds to the kustomization at its path.
 fn additions(spec: &KustomizationSpec, source: &Tree, path: &str) -> Value {
-    let is_missing =
-        |folder: &str| clean_path(path, folder).is_some_and(|folder| !source.is_folder(&folder));
+    let is_missing = |folder: &str| {
+        !farside_fetch::RemoteBase::is_remote(folder)
+            && clean_path(path, folder).is_some_and(|folder| !source.is_folder(&folder))
+    };
     let is_used = |folder: &&String| !(spec.ignore_missing_components && is_missing(folder));
     let components: Vec<_> = spec.components.iter().filter(is_used).collect();
     let patches = all_patches(&spec.patches, &spec.patches_strategic_merge, &spec.patches_json6902);

@@ -5,13 +5,16 @@
 //! field that is not known to be harmless is refused, and kustomize reads the very
 //! kustomizations that were checked, written out again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use farside_api::{Error, Result, permanent};
+use farside_fetch::RemoteBase;
 use farside_manifest::{
     Tree, clean_path, objects_in, parse_document, parse_rendered, to_flow_yaml,
 };
 use serde_json::{Value, json};
+
+use super::remote_bases::{RemoteBases, copy_name, repository_of};
 
 const KUSTOMIZATION_FILES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 const MAX_DEPTH: usize = 64;
@@ -62,14 +65,27 @@ pub(super) struct Confined {
     /// `None` if there is nothing to build.
     pub restrictor: Option<Restrictor>,
     /// The files that kustomize reads for their content, which must be decrypted before it runs.
-    pub inputs: BTreeSet<String>,
+    /// Each has the name that decides its format: its key in a Secret, or else its own.
+    pub inputs: BTreeMap<String, String>,
+    /// The remote bases that must be fetched first, each by its place in the source.
+    pub missing: BTreeMap<String, RemoteBase>,
 }
 
 /// `additions` go into the kustomization of `folder`: a list is added to, and anything else is set.
-pub(super) fn confine(source: &Tree, folder: &str, additions: &Value) -> Result<Confined> {
-    let mut walk = Walk { source, confined: Confined::default(), visited: [folder.into()].into() };
+pub(super) fn confine(
+    source: &Tree,
+    remote_bases: &RemoteBases,
+    folder: &str,
+    additions: &Value,
+) -> Result<Confined> {
+    let mut walk = Walk {
+        source,
+        remote_bases,
+        confined: Confined::default(),
+        visited: [folder.into()].into(),
+    };
     let (path, mut kustomization) = match kustomization_in(source, folder) {
-        Some(path) => (path.clone(), walk.parse(&path)?),
+        Some(path) => (path.clone(), as_flux_reads(walk.parse(&path)?)),
         None => {
             let resources = default_resources(source, folder);
             if resources.is_empty() && additions["components"].is_null() {
@@ -98,6 +114,33 @@ pub(super) fn confine(source: &Tree, folder: &str, additions: &Value) -> Result<
         }
     }
     Ok(confined)
+}
+
+/// Flux decodes the top kustomization leniently, and writes it out again for kustomize.
+fn as_flux_reads(mut kustomization: Value) -> Value {
+    let lists = [
+        HARMLESS_FIELDS,
+        PATH_LIST_FIELDS,
+        PLUGIN_FIELDS,
+        ENTRY_FIELDS,
+        &["patchesStrategicMerge"],
+    ];
+    let is_known = |field: &str| {
+        field.starts_with("helm")
+            || lists.concat().iter().any(|known| known.eq_ignore_ascii_case(field))
+    };
+    if let Some(fields) = kustomization.as_object_mut() {
+        fields.retain(|field, _| is_known(field));
+        // kustomize refuses a file with nothing in it, which here means to prune everything.
+        fields.entry("generatorOptions").or_insert(json!({}));
+    }
+    let images = kustomization.get_mut("images").and_then(Value::as_array_mut);
+    for tag in images.into_iter().flatten().filter_map(|image| image.get_mut("newTag")) {
+        if tag.is_number() {
+            *tag = tag.to_string().into();
+        }
+    }
+    kustomization
 }
 
 /// A second entry for one image would not match it once the first has renamed it.
@@ -160,6 +203,7 @@ fn default_resources(source: &Tree, folder: &str) -> BTreeSet<String> {
 
 struct Walk<'a> {
     source: &'a Tree,
+    remote_bases: &'a RemoteBases,
     confined: Confined,
     visited: BTreeSet<String>,
 }
@@ -189,11 +233,64 @@ impl Walk<'_> {
         Some(kustomization).filter(Value::is_object).ok_or(no_map)
     }
 
+    /// With plugins, kustomize loads no file from above a kustomization's folder. So the settings
+    /// of a plugin that lie there go into the kustomization itself.
+    fn with_inline_plugins(&self, path: &str, kustomization: &Value) -> Value {
+        let (folder, _) = path.rsplit_once('/').unwrap_or_default();
+        let mut kustomization = kustomization.clone();
+        for field in PLUGIN_FIELDS {
+            let entries = kustomization.get_mut(field).and_then(Value::as_array_mut);
+            for entry in entries.into_iter().flatten() {
+                if let Some(target) =
+                    entry.as_str().filter(|target| clean_path("", target).is_none())
+                    && let Some(content) =
+                        clean_path(folder, target).and_then(|path| self.source.get(&path))
+                    && let Ok(documents) = parse_rendered(content)
+                    && let text = Vec::from_iter(documents.iter().map(to_flow_yaml)).join("---\n")
+                    && is_inline(&text)
+                {
+                    *entry = text.into();
+                }
+            }
+        }
+        kustomization
+    }
+
+    /// Names the copy of each remote base in its place, and leaves out those that have none yet.
+    fn with_local_bases(&mut self, path: &str, kustomization: &Value) -> Result<Value> {
+        let (folder, _) = path.rsplit_once('/').unwrap_or_default();
+        let mut kustomization = kustomization.clone();
+        for field in PATH_LIST_FIELDS {
+            let Some(Value::Array(entries)) = kustomization.get_mut(field) else { continue };
+            for entry in entries {
+                let Some(target) = entry.as_str().filter(|target| RemoteBase::is_remote(target))
+                else {
+                    continue;
+                };
+                let name = copy_name(target);
+                let place = join(folder, &name);
+                *entry = match self.remote_bases.folder_at(&place) {
+                    Some(inner) => format!("{name}/{inner}").trim_end_matches('/').into(),
+                    None => {
+                        let base = RemoteBase::parse(target)
+                            .map_err(|error| error.context(format_args!("{path}: {field}")))?;
+                        self.confined.missing.insert(place, base);
+                        Value::Null
+                    }
+                };
+            }
+        }
+        Ok(kustomization)
+    }
+
     fn visit(&mut self, path: &str, kustomization: &Value, depth: usize) -> Result<()> {
-        self.confined.files.insert(path, to_flow_yaml(kustomization)).map_err(Error::permanent)?;
+        let kustomization = &self.with_local_bases(path, kustomization)?;
+        let written = to_flow_yaml(&self.with_inline_plugins(path, kustomization));
+        self.confined.files.insert(path, written).map_err(Error::permanent)?;
         for (field, value) in kustomization.as_object().into_iter().flatten() {
             let field = field.as_str();
             let mut named = Vec::new();
+            let mut keys = BTreeMap::new();
             if PATH_LIST_FIELDS.contains(&field) {
                 named.extend(texts(value));
             } else if PLUGIN_FIELDS.contains(&field) || field == "patchesStrategicMerge" {
@@ -207,7 +304,10 @@ impl Walk<'_> {
                     // Go matches keys whatever their case, in any alphabet.
                     let key = key.to_uppercase().to_lowercase();
                     let file = |text| match str::split_once(text, '=') {
-                        Some((_, file)) if key == "files" => file,
+                        Some((name, file)) if key == "files" => {
+                            keys.insert(file, name);
+                            file
+                        }
                         _ => text,
                     };
                     named.extend(texts(value).filter(|_| FILE_KEYS.contains(&&*key)).map(file));
@@ -218,27 +318,34 @@ impl Walk<'_> {
                 ));
             }
             for target in named {
-                self.follow(path, field, target, depth)?;
+                self.follow(path, field, target, keys.get(target).unwrap_or(&target), depth)?;
             }
         }
         Ok(())
     }
 
-    /// `from` is the kustomization whose `field` names `target`.
-    fn follow(&mut self, from: &str, field: &str, target: &str, depth: usize) -> Result<()> {
+    /// `from` is the kustomization whose `field` names `target`, for the Secret's `key`.
+    fn follow(
+        &mut self,
+        from: &str,
+        field: &str,
+        target: &str,
+        key: &str,
+        depth: usize,
+    ) -> Result<()> {
         let (folder, _) = from.rsplit_once('/').unwrap_or_default();
         let refuse =
             |cause: &str| Err(permanent!("{from}: {field} names {target:?}, which {cause}"));
-        let has_prefix = |prefix| target.to_lowercase().starts_with(prefix);
-        if target.contains("://")
-            || ["http:", "https:", "git@", "github.com"].into_iter().any(has_prefix)
-        {
+        if RemoteBase::is_remote(target) {
             // Its address may hold a token.
             return Err(permanent!(
-                "{from}: {field} names a remote address; copy its files into the source, or give it a source of its own"
+                "{from}: {field} names a remote address, which only resources and components may; copy the file into the source"
             ));
         }
         let Some(path) = clean_path(folder, target) else { return refuse("is outside the source") };
+        if !format!("{path}/").starts_with(repository_of(from)) {
+            return refuse("is outside the remote base's repository");
+        }
         if let Some(content) = self.source.get(&path) {
             if is_kustomization(&path) {
                 return refuse("is a kustomization; name its folder");
@@ -249,7 +356,7 @@ impl Walk<'_> {
                 parse_rendered(content).map_err(|error| permanent!("{path}: {error}"))?;
             }
             if matches!(field, "secretGenerator" | "patches") {
-                self.confined.inputs.insert(path.clone());
+                self.confined.inputs.insert(path.clone(), key.into());
             }
             return self.confined.files.insert(&path, content).map_err(Error::permanent);
         }
@@ -286,7 +393,7 @@ mod tests {
         if let Some(kustomization) = kustomization {
             source.insert("app/kustomization.yaml", kustomization.to_string()).unwrap();
         }
-        confine(&source, "app", &json!({"namespace": "edge"}))
+        confine(&source, &RemoteBases::default(), "app", &json!({"namespace": "edge"}))
     }
 
     #[test]
@@ -329,7 +436,8 @@ mod tests {
         let outside = "outside the source";
         for (kustomization, expected) in [
             (json!({"resources": ["../../x.yaml"]}), outside),
-            (json!({"resources": ["https://example.org/x.yaml"]}), "remote address"),
+            (json!({"resources": ["file:///etc/x.yaml"]}), "must be public"),
+            (json!({"patches": [{"path": "https://example.org/x.yaml"}]}), "remote address"),
             (json!({"resources": ["../rogue"]}), "rogue/kustomization.yaml: crds"),
             (json!({"resources": ["../base/broken.yaml"]}), "base/broken.yaml: malformed YAML"),
             (json!({"Resources": ["/etc/passwd"]}), "not supported"),

@@ -3,6 +3,7 @@
 mod apply;
 mod build;
 mod confine;
+mod remote_bases;
 mod sops;
 mod substitute;
 
@@ -14,14 +15,14 @@ use farside_api::flux::{
     DeletionPolicy, HEALTHY, Inventory, KustomizationSpec, KustomizationStatus, Reason, SourceRef,
     non_empty,
 };
-use farside_api::{GoDuration, Kind, Object, ObjectRef, READY, RECONCILING, kinds, views};
+use farside_api::{Kind, Object, ObjectRef, READY, RECONCILING, kinds, views};
 use farside_cluster::{Cluster, ClusterReader, ObjectReader, data_value};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use self::apply::Applier;
-pub use self::build::kustomize_build;
 use self::build::{BuildInputs, build_tree};
+pub use self::build::{build_kustomization, kustomize_build};
 use self::sops::Decryptor;
 use self::substitute::Variables;
 use crate::controller::FluxReconciler;
@@ -100,7 +101,10 @@ impl FluxReconciler for KustomizationReconciler {
             }
             HealthState::Healthy => {
                 self.wait = None;
-                if spec.wait || !spec.health_checks.is_empty() {
+                let has_objects = !inventory(&ctx.status).is_empty();
+                let has_checks =
+                    if spec.wait { has_objects } else { !spec.health_checks.is_empty() };
+                if has_checks {
                     let message = "every health check passed";
                     ctx.set_condition(HEALTHY, True, Reason::Succeeded, message);
                 } else {
@@ -255,12 +259,10 @@ async fn build_and_apply(
 
     let tree = source.unpack(ctx.engine, |error| retryable(Reason::ArtifactFailed, error)).await?;
     let origin = format!("{} at {revision}", source.object.object_ref());
-    let manifests = build_tree(&ctx.tools(), tree, &origin, spec, inputs).await?;
+    let manifests =
+        build_tree(&ctx.tools(), Some(&ctx.engine.fetcher), tree, &origin, spec, inputs).await?;
     clean_up_old_cluster(ctx, spec, site.cluster()).await?;
-    let timeout = GoDuration(spec.timeout());
-    let applied = tokio::time::timeout(timeout.0, apply_all(ctx, spec, site, manifests, is_new));
-    let late = format!("applying took more than {timeout}; raise spec.timeout");
-    let applied = applied.await.map_err(|_| retryable(Reason::ReconciliationFailed, late))??;
+    let applied = apply_all(ctx, spec, site, manifests, is_new).await?;
     let namespace = non_empty(&spec.target_namespace).unwrap_or(ctx.object.namespace());
     let checks = spec.health_checks.iter().map(|check| check.resolve(namespace));
     // A Job that it has just applied may be gone already.
@@ -268,8 +270,10 @@ async fn build_and_apply(
         let same = applied.iter().find(|applied| applied.name.is(&name));
         same.cloned().unwrap_or(HealthTarget::new(name))
     });
-    let pending = if spec.wait { applied } else { checks.collect() };
-    HealthWait::start(site, pending, ctx.health_rules()?, timeout.0, Reason::HealthCheckFailed)
+    let mut pending = if spec.wait { applied } else { checks.collect() };
+    // One that applies itself, as after `flux bootstrap`, would wait for ever.
+    pending.retain(|target| !target.name.is(&ctx.object.object_ref()));
+    HealthWait::start(site, pending, ctx.health_rules()?, spec.timeout(), Reason::HealthCheckFailed)
         .await
 }
 

@@ -37,6 +37,20 @@ fn is_encrypted(document: &Value) -> bool {
     document["sops"]["mac"].is_string()
 }
 
+fn part<'a>(encrypted: &'a str, name: &str) -> Option<&'a str> {
+    encrypted.split([',', ']']).find_map(|part| part.strip_prefix(name))
+}
+
+fn decrypt_bytes(cipher: &Cipher, encrypted: &str, path: &str) -> Result<Vec<u8>> {
+    let bytes = |name| BASE64_STANDARD.decode(part(encrypted, name)?).ok();
+    let plain = || {
+        let nonce = bytes("iv:")?.as_slice().try_into().ok()?;
+        let message = [bytes("data:")?, bytes("tag:")?].concat();
+        cipher.decrypt(&nonce, Payload { msg: &message, aad: path.as_bytes() }).ok()
+    };
+    plain().ok_or_else(|| permanent!("the value at {path} was altered or moved; encrypt it again"))
+}
+
 impl Decryptor {
     pub async fn load(ctx: &Context<'_>, spec: Option<&Decryption>) -> ReconcileResult<Self> {
         let Some(spec) = spec else { return Ok(Self::default()) };
@@ -83,24 +97,15 @@ impl Decryptor {
 
     /// `path` is the keys that lead to the value, each followed by a colon.
     fn decrypt_value(&self, cipher: &Cipher, encrypted: &str, path: &str) -> Result<Value> {
-        let part =
-            |name: &str| encrypted.split([',', ']']).find_map(|part| part.strip_prefix(name));
-        let bytes = |name| BASE64_STANDARD.decode(part(name)?).ok();
-        let plain = || {
-            let nonce = bytes("iv:")?.as_slice().try_into().ok()?;
-            let message = [bytes("data:")?, bytes("tag:")?].concat();
-            let text =
-                cipher.decrypt(&nonce, Payload { msg: &message, aad: path.as_bytes() }).ok()?;
-            let text = String::from_utf8(text).ok()?;
-            Some(match part("type:")? {
-                "int" | "float" => serde_json::from_str(&text).ok()?,
-                "bool" => text.eq_ignore_ascii_case("true").into(),
-                _ => text.into(),
-            })
+        let text = String::from_utf8(decrypt_bytes(cipher, encrypted, path)?);
+        let text =
+            text.map_err(|_| permanent!("the value at {path} is not text; encrypt it as a file"))?;
+        let value: Value = match part(encrypted, "type:") {
+            Some("int" | "float") => serde_json::from_str(&text)
+                .map_err(|_| permanent!("the value at {path} is not a number"))?,
+            Some("bool") => text.eq_ignore_ascii_case("true").into(),
+            _ => text.into(),
         };
-        let value: Value = plain().ok_or_else(|| {
-            permanent!("the value at {path} was altered or moved, or is not text; encrypt it again")
-        })?;
         self.decrypted.lock().add_secret(&value);
         Ok(value)
     }
@@ -127,12 +132,17 @@ impl Decryptor {
         Ok(())
     }
 
-    fn decrypt_document(&self, document: &mut Value) -> Result<()> {
+    /// Takes the `sops` section out of a document, and gives the key that it holds.
+    fn take_cipher(&self, document: &mut Value) -> Result<Cipher> {
         let sops = document.as_object_mut().and_then(|fields| fields.remove("sops"));
         let sops = sops.unwrap_or_default();
         let recipients = [&sops["age"], &sops["key_groups"][0]["age"]];
         let recipients = recipients.into_iter().filter_map(Value::as_array).flatten();
-        let cipher = self.cipher(recipients.filter_map(|recipient| recipient["enc"].as_str()))?;
+        self.cipher(recipients.filter_map(|recipient| recipient["enc"].as_str()))
+    }
+
+    fn decrypt_document(&self, document: &mut Value) -> Result<()> {
+        let cipher = self.take_cipher(document)?;
         self.decrypt_all(&cipher, document, "")
     }
 
@@ -158,35 +168,36 @@ impl Decryptor {
     }
 
     /// `None` for a file that is not encrypted, or if no decryption is asked for.
-    pub fn decrypt_file(&self, name: &str, content: &[u8]) -> Result<Option<String>> {
+    pub fn decrypt_file(&self, name: &str, content: &[u8]) -> Result<Option<Vec<u8>>> {
         let text = str::from_utf8(content).unwrap_or_default();
         if self.identities.is_none() || !text.contains(ENCRYPTED_PREFIX) {
             return Ok(None);
         }
         if text.lines().any(|line| line.starts_with("sops_mac=") || line.trim() == "[sops]") {
-            return self.decrypt_lines(text).map(Some);
+            return self.decrypt_lines(text).map(|plain| Some(plain.into()));
         }
         let Ok(mut documents) = parse_rendered(content) else { return Ok(None) };
         if !documents.iter().all(is_encrypted) {
             return Ok(None);
         }
+        let is_json = name.ends_with(".json") || name.ends_with(".dockerconfigjson");
+        let is_structured = is_json || name.ends_with(".yaml") || name.ends_with(".yml");
+        // SOPS wraps a file of any other format so.
+        if let [wrapped] = &mut documents[..]
+            && wrapped.as_object().is_some_and(|fields| fields.len() == 2)
+            && let Some(data) =
+                wrapped["data"].as_str().map(String::from).filter(|_| !is_structured)
+        {
+            let plain = decrypt_bytes(&self.take_cipher(wrapped)?, &data, "data:")?;
+            self.decrypted.lock().add_secret(&String::from_utf8_lossy(&plain).into());
+            return Ok(Some(plain));
+        }
         documents.iter_mut().try_for_each(|document| self.decrypt_document(document))?;
-        let is_yaml = name.ends_with(".yaml") || name.ends_with(".yml");
-        Ok(Some(match &documents[..] {
-            [only] if name.ends_with(".json") => format!("{only:#}"),
-            // SOPS wraps a file of any other format so.
-            [Value::Object(only)]
-                if !is_yaml
-                    && only.len() == 1
-                    && let Some(Value::String(data)) = only.get("data") =>
-            {
-                data.clone()
-            }
-            _ => {
-                let texts: Result<Vec<_>, _> = documents.iter().map(to_yaml).collect();
-                texts.map_err(Error::permanent)?.join("---\n")
-            }
-        }))
+        if let ([only], true) = (&documents[..], is_json) {
+            return Ok(Some(format!("{only:#}").into()));
+        }
+        let texts: Result<Vec<_>, _> = documents.iter().map(to_yaml).collect();
+        Ok(Some(texts.map_err(Error::permanent)?.join("---\n").into()))
     }
 
     /// A dotenv or an INI file.

@@ -106,8 +106,8 @@ impl Variables {
             )
         };
         let operators = [
-            ":-", ":=", "^^", ",,", "##", "%%", "//", "/#", "/%", "-", "=", "^", ",", "#", "%",
-            "/", ":",
+            ":-", ":=", ":?", ":+", "+", "?", "^^", ",,", "##", "%%", "//", "/#", "/%", "-", "=",
+            "^", ",", "#", "%", "/", ":",
         ];
         let operator =
             operators.into_iter().find(|operator| take(text, operator)).unwrap_or_default();
@@ -123,7 +123,7 @@ impl Variables {
         let has_second = !splits.is_empty() && take(text, splits);
         let second = has_second.then(|| self.expand_until(text, "}", depth)).transpose()?;
         let value = self.values.get(name).map(String::as_str);
-        if value.is_none() && !operator.ends_with(['-', '=']) && text.starts_with('}') {
+        if value.is_none() && !has_default(operator) && text.starts_with('}') {
             return Err(permanent!(
                 "the variable {name} is not set; set it, give it a default as in ${{{name}:=text}}, or write $${{ to keep it as it is"
             ));
@@ -133,6 +133,11 @@ impl Variables {
         let result = result.filter(|_| take(text, "}")).ok_or_else(invalid)?;
         Ok(if wants_length { result.len().to_string() } else { result })
     }
+}
+
+/// Unlike bash, Flux takes all of these to give a default.
+fn has_default(operator: &str) -> bool {
+    operator.ends_with(['-', '=', '?', '+'])
 }
 
 fn apply(operator: &str, value: &str, first: &str, second: Option<&str>) -> Option<String> {
@@ -145,7 +150,7 @@ fn apply(operator: &str, value: &str, first: &str, second: Option<&str>) -> Opti
         "," => head.to_lowercase() + tail,
         "^^" => value.to_uppercase(),
         ",," => value.to_lowercase(),
-        ":-" | ":=" | "-" | "=" => if value.is_empty() { first } else { value }.into(),
+        _ if has_default(operator) => if value.is_empty() { first } else { value }.into(),
         ":" => {
             let offset: i64 = first.trim().parse().ok()?;
             let length = value.chars().count() as i64;
@@ -207,6 +212,7 @@ mod tests {
             (r"$${host} a\\b", r"${host} a\\b"),
             ("${unset:=a/b} ${host:-x} ${unset=${host:0:3}}", "a/b upf.edge.example upf"),
             ("${#host} ${host: -7}", "16 example"),
+            ("${unset:?a} ${unset:+b} ${host:+c}", "a b upf.edge.example"),
             ("${host^} ${host^^}", "Upf.edge.example UPF.EDGE.EXAMPLE"),
             ("${host#*.} ${host##*.} ${host#x}", "edge.example example upf.edge.example"),
             ("${host%.*} ${host%%.*}", "upf.edge upf"),
@@ -219,7 +225,7 @@ mod tests {
             let error = expand(unset).unwrap_err();
             assert!(error.message().contains("the variable unset is not set"), "{unset}");
         }
-        for invalid in ["${host", "${}", "${a.b}", "${host:?gone}", "${list[@]}"] {
+        for invalid in ["${host", "${}", "${a.b}", "${list[@]}"] {
             assert!(expand(invalid).unwrap_err().message().contains("$${"), "{invalid}");
         }
     }

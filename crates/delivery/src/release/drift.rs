@@ -8,8 +8,7 @@ use farside_manifest::merge_values;
 use regex::Regex;
 use serde_json::{Value, json};
 
-/// Helm's own, so that a dry run treats its fields as Helm would.
-const MANAGER: &str = "helm";
+use super::helm::MANAGER;
 const OPT_OUT: &str = "helm.toolkit.fluxcd.io/driftDetection";
 /// The API server's own bookkeeping.
 const NEVER_DRIFT: [&str; 4] =
@@ -74,10 +73,7 @@ impl<'a> DriftDetector<'a> {
         let rules = self.rules.iter().filter(|(matcher, _)| matcher.matches(manifest));
         let paths = rules.flat_map(|(_, paths)| paths.iter().map(String::as_str));
         let paths: Vec<_> = paths.chain(NEVER_DRIFT).collect();
-        let opts_out = ["labels", "annotations"]
-            .iter()
-            .any(|field| manifest["metadata"][field][OPT_OUT] == "disabled");
-        (!opts_out && !paths.contains(&"")).then_some(paths)
+        (!opts_out(&manifest["metadata"]) && !paths.contains(&"")).then_some(paths)
     }
 
     /// Names what differs, and no values. Unless the mode is `warn`, it has been corrected.
@@ -105,6 +101,9 @@ impl<'a> DriftDetector<'a> {
                 }
                 continue;
             };
+            if opts_out(&json!(live.metadata)) {
+                continue;
+            }
             let changes =
                 changes(&live, &cluster.apply_dry_run(MANAGER, &manifest).await?, &ignored);
             let Some(first) = changes.first() else { continue };
@@ -118,6 +117,10 @@ impl<'a> DriftDetector<'a> {
         }
         Ok(found)
     }
+}
+
+fn opts_out(metadata: &Value) -> bool {
+    ["labels", "annotations"].iter().any(|field| metadata[field][OPT_OUT] == "disabled")
 }
 
 fn changes(live: &Object, desired: &Object, ignored: &[&str]) -> Vec<json_patch::PatchOperation> {

@@ -3,26 +3,29 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::Bytes;
 use farside_api::flux::{
-    CrdPolicy, HelmReleaseSpec, Reason, ReleaseAction, ReleaseAddress, ServerSideApply,
+    HelmReleaseSpec, Reason, ReleaseAction, ReleaseAddress, ServerSideApply, WaitStrategyName,
 };
-use farside_api::{GoDuration, ObjectRef, Result, permanent, transient, views};
+use farside_api::{GoDuration, Result, sha256_hex, transient};
 use farside_cluster::helm_storage::Release;
 use farside_cluster::{Cluster, ClusterError};
 use farside_fetch::local::{disk_error, temp_dir};
 use farside_manifest::{Integers, Redactor, to_flow_yaml};
-use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::chart::PackagedChart;
+use super::chart::{ChartHints, PackagedChart};
 use super::outage::is_outage;
-use super::relay::{ClusterRelay, DatabaseRelay};
+use super::post_render;
+use super::relay::{ClusterRelay, DatabaseRelay, RenderReads, Route};
 use super::settings::{ActionSettings, timeout};
 use super::sql::SqlStorage;
-use super::{namespaces, post_render};
-use crate::error::{ReconcileError, ReconcileResult, retryable, target_error};
+use crate::error::{ReconcileResult, retryable};
+use crate::managed_fields::take_over;
 use crate::tool::{Tool, Tools};
 
+/// The same field manager as Flux's, so that either can take over from the other.
+pub(super) const MANAGER: &str = "helm-controller";
 /// helm's own timeout is for each hook and each wait; ours bounds the whole run.
 const TIMEOUTS_PER_RUN: u32 = 4;
 const MARGIN: Duration = Duration::from_secs(60);
@@ -47,10 +50,11 @@ pub(super) struct ReleaseRequest<'a> {
     pub previous: Option<&'a Release>,
 }
 
-views! {
-    /// The hooks in a release's record.
-    struct RecordHooks { hooks: Vec<Hook> }
-    struct Hook { events: Vec<String> }
+impl ReleaseRequest<'_> {
+    /// Values may hold templates too.
+    pub fn hints(&self) -> ChartHints {
+        self.package.hints.with_text(&self.values.to_string())
+    }
 }
 
 /// One run of helm.
@@ -59,7 +63,7 @@ struct Command {
     tool: Tool,
     verb: &'static str,
     flags: Vec<String>,
-    files: Vec<(&'static str, Vec<u8>)>,
+    files: Vec<(&'static str, Bytes)>,
     post_renderers: Vec<Value>,
     timeout: Duration,
 }
@@ -78,9 +82,9 @@ impl Command {
         self
     }
 
-    fn with_chart(mut self, archive: &[u8], change: &ReleaseRequest) -> Self {
+    fn with_chart(mut self, archive: &Bytes, change: &ReleaseRequest) -> Self {
         self.files = vec![
-            ("chart.tgz", archive.into()),
+            ("chart.tgz", archive.clone()),
             ("values.json", to_flow_yaml(change.values).into()),
         ];
         self = self.with("./chart.tgz").with("--values=values.json");
@@ -95,18 +99,18 @@ impl Command {
             .with_if(force && !server_side, "--force-replace")
     }
 
-    fn with_wait(self, waits: bool, for_jobs: bool) -> Self {
-        self.with_if(waits, "--wait=watcher").with_if(waits && for_jobs, "--wait-for-jobs")
+    fn with_wait(self, spec: &HelmReleaseSpec, waits: bool, for_jobs: bool) -> Self {
+        let flag = match spec.wait_strategy.name {
+            WaitStrategyName::Poller => "--wait=watcher",
+            WaitStrategyName::Legacy => "--wait=legacy",
+        };
+        self.with_if(waits, flag).with_if(waits && for_jobs, "--wait-for-jobs")
     }
 }
 
-fn is_server_side(choice: ServerSideApply, previous: Option<&Release>) -> bool {
+pub(super) fn is_server_side(choice: ServerSideApply, previous: Option<&Release>) -> bool {
     choice == ServerSideApply::Enabled
         || (choice == ServerSideApply::Auto && previous.is_some_and(Release::is_server_side))
-}
-
-pub(super) fn storage_error(error: ClusterError) -> ReconcileError {
-    target_error(Reason::StateError, "cannot use Helm's records", error)
 }
 
 impl Helm<'_> {
@@ -119,90 +123,83 @@ impl Helm<'_> {
         let error = ClusterError::Unreachable { cluster, cause: message.into() };
         Err(retryable(Reason::ClusterUnreachable, error))
     }
-    pub async fn latest(&self) -> ReconcileResult<Option<Release>> {
-        if let Some(database) = self.database {
-            return database.latest(self.address).await;
-        }
-        let ReleaseAddress { name, storage_namespace, .. } = self.address;
-        Release::read(self.cluster, storage_namespace, name).await.map_err(storage_error)
-    }
 
-    pub async fn mark_failed(&self, release: &mut Release, message: &str) -> ReconcileResult<()> {
-        match self.database {
-            Some(database) => database.mark_failed(release, message).await,
-            None => release.mark_failed(self.cluster, message).await.map_err(storage_error),
-        }
-    }
-
-    /// An uninstall goes by the record alone, so the kept namespaces are taken out of that.
-    pub async fn disown_kept_namespaces(&self, release: &mut Release) -> ReconcileResult<()> {
-        let kept = namespaces::kept(self.cluster, release).await.map_err(storage_error)?;
-        match self.database {
-            _ if kept.is_empty() => Ok(()),
-            None => release.disown(self.cluster, &kept).await.map_err(storage_error),
-            Some(database) => {
-                release.remove_objects(&kept).map_err(storage_error)?;
-                database.mark_failed(release, "Being uninstalled").await
-            }
-        }
-    }
-
-    /// helm has no policy for CRDs, so they are applied here. It still says which the chart has,
-    /// as that depends on the subcharts that the values turn on.
-    pub async fn apply_crds(&self, change: &ReleaseRequest<'_>) -> Result<()> {
-        let ActionSettings { crds, timeout, .. } = ActionSettings::new(self.spec, change.action);
-        let archive = change.package.without_templates.as_ref();
-        let Some(archive) = archive.filter(|_| crds != CrdPolicy::Skip) else { return Ok(()) };
-        let run = Command::new(Tool::Helm, "template", timeout).with_chart(archive, change);
-        let run = run.with("--include-crds").with("--dry-run=server");
-        let output =
-            self.run(run.with("--skip-schema-validation").with("--take-ownership")).await?;
-        let manifests = farside_manifest::parse_rendered(&output)
-            .map_err(|error| permanent!("its CRDs: {error}"))?;
-        for manifest in manifests.iter().filter(|manifest| manifest["kind"].is_string()) {
-            let name = ObjectRef::from_manifest(manifest);
-            let apply = async {
-                if crds == CrdPolicy::CreateReplace || self.cluster.get(&name).await?.is_none() {
-                    let mut manifest = manifest.clone();
-                    manifest.as_object_mut().map(|fields| fields.remove("status"));
-                    self.cluster.apply("helm", &manifest).await?;
+    /// Takes over the fields of a revision that the helm command applied, or that was not applied on
+    /// the server, ahead of a server-side apply. Otherwise those that the chart drops would stay.
+    pub async fn take_over_fields(&self, release: &Release) -> Result<(), ClusterError> {
+        for name in release.objects()? {
+            // A conflict means that it has just changed, as a workload's status often does.
+            while let Some(live) = self.cluster.get(&name).await?
+                && let Err(error) =
+                    take_over(self.cluster, &live, MANAGER, |name| name == "helm").await
+            {
+                if !error.is_conflict() {
+                    return Err(error);
                 }
-                self.cluster.await_crd(manifest).await
-            };
-            apply.await.map_err(|error| transient!("cannot apply {name}: {error}"))?;
+            }
         }
         Ok(())
     }
 
-    /// The record that the change would store.
-    pub async fn render(&self, change: &ReleaseRequest<'_>) -> Result<Value> {
+    /// The CRDs of the chart, and of those subcharts that the values turn on.
+    pub async fn render_crds(
+        &self,
+        archive: &Bytes,
+        change: &ReleaseRequest<'_>,
+    ) -> Result<String> {
+        let timeout = ActionSettings::new(self.spec, change.action).timeout;
+        let run = Command::new(Tool::Helm, "template", timeout).with_chart(archive, change);
+        let run = run
+            .with("--include-crds")
+            .with("--dry-run=server")
+            .with("--disable-openapi-validation");
+        let output =
+            self.run(run.with("--skip-schema-validation").with("--take-ownership")).await?;
+        String::from_utf8(output).map_err(|_| transient!("helm's output is not text"))
+    }
+
+    /// The revision that the change would store. helm only reads the cluster for this.
+    pub async fn render(&self, change: &ReleaseRequest<'_>) -> Result<Release> {
         let run = self.change(change, Tool::Helm).with("--dry-run=server").with("--output=json");
-        let output = self.run(run).await?;
-        serde_json::from_slice(&output).map_err(|_| transient!("helm's output is not JSON"))
+        let takes_ownership = ActionSettings::new(self.spec, change.action).takes_ownership;
+        let reads = RenderReads::new(self.cluster.clone(), change, takes_ownership);
+        let render =
+            async { self.run_with(run, Route::Render(reads.clone())).await.map(Bytes::from) };
+        let output = match self.shared_render_key(change) {
+            Some(key) => self.tools.renders.get_or_render(key, &reads, render).await?,
+            None => render.await?,
+        };
+        let record = serde_json::from_slice(&output);
+        let record = record.ok().filter(|record: &Value| record["info"].is_object());
+        let mut release =
+            Release::from_record(record.ok_or(transient!("helm's output is not JSON"))?);
+        release.follow(change.previous, change.action == ReleaseAction::Upgrade);
+        Ok(release)
     }
 
-    /// Renders the change, spares the namespaces that it takes over, and tells whether it has hooks
-    /// that run once it is healthy.
-    pub async fn dry_run(&self, change: &ReleaseRequest<'_>) -> Result<bool> {
-        let release = self.render(change).await?;
-        if change.package.hints.namespaces {
-            let rendered = Release::from_record(release.clone());
-            namespaces::keep_foreign(self.cluster, self.address, &rendered).await?;
-        }
-        let event =
-            if change.action == ReleaseAction::Install { "post-install" } else { "post-upgrade" };
-        let RecordHooks { hooks } = RecordHooks::deserialize(&release).unwrap_or_default();
-        Ok(hooks.iter().flat_map(|hook| &hook.events).any(|found| found == event))
+    /// A digest of all that helm is given, if that could be the same for another site.
+    fn shared_render_key(&self, change: &ReleaseRequest<'_>) -> Option<String> {
+        let is_shareable = self.spec.kube_config.is_some()
+            && self.database.is_none()
+            && !change.hints().is_unrepeatable;
+        is_shareable.then(|| {
+            let Command { verb, flags, post_renderers, .. } = self.change(change, Tool::Helm);
+            let ReleaseAddress { name, namespace, .. } = self.address;
+            let previous = change.previous.map(|last| (last.version(), last.manifest_text()));
+            let chart = (&change.package.digest, change.values, previous);
+            let input =
+                json!([self.tools.tenant, name, namespace, verb, flags, post_renderers, chart]);
+            sha256_hex(input.to_string().as_bytes())
+        })
     }
 
-    /// helm itself waits for health only where hooks must follow it.
-    pub async fn apply(&self, change: &ReleaseRequest<'_>, has_post_hooks: bool) -> Result<()> {
-        let tool = if change.package.hints.hooks { Tool::HelmWithHooks } else { Tool::Helm };
-        let settings = ActionSettings::new(self.spec, change.action);
-        let waits = has_post_hooks && settings.runs_hooks && settings.waits;
-        self.run(self.change(change, tool).with_wait(waits, settings.waits_for_jobs))
-            .await
-            .map(drop)
+    /// A client-side apply is helm's own three-way merge. helm waits for health only where hooks
+    /// must follow.
+    pub async fn apply_client_side(&self, change: &ReleaseRequest<'_>, waits: bool) -> Result<()> {
+        let has_hooks = change.hints().has_hooks;
+        let run = self.change(change, if has_hooks { Tool::HelmWithHooks } else { Tool::Helm });
+        let for_jobs = ActionSettings::new(self.spec, change.action).waits_for_jobs;
+        self.run(run.with_wait(self.spec, waits, for_jobs)).await.map(drop)
     }
 
     fn change(&self, change: &ReleaseRequest<'_>, tool: Tool) -> Command {
@@ -231,7 +228,7 @@ impl Helm<'_> {
     }
 
     fn history_limit(&self) -> String {
-        format!("--history-max={}", self.spec.max_history.unwrap_or(5))
+        format!("--history-max={}", self.max_history())
     }
 
     pub async fn rollback(&self, revision: i64, previous: Option<&Release>) -> Result<()> {
@@ -241,7 +238,7 @@ impl Helm<'_> {
                 .with(revision)
                 .with(self.history_limit())
                 .with_apply_mode(is_server_side(options.server_side_apply, previous), options.force)
-                .with_wait(!options.disable_wait, !options.disable_wait_for_jobs)
+                .with_wait(self.spec, !options.disable_wait, !options.disable_wait_for_jobs)
                 .with_if(options.disable_hooks, "--no-hooks")
                 .with_if(options.cleanup_on_fail, "--cleanup-on-fail");
         self.run(run).await.map(drop)
@@ -253,7 +250,7 @@ impl Helm<'_> {
             Command::new(Tool::HelmWithHooks, "uninstall", timeout(self.spec, options.timeout))
                 .with("--ignore-not-found")
                 .with(format!("--cascade={:?}", options.deletion_propagation).to_lowercase())
-                .with_wait(!options.disable_wait, false)
+                .with_wait(self.spec, !options.disable_wait, false)
                 .with_if(options.disable_hooks, "--no-hooks")
                 .with_if(options.keep_history, "--keep-history");
         self.run(run).await.map(drop)
@@ -269,14 +266,19 @@ impl Helm<'_> {
         self.run(run).await.map(drop)
     }
 
-    async fn run(&self, mut run: Command) -> Result<Vec<u8>> {
+    async fn run(&self, run: Command) -> Result<Vec<u8>> {
+        self.run_with(run, Route::Forward(self.address.clone())).await
+    }
+
+    async fn run_with(&self, mut run: Command, route: Route) -> Result<Vec<u8>> {
         // The permit comes first, so that a long queue holds no ports and no copies of charts.
         let permit = self.tools.acquire(run.tool).await;
         let folder = temp_dir(&self.tools.scratch)?;
-        let relay = ClusterRelay::start(self.cluster, self.address.clone()).await?;
+        let relay = ClusterRelay::start(self.cluster, route).await?;
         let mut database_relay = None;
         let mut redactor = Redactor::default();
-        let mut settings = Vec::new();
+        // helm would write a file for each API group, which no later run reads.
+        let mut settings = vec![("KUBECACHEDIR", "/dev/null".to_owned())];
         if let Some(database) = self.database {
             let relay = database_relay.insert(DatabaseRelay::start(database.server.clone()).await?);
             settings.extend(database.helm_env(relay.address));
@@ -302,8 +304,6 @@ impl Helm<'_> {
         let limit = run.timeout * TIMEOUTS_PER_RUN + MARGIN;
         let outcome = permit.run(folder.path(), &arguments, &settings, limit).await;
         let renderer_error = post_render::read_error(folder.path());
-        // helm leaves a cache of many files, and the next chart need not wait for those to go.
-        tokio::task::spawn_blocking(move || drop(folder));
         outcome.map_err(|error| {
             renderer_error.unwrap_or(error).map_message(|message| {
                 let message = message.trim_start_matches("INSTALLATION FAILED: ");

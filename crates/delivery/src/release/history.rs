@@ -3,7 +3,7 @@
 //! Helm calls a revision deployed as soon as it is applied, as it does not wait. So the history
 //! is what knows the outcome: an entry stays pending until its revision is healthy or has failed.
 
-use farside_api::flux::{Reason, ReleaseAction, ReleaseState, Snapshot};
+use farside_api::flux::{Reason, ReleaseAction, ReleaseAddress, ReleaseState, Snapshot};
 use farside_api::restored::UNCONFIRMED;
 use farside_cluster::helm_storage::Release;
 
@@ -40,6 +40,12 @@ pub(super) async fn check_not_ahead_of_backup(
     Ok(())
 }
 
+pub(super) fn record_uninstall(ctx: &mut Context<'_>, address: &ReleaseAddress) {
+    let message = format!("uninstalled {}/{}", address.namespace, address.name);
+    ctx.handle.record_event(true, Reason::UninstallSucceeded, &message);
+    ctx.status.history.clear();
+}
+
 fn succeeded(entry: &Snapshot) -> bool {
     matches!(entry.status, ReleaseState::Deployed | ReleaseState::Superseded)
 }
@@ -50,7 +56,9 @@ pub(super) fn last_good_before(history: &[Snapshot], version: i64) -> Option<i64
 }
 
 /// Makes `newest` the first entry. The last one that worked is never dropped.
-pub(super) fn record(history: &mut Vec<Snapshot>, newest: Snapshot) {
+pub(super) fn record(history: &mut Vec<Snapshot>, mut newest: Snapshot) {
+    let same = history.iter().find(|entry| entry.version == newest.version);
+    newest.action = newest.action.or(same.and_then(|entry| entry.action));
     history.retain(|entry| entry.version < newest.version && !entry.status.is_pending());
     if newest.status == ReleaseState::Deployed {
         let older = history.iter_mut().filter(|entry| succeeded(entry));

@@ -1,20 +1,27 @@
 //! HelmRelease: resolves the chart and values, and releases when they change or the interval is up.
 
 mod action_status;
+mod apply;
 mod atomic_release;
 mod chart;
+mod crds;
 mod debounce;
 mod drift;
+mod failed_revision;
 mod helm;
 mod history;
 mod namespaces;
 mod outage;
+mod ownership;
 mod plan;
 mod post_render;
 mod preview;
 mod relay;
+mod renderer_digests;
 mod settings;
+mod shared_renders;
 mod sql;
+mod storage;
 mod values;
 
 use std::time::Duration;
@@ -28,12 +35,15 @@ use farside_cluster::helm_storage::record_name;
 use tokio::time::Instant;
 
 use self::atomic_release::{AtomicRelease, PendingRevision};
+pub(crate) use self::chart::SharedPackages;
 use self::chart::{CachedResolution, ResolvedChart};
 use self::drift::DriftDetector;
 use self::helm::Helm;
 pub use self::post_render::post_render;
 pub use self::preview::preview;
+use self::renderer_digests::RendererDigests;
 use self::settings::retry_interval;
+pub(crate) use self::shared_renders::SharedRenders;
 use self::sql::SqlStorage;
 use self::values::Values;
 use crate::controller::FluxReconciler;
@@ -116,6 +126,7 @@ impl FluxReconciler for HelmReleaseReconciler {
                 uninstall(ctx, &Helm { address: &old, ..helm }).await?;
             }
             is_forced = record_attempt(ctx, attempt, &values);
+            RendererDigests::migrate(&ctx.object, spec, &mut ctx.status);
             ctx.status.storage_namespace = Some(address.storage_namespace.clone());
         }
 
@@ -149,6 +160,7 @@ async fn uninstall(ctx: &mut Context<'_>, helm: &Helm<'_>) -> ReconcileResult<()
             let message = format!("cannot uninstall {name}: {error}");
             return Err(retryable(Reason::UninstallFailed, message));
         }
+        history::record_uninstall(ctx, helm.address);
     }
     ctx.status.history.clear();
     Ok(())

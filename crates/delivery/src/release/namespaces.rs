@@ -7,8 +7,7 @@ use farside_cluster::helm_storage::Release;
 use farside_cluster::{Cluster, ClusterError};
 use serde_json::json;
 
-/// With `keep` on the live object, no upgrade or rollback deletes it.
-const RESOURCE_POLICY: &str = "helm.sh/resource-policy";
+use super::ownership::{RESOURCE_POLICY, is_owned_by};
 
 fn namespaces(release: &Release) -> Result<Vec<(usize, ObjectRef)>, ClusterError> {
     let objects = release.objects()?.into_iter().enumerate();
@@ -21,11 +20,12 @@ pub(super) async fn keep_foreign(
     address: &ReleaseAddress,
     rendered: &Release,
 ) -> Result<(), ClusterError> {
+    if !rendered.manifest_text().contains("Namespace") {
+        return Ok(());
+    }
     for (_, name) in namespaces(rendered)? {
         let Some(live) = cluster.get(&name).await? else { continue };
-        let is_ours = live.annotation("meta.helm.sh/release-name") == Some(&address.name)
-            && live.annotation("meta.helm.sh/release-namespace") == Some(&address.namespace);
-        if !is_ours && live.annotation(RESOURCE_POLICY).is_none() {
+        if !is_owned_by(&live, address) && live.annotation(RESOURCE_POLICY).is_none() {
             let keep = json!({"metadata": {"annotations": {RESOURCE_POLICY: "keep"}}});
             cluster.merge_patch(&name, &keep).await?;
         }

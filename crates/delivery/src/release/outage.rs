@@ -1,7 +1,13 @@
 //! Tells a lost connection to the cluster from a failure of the release, by helm's error. The first
 //! must use up no retry and stop no rollout, though the connection may be back a moment later.
 
-use farside_cluster::SITE_UNREACHABLE_PREFIX;
+use std::fmt::Display;
+
+use farside_api::flux::Reason;
+use farside_api::{Error, transient};
+use farside_cluster::{ClusterError, SITE_UNREACHABLE_PREFIX};
+
+use crate::error::ReconcileError;
 
 /// From helm and client-go. A bare "EOF" or "connection refused" proves nothing: templates and the
 /// site's webhooks fail with those too.
@@ -17,6 +23,24 @@ const OUTAGE_MESSAGES: [&str; 5] = [
 pub(super) fn is_outage(message: &str, server: &str) -> bool {
     let unanswered = format!(" \"{}/", server.trim_end_matches('/'));
     OUTAGE_MESSAGES.iter().any(|known| message.contains(known)) || message.contains(&unanswered)
+}
+
+/// The engine's own failed request, worded so that `is_outage` tells it as it does helm's.
+pub(super) fn request_error(step: impl Display, error: ClusterError) -> Error {
+    match error {
+        ClusterError::Unreachable { cause, .. } => transient!("{SITE_UNREACHABLE_PREFIX}{cause}"),
+        _ => transient!("{step}: {error}"),
+    }
+}
+
+/// The same, for a failure that has a reason.
+pub(super) fn step_error(error: ReconcileError) -> Error {
+    match error {
+        ReconcileError::Failed(Reason::ClusterUnreachable, _) => {
+            transient!("{SITE_UNREACHABLE_PREFIX}{error}")
+        }
+        _ => Error::transient(error),
+    }
 }
 
 #[cfg(test)]

@@ -5,7 +5,6 @@ use std::path::Path;
 use std::process::Stdio;
 
 use farside_api::flux::{HelmReleaseSpec, all_patches};
-use farside_api::sha256_hex;
 use serde_json::{Value, json};
 
 pub(super) const PLUGIN: &str = "farside";
@@ -30,10 +29,6 @@ pub(super) fn steps(spec: &HelmReleaseSpec) -> Vec<Value> {
         farside_cluster::drop_nulls(step);
     }
     steps
-}
-
-pub(super) fn digest(steps: &[Value]) -> String {
-    format!("sha256:{}", sha256_hex(json!(steps).to_string().as_bytes()))
 }
 
 /// Sets the plugin up in the folder that helm runs in, which is also its home.

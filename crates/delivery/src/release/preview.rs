@@ -33,5 +33,5 @@ pub async fn preview(
     let address = &spec.address(&release.object_ref());
     let helm = Helm { tools, cluster, address, spec: &spec, database: None };
     let change = ReleaseRequest { action, package: &package, values, integers, previous };
-    helm.render(&change).await.map(Release::from_record)
+    helm.render(&change).await
 }

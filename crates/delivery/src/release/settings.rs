@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use farside_api::GoDuration;
 use farside_api::flux::{
     CrdPolicy, HelmReleaseSpec, ReleaseAction, ServerSideApply, Strategy, StrategyName,
+    WaitStrategyName,
 };
+use farside_api::{GoDuration, Kind, kinds};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -14,6 +15,7 @@ pub(super) struct ActionSettings {
     pub timeout: Duration,
     pub waits: bool,
     pub waits_for_jobs: bool,
+    waits_for_custom_resources: bool,
     pub runs_hooks: bool,
     pub checks_schema: bool,
     pub checks_open_api: bool,
@@ -30,6 +32,7 @@ macro_rules! settings {
             timeout: timeout($spec, $action.timeout),
             waits: !$action.disable_wait,
             waits_for_jobs: !$action.disable_wait_for_jobs,
+            waits_for_custom_resources: $spec.wait_strategy.name != WaitStrategyName::Legacy,
             runs_hooks: !$action.disable_hooks,
             checks_schema: !$action.disable_schema_validation,
             checks_open_api: !$action.disable_open_api_validation,
@@ -49,7 +52,7 @@ impl ActionSettings {
         let install = &spec.install;
         let upgrade = &spec.upgrade;
         if action == ReleaseAction::Upgrade {
-            return settings!(spec, upgrade, CrdPolicy::Skip, upgrade.server_side_apply);
+            return settings!(spec, upgrade, CrdPolicy::Create, upgrade.server_side_apply);
         }
         let crds = if install.skip_crds { CrdPolicy::Skip } else { CrdPolicy::Create };
         let server_side = if install.server_side_apply == Some(false) {
@@ -58,6 +61,13 @@ impl ActionSettings {
             ServerSideApply::Enabled
         };
         settings!(spec, install, crds, server_side)
+    }
+
+    /// Whether a revision is healthy only once its objects of this kind are.
+    pub fn waits_for(&self, kind: &Kind) -> bool {
+        self.waits
+            && (self.waits_for_custom_resources || !kind.is_custom())
+            && (self.waits_for_jobs || !kind.is(&kinds::JOB))
     }
 }
 

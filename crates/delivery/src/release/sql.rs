@@ -6,7 +6,7 @@ use farside_api::flux::{
     HelmReleaseSpec, HelmReleaseStatus, Reason, ReleaseAddress, ReleaseState, SQL_STORAGE, Snapshot,
 };
 use farside_api::{Object, ObjectRef, kinds};
-use farside_cluster::helm_storage::Release;
+use farside_cluster::helm_storage::{Release, StoredRevision, record_name};
 use farside_cluster::{data_value, innermost_error};
 use tokio_postgres::NoTls;
 use tokio_postgres::config::SslMode;
@@ -159,20 +159,56 @@ impl SqlStorage {
         }
     }
 
-    pub async fn latest(&self, address: &ReleaseAddress) -> ReconcileResult<Option<Release>> {
-        let statement = "SELECT body FROM releases_v1 WHERE owner = 'helm' AND namespace = $1 AND name = $2 ORDER BY version DESC LIMIT 1";
-        let rows = self.query(statement, &[&address.namespace, &address.name]).await?;
+    /// One revision, or else the newest.
+    pub async fn read(
+        &self,
+        address: &ReleaseAddress,
+        version: Option<i64>,
+    ) -> ReconcileResult<Option<Release>> {
+        let statement = "SELECT body FROM releases_v1 WHERE owner = 'helm' AND namespace = $1 AND name = $2 AND version = COALESCE($3::bigint, version) ORDER BY version DESC LIMIT 1";
+        let rows = self.query(statement, &[&address.namespace, &address.name, &version]).await?;
         let Some(row) = rows.last() else { return Ok(None) };
         let release =
             row.try_get::<_, &str>(0).ok().and_then(|body| Release::decode(body.as_bytes()));
-        let undecodable = || self.failed("the newest does not decode; restore or delete it");
+        let undecodable = || self.failed("a record does not decode; restore or delete it");
         release.map(Some).ok_or_else(undecodable)
     }
 
-    pub async fn mark_failed(&self, release: &mut Release, cause: &str) -> ReconcileResult<()> {
-        let body = release.encode_as_failed(cause).map_err(|error| self.failed(error))?;
-        let Snapshot { namespace, name, version, .. } = release.snapshot();
-        let statement = "UPDATE releases_v1 SET body = $1, status = 'failed' WHERE namespace = $2 AND name = $3 AND version = $4::bigint";
-        self.query(statement, &[&body, &namespace, &name, &version]).await.map(drop)
+    pub async fn list(&self, address: &ReleaseAddress) -> ReconcileResult<Vec<StoredRevision>> {
+        let statement = "SELECT version::bigint, status FROM releases_v1 WHERE owner = 'helm' AND namespace = $1 AND name = $2";
+        let rows = self.query(statement, &[&address.namespace, &address.name]).await?;
+        let revision =
+            |row: &tokio_postgres::Row| Ok(StoredRevision::new(row.try_get(0)?, row.try_get(1)?));
+        let revisions: Result<_, tokio_postgres::Error> = rows.iter().map(revision).collect();
+        revisions.map_err(|error| self.failed(error))
+    }
+
+    pub async fn create(&self, release: &Release) -> ReconcileResult<()> {
+        let body = release.encode().map_err(|error| self.failed(error))?;
+        let snapshot = release.snapshot();
+        let key = record_name("", &snapshot).name;
+        let Snapshot { namespace, name, version, status, .. } = snapshot;
+        let status = serde_json::json!(status);
+        let statement = "INSERT INTO releases_v1 (key, type, body, name, namespace, version, status, owner, createdAt) VALUES ($1, 'helm.sh/release.v1', $2, $3, $4, $5::bigint, $6, 'helm', EXTRACT(EPOCH FROM now())) RETURNING key";
+        let created = self
+            .query(statement, &[&key, &body, &name, &namespace, &version, &status.as_str()])
+            .await?;
+        created.first().map(drop).ok_or_else(|| self.failed("it has no table releases_v1"))
+    }
+
+    /// A row has the name and the namespace that its Secret would have.
+    pub async fn delete(&self, record: &ObjectRef) -> ReconcileResult<()> {
+        let statement = "DELETE FROM releases_v1 WHERE key = $1 AND namespace = $2";
+        self.query(statement, &[&record.name, &record.namespace]).await.map(drop)
+    }
+
+    pub async fn store(&self, release: &Release) -> ReconcileResult<()> {
+        let body = release.encode().map_err(|error| self.failed(error))?;
+        let Snapshot { namespace, name, version, status, .. } = release.snapshot();
+        let status = serde_json::json!(status);
+        let statement = "UPDATE releases_v1 SET body = $1, status = $2 WHERE namespace = $3 AND name = $4 AND version = $5::bigint";
+        self.query(statement, &[&body, &status.as_str(), &namespace, &name, &version])
+            .await
+            .map(drop)
     }
 }

@@ -6,7 +6,7 @@ use farside_api::flux::{GitProvider, GitRepositorySpec, Reason, SourceStatus};
 use farside_api::{Kind, kinds};
 use farside_fetch::{GitClient, GitSelector, git_url};
 
-use super::{Context, read_secrets, reconcile_artifact};
+use super::{Context, own_secrets, reconcile_artifact, verification};
 use crate::controller::FluxReconciler;
 use crate::error::{ReconcileResult, fetch_error, invalid_spec, stalled};
 
@@ -30,13 +30,20 @@ impl FluxReconciler for GitRepositoryReconciler {
             return Err(stalled(Reason::UnsupportedField, message));
         }
         let url = git_url(&spec.url, spec.provider).map_err(failed)?;
-        let secrets = read_secrets(ctx, ctx.object.namespace(), &spec.secret_ref, &None).await?;
+        let secrets = own_secrets(ctx, &spec.secret_ref, &None).await?;
         let crate::Engine { fetcher, tools, .. } = ctx.engine;
         let client = GitClient::new(fetcher, &url, spec.provider, &secrets, &tools.scratch);
-        let client = client.map_err(failed)?;
-        let fetch = async |stored| {
-            client.fetch(&selector, spec.ignore.clone(), stored).await.map_err(failed)
+        let mut client = client.map_err(failed)?;
+        let outcome = async {
+            let (verifier, keys) = verification::git_verifier(ctx, spec.verify.as_ref()).await?;
+            client.verifier = verifier;
+            let fetch = async |stored| {
+                client.fetch(&selector, spec.ignore.clone(), stored).await.map_err(failed)
+            };
+            reconcile_artifact(ctx, url.as_str(), &secrets, keys, spec.timeout, fetch).await
         };
-        reconcile_artifact(ctx, url.as_str(), &secrets, spec.timeout, fetch).await
+        let outcome = outcome.await;
+        verification::report(ctx, spec.verify.is_some(), &outcome);
+        outcome
     }
 }

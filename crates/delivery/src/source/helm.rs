@@ -7,7 +7,7 @@ use farside_api::{Kind, kinds, sha256_hex};
 use farside_fetch::local::run_blocking;
 use farside_fetch::{ChartRepository, Fetched, HttpClient, http_url, index};
 
-use super::{Context, read_secrets, reconcile_artifact};
+use super::{Context, own_secrets, reconcile_artifact};
 use crate::controller::FluxReconciler;
 use crate::error::{Outcome, ReconcileResult, fetch_error, retryable};
 
@@ -26,8 +26,7 @@ impl FluxReconciler for HelmRepositoryReconciler {
     async fn reconcile(&mut self, ctx: &mut Context<'_>, spec: &Self::Spec) -> ReconcileResult {
         let failed = fetch_error(Reason::Failed);
         let fetcher = &ctx.engine.fetcher;
-        let namespace = ctx.object.namespace();
-        let secrets = read_secrets(ctx, namespace, &spec.secret_ref, &spec.cert_secret_ref).await?;
+        let secrets = own_secrets(ctx, &spec.secret_ref, &spec.cert_secret_ref).await?;
         if spec.type_ == HelmRepositoryType::Oci {
             ChartRepository::new(fetcher, &secrets, spec, "chart").map_err(failed)?;
             ctx.status.artifact = None;
@@ -44,10 +43,10 @@ impl FluxReconciler for HelmRepositoryReconciler {
                 return Ok(Fetched { revision, content: None });
             }
             let content = run_blocking(move || index::compact(&index)).await.map_err(|error| {
-                retryable(Reason::IndexationFailed, format!("index.yaml at {url}: {error}"))
+                retryable(Reason::IndexationFailed, format!("its index.yaml: {error}"))
             })?;
             Ok(Fetched { revision, content: Some(content) })
         };
-        reconcile_artifact(ctx, url.as_str(), &secrets, spec.timeout, fetch).await
+        reconcile_artifact(ctx, url.as_str(), &secrets, None, spec.timeout, fetch).await
     }
 }

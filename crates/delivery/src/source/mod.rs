@@ -1,17 +1,20 @@
 //! Sources: fetch something, keep it in the store, and publish it as the artifact.
 
 mod git;
+mod handover;
 mod helm;
 mod lost_artifacts;
 mod oci;
+pub(crate) mod verification;
 
 use std::sync::Arc;
 
-use farside_api::flux::{Artifact, LocalRef, Reason, SourceStatus};
+use farside_api::flux::{Artifact, LocalRef, Reason, SOURCE_VERIFIED, SourceStatus};
 use farside_api::{ConditionStatus, GoDuration, Object, ObjectRef, READY, kinds};
 use farside_fetch::local::disk_error;
 use farside_fetch::{DEFAULT_TIMEOUT, Fetched, SourceSecrets};
 pub(crate) use git::GitRepositoryReconciler;
+pub use handover::withdraw_artifacts;
 pub(crate) use helm::HelmRepositoryReconciler;
 use jiff::Timestamp;
 pub(crate) use lost_artifacts::LostArtifacts;
@@ -23,6 +26,7 @@ use crate::error::{Outcome, ReconcileError, ReconcileResult, blocked, retryable}
 use crate::status::FluxStatus;
 
 const ARTIFACT_IN_STORAGE: &str = "ArtifactInStorage";
+const STORE_SCHEME: &str = "store:";
 const FETCH_FAILED: &str = "FetchFailed";
 
 type Context<'a> = context::Context<'a, SourceStatus>;
@@ -47,14 +51,31 @@ pub(crate) async fn read_secrets(
     Ok(secrets)
 }
 
-/// Fetches and stores a source's artifact, if that is due. `fetch` is told the stored revision.
+/// Without its Secrets, a source cannot fetch.
+async fn own_secrets(
+    ctx: &mut Context<'_>,
+    secret_ref: &Option<LocalRef>,
+    cert_secret_ref: &Option<LocalRef>,
+) -> ReconcileResult<SourceSecrets> {
+    let secrets = read_secrets(ctx, ctx.object.namespace(), secret_ref, cert_secret_ref).await;
+    if let Err(ReconcileError::Blocked(reason, error)) = &secrets {
+        ctx.set_condition(FETCH_FAILED, ConditionStatus::True, *reason, error);
+    }
+    secrets
+}
+
+/// Fetches and stores a source's artifact, if that is due. `fetch` is told the stored revision,
+/// unless that must be verified again. `keys` is the version of the Secret that verifies it.
 async fn reconcile_artifact<F: Future<Output = ReconcileResult<Fetched>>>(
     ctx: &mut Context<'_>,
     url: &str,
     secrets: &SourceSecrets,
+    keys: Option<String>,
     timeout: Option<GoDuration>,
     fetch: impl FnOnce(Option<String>) -> F,
 ) -> ReconcileResult {
+    // A query may hold a signature.
+    let url = url.split('?').next().unwrap_or(url);
     let store = &ctx.engine.store;
     let owner = ctx.object.uid().to_owned();
     ctx.engine.lost_artifacts.subscribe(ctx.observer, &ctx.object);
@@ -64,7 +85,11 @@ async fn reconcile_artifact<F: Future<Output = ReconcileResult<Fetched>>>(
     if is_lost && ctx.has_reason(READY, Reason::Succeeded) {
         *ctx.schedule = Schedule::default();
     }
-    if !ctx.start_if_due(secrets.resource_versions()) {
+    let inputs = (secrets.resource_versions(), keys);
+    let is_verified = ctx
+        .condition(SOURCE_VERIFIED)
+        .is_none_or(|verified| verified.is_true() && ctx.has_inputs(&inputs));
+    if !ctx.start_if_due(inputs) {
         return Ok(Outcome::Idle);
     }
     if ctx.condition(READY).is_none() {
@@ -72,7 +97,8 @@ async fn reconcile_artifact<F: Future<Output = ReconcileResult<Fetched>>>(
         ctx.write_status().await?;
     }
     // A changed spec may make another artifact of the same revision.
-    let stored = ctx.status.artifact.as_ref().filter(|_| ctx.is_generation_observed());
+    let stored =
+        ctx.status.artifact.as_ref().filter(|_| ctx.is_generation_observed() && is_verified);
     let stored = stored.filter(|stored| is_stored(stored)).map(|stored| stored.revision.clone());
     let timeout = timeout.unwrap_or(GoDuration(DEFAULT_TIMEOUT));
     let fetched = tokio::time::timeout(timeout.0, fetch(stored)).await.unwrap_or_else(|_| {
@@ -82,6 +108,7 @@ async fn reconcile_artifact<F: Future<Output = ReconcileResult<Fetched>>>(
     });
     if let Err(ReconcileError::Failed(reason, error)) = &fetched
         && !error.is_permanent()
+        && !verification::is_refusal(*reason)
     {
         ctx.set_condition(FETCH_FAILED, ConditionStatus::True, *reason, error);
     }
@@ -90,10 +117,15 @@ async fn reconcile_artifact<F: Future<Output = ReconcileResult<Fetched>>>(
     if let Some(content) = content {
         let blob = store.put(&owner, &content).map_err(disk_error);
         let blob = blob.map_err(|error| retryable(Reason::StorageOperationFailed, error))?;
+        if ctx.has_reason(READY, Reason::Succeeded)
+            && ctx.status.artifact.as_ref().is_some_and(|stored| stored.revision != revision)
+        {
+            ctx.handle.record_event_at(true, Reason::NewArtifact, &message, Some(&revision));
+        }
         ctx.status.artifact = Some(Artifact {
             revision,
             digest: blob.digest,
-            url: format!("store:{}", blob.path),
+            url: format!("{STORE_SCHEME}{}", blob.path),
             path: blob.path,
             size: content.len() as i64,
             // It changes even for a revision that is stored again, which wakes those who wait.

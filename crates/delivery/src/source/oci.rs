@@ -5,13 +5,13 @@ use std::time::Duration;
 use farside_api::flux::{
     LayerOperation, OciRef, OciRepositorySpec, Reason, SourceStatus, non_empty,
 };
-use farside_api::{Error, Kind, Result, kinds, permanent};
+use farside_api::{Digest, Error, Kind, Result, kinds, permanent};
 use farside_fetch::local::run_blocking;
-use farside_fetch::{FetchResult, Fetched, Registry, ignore, registry_url};
+use farside_fetch::{CosignVerifier, FetchResult, Fetched, Registry, ignore, registry_url};
 use farside_manifest::{Tree, VersionRange};
 use regex::Regex;
 
-use super::{Context, read_secrets, reconcile_artifact};
+use super::{Context, own_secrets, reconcile_artifact, verification};
 use crate::controller::FluxReconciler;
 use crate::error::{ReconcileResult, fetch_error, invalid_spec};
 
@@ -65,11 +65,18 @@ impl FluxReconciler for OciRepositoryReconciler {
         let failed = fetch_error(Reason::OCIArtifactPullFailed);
         let selector = OciSelector::new(&spec.reference).map_err(invalid_spec)?;
         let url = registry_url(&spec.url, spec.insecure).map_err(failed)?;
-        let namespace = ctx.object.namespace();
-        let secrets = read_secrets(ctx, namespace, &spec.secret_ref, &spec.cert_secret_ref).await?;
+        let secrets = own_secrets(ctx, &spec.secret_ref, &spec.cert_secret_ref).await?;
         let registry = Registry::new(&ctx.engine.fetcher, url, &secrets).map_err(failed)?;
-        let fetch = async |stored| pull(registry, &selector, spec, stored).await.map_err(failed);
-        reconcile_artifact(ctx, &spec.url, &secrets, spec.timeout, fetch).await
+        let outcome = async {
+            let (verifier, keys) = verification::cosign_verifier(ctx, spec.verify.as_ref()).await?;
+            let fetch = async |stored| {
+                pull(registry, &selector, spec, verifier, stored).await.map_err(failed)
+            };
+            reconcile_artifact(ctx, &spec.url, &secrets, keys, spec.timeout, fetch).await
+        };
+        let outcome = outcome.await;
+        verification::report(ctx, spec.verify.is_some(), &outcome);
+        outcome
     }
 }
 
@@ -77,13 +84,24 @@ async fn pull(
     mut registry: Registry,
     selector: &OciSelector<'_>,
     spec: &OciRepositorySpec,
+    verifier: Option<CosignVerifier>,
     stored: Option<String>,
 ) -> FetchResult<Fetched> {
     let reference = selector.resolve(&mut registry).await?;
+    let revision_of =
+        |digest: String| if reference == digest { digest } else { format!("{reference}@{digest}") };
+    if let Some(revision) = stored.clone()
+        && registry.digest(&reference).await?.map(revision_of) == stored
+    {
+        return Ok(Fetched { revision, content: None });
+    }
     let (manifest, digest) = registry.manifest(&reference).await?;
-    let revision = if reference == digest { digest } else { format!("{reference}@{digest}") };
+    let revision = revision_of(digest);
     if stored.as_ref() == Some(&revision) {
         return Ok(Fetched { revision, content: None });
+    }
+    if let Some(verifier) = verifier {
+        verifier.verify(&mut registry, &Digest::sha256(&manifest)).await?;
     }
     let mut layer = registry.layer(&manifest, non_empty(&spec.layer_selector.media_type)).await?;
     if spec.layer_selector.operation == LayerOperation::Extract {

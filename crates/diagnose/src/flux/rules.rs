@@ -176,7 +176,16 @@ impl Rules<'_> {
                 matches!(reason, Some(Reason::SourceNotReady | Reason::ArtifactFailed));
             causes.insert(if awaits_source { 0 } else { causes.len() }, source);
         }
-        let unobserved = format!("generation {} is not picked up yet", self.object.generation());
+        let generation = self.object.generation();
+        // By default, Flux does not interrupt its wait for the health of an earlier generation.
+        let running = self.object.conditions().get(farside_api::RECONCILING).cloned();
+        let unobserved = match running.filter(|running| running.message.starts_with("Running ")) {
+            Some(running) => format!(
+                "generation {generation} waits until Flux has finished with the one before: {}",
+                running.message
+            ),
+            None => format!("generation {generation} is not picked up yet"),
+        };
         Decision {
             awaits_dependency: reason == Some(Reason::DependencyNotReady),
             ..self.decision(NfState::Deploying, ready.map_or(unobserved, describe), causes)

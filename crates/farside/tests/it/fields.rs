@@ -61,7 +61,9 @@ fn leaves(schema: &Value) -> Vec<(String, Value)> {
 fn fields_of(crds: &[Value]) -> BTreeMap<(String, String), Value> {
     let mut fields = BTreeMap::new();
     for crd in crds.iter().filter(|crd| crd["kind"] == "CustomResourceDefinition") {
-        let spec = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
+        let mut versions = crd["spec"]["versions"].as_array().unwrap().iter();
+        let stored = versions.find(|version| version["storage"] == true).unwrap();
+        let spec = &stored["schema"]["openAPIV3Schema"]["properties"]["spec"];
         let kind = crd["spec"]["names"]["kind"].as_str().unwrap();
         fields
             .extend(leaves(spec).into_iter().map(|(path, value)| ((kind.to_owned(), path), value)));
@@ -113,6 +115,9 @@ async fn the_page_lists_every_field_and_the_engine_refuses_what_it_says() {
                 json!({"sourceRef": source, "prune": false, "decryption": {"provider": "sops"}})
             }
             "HelmRelease" => json!({"chart": {"spec": {"chart": "a", "sourceRef": source}}}),
+            "Receiver" => json!({"type": "generic", "resources": [], "secretRef": {"name": "a"}}),
+            // These have no status.
+            "Alert" | "Provider" => continue,
             _ => json!({"url": "none"}),
         };
         let refused: Vec<_> = theirs

@@ -75,7 +75,7 @@ pub fn fresh_folder(name: &str) -> PathBuf {
 }
 
 /// The sandbox goes down by itself when this process ends.
-fn start(name: &'static str) -> Layout {
+pub fn start(name: &'static str) -> Layout {
     let start = move || {
         tokio::runtime::Runtime::new().unwrap().block_on(async {
             let options = Options {

@@ -18,7 +18,11 @@ fn damaged(error: impl std::fmt::Display) -> Error {
     transient!("it sent a damaged pack: {error}")
 }
 
-pub(super) fn files(mut pack: &[u8], commit: ObjectId, scratch: &Path) -> Result<Tree> {
+/// Reads an object by its id. The pack is indexed here, so an id is truly its object's.
+pub(super) trait ReadObject: FnMut(ObjectId) -> Result<Vec<u8>> {}
+impl<F: FnMut(ObjectId) -> Result<Vec<u8>>> ReadObject for F {}
+
+pub(super) fn open(mut pack: &[u8], scratch: &Path) -> Result<impl ReadObject + use<>> {
     let options = Options {
         thread_limit: Some(1),
         alloc_limit_bytes: Some(MAX_OBJECT_BYTES),
@@ -38,13 +42,15 @@ pub(super) fn files(mut pack: &[u8], commit: ObjectId, scratch: &Path) -> Result
     let bundle = written.map_err(damaged)?.to_bundle();
     let bundle = bundle.ok_or_else(|| transient!("it sent an empty pack"))?.map_err(damaged)?;
     let mut inflate = gix_zlib::Inflate::default();
-    let mut read = |id: ObjectId| {
+    Ok(move |id: ObjectId| {
         let mut buffer = Vec::new();
         let found = bundle.find(&id, &mut buffer, &mut inflate, &mut gix_pack::cache::Never);
         let data = found.map_err(damaged)?.map(|(object, _)| object.data.to_vec());
         data.ok_or_else(|| transient!("it has no object {id}; correct spec.ref"))
-    };
+    })
+}
 
+pub(super) fn files(mut read: impl ReadObject, commit: ObjectId) -> Result<Tree> {
     let root = CommitRefIter::from_bytes(&read(commit)?, Kind::Sha1).tree_id().map_err(damaged)?;
     let mut files = Tree::default();
     let mut folders = vec![(String::from("."), root)];

@@ -3,6 +3,7 @@
 mod checkout;
 mod github;
 mod protocol;
+mod signature;
 mod ssh;
 
 use std::path::Path;
@@ -14,6 +15,7 @@ use gix_hash::ObjectId;
 use url::Url;
 
 use self::protocol::Advertisement;
+pub use self::signature::GitVerifier;
 use crate::http::read_body;
 use crate::local::{run_blocking, temp_dir};
 use crate::{
@@ -26,13 +28,20 @@ pub enum GitSelector<'a> {
     Tag(&'a str),
     Semver(&'a str, VersionRange),
     Name(&'a str),
-    Commit { id: ObjectId, branch: Option<&'a str> },
+    /// A name as `git fetch` takes it: a whole one, or else a tag's or a branch's.
+    ShortName(&'a str),
+    Commit {
+        id: ObjectId,
+        branch: Option<&'a str>,
+    },
 }
 
 /// A commit, and what to ask the server for to get it.
 struct ResolvedRef {
     revision: String,
     commit: ObjectId,
+    /// The name of the tag that selected it, and what that points to.
+    tag: Option<(String, ObjectId)>,
     wants: Vec<ObjectId>,
     needs_history: bool,
 }
@@ -44,6 +53,7 @@ pub struct GitClient<'a> {
     scratch: &'a Path,
     /// `None` for SSH and for a GitHub App, which log in when they fetch.
     http: Option<HttpClient>,
+    pub verifier: Option<GitVerifier>,
 }
 
 enum Transport {
@@ -67,7 +77,7 @@ impl<'a> GitClient<'a> {
     ) -> FetchResult<Self> {
         let is_http = url.scheme() != "ssh" && provider == GitProvider::Generic;
         let http = is_http.then(|| HttpClient::new(fetcher, url.clone(), secrets)).transpose()?;
-        Ok(Self { fetcher, url, secrets, scratch, http })
+        Ok(Self { fetcher, url, secrets, scratch, http, verifier: None })
     }
 
     /// The commit's files as a .tar.gz, less the ignored ones, unless its revision is `stored`.
@@ -77,7 +87,7 @@ impl<'a> GitClient<'a> {
         ignore: Option<String>,
         stored: Option<String>,
     ) -> FetchResult<Fetched> {
-        let Self { fetcher, url, secrets, scratch, http } = self;
+        let Self { fetcher, url, secrets, scratch, http, verifier } = self;
         let mut transport = match http {
             Some(client) => Transport::Http(client),
             None if url.scheme() == "ssh" => {
@@ -99,7 +109,7 @@ impl<'a> GitClient<'a> {
             }
         };
         let advertised = advertised.map_err(at_url)?;
-        let ResolvedRef { revision, commit, wants, needs_history } =
+        let ResolvedRef { revision, commit, tag, wants, needs_history } =
             selector.resolve(&advertised).map_err(at_url)?;
         if stored.as_ref() == Some(&revision) {
             return Ok(Fetched { revision, content: None });
@@ -115,10 +125,13 @@ impl<'a> GitClient<'a> {
         };
         let folder = temp_dir(scratch).map_err(at_url)?;
         let archive = run_blocking(move || {
-            let files = checkout::files(&protocol::read_pack(&response)?, commit, folder.path())?;
-            ignore::pack(files, ignore.as_deref())
+            let mut read = checkout::open(&protocol::read_pack(&response)?, folder.path())?;
+            if let Some(Err(refusal)) = verifier.map(|keys| keys.verify(&mut read, commit, tag)) {
+                return Ok(Err(refusal));
+            }
+            ignore::pack(checkout::files(read, commit)?, ignore.as_deref()).map(Ok)
         });
-        Ok(Fetched { revision, content: Some(archive.await.map_err(at_url)?) })
+        Ok(Fetched { revision, content: Some(archive.await.map_err(at_url)??) })
     }
 }
 
@@ -149,12 +162,18 @@ impl<'a> GitSelector<'a> {
             // An annotated tag is listed a second time, with the commit that it points to.
             let commit = *refs.get(&format!("{path}^{{}}")).unwrap_or(&tip);
             let revision = format!("{name}@sha1:{commit}");
-            Ok(ResolvedRef { revision, commit, wants: vec![tip], needs_history: false })
+            let tag = path.strip_prefix("refs/tags/").map(|name| (name.into(), tip));
+            Ok(ResolvedRef { revision, commit, tag, wants: vec![tip], needs_history: false })
         };
         match self {
             Self::Branch(branch) => find("branch", "refs/heads/", branch),
             Self::Tag(tag) => find("tag", "refs/tags/", tag),
             Self::Name(name) => find("reference", "", name),
+            Self::ShortName(name) => {
+                let mut prefixes = ["", "refs/tags/", "refs/heads/"].into_iter();
+                let found = prefixes.find_map(|prefix| find("", prefix, name).ok());
+                found.ok_or_else(|| transient!("it has no tag or branch {name}; correct ref"))
+            }
             Self::Semver(text, range) => {
                 let tags = refs.keys().filter_map(|path| path.strip_prefix("refs/tags/"));
                 let tag = range.highest_semver(tags.filter(|tag| !tag.ends_with("^{}")), |tag| tag);
@@ -171,7 +190,7 @@ impl<'a> GitSelector<'a> {
                 };
                 let branch = branch.map(|branch| format!("{branch}@")).unwrap_or_default();
                 let revision = format!("{branch}sha1:{id}");
-                Ok(ResolvedRef { revision, commit: id, wants, needs_history })
+                Ok(ResolvedRef { revision, commit: id, tag: None, wants, needs_history })
             }
         }
     }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use farside_api::{Error, Result, permanent, transient};
+use gix_glob::wildmatch;
 use russh::client::{Config, Handle, Handler, Msg};
 use russh::keys::{
     Algorithm, HashAlg, PrivateKey, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate,
@@ -51,6 +52,23 @@ fn command(url: &Url) -> String {
     format!("git-upload-pack '{}'", path.replace('\'', r"'\''"))
 }
 
+/// `known_hosts` with the host's name in place of the patterns that match it, as russh has no patterns.
+fn expand_patterns(known_hosts: &str, host: &str, port: u16) -> String {
+    let name = if port == 22 { host.into() } else { format!("[{host}]:{port}") };
+    let matches = |pattern: &str| {
+        let pattern = pattern.replace('[', r"\[");
+        wildmatch(pattern.as_str().into(), name.as_str().into(), wildmatch::Mode::IGNORE_CASE)
+    };
+    let expand = |line: &str| {
+        let (hosts, key) = line.trim().split_once([' ', '\t'])?;
+        let is_excluded =
+            hosts.split(',').filter_map(|pattern| pattern.strip_prefix('!')).any(matches);
+        let hosts = if hosts.split(',').any(matches) { &name } else { hosts };
+        (!is_excluded).then(|| format!("{hosts} {key}\n"))
+    };
+    known_hosts.lines().filter_map(expand).collect()
+}
+
 async fn read_keys(
     secrets: &SourceSecrets,
     host: &str,
@@ -67,7 +85,7 @@ async fn read_keys(
     let folder = temp_dir(scratch)?;
     let name = secrets.to_string();
     let file = folder.path().join("known_hosts");
-    std::fs::write(&file, hosts.replace('\r', "")).map_err(disk_error)?;
+    std::fs::write(&file, expand_patterns(&hosts, host, port)).map_err(disk_error)?;
     let known =
         russh::keys::known_hosts::known_host_keys_path(host, port, file).unwrap_or_default();
     if known.is_empty() {
@@ -152,6 +170,20 @@ impl Session {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn patterns_in_known_hosts_count_as_in_openssh() {
+        for (hosts, port, expected) in [
+            ("*.example", 22, "git.example K\n"),
+            ("other,g?t.EXAMPLE", 22, "git.example K\n"),
+            ("*.example,!git.*", 22, ""),
+            ("*.example", 2222, "*.example K\n"),
+            ("[*.example]:2222", 2222, "[git.example]:2222 K\n"),
+            ("|1|salt|hash", 22, "|1|salt|hash K\n"),
+        ] {
+            assert_eq!(expand_patterns(&format!("{hosts} K\r\n"), "git.example", port), expected);
+        }
+    }
 
     #[test]
     fn a_path_stays_one_word() {

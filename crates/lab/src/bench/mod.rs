@@ -8,6 +8,7 @@ mod dependencies;
 mod engine;
 mod failover;
 mod fleet;
+mod flux;
 mod inputs;
 mod load_fleet;
 mod placement;
@@ -32,7 +33,7 @@ use serde::Serialize;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The benchmark to run [default: all but soak]
+    /// The benchmark to run [default: all but flux and soak]
     name: Option<Benchmark>,
     /// The package that `apps` plans [default: a made-up one of OpenStack's size]
     #[arg(long, value_name = "TARBALL_OR_FOLDER")]
@@ -40,6 +41,9 @@ pub struct Args {
     /// How many sites the load fleet has [default: 10000, and 1000 for soak]
     #[arg(long, value_parser = clap::value_parser!(u32).range(10..=90_000))]
     sites: Option<u32>,
+    /// How many objects of each kind `flux` delivers [default: 100, and then 1000]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=5000))]
+    objects: Option<u32>,
     /// How long `fleet` idles, or `soak` runs [default: 5m, and 30m]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     duration: Option<Duration>,
@@ -96,6 +100,8 @@ enum Benchmark {
     Inputs,
     /// 100 Kustomizations and 100 HelmReleases against scripts, and a routine pass over 1,000
     Engine,
+    /// HelmReleases and Kustomizations against Flux's own controllers; it needs FARSIDE_PEERS
+    Flux,
     /// How soon kubectl reaches a site again when either of two replicas is killed
     Failover,
     /// A hub under 10,000 simulated nodes: enrolment, idling, a restart and a rollout
@@ -106,7 +112,7 @@ enum Benchmark {
 
 #[derive(Serialize)]
 struct Measurement {
-    name: &'static str,
+    name: String,
     value: f64,
     unit: &'static str,
     target: Option<f64>,
@@ -117,25 +123,25 @@ struct Measurement {
 
 impl Measurement {
     /// A figure that has no target.
-    fn new(name: &'static str, value: f64, unit: &'static str) -> Self {
+    fn new(name: &str, value: f64, unit: &'static str) -> Self {
         // Adding zero makes the sum of nothing print as 0, and not as -0.
         let value = (value * 100.0).round() / 100.0 + 0.0;
-        Self { name, value, unit, target: None, met: true, note: None }
+        Self { name: name.into(), value, unit, target: None, met: true, note: None }
     }
 
     fn with_note(self, note: &'static str) -> Self {
         Self { note: Some(note), ..self }
     }
 
-    fn at_most(name: &'static str, value: f64, unit: &'static str, target: f64) -> Self {
+    fn at_most(name: &str, value: f64, unit: &'static str, target: f64) -> Self {
         Self { target: Some(target), met: value <= target, ..Self::new(name, value, unit) }
     }
 
-    fn millis_at_most(name: &'static str, time: Duration, target_ms: f64) -> Self {
+    fn millis_at_most(name: &str, time: Duration, target_ms: f64) -> Self {
         Self::at_most(name, time.as_secs_f64() * 1000.0, "ms", target_ms)
     }
 
-    fn at_least(name: &'static str, value: f64, unit: &'static str, target: f64) -> Self {
+    fn at_least(name: &str, value: f64, unit: &'static str, target: f64) -> Self {
         Self { met: value >= target, ..Self::at_most(name, value, unit, target) }
     }
 }
@@ -177,6 +183,7 @@ impl Args {
                 vec![with_sandbox(sandbox(0), stop, dependencies::run).await?]
             }
             Benchmark::Engine => with_sandbox(sandbox(0), stop, engine::run).await?,
+            Benchmark::Flux => flux::run(self.objects, stop).await?,
             Benchmark::Failover => {
                 let replicated = SandboxOptions { hubs: 2, ..sandbox(1) };
                 vec![with_sandbox(replicated, stop, failover::run).await?]
@@ -200,12 +207,14 @@ impl Args {
         let is_for =
             |benchmarks: &[Benchmark]| self.name.is_none_or(|name| benchmarks.contains(&name));
         ensure!(self.package.is_none() || is_for(&[Apps]), "--package is for apps");
+        ensure!(self.objects.is_none() || self.name == Some(Flux), "--objects is for flux");
         let is_unsized = self.sites.is_none() && self.duration.is_none();
         ensure!(
             is_unsized || is_for(&[Fleet, Soak]),
             "--sites and --duration are for fleet and soak"
         );
         let Some(dir) = &self.dir else { return Ok(()) };
+        ensure!(self.name != Some(Flux), "flux has a sandbox for each run; leave --dir out");
         let has_no_sandbox = is_for(&[Collector, Console, Inputs, Placement, RolloutPlan]);
         ensure!(!has_no_sandbox, "that benchmark has no sandbox; leave --dir out");
         let is_used = dir.read_dir().is_ok_and(|mut entries| entries.next().is_some());
@@ -219,7 +228,9 @@ pub async fn run(args: Args) -> Result<()> {
     let mut stop = ShutdownSignal::listen()?;
     let mut measured = Vec::new();
     let is_chosen = |benchmark: &&Benchmark| {
-        args.name.map_or(**benchmark != Benchmark::Soak, |name| name == **benchmark)
+        args.name.map_or(!matches!(benchmark, Benchmark::Flux | Benchmark::Soak), |name| {
+            name == **benchmark
+        })
     };
     let mut chosen = Vec::from_iter(Benchmark::value_variants().iter().filter(is_chosen));
     // It asks the most of the machine, and one that is too small should fail early.

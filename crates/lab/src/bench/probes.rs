@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::BufRead;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use farside_sandbox::Layout;
@@ -19,7 +19,11 @@ pub(super) struct Process(pub PathBuf);
 impl Process {
     /// `name` is `farside`, `etcd` or `kube-apiserver`.
     pub fn at_hub(layout: &Layout, name: &str) -> Result<Self> {
-        let pid = std::fs::read_to_string(layout.logs("hub").join(format!("{name}.pid")));
+        Self::supervised(&layout.logs("hub"), name)
+    }
+
+    pub fn supervised(logs: &Path, name: &str) -> Result<Self> {
+        let pid = std::fs::read_to_string(logs.join(format!("{name}.pid")));
         let pid = pid.with_context(|| format!("{name} is not running"))?;
         Ok(Self(PathBuf::from("/proc").join(pid)))
     }
@@ -45,6 +49,24 @@ impl Process {
 
     pub fn processor_seconds(&self) -> Result<f64> {
         Ok((self.statistic(14)? + self.statistic(15)?) / TICKS_A_SECOND)
+    }
+
+    /// With that of the children that have ended.
+    pub fn processor_seconds_with_children(&self) -> Result<f64> {
+        Ok(self.processor_seconds()? + (self.statistic(16)? + self.statistic(17)?) / TICKS_A_SECOND)
+    }
+
+    /// Its own and its children's. Until a child runs its program, it only shares its parent's.
+    pub fn anonymous_mebibytes(&self) -> Result<f64> {
+        let program = |process: &Self| process.0.join("exe").read_link().ok();
+        let threads = self.0.join("task").read_dir()?.flatten();
+        let lists = threads
+            .filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok());
+        let ids = Vec::from_iter(lists).join(" ");
+        let children = ids.split_whitespace().map(|id| Self(Path::new("/proc").join(id)));
+        let children = children.filter(|child| program(child) != program(self));
+        Ok(self.mebibytes("RssAnon")?
+            + children.filter_map(|child| child.mebibytes("RssAnon").ok()).sum::<f64>())
     }
 
     /// It grows with every child that ends, as none runs without touching a page.

@@ -1,46 +1,61 @@
-//! The steps that run helm: install, upgrade, test, rollback and uninstall.
+//! The steps that change a release: install, upgrade, test, rollback and uninstall.
 
 use farside_api::ConditionStatus::{False, True};
-use farside_api::flux::{REMEDIATED, Reason, ReleaseAction, Snapshot, TEST_SUCCESS};
+use farside_api::flux::{
+    REMEDIATED, Reason, ReleaseAction, ReleaseState, ServerSideApply, Snapshot, TEST_SUCCESS,
+};
 use farside_api::{Error, Result};
 use farside_cluster::ObjectReader;
 use farside_cluster::helm_storage::Release;
 use farside_diagnose::{HealthRules, assess_object, is_workload};
 use jiff::Timestamp;
 
-use super::{AtomicRelease, TestResult};
-use crate::error::{ReconcileError, ReconcileResult, retryable};
-use crate::release::action_status::action_status;
-use crate::release::helm::ReleaseRequest;
-use crate::release::history;
+use super::{AtomicRelease, ReleaseOutcome, TestResult};
+use crate::error::{ReconcileError, ReconcileResult, retryable, target_error};
+use crate::release::action_status::{ActionStatus, action_status};
+use crate::release::apply::{HookEvent, RevisionApplier, has_hooks};
+use crate::release::helm::{ReleaseRequest, is_server_side};
+use crate::release::outage::request_error;
+use crate::release::renderer_digests::RendererDigests;
 use crate::release::settings::ActionSettings;
+use crate::release::{history, namespaces};
 
 impl AtomicRelease<'_, '_> {
-    /// Installs or upgrades. False if the object's deletion cut that short.
     pub(super) async fn install_or_upgrade(
         &mut self,
         action: ReleaseAction,
-        previous: Option<&Release>,
-    ) -> ReconcileResult<bool> {
+        mut previous: Option<Release>,
+    ) -> ReconcileResult<ReleaseOutcome> {
         let action_status = action_status(action);
         let values = &self.values.merged;
-        let checks_schema = ActionSettings::new(self.helm.spec, action).checks_schema;
-        let mut package = self.chart.fetch(self.ctx, self.helm.spec, checks_schema).await?;
-        package.hints.scan(&values.to_string());
+        let settings = ActionSettings::new(self.helm.spec, action);
+        // A revision takes memory from here on, so only so many are under way at once.
+        let mut _permit = self.helm.tools.start_revision(false).await;
+        let package = self.chart.fetch(self.ctx, self.helm.spec, settings.checks_schema).await?;
         let integers = &self.values.integers;
+        if let Some(previous) = &mut previous {
+            self.cancel_if_pending(previous).await?;
+        }
+        let previous = previous.as_ref();
         let change = ReleaseRequest { action, package: &package, values, integers, previous };
         self.ctx.status.last_attempted_release_action = Some(action);
 
+        let server_side = is_server_side(settings.server_side, previous);
+        if change.hints().has_hooks {
+            drop(_permit);
+            _permit = self.helm.tools.start_revision(true).await;
+        }
+
         let prepare = async {
             self.helm.apply_crds(&change).await?;
-            // A retry gets a dry run too, so that a chart that does not render costs no more writes.
-            let needs_dry_run = (package.hints.hooks && package.hints.post_hooks)
-                || package.hints.namespaces
-                || self.ctx.status.failures > 0;
-            Ok(needs_dry_run && self.helm.dry_run(&change).await?)
+            let rendered = self.helm.render(&change).await?;
+            let kept = namespaces::keep_foreign(self.helm.cluster, self.helm.address, &rendered);
+            kept.await.map_err(|error| request_error("cannot keep its namespace", error))?;
+            Ok(rendered)
         };
-        let has_post_hooks = prepare.await.map_err(|error| self.failed_before_storing(&error))?;
-        let before = previous.map(|previous| previous.snapshot().version);
+        let rendered = prepare.await.map_err(|error| self.failed_before_storing(&error))?;
+        self.take_over_fields(settings.server_side, previous).await?;
+        let before = previous.map(Release::version);
         let pending = Snapshot {
             name: self.helm.address.name.clone(),
             namespace: self.helm.address.namespace.clone(),
@@ -48,39 +63,92 @@ impl AtomicRelease<'_, '_> {
             status: action_status.pending,
             chart_name: self.chart.name.clone(),
             chart_version: self.chart.version.clone(),
+            action: Some(action),
             config_digest: self.values.digest(),
             ..Snapshot::default()
         };
         let history = self.ctx.status.history.clone();
         history::record(&mut self.ctx.status.history, pending);
-        // Until helm has made the revision, neither the old digest nor the new one is true of it.
-        let renderers = self.renderers_digest();
-        let earlier_renderers = self.ctx.status.observed_post_renderers_digest.clone();
+        // Until the revision is made, neither the old digest nor the new one is true of it.
+        let renderers = RendererDigests::from_spec(&self.ctx.object);
+        let earlier_renderers = RendererDigests::from_status(&self.ctx.status);
         if renderers != earlier_renderers {
-            self.ctx.status.observed_post_renderers_digest = Some(String::new());
+            RendererDigests::unknown().store_in(&mut self.ctx.status);
         }
         self.ctx.remove_condition(REMEDIATED);
         self.ctx.remove_condition(TEST_SUCCESS);
         self.ctx.mark_progressing(&format!("{} {}", action_status.doing, self.chart));
         self.ctx.write_status().await?;
 
-        let outcome = tokio::select! {
-            outcome = self.helm.apply(&change, has_post_hooks) => outcome,
-            () = self.ctx.handle.deleted() => return Ok(false),
+        let rules = self.ctx.health_rules()?;
+        let apply = async {
+            if server_side {
+                let applier = RevisionApplier::new(&self.helm, self.site, &change, rendered);
+                return Ok(ReleaseOutcome::Applied(applier.run(rules).await?.into()));
+            }
+            let has_post_hooks =
+                settings.runs_hooks && has_hooks(&rendered, HookEvent::after(action));
+            let applied = self.helm.apply_client_side(&change, has_post_hooks && settings.waits);
+            applied.await.map(|()| ReleaseOutcome::Stored)
         };
-        self.ctx.status.observed_post_renderers_digest = renderers;
-        let Err(error) = outcome else { return Ok(true) };
-        let is_new = |now: &Release| Some(now.snapshot().version) != before;
+        let outcome = tokio::select! {
+            outcome = apply => outcome,
+            () = self.ctx.handle.deleted() => return Ok(ReleaseOutcome::Cancelled),
+        };
+        renderers.store_in(&mut self.ctx.status);
+        // The new revision was compared with the deployed one, and not with one that failed.
+        if let Some(failed) = previous.filter(|previous| previous.state() == ReleaseState::Failed)
+            && let Some(latest) = self.helm.latest().await?
+            && outcome.is_ok()
+        {
+            self.helm.delete_created_by(failed, &latest).await?;
+        }
+        let error = match outcome {
+            Ok(outcome) => return Ok(outcome),
+            Err(error) => error,
+        };
+        let is_new = |now: &Release| Some(now.version()) != before;
         let Some(created) = self.helm.latest().await?.filter(is_new) else {
             self.ctx.status.history = history;
-            self.ctx.status.observed_post_renderers_digest = earlier_renderers;
+            earlier_renderers.store_in(&mut self.ctx.status);
             return Err(self.failed_before_storing(&error));
         };
         self.check_reachable(&error)?;
-        let at_site = self.workload_failure(&created).await;
+        let at_site = if server_side { None } else { self.workload_failure(&created).await };
         let cause = at_site.map_or(error.to_string(), |cause| format!("{cause}; {error}"));
         self.record_failed_revision(created.snapshot(), None, &cause).await?;
-        Ok(true)
+        Ok(ReleaseOutcome::Stored)
+    }
+
+    /// A revision that is replaced before it became healthy must not count as one that worked.
+    async fn cancel_if_pending(&mut self, latest: &mut Release) -> ReconcileResult<()> {
+        let Snapshot { version, status, .. } = latest.snapshot();
+        let history = &self.ctx.status.history;
+        let is_pending = |entry: &Snapshot| entry.version == version && entry.status.is_pending();
+        if status != ReleaseState::Deployed || !history.first().is_some_and(is_pending) {
+            return Ok(());
+        }
+        let mut good = self.helm.revision(history::last_good_before(history, version)).await?;
+        self.helm.mark_failed(latest, "Replaced before it became healthy", good.as_mut()).await?;
+        history::record(&mut self.ctx.status.history, latest.snapshot());
+        Ok(())
+    }
+
+    async fn take_over_fields(
+        &self,
+        mode: ServerSideApply,
+        latest: Option<&Release>,
+    ) -> ReconcileResult<()> {
+        let Some(release) = latest.filter(|_| is_server_side(mode, latest)) else { return Ok(()) };
+        let version = release.snapshot().version;
+        let is_ours = |entry: &Snapshot| entry.version == version && entry.action.is_some();
+        if release.is_server_side() && self.ctx.status.history.iter().any(is_ours) {
+            return Ok(());
+        }
+        let failed = |error| {
+            target_error(Reason::StateError, "cannot take over the release's fields", error)
+        };
+        self.helm.take_over_fields(release).await.map_err(failed)
     }
 
     /// helm says that a hook or a wait timed out; the pods say why.
@@ -103,7 +171,7 @@ impl AtomicRelease<'_, '_> {
         self.helm.check_reachable(&self.values.secrets.redact(error.message()))
     }
 
-    /// helm stored nothing, so there is nothing to undo, and no retry is used up.
+    /// Nothing was stored, so there is nothing to undo, and no retry is used up.
     fn failed_before_storing(&mut self, cause: &Error) -> ReconcileError {
         if let Err(outage) = self.check_reachable(cause) {
             return outage;
@@ -117,6 +185,8 @@ impl AtomicRelease<'_, '_> {
         if !self.helm.spec.test.enable {
             return Ok(TestResult::Passed);
         }
+        let ActionStatus { succeeded, done, .. } = action_status(self.action());
+        self.ctx.handle.record_event(true, succeeded, &format!("{done} {}", self.chart));
         self.ctx.mark_progressing(&format!("testing {}", self.chart));
         self.ctx.write_status().await?;
         let outcome = tokio::select! {
@@ -132,7 +202,11 @@ impl AtomicRelease<'_, '_> {
         let cause = format!("its tests failed: {}", self.values.secrets.redact(error.message()));
         self.ctx.set_condition(TEST_SUCCESS, False, Reason::TestFailed, &cause);
         let is_ignored = ActionSettings::new(self.helm.spec, self.action()).ignores_tests;
-        Ok(if is_ignored { TestResult::Passed } else { TestResult::Failed(cause) })
+        if !is_ignored {
+            return Ok(TestResult::Failed(cause));
+        }
+        self.ctx.handle.record_event(false, Reason::TestFailed, &cause);
+        Ok(TestResult::Passed)
     }
 
     fn report_remediation(
@@ -157,9 +231,12 @@ impl AtomicRelease<'_, '_> {
         to: i64,
         latest: Option<&Release>,
     ) -> ReconcileResult<()> {
+        self.take_over_fields(self.helm.spec.rollback.server_side_apply, latest).await?;
         let outcome = self.helm.rollback(to, latest).await;
         // Which post-renderers that revision went through is not known.
-        self.ctx.status.observed_post_renderers_digest.iter_mut().for_each(String::clear);
+        if RendererDigests::from_status(&self.ctx.status) != RendererDigests::default() {
+            RendererDigests::unknown().store_in(&mut self.ctx.status);
+        }
         let reasons = [Reason::RollbackSucceeded, Reason::RollbackFailed];
         self.report_remediation(outcome, reasons, &format!("a rollback to revision {to}"))?;
         if let Some(latest) = self.helm.latest().await? {
@@ -175,7 +252,7 @@ impl AtomicRelease<'_, '_> {
         let outcome = self.helm.uninstall().await;
         let reasons = [Reason::UninstallSucceeded, Reason::UninstallFailed];
         self.report_remediation(outcome, reasons, "an uninstall")?;
-        self.ctx.status.history.clear();
+        history::record_uninstall(self.ctx, self.helm.address);
         Ok(())
     }
 }

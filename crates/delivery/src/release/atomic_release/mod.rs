@@ -8,20 +8,23 @@ use farside_api::flux::{
     DRIFTED, DriftMode, Inventory, RELEASED, REMEDIATED, Reason, ReleaseAction, ReleaseState,
     Snapshot, TEST_SUCCESS,
 };
-use farside_api::{Condition, ObjectRef, READY, kinds, with_context};
+use farside_api::{Condition, ObjectRef, READY, with_context};
 use farside_cluster::ClusterReader;
 use farside_cluster::helm_storage::Release;
 use farside_manifest::same_values;
 
 use super::action_status::action_status;
+use super::apply::AppliedRevision;
 use super::chart::ResolvedChart;
 use super::drift::DriftDetector;
-use super::helm::{Helm, storage_error};
+use super::helm::Helm;
 use super::plan::{LatestRevision, ObservedRelease, Step, plan};
+use super::renderer_digests::RendererDigests;
 use super::settings::ActionSettings;
 use super::sql::check_storage;
+use super::storage::storage_error;
 use super::values::Values;
-use super::{Context, history, post_render};
+use super::{Context, history};
 use crate::error::{Outcome, ReconcileResult, retryable};
 use crate::wait::{HealthState, HealthTarget, HealthWait};
 
@@ -44,6 +47,14 @@ pub(super) struct AtomicRelease<'a, 'p> {
     pub is_forced: bool,
 }
 
+enum ReleaseOutcome {
+    Applied(Box<AppliedRevision>),
+    /// helm has applied it, or it has failed. Its record tells which.
+    Stored,
+    /// By the object's deletion.
+    Cancelled,
+}
+
 enum TestResult {
     Passed,
     Failed(String),
@@ -55,6 +66,8 @@ impl AtomicRelease<'_, '_> {
     pub async fn run(mut self, pending: &mut Option<PendingRevision>) -> ReconcileResult {
         // One attempt at a time, so that retries are spaced and two owners of a release cannot spin.
         let mut has_released = pending.is_some();
+        // What the last step applied, which need not be read back.
+        let mut applied = None;
         for _ in 0..MAX_STEPS {
             if let Some(PendingRevision { wait, snapshot }) = pending {
                 match wait.check(self.site).await? {
@@ -84,7 +97,10 @@ impl AtomicRelease<'_, '_> {
                 }
                 *pending = None;
             }
-            let latest = self.helm.latest().await?;
+            let (latest, objects) = match applied.take() {
+                Some(AppliedRevision { release, objects }) => (Some(release), Some(objects)),
+                None => (self.helm.latest().await?, None),
+            };
             check_storage(&self.ctx.status, self.helm.database, latest.as_ref())?;
             let is_desired =
                 self.observe(latest.as_ref()).latest.is_some_and(|latest| latest.is_desired);
@@ -104,15 +120,19 @@ impl AtomicRelease<'_, '_> {
                 (Step::Release(action), latest) => {
                     has_released = true;
                     self.is_forced = false;
-                    if !self.install_or_upgrade(action, latest.as_ref()).await? {
-                        return Ok(Outcome::Idle);
+                    match Box::pin(self.install_or_upgrade(action, latest)).await? {
+                        ReleaseOutcome::Applied(revision) => applied = Some(*revision),
+                        ReleaseOutcome::Stored => {}
+                        ReleaseOutcome::Cancelled => return Ok(Outcome::Idle),
                     }
                 }
                 (Step::AwaitHealth, Some(latest)) => {
-                    *pending = Some(self.start_health_wait(&latest).await?)
+                    *pending = Some(self.start_health_wait(&latest, objects).await?)
                 }
                 (Step::Unlock, Some(mut latest)) => {
-                    self.helm.mark_failed(&mut latest, "Left pending by a helm that died").await?;
+                    self.helm
+                        .mark_failed(&mut latest, "Interrupted while it was pending", None)
+                        .await?;
                 }
                 (Step::Rollback(revision), latest) => {
                     self.roll_back(revision, latest.as_ref()).await?
@@ -150,7 +170,8 @@ impl AtomicRelease<'_, '_> {
             let is_desired = (&chart_name, &chart_version)
                 == (&self.chart.name, &self.chart.version)
                 && same_values(&release.values(), &self.values.merged)
-                && status.observed_post_renderers_digest == self.renderers_digest();
+                && RendererDigests::from_status(status)
+                    == RendererDigests::from_spec(&self.ctx.object);
             let recorded = status.history.first().map(|entry| (entry.version, entry.status));
             let conditions = &status.common.conditions;
             let is_confirmed = recorded == Some((version, ReleaseState::Deployed))
@@ -168,13 +189,6 @@ impl AtomicRelease<'_, '_> {
             is_forced: self.is_forced,
             was_upgrading: self.action() == ReleaseAction::Upgrade,
         }
-    }
-
-    /// Absent for a release that has never had a post-renderer.
-    fn renderers_digest(&self) -> Option<String> {
-        let steps = post_render::steps(self.helm.spec);
-        (!steps.is_empty() || self.ctx.status.observed_post_renderers_digest.is_some())
-            .then(|| post_render::digest(&steps))
     }
 
     async fn check_drift(&mut self, latest: Option<Release>) -> ReconcileResult<()> {
@@ -195,17 +209,32 @@ impl AtomicRelease<'_, '_> {
                 (Unknown, Reason::StateError, self.values.secrets.redact(&error.to_string()))
             }
         };
+        if status == True && self.ctx.condition(DRIFTED).is_none_or(|last| last.message != message)
+        {
+            self.ctx.handle.record_event(false, reason, &message);
+            if mode == DriftMode::Enabled {
+                self.ctx.handle.record_event(true, Reason::DriftCorrected, &message);
+            }
+        }
         self.ctx.set_condition(DRIFTED, status, reason, message);
         Ok(())
     }
 
     /// What Ready says after a failure: the remediation if there was one, else the failure itself.
+    /// As in Flux, an uninstall that succeeded does not take the failure's place.
     fn last_failure(&self) -> Option<Condition> {
         let released = self.ctx.condition(RELEASED).filter(|released| !released.is_true());
-        self.ctx.condition(REMEDIATED).or(released).cloned()
+        let remediated = self.ctx.condition(REMEDIATED);
+        let remediated =
+            remediated.filter(|done| done.reason() != Some(Reason::UninstallSucceeded));
+        remediated.or(released).cloned()
     }
 
     async fn report_in_sync(&mut self, latest: Option<Release>) -> ReconcileResult {
+        // Flux upgrades a release unless it finds its own digest of the values here.
+        if let Some((entry, latest)) = self.ctx.status.history.first_mut().zip(latest.as_ref()) {
+            entry.config_digest = latest.snapshot().config_digest;
+        }
         self.check_drift(latest).await?;
         if let Some(released) = self.ctx.status.common.conditions.get(RELEASED).cloned() {
             self.ctx.copy_condition(RELEASED, True, released.clone());
@@ -251,14 +280,21 @@ impl AtomicRelease<'_, '_> {
         (reason, message)
     }
 
-    async fn start_health_wait(&mut self, release: &Release) -> ReconcileResult<PendingRevision> {
+    async fn start_health_wait(
+        &mut self,
+        release: &Release,
+        applied: Option<Vec<HealthTarget>>,
+    ) -> ReconcileResult<PendingRevision> {
         let settings = ActionSettings::new(self.helm.spec, self.action());
         let snapshot = release.snapshot();
-        let manifests = release.manifests().map_err(storage_error)?;
-        let mut objects: Vec<_> = manifests.iter().map(HealthTarget::from_manifest).collect();
-        objects.retain(|HealthTarget { name, .. }| {
-            settings.waits && (settings.waits_for_jobs || !name.kind.is(&kinds::JOB))
-        });
+        let mut objects = match applied {
+            Some(objects) => objects,
+            None => {
+                let manifests = release.manifests().map_err(storage_error)?;
+                manifests.iter().map(HealthTarget::from_manifest).collect()
+            }
+        };
+        objects.retain(|object| settings.waits_for(&object.name.kind));
         let pending = Snapshot { status: action_status(self.action()).pending, ..snapshot.clone() };
         history::record(&mut self.ctx.status.history, pending);
         let rules = self.ctx.health_rules()?;
@@ -287,12 +323,18 @@ impl AtomicRelease<'_, '_> {
         reason: Option<Reason>,
         cause: &str,
     ) -> ReconcileResult<()> {
+        let cleans_up = reason.is_none() && self.helm.spec.upgrade.cleanup_on_fail;
         let (reason, message) = self.mark_release_failed(reason, cause);
         let still_ours = |latest: &Release| {
             latest.snapshot().version == snapshot.version && latest.state() != ReleaseState::Failed
         };
         if let Some(mut latest) = self.helm.latest().await?.filter(still_ours) {
-            self.helm.mark_failed(&mut latest, &message).await?;
+            let good = history::last_good_before(&self.ctx.status.history, snapshot.version);
+            let mut good = self.helm.revision(good).await?;
+            if let Some(good) = good.as_ref().filter(|_| cleans_up) {
+                self.helm.delete_created_by(&latest, good).await?;
+            }
+            self.helm.mark_failed(&mut latest, &message, good.as_mut()).await?;
         }
         let action = self.action();
         let status = &mut self.ctx.status;

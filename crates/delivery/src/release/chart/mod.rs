@@ -19,9 +19,13 @@ use farside_manifest::{VersionRange, clean_path};
 use tokio::time::Instant;
 
 use self::assemble::{ChartFiles, ChartMetadata, with_dependencies};
-pub(super) use self::package::PackagedChart;
+pub(crate) use self::package::SharedPackages;
+pub(super) use self::package::{ChartHints, PackagedChart};
 use super::Context;
-use crate::error::{ReconcileResult, blocked, fetch_error, invalid_spec, retryable};
+use crate::error::{
+    ReconcileError, ReconcileResult, blocked, fetch_error, invalid_spec, retryable,
+};
+use crate::source::verification::cosign_verifier;
 use crate::source::{ReadySource, read_secrets};
 use crate::unsupported_fields::supported_spec;
 
@@ -148,7 +152,15 @@ impl ResolvedChart {
                 (format!("{} {}", source.artifact.revision, source.artifact.digest), Duration::ZERO)
             }
         };
-        let inputs = format!("{} {content}", ctx.object.generation());
+        let chart = spec.chart.as_ref().map(|chart| &chart.spec);
+        let verify = chart.and_then(|chart| chart.verify.as_ref());
+        if verify.is_some() && !matches!(source, ChartSource::Registry(_)) {
+            return Err(invalid_spec(
+                "spec.chart.spec.verify needs a HelmRepository of `type: oci`; remove it",
+            ));
+        }
+        let (verifier, keys) = cosign_verifier(ctx, verify).await?;
+        let inputs = format!("{} {content} {keys:?}", ctx.object.generation());
         let is_valid = |cached: &CachedResolution| {
             cached.inputs == inputs && (ttl.is_zero() || cached.resolved_at.elapsed() < ttl)
         };
@@ -156,8 +168,12 @@ impl ResolvedChart {
         let cached = match cache {
             Some(cached) => cached,
             None => {
-                let chart = spec.chart.as_ref().map(|chart| &chart.spec);
-                let (metadata, entry) = resolve_version(ctx, chart, &source).await?;
+                let (metadata, mut entry) = resolve_version(ctx, chart, &source).await?;
+                if let (Some(verifier), Some(entry), Some(chart)) = (verifier, &mut entry, chart) {
+                    let mut repository = source.repository(ctx, &chart.chart).await?;
+                    let verified = repository.verify(entry, &verifier).await;
+                    verified.map_err(fetch_error(Reason::SourceNotReady))?;
+                }
                 cache.insert(CachedResolution {
                     inputs,
                     resolved_at: Instant::now(),
@@ -175,10 +191,40 @@ impl ResolvedChart {
         ctx: &Context<'_>,
         spec: &HelmReleaseSpec,
         checks_schema: bool,
-    ) -> ReconcileResult<PackagedChart> {
-        let failed =
-            |error: Error| retryable(Reason::ArtifactFailed, format!("the chart {self}: {error}"));
+    ) -> ReconcileResult<Arc<PackagedChart>> {
         let chart = spec.chart.as_ref().map(|chart| &chart.spec);
+        let (archive, content) = match (&self.entry, &self.source) {
+            (Some(entry), _) => {
+                let path = chart.map_or(&self.name, |chart| &chart.chart);
+                let archive = self.download(ctx, path, entry).await;
+                let archive = archive.map_err(|error| error.wrap(|error| self.failed(error)))?;
+                let digest = sha256_hex(&archive);
+                (archive, digest)
+            }
+            (None, ChartSource::Git(source) | ChartSource::Oci(source)) => {
+                (Vec::new(), source.artifact.digest.clone())
+            }
+            _ => return Err(self.failed(transient!("no version was chosen"))),
+        };
+        let source = self.source.object().uid();
+        let key = serde_json::json!([source, content, self.version, chart, checks_schema]);
+        let package = self.package(ctx, chart, archive, checks_schema);
+        ctx.engine.packages.get_or_make(key.to_string(), package).await
+    }
+
+    fn failed(&self, error: Error) -> ReconcileError {
+        retryable(Reason::ArtifactFailed, format!("the chart {self}: {error}"))
+    }
+
+    /// `archive` is what was downloaded, if the chart is from a repository.
+    async fn package(
+        &self,
+        ctx: &Context<'_>,
+        chart: Option<&ChartSpec>,
+        archive: Vec<u8>,
+        checks_schema: bool,
+    ) -> ReconcileResult<PackagedChart> {
+        let failed = |error| self.failed(error);
         let mut repository = None;
         let mut files = match (&self.source, &self.entry, chart) {
             (ChartSource::Git(source), _, Some(chart)) => {
@@ -189,9 +235,6 @@ impl ResolvedChart {
                 files.map_err(|error| error.wrap(failed))?
             }
             (_, Some(entry), _) => {
-                let path = chart.map_or(&self.name, |chart| &chart.chart);
-                let archive = self.download(ctx, path, entry).await;
-                let archive = archive.map_err(|error| error.wrap(failed))?;
                 let name = self.name.clone();
                 let version = entry.version.clone();
                 let unpack = move || ChartFiles::unpack(&archive)?.check_identity(&name, &version);

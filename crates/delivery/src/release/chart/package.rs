@@ -1,7 +1,12 @@
 //! Making sure that helm may open a chart.
 
-use farside_api::{Error, Result, permanent};
-use farside_manifest::Tree;
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Weak};
+
+use axum::body::Bytes;
+use farside_api::{Error, Result, permanent, sha256_hex};
+use farside_manifest::{Tree, parse_helm_manifests};
+use regex::Regex;
 use serde_json::Value;
 
 pub(super) const MAX_NESTING: usize = 8;
@@ -9,26 +14,47 @@ pub(super) const MAX_NESTING: usize = 8;
 /// A chart that is ready for helm.
 #[derive(Debug)]
 pub(in crate::release) struct PackagedChart {
-    pub archive: Vec<u8>,
-    /// For a chart that has CRDs, a copy that renders nothing else.
-    pub without_templates: Option<Vec<u8>>,
+    pub archive: Bytes,
+    pub digest: String,
+    pub crds: Option<ChartCrds>,
     pub hints: ChartHints,
 }
 
-/// What a text suggests that the chart has. Only rendering tells for sure.
-#[derive(Debug, Default, Clone, Copy)]
-pub(in crate::release) struct ChartHints {
-    pub hooks: bool,
-    pub post_hooks: bool,
-    pub namespaces: bool,
+#[derive(Debug)]
+pub(in crate::release) struct ChartCrds {
+    /// A copy of the chart that renders nothing else.
+    pub archive: Bytes,
+    /// Those of every subchart too, without their schemas. `None` if one does not parse.
+    pub outlines: Option<Vec<Value>>,
 }
 
+/// What a chart's text suggests. A hint that is false is certain.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub(in crate::release) struct ChartHints {
+    /// Of an install or an upgrade.
+    pub has_hooks: bool,
+    pub has_lookups: bool,
+    /// It calls a function that gives random values or the time.
+    pub is_unrepeatable: bool,
+}
+
+/// One of those functions' names, between `{{` and `}}`.
+static UNREPEATABLE_CALL: LazyLock<Option<Regex>> = LazyLock::new(|| {
+    let functions = "rand[A-Za-z]+|uuidv4|gen[A-Z][A-Za-z]+|shuffle|bcrypt|htpasswd|encryptAES|now|ago|date|dateInZone|date_in_zone|htmlDate|htmlDateInZone|durationRound";
+    // In JSON, a line break before the name is `\n`.
+    let before = r"\{\{(?:(?:[^}]|\}[^}])*(?:[\s(|=]|\\[nrt]))?";
+    Regex::new(&format!(r"{before}(?:{functions})[^A-Za-z0-9_]")).ok()
+});
+
 impl ChartHints {
-    pub fn scan(&mut self, text: &str) {
-        self.hooks |= text.contains("helm.sh/hook");
-        self.post_hooks |= text.contains("post-install") || text.contains("post-upgrade");
-        self.namespaces |=
-            text.lines().any(|line| line.contains("kind") && line.contains("Namespace"));
+    pub fn with_text(self, text: &str) -> Self {
+        let events = ["pre-install", "post-install", "pre-upgrade", "post-upgrade"];
+        Self {
+            has_hooks: self.has_hooks || events.iter().any(|event| text.contains(event)),
+            has_lookups: self.has_lookups || text.contains("lookup"),
+            is_unrepeatable: self.is_unrepeatable
+                || UNREPEATABLE_CALL.as_ref().is_none_or(|call| call.is_match(text)),
+        }
     }
 }
 
@@ -37,9 +63,54 @@ impl PackagedChart {
         let mut whole =
             ChartPacker { checks_schema, keeps_templates: true, ..ChartPacker::default() };
         let archive = whole.pack(files, 0)?;
-        let without_templates =
-            whole.has_crds.then(|| ChartPacker::default().pack(files, 0)).transpose()?;
-        Ok(Self { archive, without_templates, hints: whole.hints })
+        let mut crds = None;
+        if !whole.crd_files.is_empty() {
+            let archive = ChartPacker::default().pack(files, 0)?.into();
+            let outlines: Option<Vec<_>> = whole.crd_files.into_iter().collect();
+            crds = Some(ChartCrds { archive, outlines: outlines.map(|files| files.concat()) });
+        }
+        Ok(Self { digest: sha256_hex(&archive), archive: archive.into(), crds, hints: whole.hints })
+    }
+}
+
+fn crd_outlines(file: &[u8]) -> Option<Vec<Value>> {
+    let mut crds = parse_helm_manifests(str::from_utf8(file).ok()?).ok()?;
+    for versions in crds.iter_mut().filter_map(|crd| crd.pointer_mut("/spec/versions")) {
+        for version in versions.as_array_mut()? {
+            version.as_object_mut()?.remove("schema");
+        }
+    }
+    Some(crds)
+}
+
+type PackageSlot = tokio::sync::Mutex<Weak<PackagedChart>>;
+
+/// The charts that releases are using right now, so that each is packaged once.
+#[derive(Default)]
+pub(crate) struct SharedPackages(parking_lot::Mutex<HashMap<String, Arc<PackageSlot>>>);
+
+impl SharedPackages {
+    /// `key` stands for all that the package is made from.
+    pub(super) async fn get_or_make<E>(
+        &self,
+        key: String,
+        make: impl Future<Output = Result<PackagedChart, E>>,
+    ) -> Result<Arc<PackagedChart>, E> {
+        let slot = {
+            let mut slots = self.0.lock();
+            slots.retain(|_, slot| {
+                Arc::strong_count(slot) > 1
+                    || slot.try_lock().is_ok_and(|used| used.strong_count() > 0)
+            });
+            slots.entry(key).or_default().clone()
+        };
+        let mut slot = slot.lock().await;
+        if let Some(package) = slot.upgrade() {
+            return Ok(package);
+        }
+        let package = Arc::new(make.await?);
+        *slot = Arc::downgrade(&package);
+        Ok(package)
     }
 }
 
@@ -47,7 +118,7 @@ impl PackagedChart {
 struct ChartPacker {
     checks_schema: bool,
     keeps_templates: bool,
-    has_crds: bool,
+    crd_files: Vec<Option<Vec<Value>>>,
     hints: ChartHints,
 }
 
@@ -65,7 +136,10 @@ impl ChartPacker {
             if top_folder(path) == "templates" && !self.keeps_templates {
                 continue;
             }
-            self.has_crds |= top_folder(path) == "crds";
+            let is_crd = top_folder(path) == "crds";
+            if is_crd && self.keeps_templates {
+                self.crd_files.push(crd_outlines(content));
+            }
             let at_path = |error: Error| error.context(path);
             let content = if path.ends_with(".tgz") && path.contains("charts") {
                 if depth >= MAX_NESTING {
@@ -82,7 +156,10 @@ impl ChartPacker {
                     check_schema(content)
                         .map_err(|error| permanent!("{path}: {error}; {advice}"))?;
                 }
-                self.hints.scan(&String::from_utf8_lossy(content));
+                // helm renders neither.
+                if !is_crd && !path.ends_with("/README.md") {
+                    self.hints = self.hints.with_text(&String::from_utf8_lossy(content));
+                }
                 // helm can drop a last line of values that has no newline.
                 let is_open = path.ends_with("/values.yaml") && !content.ends_with(b"\n");
                 [content, if is_open { b"\n" } else { b"" }].concat()
@@ -153,7 +230,26 @@ mod tests {
             ("charts/crds/templates/a.yaml", false),
         ] {
             let package = open(&chart(path, ""), true).unwrap();
-            assert_eq!(package.without_templates.is_some(), has_crds, "{path}");
+            assert_eq!(package.crds.is_some(), has_crds, "{path}");
+        }
+    }
+
+    #[test]
+    fn only_a_call_makes_a_render_unrepeatable() {
+        for (text, is_unrepeatable) in [
+            ("a: {{ randAlphaNum 8 }}", true),
+            ("a: {{now}}", true),
+            ("{{- $ca := genCA \"a\" 1 }}", true),
+            ("{{ dict \"{a}\"\n(uuidv4) }}", true),
+            (r#"{"a": "{{ print\nnow }}"}"#, true),
+            ("# {{ .Values.a }} is now a date {{ .Values.date }}", false),
+            ("{{ .Values.random | nowhere }}", false),
+        ] {
+            assert_eq!(
+                ChartHints::default().with_text(text).is_unrepeatable,
+                is_unrepeatable,
+                "{text}"
+            );
         }
     }
 

@@ -18,7 +18,11 @@ use kube::Client;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
+use super::RenderReads;
+use crate::release::helm::MANAGER;
+
 const RECORD_PREFIX: &str = "sh.helm.release.v1.";
+pub(super) const RECORD_SELECTOR: &str = "owner%3Dhelm";
 const APPLY_PATCH: &str = "application/apply-patch+yaml";
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
@@ -29,21 +33,32 @@ pub struct ClusterRelay<'a> {
     _server: JoinSet<std::io::Result<()>>,
 }
 
+/// What becomes of helm's requests.
+pub enum Route {
+    /// They go to the cluster, for this release.
+    Forward(ReleaseAddress),
+    Render(Arc<RenderReads>),
+}
+
 struct RelayState {
     client: Client,
-    address: ReleaseAddress,
+    route: Route,
     prefix: String,
 }
 
 impl<'a> ClusterRelay<'a> {
-    pub async fn start(cluster: &'a Cluster, address: ReleaseAddress) -> Result<Self> {
+    pub async fn start(cluster: &'a Cluster, route: Route) -> Result<Self> {
         let mut token = [0; 16];
         aws_lc_rs::rand::fill(&mut token)
             .map_err(|_| transient!("the system gives no randomness"))?;
         let (listener, local) = super::listen().await?;
         let prefix = format!("/{}", hex::encode(token));
         let url = format!("http://{local}{prefix}");
-        let state = Arc::new(RelayState { client: cluster.untimed_client(), address, prefix });
+        let client = match route {
+            Route::Forward(_) => cluster.untimed_client(),
+            Route::Render(_) => cluster.client().clone(),
+        };
+        let state = Arc::new(RelayState { client, route, prefix });
         let routes =
             axum::Router::new().fallback(forward).layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
         let listener =
@@ -71,9 +86,15 @@ async fn forward(
     mut head: Parts,
     mut body: Bytes,
 ) -> Response {
-    let requested = head.uri.to_string();
-    let path = requested.strip_prefix(&state.prefix);
-    let Some(Ok(uri)) = path.map(|path| storage_path(path, &body, &state.address).parse()) else {
+    let requested = with_our_field_manager(&head.uri.to_string());
+    let Some(path) = requested.strip_prefix(&state.prefix) else {
+        return StatusCode::NOT_FOUND.into_response();
+    };
+    let address = match &state.route {
+        Route::Forward(address) => address,
+        Route::Render(reads) => return reads.answer(&head, path).await.unwrap_or_else(unreachable),
+    };
+    let Ok(uri) = storage_path(path, &body, address).parse() else {
         return StatusCode::NOT_FOUND.into_response();
     };
     head.uri = uri;
@@ -90,13 +111,21 @@ async fn forward(
         let request = Request::from_parts(head, body.into());
         state.client.send(request).await.map_err(|error| Error::Transient(innermost_error(&error)))
     };
-    match send.await {
-        Ok(response) => response.map(Body::new),
-        // helm quotes this, and its prefix marks the failure as an outage.
-        Err(error) => {
-            (StatusCode::BAD_GATEWAY, format!("{SITE_UNREACHABLE_PREFIX}{error}")).into_response()
-        }
-    }
+    send.await.map_or_else(unreachable, |response| response.map(Body::new))
+}
+
+/// helm quotes this, and its prefix marks the failure as an outage.
+fn unreachable(error: Error) -> Response {
+    (StatusCode::BAD_GATEWAY, format!("{SITE_UNREACHABLE_PREFIX}{error}")).into_response()
+}
+
+/// The helm command has no flag for its field manager.
+fn with_our_field_manager(uri: &str) -> String {
+    let Some((path, query)) = uri.split_once('?') else { return uri.into() };
+    let ours = format!("fieldManager={MANAGER}");
+    let renamed =
+        query.split('&').map(|pair| if pair == "fieldManager=helm" { &ours } else { pair });
+    format!("{path}?{}", Vec::from_iter(renamed).join("&"))
 }
 
 /// A request for records names one, selects by Helm's label, or creates one.
@@ -107,7 +136,7 @@ fn storage_path(path: &str, body: &[u8], address: &ReleaseAddress) -> String {
     let is_for_records = |rest: &&str| match rest.strip_prefix('/') {
         Some(name) => name.starts_with(RECORD_PREFIX),
         None => {
-            rest.contains("owner%3Dhelm")
+            rest.contains(RECORD_SELECTOR)
                 || (body_contains(RECORD_PREFIX) && body_contains("helm.sh/release.v1"))
         }
     };

@@ -6,12 +6,14 @@
 
 mod cluster;
 pub(super) mod database;
+mod render;
 
 use std::net::SocketAddr;
 
-pub(super) use cluster::ClusterRelay;
+pub(super) use cluster::{ClusterRelay, Route};
 pub(super) use database::DatabaseRelay;
 use farside_api::{Result, transient};
+pub(super) use render::{Read, RenderReads};
 use tokio::net::TcpListener;
 
 async fn listen() -> Result<(TcpListener, SocketAddr)> {

@@ -2,6 +2,7 @@
 
 mod faults;
 mod fleet;
+mod flux;
 mod sandboxes;
 pub mod servers;
 pub mod upgrades;

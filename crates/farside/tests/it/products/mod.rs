@@ -43,7 +43,7 @@ impl Case {
         self.site.get(&ObjectRef::new(kind, "default", name)).await.unwrap()
     }
 
-    async fn label_clock(&self, node: &str, clock: Option<&str>) {
+    pub async fn label_clock(&self, node: &str, clock: Option<&str>) {
         let labels = json!({format!("{}.example/clock", self.name): clock});
         self.site
             .merge_patch(
@@ -55,7 +55,7 @@ impl Case {
     }
 }
 
-fn version(product: &Value, version: &str) -> Value {
+pub fn version(product: &Value, version: &str) -> Value {
     let name = format!("{}-{version}", product["spec"]["name"].as_str().unwrap());
     merged(product.clone(), json!({"metadata": {"name": name}, "spec": {"version": version}}))
 }

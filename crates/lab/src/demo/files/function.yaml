@@ -31,6 +31,8 @@ spec:
   kubeConfig:
     secretRef: {name: "@site@-kubeconfig"}
   interval: 10m
+  # Flux takes a fix only once the broken version has timed out.
+  timeout: 1m
 ---
 apiVersion: workload.nephio.org/v1alpha2
 kind: NFDeployment

@@ -1,5 +1,6 @@
 //! The engine against other projects' own servers and tools, which `.ci/servers` installs.
 
+mod alertmanager;
 mod closed_networks;
 mod collector;
 mod collectors_on_pods;
@@ -8,6 +9,7 @@ mod nats_input;
 mod postgresql;
 mod products;
 mod s3;
+pub mod signatures;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -25,19 +27,19 @@ fn program(name: &str) -> PathBuf {
     Path::new(&std::env::var_os("FARSIDE_SERVERS").unwrap()).join("bin").join(name)
 }
 
-fn command(folder: &Path, line: &str) -> Command {
+pub fn command(folder: &Path, line: &str) -> Command {
     let mut words = line.split(' ');
     let mut command = Command::new(program(words.next().unwrap()));
     command.args(words).current_dir(folder).env("HOME", folder);
     command
 }
 
-fn run(folder: &Path, line: &str) -> String {
+pub fn run(folder: &Path, line: &str) -> String {
     succeeded(command(folder, line).output().unwrap())
 }
 
 /// It runs until dropped.
-async fn serve(mut command: Command, folder: &Path, port: u16) -> tokio::process::Child {
+pub async fn serve(mut command: Command, folder: &Path, port: u16) -> tokio::process::Child {
     command
         .stdout(Stdio::null())
         .stderr(std::fs::File::create(folder.join(format!("{port}.log"))).unwrap());
@@ -49,17 +51,17 @@ async fn serve(mut command: Command, folder: &Path, port: u16) -> tokio::process
     server
 }
 
-fn folder(case: &Case, files: &[(&str, String)]) -> PathBuf {
+pub fn folder(case: &Case, files: &[(&str, String)]) -> PathBuf {
     std::fs::create_dir_all(case.file("files")).unwrap();
     tree(files).write_to(&case.file("files")).unwrap();
     case.file("files")
 }
 
-fn read(file: impl AsRef<Path>) -> String {
+pub fn read(file: impl AsRef<Path>) -> String {
     std::fs::read_to_string(file).unwrap()
 }
 
-fn secret(name: &str, data: Value) -> Value {
+pub fn secret(name: &str, data: Value) -> Value {
     object(&kinds::SECRET, name, json!({"stringData": data}))
 }
 

@@ -207,6 +207,7 @@ async fn deliver_here(bare: &Bare, database: &Database) -> ObjectRef {
         Clusters::new(bare.cluster.clone(), TrustedNamespaces::Everyone),
         store,
         tools,
+        None,
     ));
 
     bare.put_in_default(database.login(PASSWORD)).await;
