@@ -75,7 +75,7 @@ pub async fn withdraw(case: &Case, names: &[ObjectRef]) {
 }
 
 #[tokio::test]
-async fn a_hub_killed_during_an_install_finishes_it() {
+async fn a_killed_hub_finishes_an_install_an_upgrade_and_an_uninstall() {
     let case = Case::alone("killed").await;
     let files = [
         ("templates/hook.yaml", job("first", Some("pre-install"), gated())),
@@ -86,10 +86,7 @@ async fn a_hub_killed_during_an_install_finishes_it() {
     let hook = until(&case.site, &case.at_site(kinds::JOB, "first"), |found| found.is_some()).await;
     assert_eq!(revisions(&case, "default"), ["pending-install"]);
 
-    let orphans = children(hub_process(&case).as_raw_pid());
-    assert!(!orphans.is_empty(), "helm runs");
     signal_hub(&case, Signal::KILL);
-    eventually("no zombie is left", async || orphans.iter().all(|process| !process.exists())).await;
     until(&case.site, &hook.object_ref(), |found| {
         found.is_some_and(|found| found.uid() != hook.uid())
     })
@@ -98,9 +95,13 @@ async fn a_hub_killed_during_an_install_finishes_it() {
     case.wait_for_ready(&name, "InstallSucceeded", "").await;
     assert_eq!(revisions(&case, "default").last().unwrap(), "deployed");
 
-    // Killed again, with helm done and the engine waiting for health.
+    // Killed again, with the objects applied and the engine waiting for health.
     case.site.delete(&case.at_site(kinds::CONFIG_MAP, "gate")).await.unwrap();
-    case.publish("2.0.0", &[("templates/web.yaml", deployment("web", gated()))]).await;
+    let files = [
+        ("templates/hook.yaml", job("last", Some("pre-delete"), gated())),
+        ("templates/web.yaml", deployment("web", gated())),
+    ];
+    case.publish("2.0.0", &files).await;
     case.wait_for_ready(&name, "Progressing", "waiting for Deployment/killed/web").await;
     let made = revisions(&case, "default").len();
     signal_hub(&case, Signal::KILL);
@@ -109,7 +110,18 @@ async fn a_hub_killed_during_an_install_finishes_it() {
     case.open_gate().await;
     case.wait_for_ready(&name, "UpgradeSucceeded", "app@2.0.0").await;
     assert_eq!(revisions(&case, "default").len(), made);
-    case.delete(&name).await;
+
+    // And a third time, while helm waits for a hook of the uninstall.
+    case.site.delete(&case.at_site(kinds::CONFIG_MAP, "gate")).await.unwrap();
+    case.hub.delete(&name).await.unwrap();
+    until(&case.site, &case.at_site(kinds::JOB, "last"), |found| found.is_some()).await;
+    let orphans = children(hub_process(&case).as_raw_pid());
+    assert!(!orphans.is_empty(), "helm runs");
+    signal_hub(&case, Signal::KILL);
+    eventually("no zombie is left", async || orphans.iter().all(|process| !process.exists())).await;
+    case.open_gate().await;
+    until(&case.hub, &name, |found| found.is_none()).await;
+    assert!(!case.site_has(kinds::DEPLOYMENT, "web").await);
 }
 
 #[tokio::test]

@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 use crate::harness::{Case, pinned, succeeded};
 use crate::manifests::{merged, object};
 
+const ACCEPTS_ANY_VALUE: [&str; 2] = ["persistentClient", "rollback.recreate"];
+
 /// By kind and path, whether the page calls a field supported. `a.{b,c}` stands for two fields.
 fn documented() -> BTreeMap<(String, String), bool> {
     let mut fields = BTreeMap::new();
@@ -122,9 +124,8 @@ async fn the_page_lists_every_field_and_the_engine_refuses_what_it_says() {
         };
         let refused: Vec<_> = theirs
             .iter()
-            .filter(|(field, _)| {
-                field.0 == name && !ours.contains_key(field) && field.1 != "persistentClient"
-            })
+            .filter(|(field, _)| field.0 == name && !ours.contains_key(field))
+            .filter(|((_, path), _)| !ACCEPTS_ANY_VALUE.contains(&path.as_str()))
             .collect();
         spec["interval"] = "1h".into();
         let spec = refused.iter().fold(spec, |spec, (_, value)| merged(spec, (*value).clone()));
