@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::io::{BufRead, Read};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use libyaml_safer::{EventData, Mark, Parser, ScalarStyle};
@@ -54,7 +55,10 @@ fn position(mark: Option<Mark>) -> Position {
 
 impl<R: BufRead> Reader<R> {
     fn next(&mut self) -> Result<EventData, YamlError> {
-        let event = self.parser.parse().map_err(|error| {
+        // The parser panics on some text that Go refuses, such as a comma straight after a tag.
+        let event = catch_unwind(AssertUnwindSafe(|| self.parser.parse()));
+        let event = event.map_err(|_| self.malformed("a tag or a value is not valid"))?;
+        let event = event.map_err(|error| {
             YamlError::Malformed(error.problem().into(), position(error.problem_mark()))
         })?;
         self.mark = event.start_mark;
@@ -202,7 +206,8 @@ mod tests {
         for text in [bomb, "[".repeat(200) + &"]".repeat(200)] {
             assert!(matches!(parse_helm_manifests(&text), Err(YamlError::TooLarge(_))));
         }
-        for text in ["a: [hunter2", "a: *hunter2", "[hunter2]: a", "hunter2: .inf"] {
+        for text in ["a: [hunter2", "a: *hunter2", "[hunter2]: a", "hunter2: .inf", "[!hunter2, a]"]
+        {
             let message = parse_helm_manifests(text).unwrap_err().to_string();
             assert!(message.contains("line") && !message.contains("hunter2"), "{message}");
         }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::faults::signal_hub;
-use crate::harness::{Case, TIMEOUT, eventually, failed, until};
+use crate::harness::{Case, TIMEOUT, eventually, until};
 use crate::manifests::*;
 
 fn signature(token: &str, body: &[u8]) -> String {
@@ -132,8 +132,11 @@ async fn a_stopped_rollout_reaches_someone() {
     let name = case.apply(alert(&case, spec)).await;
     has_warning(&case, &name, "the kind Bucket is not supported").await;
     let template = json!({"timeout": "5s", "values": {"word": "one", "image": NO_IMAGE}});
-    case.apply(case.app_set(json!({"selector": {}, "template": template}))).await;
-    failed(case.run_async("hub", "farside rollout status appset/alerted --watch").await);
+    // Other tests add Sites to this hub.
+    let labels = json!({"alerted": "yes"});
+    case.label("site-1", labels.clone()).await;
+    let spec = json!({"selector": {"matchLabels": labels}, "template": template});
+    case.apply(case.app_set(spec)).await;
     let notification = loop {
         let notification = webhook.next().await;
         assert_eq!(notification["severity"], "error");
@@ -141,6 +144,7 @@ async fn a_stopped_rollout_reaches_someone() {
             break notification;
         }
     };
+    assert_eq!(notification["reason"], "Stopped");
     assert!(
         notification["message"].as_str().unwrap().contains("cannot pull the image"),
         "{notification}"
