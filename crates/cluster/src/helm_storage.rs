@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::flux::{HelmReleaseSpec, ReleaseState, Snapshot};
 use farside_api::{Object, ObjectRef, sha256_hex};
+use farside_manifest::to_flow_yaml;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
@@ -170,13 +171,16 @@ impl Release {
         self.record["info"]["last_deployed"] = json!(now);
     }
 
-    /// A Secret with no more of this revision than helm needs to render the next.
+    /// A Secret with no more of this revision than helm needs to render the next. Of its objects
+    /// that is only their names, and parsing the rest would be a third of helm's work.
     pub fn outline(&self) -> Secret {
+        let stub = |name: ObjectRef| format!("---\n{}", to_flow_yaml(&name.manifest(json!({}))));
+        let stubs = self.objects().map(|names| names.into_iter().map(stub).collect::<String>());
         let record = json!({
             "name": self.record["name"],
             "namespace": self.record["namespace"],
             "version": self.record["version"],
-            "manifest": self.record["manifest"],
+            "manifest": stubs.as_deref().unwrap_or(self.manifest_text()),
             "info": {"status": ReleaseState::Deployed},
             "chart": {"metadata": self.record["chart"]["metadata"]},
         });
@@ -203,6 +207,12 @@ impl Release {
 
     pub fn state(&self) -> ReleaseState {
         self.view().info.status
+    }
+
+    /// Its name and its version.
+    pub fn chart(&self) -> (String, String) {
+        let ChartMetadata { name, version, .. } = self.view().chart.metadata;
+        (name, version)
     }
 
     /// By its cluster's clock, unless the record is in a database.
@@ -330,8 +340,7 @@ impl Release {
     pub fn remove_objects(&mut self, indexes: &[usize]) -> Result<()> {
         let kept =
             self.manifests()?.into_iter().enumerate().filter(|(at, _)| !indexes.contains(at));
-        let document =
-            |(_, manifest)| format!("---\n{}", farside_manifest::to_flow_yaml(&manifest));
+        let document = |(_, manifest)| format!("---\n{}", to_flow_yaml(&manifest));
         self.record["manifest"] = kept.map(document).collect::<String>().into();
         Ok(())
     }

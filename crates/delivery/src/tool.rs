@@ -2,7 +2,7 @@
 //! for a home, and ceilings on time and memory.
 
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +22,8 @@ const WAITING_ON_HOOKS: usize = 48;
 const ONE_TENANT_WAITING_ON_HOOKS: usize = 32;
 /// Revisions with no hooks that are being rendered or applied.
 const REVISIONS: usize = 16;
+/// A large chart takes several times the memory of a small one, so it counts as that many.
+const SLOTS_FOR_LARGE_CHART: u32 = 3;
 
 /// The programs that the engine runs, and the queues for running them.
 #[derive(Clone)]
@@ -49,16 +51,16 @@ impl ToolQueue {
         Arc::new(Self { tenants: KeyedSemaphore::new(per_tenant), slots: Semaphore::new(slots) })
     }
 
-    async fn acquire(&self, tenant: &str) -> QueuePermit<'_> {
+    async fn acquire(&self, tenant: &str, slots: u32) -> QueuePermit<'_> {
         let tenant = self.tenants.get(tenant.into()).acquire_owned().await;
-        QueuePermit { _tenant: tenant.ok(), _slot: self.slots.acquire().await.ok() }
+        QueuePermit { _tenant: tenant.ok(), _slots: self.slots.acquire_many(slots).await.ok() }
     }
 }
 
 /// Others in its queue wait while it is held.
 pub(crate) struct QueuePermit<'a> {
     _tenant: Option<OwnedSemaphorePermit>,
-    _slot: Option<SemaphorePermit<'a>>,
+    _slots: Option<SemaphorePermit<'a>>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -66,8 +68,24 @@ pub(crate) enum Tool {
     Kustomize,
     #[default]
     Helm,
+    HelmWithLargeChart,
     /// A helm that may sit and wait, and so must not take the permit of one that works.
     HelmWithHooks,
+}
+
+impl Tool {
+    /// Tying a child to our life needs a fork, whose cost grows with our memory. So only one that
+    /// may wait is tied. Any other ends by itself, or at its limit of processor time.
+    fn command(self, program: &Path) -> Command {
+        if self == Self::HelmWithHooks {
+            return child_command(program);
+        }
+        let mut command = Command::new(program);
+        // Many run at once, and small ones end too soon for much collecting to pay.
+        let growth = if self == Self::HelmWithLargeChart { "50" } else { "300" };
+        command.env_clear().env("GOMAXPROCS", "1").env("GOGC", growth).stdin(Stdio::null());
+        command
+    }
 }
 
 /// Permission to run a tool once.
@@ -84,7 +102,8 @@ impl Tools {
             std::fs::remove_dir_all(&scratch)?;
         }
         std::fs::create_dir_all(&scratch)?;
-        let working = 2 * std::thread::available_parallelism().map_or(2, usize::from);
+        let cores = std::thread::available_parallelism().map_or(2, usize::from);
+        let working = (2 * cores).max(SLOTS_FOR_LARGE_CHART as usize);
         Ok(Self {
             helm: helm.into(),
             kustomize: kustomize.into(),
@@ -103,17 +122,18 @@ impl Tools {
     }
 
     pub(crate) async fn acquire(&self, tool: Tool) -> ToolPermit<'_> {
-        let queue = match tool {
-            Tool::Kustomize | Tool::Helm => &self.working,
-            Tool::HelmWithHooks => &self.waiting_on_hooks,
+        let (queue, slots) = match tool {
+            Tool::Kustomize | Tool::Helm => (&self.working, 1),
+            Tool::HelmWithLargeChart => (&self.working, SLOTS_FOR_LARGE_CHART),
+            Tool::HelmWithHooks => (&self.waiting_on_hooks, 1),
         };
-        ToolPermit { tools: self, tool, _permit: queue.acquire(&self.tenant).await }
+        ToolPermit { tools: self, tool, _permit: queue.acquire(&self.tenant, slots).await }
     }
 
     /// Hooks may run for minutes, so revisions that have them queue apart.
     pub(crate) async fn start_revision(&self, has_hooks: bool) -> QueuePermit<'_> {
         let queue = if has_hooks { &self.revisions_with_hooks } else { &self.revisions };
-        queue.acquire(&self.tenant).await
+        queue.acquire(&self.tenant, 1).await
     }
 }
 
@@ -128,13 +148,12 @@ impl ToolPermit<'_> {
     ) -> Result<Vec<u8>> {
         let (name, program) = match self.tool {
             Tool::Kustomize => ("kustomize", &self.tools.kustomize),
-            Tool::Helm | Tool::HelmWithHooks => ("helm", &self.tools.helm),
+            _ => ("helm", &self.tools.helm),
         };
         farside_cluster::lease::check_leadership().map_err(Error::transient)?;
-        let mut command = tokio::process::Command::from(child_command(program));
+        let mut command = tokio::process::Command::from(self.tool.command(program));
         command.args(arguments).current_dir(folder).env("HOME", folder).env("TMPDIR", folder);
-        // These live too briefly for much collecting to pay, unless they near the ceiling.
-        command.env("GOGC", "400").env("GOMEMLIMIT", (MAX_MEMORY_BYTES / 4).to_string());
+        command.env("GOMEMLIMIT", (MAX_MEMORY_BYTES / 4).to_string());
         command.envs(env.iter().map(|(name, value)| (name, value)));
         // In an image, this program needs it to run as helm's post-renderer.
         command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
@@ -142,10 +161,14 @@ impl ToolPermit<'_> {
         let run = async {
             let mut child = command.spawn()?;
             if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
-                let limit =
-                    Rlimit { current: Some(MAX_MEMORY_BYTES), maximum: Some(MAX_MEMORY_BYTES) };
-                // It fails if the process is gone already, or has a lower ceiling.
-                let _ = prlimit(Some(pid), Resource::Data, limit);
+                let seconds = timeout.as_secs().saturating_add(1).saturating_mul(2);
+                for (resource, limit) in
+                    [(Resource::Data, MAX_MEMORY_BYTES), (Resource::Cpu, seconds)]
+                {
+                    let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+                    // It fails if the process is gone already, or has a lower ceiling.
+                    let _ = prlimit(Some(pid), resource, limit);
+                }
             }
             let (output, errors) =
                 tokio::try_join!(drain(child.stdout.take()), drain(child.stderr.take()))?;
@@ -214,7 +237,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_flood_delays_another_tenant_by_one_rotation() {
-        for tool in [Tool::Kustomize, Tool::Helm] {
+        for tool in [Tool::Kustomize, Tool::Helm, Tool::HelmWithLargeChart] {
             let (before, slots) = served_before_another(tool).await;
             assert!(before <= 2 * slots, "{before} went first");
         }

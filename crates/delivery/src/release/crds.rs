@@ -21,22 +21,31 @@ impl Helm<'_> {
             return Ok(());
         }
         let rendered = self.render_crds(&crds.archive, change).await?;
-        let manifests = farside_manifest::parse_helm_manifests(&rendered)
-            .map_err(|error| permanent!("its CRDs: {error}"))?;
-        for mut manifest in manifests.into_iter().filter(|manifest| manifest["kind"].is_string()) {
-            let name = ObjectRef::from_manifest(&manifest);
-            let apply = async {
-                if policy == CrdPolicy::CreateReplace || !self.cluster.exists(&name).await? {
-                    manifest.as_object_mut().map(|fields| fields.remove("status"));
-                    self.cluster.apply(MANAGER, &manifest).await?;
-                }
-                self.cluster.await_crd(&manifest).await
-            };
-            apply
-                .await
-                .map_err(|error| request_error(format_args!("cannot apply {name}"), error))?;
+        // One at a time, as a large schema takes ten times its text once it is parsed.
+        for document in rendered.split_inclusive("\n---\n") {
+            let manifests = farside_manifest::parse_helm_manifests(document)
+                .map_err(|error| permanent!("one of its CRDs: {error}"))?;
+            for manifest in manifests.into_iter().filter(|manifest| manifest["kind"].is_string()) {
+                let name = ObjectRef::from_manifest(&manifest);
+                let applied = self.apply_crd(&name, manifest, policy).await;
+                applied
+                    .map_err(|error| request_error(format_args!("cannot apply {name}"), error))?;
+            }
         }
         Ok(())
+    }
+
+    async fn apply_crd(
+        &self,
+        name: &ObjectRef,
+        mut crd: Value,
+        policy: CrdPolicy,
+    ) -> Result<(), ClusterError> {
+        if policy == CrdPolicy::CreateReplace || !self.cluster.exists(name).await? {
+            crd.as_object_mut().map(|fields| fields.remove("status"));
+            self.cluster.apply(MANAGER, &crd).await?;
+        }
+        self.cluster.await_crd(&crd).await
     }
 
     async fn has_all(&self, crds: &[Value]) -> Result<bool, ClusterError> {

@@ -29,6 +29,7 @@ pub(super) const MANAGER: &str = "helm-controller";
 /// helm's own timeout is for each hook and each wait; ours bounds the whole run.
 const TIMEOUTS_PER_RUN: u32 = 4;
 const MARGIN: Duration = Duration::from_secs(60);
+const LARGE_CHART_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 pub(super) struct Helm<'a> {
@@ -83,6 +84,9 @@ impl Command {
     }
 
     fn with_chart(mut self, archive: &Bytes, change: &ReleaseRequest) -> Self {
+        if self.tool == Tool::Helm && archive.len() > LARGE_CHART_BYTES {
+            self.tool = Tool::HelmWithLargeChart;
+        }
         self.files = vec![
             ("chart.tgz", archive.clone()),
             ("values.json", to_flow_yaml(change.values).into()),

@@ -122,10 +122,10 @@ impl AtomicRelease<'_, '_> {
 
     /// A revision that is replaced before it became healthy must not count as one that worked.
     async fn cancel_if_pending(&mut self, latest: &mut Release) -> ReconcileResult<()> {
-        let Snapshot { version, status, .. } = latest.snapshot();
+        let version = latest.version();
         let history = &self.ctx.status.history;
         let is_pending = |entry: &Snapshot| entry.version == version && entry.status.is_pending();
-        if status != ReleaseState::Deployed || !history.first().is_some_and(is_pending) {
+        if latest.state() != ReleaseState::Deployed || !history.first().is_some_and(is_pending) {
             return Ok(());
         }
         let mut good = self.helm.revision(history::last_good_before(history, version)).await?;
@@ -140,7 +140,7 @@ impl AtomicRelease<'_, '_> {
         latest: Option<&Release>,
     ) -> ReconcileResult<()> {
         let Some(release) = latest.filter(|_| is_server_side(mode, latest)) else { return Ok(()) };
-        let version = release.snapshot().version;
+        let version = release.version();
         let is_ours = |entry: &Snapshot| entry.version == version && entry.action.is_some();
         if release.is_server_side() && self.ctx.status.history.iter().any(is_ours) {
             return Ok(());

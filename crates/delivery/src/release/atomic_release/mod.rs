@@ -165,8 +165,9 @@ impl AtomicRelease<'_, '_> {
     fn observe(&self, latest: Option<&Release>) -> ObservedRelease {
         let status = &self.ctx.status;
         let describe = |release: &Release| {
-            let Snapshot { version, status: state, chart_name, chart_version, .. } =
-                release.snapshot();
+            let version = release.version();
+            let state = release.state();
+            let (chart_name, chart_version) = release.chart();
             let is_desired = (&chart_name, &chart_version)
                 == (&self.chart.name, &self.chart.version)
                 && same_values(&release.values(), &self.values.merged)
@@ -326,7 +327,7 @@ impl AtomicRelease<'_, '_> {
         let cleans_up = reason.is_none() && self.helm.spec.upgrade.cleanup_on_fail;
         let (reason, message) = self.mark_release_failed(reason, cause);
         let still_ours = |latest: &Release| {
-            latest.snapshot().version == snapshot.version && latest.state() != ReleaseState::Failed
+            latest.version() == snapshot.version && latest.state() != ReleaseState::Failed
         };
         if let Some(mut latest) = self.helm.latest().await?.filter(still_ours) {
             let good = history::last_good_before(&self.ctx.status.history, snapshot.version);

@@ -19,6 +19,8 @@ use super::probes::Process;
 
 const SIZES: [u32; 2] = [100, 1000];
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
+/// For up to this long after a CRD is established, the API server delays each create by two seconds.
+const NEW_CRD_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Side {
@@ -133,6 +135,7 @@ async fn measure(layout: &Layout, side: Side, kind: &Kind, size: u32) -> Result<
         }
     };
     let workload = Workload::new(layout, hub.clone(), kind.clone(), size).await?;
+    tokio::time::sleep(NEW_CRD_PERIOD).await;
     let total =
         |figure: fn(&Process) -> Result<f64>| processes.iter().map(figure).sum::<Result<f64>>();
     let mut costs = Vec::new();
