@@ -18,9 +18,8 @@ pub enum Attempt {
 pub fn attempt(release: &Object) -> Attempt {
     use Reason::*;
     let conditions = release.conditions();
-    let generation = release.generation();
-    let current = |type_| conditions.get(type_).filter(|found| found.is_for_generation(generation));
     let FluxObject { spec, status } = release.view();
+    let current = |type_| conditions.get(type_).filter(|found| status.is_current(release, found));
     let requested = release.annotation(REQUESTED_AT);
     let is_handled =
         requested.is_none() || requested == status.last_handled_reconcile_at.as_deref();
@@ -55,7 +54,9 @@ mod tests {
         let retried = json!({"spec": {"install": {"remediation": {"retries": 2}}}, "status": {"installFailures": 1}});
         let requested = json!({"metadata": {"annotations": {REQUESTED_AT: "new"}}});
         let deleting = json!({"metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}});
+        let of_earlier = json!({"status": {"lastAttemptedGeneration": 1}});
         for (status, reason, rest, expected) in [
+            ("False", "UpgradeFailed", of_earlier, Attempt::Pending),
             ("True", "InstallSucceeded", json!({}), Attempt::Succeeded),
             ("True", "InstallSucceeded", json!({"metadata": {"generation": 3}}), Attempt::Pending),
             ("False", "UpgradeFailed", json!({}), Attempt::Failed),

@@ -4,7 +4,7 @@ use farside_api::app::OWNER;
 use farside_api::flux::{HEALTHY, RELEASED, REMEDIATED, Reason, ReleaseState};
 use farside_api::nephio::NfState;
 use farside_api::{
-    Condition, ConditionStatus, Conditions, Object, ObjectRef, READY, STALLED, kinds,
+    Condition, ConditionStatus, Conditions, Object, ObjectRef, READY, RECONCILING, STALLED, kinds,
 };
 use farside_cluster::health::Status;
 
@@ -45,7 +45,7 @@ pub(super) fn decide(snapshot: &Snapshot, previous: Option<PreviousState>) -> De
             None => rules.by_workloads(previous, &ready.message),
         },
         _ if rules.has_nothing_new() => Decision { is_routine: true, ..rules.routine(previous) },
-        ready => rules.deploying(ready),
+        ready => rules.awaiting_earlier_generation().unwrap_or_else(|| rules.deploying(ready)),
     }
 }
 
@@ -106,9 +106,7 @@ impl Rules<'_> {
     /// Suspending makes a new generation that nothing looks at, so what was applied still stands.
     fn condition(&self, type_: &str) -> Option<&Condition> {
         let is_frozen = self.object.is_suspended() && self.was_applied();
-        self.conditions
-            .get(type_)
-            .filter(|c| is_frozen || c.is_for_generation(self.object.generation()))
+        self.conditions.get(type_).filter(|c| is_frozen || self.status.is_current(self.object, c))
     }
 
     fn was_applied(&self) -> bool {
@@ -168,6 +166,20 @@ impl Rules<'_> {
         findings.filter(is_known).cloned().collect()
     }
 
+    /// By default, Flux does not interrupt its wait for the health of an earlier generation. That
+    /// one's failing pods are no cause of this one's state.
+    fn awaiting_earlier_generation(&self) -> Option<Decision> {
+        let generation = self.object.generation();
+        let is_running = |c: &&Condition| c.message.starts_with("Running ");
+        let running = self.conditions.get(RECONCILING).filter(is_running)?;
+        let worked_on = self.status.last_attempted_generation.or(running.observed_generation)?;
+        let message = format!(
+            "generation {generation} waits until Flux has finished with the one before: {}",
+            running.message
+        );
+        (worked_on < generation).then(|| self.decision(NfState::Deploying, message, Vec::new()))
+    }
+
     fn deploying(&self, ready: Option<&Condition>) -> Decision {
         let reason = ready.and_then(Condition::reason);
         let mut causes = self.known_causes();
@@ -176,16 +188,7 @@ impl Rules<'_> {
                 matches!(reason, Some(Reason::SourceNotReady | Reason::ArtifactFailed));
             causes.insert(if awaits_source { 0 } else { causes.len() }, source);
         }
-        let generation = self.object.generation();
-        // By default, Flux does not interrupt its wait for the health of an earlier generation.
-        let running = self.object.conditions().get(farside_api::RECONCILING).cloned();
-        let unobserved = match running.filter(|running| running.message.starts_with("Running ")) {
-            Some(running) => format!(
-                "generation {generation} waits until Flux has finished with the one before: {}",
-                running.message
-            ),
-            None => format!("generation {generation} is not picked up yet"),
-        };
+        let unobserved = format!("generation {} is not picked up yet", self.object.generation());
         Decision {
             awaits_dependency: reason == Some(Reason::DependencyNotReady),
             ..self.decision(NfState::Deploying, ready.map_or(unobserved, describe), causes)

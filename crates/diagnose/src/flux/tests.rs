@@ -59,7 +59,15 @@ fn conditions_alone_decide_these() {
     let unhealthy = || applied("Ready=False/HealthCheckFailed");
     let changed = || with(applied("Ready=True/Done"), "metadata", "generation", 3);
     let retrying = |conditions| with(release(conditions), "status", "failures", 1);
+    let of_earlier = |conditions| with(release(conditions), "status", "lastAttemptedGeneration", 1);
     for (object, expected) in [
+        (of_earlier("Ready=True/UpgradeSucceeded"), Deploying),
+        (of_earlier("Ready=False/UpgradeFailed Stalled=True/RetriesExceeded"), Deploying),
+        (of_earlier("Ready=False/ValuesError"), Failed),
+        (
+            with(applied("Ready=True/ReconciliationSucceeded"), "status", "observedGeneration", 1),
+            Deploying,
+        ),
         (fresh(""), Deploying),
         (fresh("Ready=Unknown/Progressing"), Deploying),
         (fresh("Ready=False/DependencyNotReady"), Deploying),

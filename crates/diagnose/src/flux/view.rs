@@ -1,6 +1,7 @@
 //! The fields of Flux's objects that decide their state. One that does not decode hides no other.
 
-use farside_api::flux::{Dependency, HealthCheck, Inventory, ReleaseState, SourceRef};
+use farside_api::flux::{Dependency, HealthCheck, Inventory, Reason, ReleaseState, SourceRef};
+use farside_api::{Condition, Object};
 
 farside_api::views! {
     /// A HelmRelease, a Kustomization or a source.
@@ -29,6 +30,7 @@ farside_api::views! {
     pub(super) struct Status {
         pub last_applied_revision: Option<String>,
         pub last_attempted_revision: Option<String>,
+        pub last_attempted_generation: Option<i64>,
         pub last_handled_reconcile_at: Option<String>,
         pub failures: i64,
         pub install_failures: i64,
@@ -42,4 +44,31 @@ farside_api::views! {
 
     /// Apart from `Status`, as it is large and seldom needed.
     pub(super) struct InventoryStatus { pub inventory: Inventory }
+}
+
+impl Status {
+    /// Whether a condition describes the object's generation. Flux stamps a condition with the
+    /// generation that it finds when it writes, which may be later than the one that it worked on.
+    pub fn is_current(&self, object: &Object, condition: &Condition) -> bool {
+        use Reason::*;
+        let worked_on = match condition.reason() {
+            Some(ReconciliationSucceeded) => object.observed_generation(),
+            Some(
+                InstallSucceeded
+                | InstallFailed
+                | UpgradeSucceeded
+                | UpgradeFailed
+                | TestSucceeded
+                | TestFailed
+                | RollbackSucceeded
+                | RollbackFailed
+                | UninstallSucceeded
+                | RetriesExceeded
+                | MissingRollbackTarget,
+            ) => self.last_attempted_generation,
+            _ => None,
+        };
+        let generation = object.generation();
+        condition.is_for_generation(generation) && worked_on.is_none_or(|last| last >= generation)
+    }
 }

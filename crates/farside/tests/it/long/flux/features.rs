@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use farside_api::app::AppState;
+use farside_api::rollout::RolloutStatus;
 use farside_api::{ObjectRef, kinds};
 use farside_sandbox::{Flux, FluxController};
 use serde_json::json;
@@ -81,10 +82,13 @@ async fn a_rollout_rolls_back_and_an_undo_says_what_it_waits_for() {
     case.set_values(json!({"word": "three"})).await;
     let function = ObjectRef::new(kinds::NF_DEPLOYMENT, "default", "flux-set.site-1");
     eventually("it is applied", async || case.word_at("site-1").await.unwrap() == "three").await;
+    case.wait_for_ready(&function, "Deploying", "cannot pull the image").await;
     succeeded(case.rollout("undo", ""));
     let waiting = "waits until Flux has finished with the one before";
     case.wait_for_ready(&function, "Deploying", waiting).await;
-    case.until_rollout("flux-set-3", |status| status.counts.undone == 1).await;
+    // The failure of the version that it leaves is not the undo's.
+    let has_ended = |status: &RolloutStatus| status.counts.undone + status.counts.failed > 0;
+    assert_eq!(case.until_rollout("flux-set-3", has_ended).await.counts.undone, 1);
     assert_eq!(case.word_at("site-1").await.unwrap(), "one");
 }
 
