@@ -22,8 +22,8 @@ pub async fn wake(hub: &mut Child, log: &Path) {
     logged(log, "lost the Lease").await;
 }
 
-/// Freezes a hub past its Lease, and not its helm, which waits for a hook on the hub's own cluster.
-/// Then wakes it. `hook_ends` gives helm its objects to make; otherwise it has a failure to record.
+/// Freezes a hub past its Lease while an install waits for a hook on the hub's own cluster. Then
+/// wakes it. With `hook_ends` there are objects to make; otherwise there is a failure to record.
 pub async fn freeze_in_an_install(
     case: &Case,
     more: &[Value],

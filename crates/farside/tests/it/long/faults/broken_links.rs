@@ -1,4 +1,4 @@
-//! helm at work on a cluster that the hub dials itself, with no tunnel to watch over the link.
+//! Releases on a cluster that the hub dials itself, with no tunnel to watch over the link.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -62,12 +62,12 @@ async fn a_hook_is_seen_to_end_though_its_watch_went_silent() {
     let name = case.apply(release(case.name, merged(spec, json!({"timeout": "1h"})))).await;
     let hook = ObjectRef::new(kinds::JOB, "default", "first");
     until(&bare.cluster, &hook, |found| found.is_some()).await;
-    eventually("helm watches its hook", async || {
+    eventually("the hook is watched", async || {
         let request = axum::http::Request::get("/metrics").body(Vec::new()).unwrap();
         let metrics = bare.cluster.client().request_text(request).await.unwrap();
         metrics.lines().any(|line| {
             line.starts_with("apiserver_longrunning_requests{")
-                && line.contains(r#"resource="jobs",scope="namespace""#)
+                && line.contains(r#"resource="jobs""#)
                 && !line.ends_with(" 0")
         })
     })
@@ -77,7 +77,7 @@ async fn a_hook_is_seen_to_end_though_its_watch_went_silent() {
     for connection in link.connections.lock().unwrap().iter() {
         connection.attach_filter(std::slice::from_ref(&drop_all)).unwrap();
     }
-    // If one of helm's writes is lost with them, the install starts over, with a new hook.
+    // If a write is lost with them, the install starts over, with a new hook.
     let finish_each = async {
         loop {
             bare.finish_job(&hook).await;

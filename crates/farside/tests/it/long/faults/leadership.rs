@@ -13,9 +13,15 @@ use crate::leadership::{freeze_in_an_install, wake};
 
 #[tokio::test]
 #[ignore = "long; .ci/faults runs it"]
-async fn the_helm_of_a_frozen_leader_writes_nothing_more() {
-    for (name, hook_ends) in [("frozen-hook-ends", true), ("frozen-hook-hangs", false)] {
-        let bare = freeze_in_an_install(&Case::alone(name).await, &[], json!({}), hook_ends).await;
+async fn the_install_of_a_frozen_leader_writes_nothing_more() {
+    // A client-side apply is helm's, which runs on while the hub is frozen.
+    for (name, server_side, hook_ends) in [
+        ("frozen-engine", true, true),
+        ("frozen-hook-ends", false, true),
+        ("frozen-hook-hangs", false, false),
+    ] {
+        let mode = json!({"spec": {"install": {"serverSideApply": server_side}}});
+        let bare = freeze_in_an_install(&Case::alone(name).await, &[], mode, hook_ends).await;
         let records = bare.cluster.list(&kinds::SECRET, "default", "owner=helm").await.unwrap();
         let states = Vec::from_iter(records.iter().map(|record| record.label("status")));
         assert_eq!(states, [Some("pending-install")], "{name}");

@@ -54,6 +54,7 @@ async fn a_site_that_is_down_is_unknown_and_recovers() {
     }
 
     farside_sandbox::set_power(case.layout, "site-1", true).await.unwrap();
+    case.wait_for_ready(installed, "UpgradeSucceeded", "app@2.0.0").await;
     case.wait_for_ready(function, "Ready", "").await;
     assert!(
         case.site_has(kinds::CONFIG_MAP, "c").await && case.site_has(kinds::CONFIG_MAP, "d").await
