@@ -22,6 +22,7 @@ const WAITING_ON_HOOKS: usize = 48;
 const ONE_TENANT_WAITING_ON_HOOKS: usize = 32;
 /// Revisions with no hooks that are being rendered or applied.
 const REVISIONS: usize = 16;
+const SLOTS_PER_CORE: u32 = 2;
 /// A large chart takes several times the memory of a small one, so it counts as that many.
 const SLOTS_FOR_LARGE_CHART: u32 = 3;
 
@@ -103,7 +104,7 @@ impl Tools {
         }
         std::fs::create_dir_all(&scratch)?;
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
-        let working = (2 * cores).max(SLOTS_FOR_LARGE_CHART as usize);
+        let working = (cores * SLOTS_PER_CORE as usize).max(SLOTS_FOR_LARGE_CHART as usize);
         Ok(Self {
             helm: helm.into(),
             kustomize: kustomize.into(),
@@ -123,7 +124,9 @@ impl Tools {
 
     pub(crate) async fn acquire(&self, tool: Tool) -> ToolPermit<'_> {
         let (queue, slots) = match tool {
-            Tool::Kustomize | Tool::Helm => (&self.working, 1),
+            Tool::Helm => (&self.working, 1),
+            // It never waits for a cluster, so one keeps a core busy.
+            Tool::Kustomize => (&self.working, SLOTS_PER_CORE),
             Tool::HelmWithLargeChart => (&self.working, SLOTS_FOR_LARGE_CHART),
             Tool::HelmWithHooks => (&self.waiting_on_hooks, 1),
         };

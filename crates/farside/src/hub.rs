@@ -165,16 +165,8 @@ impl Args {
             () = proxy => Ok(()),
             () = webhook.serve(webhook_listener) => Ok(()),
             outcome = replicas => outcome,
-            never = trim_heap_periodically() => match never {},
+            never = farside_node::keep_heap_trimmed() => match never {},
             outcome = Box::pin(lead) => outcome,
         }
-    }
-}
-
-/// A fleet that enrols or reconnects all at once leaves holes all over the heap.
-async fn trim_heap_periodically() -> std::convert::Infallible {
-    loop {
-        tokio::time::sleep(std::time::Duration::from_secs(30)).await;
-        let _ = tokio::task::spawn_blocking(farside_node::trim_heap).await;
     }
 }

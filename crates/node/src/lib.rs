@@ -19,7 +19,7 @@ pub use authority::{Authority, Identity};
 pub use control_plane::{ControlPlane, SERVICE_RANGE};
 pub use facts::facts;
 pub use files::write_private;
-pub use heap::trim_heap;
+pub use heap::{keep_heap_trimmed, trim_heap};
 pub use host::{Host, Ports};
 pub use launch::LaunchSpec;
 pub use mirrors::Mirrors;
