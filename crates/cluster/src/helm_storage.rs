@@ -172,9 +172,9 @@ impl Release {
     }
 
     /// A Secret with no more of this revision than helm needs to render the next. Of its objects
-    /// that is only their names, and parsing the rest would be a third of helm's work.
+    /// that is only their names, as helm is slow to parse the rest.
     pub fn outline(&self) -> Secret {
-        let stub = |name: ObjectRef| format!("---\n{}", to_flow_yaml(&name.manifest(json!({}))));
+        let stub = |name: ObjectRef| document(&name.manifest(json!({})));
         let stubs = self.objects().map(|names| names.into_iter().map(stub).collect::<String>());
         let record = json!({
             "name": self.record["name"],
@@ -340,8 +340,8 @@ impl Release {
     pub fn remove_objects(&mut self, indexes: &[usize]) -> Result<()> {
         let kept =
             self.manifests()?.into_iter().enumerate().filter(|(at, _)| !indexes.contains(at));
-        let document = |(_, manifest)| format!("---\n{}", to_flow_yaml(&manifest));
-        self.record["manifest"] = kept.map(document).collect::<String>().into();
+        let documents = kept.map(|(_, manifest)| document(&manifest));
+        self.record["manifest"] = documents.collect::<String>().into();
         Ok(())
     }
 
@@ -385,6 +385,10 @@ impl Release {
         *metadata = cluster.merge_patch(secret, &patch).await?.metadata;
         Ok(())
     }
+}
+
+fn document(manifest: &Value) -> String {
+    format!("---\n{}", to_flow_yaml(manifest))
 }
 
 fn secret(metadata: ObjectMeta, body: String) -> Secret {

@@ -164,6 +164,7 @@ impl ToolPermit<'_> {
         let run = async {
             let mut child = command.spawn()?;
             if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+                // Well past the timeout, so that it ends only a child that has outlived us.
                 let seconds = timeout.as_secs().saturating_add(1).saturating_mul(2);
                 for (resource, limit) in
                     [(Resource::Data, MAX_MEMORY_BYTES), (Resource::Cpu, seconds)]

@@ -21,7 +21,7 @@ impl Helm<'_> {
             return Ok(());
         }
         let rendered = self.render_crds(&crds.archive, change).await?;
-        // One at a time, as a large schema takes ten times its text once it is parsed.
+        // One at a time, as a large schema takes many times its text once it is parsed.
         for document in rendered.split_inclusive("\n---\n") {
             let manifests = farside_manifest::parse_helm_manifests(document)
                 .map_err(|error| permanent!("one of its CRDs: {error}"))?;

@@ -17,9 +17,9 @@ pub fn overlay(case: &Case) -> String {
     let inner = format!("{url}//inner?ref=v1");
     let files = |word| {
         tree(&[
-            ("app/kustomization.yaml", resources(&["../shared", &inner])),
-            ("shared/kustomization.yaml", resources(&["a.yaml"])),
-            ("shared/a.yaml", config_map("a", word)),
+            ("app/kustomization.yaml", resources(&["../common", &inner])),
+            ("common/kustomization.yaml", resources(&["a.yaml"])),
+            ("common/a.yaml", config_map("a", word)),
             ("inner/kustomization.yaml", resources(&["b.yaml"])),
             ("inner/b.yaml", config_map("b", word)),
             ("rogue/kustomization.yaml", resources(&["../../private.yaml"])),
