@@ -12,7 +12,7 @@ use crate::permanent;
 /// Go's own ceiling, about 292 years. It keeps sums of instants and durations from overflowing.
 const MAX_SECONDS: f64 = i64::MAX as f64 / 1e9;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct GoDuration(pub Duration);
 

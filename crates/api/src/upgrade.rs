@@ -10,7 +10,7 @@ use crate::release::ReleaseSpec;
 use crate::{Digest, GoDuration, Result, permanent};
 
 /// When an upgrade may start. One that has started goes on.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Window {
     /// The days on which it opens; by default every day.
@@ -25,7 +25,7 @@ pub struct Window {
     pub time_zone: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Day {
     Mon,
     Tue,

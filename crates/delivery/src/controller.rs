@@ -120,7 +120,7 @@ impl<R: FluxReconciler> FluxController<R> {
         let outcome = match spec {
             spec if object.is_deleting() => {
                 let since = *self.deleted_at.get_or_insert_with(Instant::now);
-                let outcome = reconcile_delete::<R>(&mut ctx, spec, since).await;
+                let outcome = Box::pin(reconcile_delete::<R>(&mut ctx, spec, since)).await;
                 if let Ok(Outcome::Done) = outcome {
                     ctx.handle.set_finalizer(FINALIZER, false).await?;
                     return Ok(Requeue::OnChange);

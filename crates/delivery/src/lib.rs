@@ -12,6 +12,7 @@ mod managed_fields;
 mod notification;
 mod ordering;
 mod release;
+mod shared;
 mod source;
 mod status;
 mod target;
@@ -38,7 +39,9 @@ struct Engine {
     lost_artifacts: source::LostArtifacts,
     last_reconciles: ordering::LastReconciles,
     tools: Tools,
-    packages: release::SharedPackages,
+    packages: shared::SharedValues<release::PackagedChart>,
+    /// Unpacked artifacts. A thousand Kustomizations may read one repository.
+    trees: shared::SharedValues<farside_manifest::Tree>,
     /// Where `serve_webhooks` listens.
     receiver_port: Option<u16>,
     fetcher: farside_fetch::Fetcher,
@@ -54,6 +57,7 @@ pub async fn run(clusters: Arc<Clusters>, store: Store, tools: Tools, receiver_p
         lost_artifacts: Default::default(),
         last_reconciles: Default::default(),
         packages: Default::default(),
+        trees: Default::default(),
         fetcher: Default::default(),
     });
     tokio::join!(

@@ -13,7 +13,7 @@ use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
-use crate::release::SharedRenders;
+use crate::release::{DiscoveryReads, SharedRenders};
 
 const MAX_MEMORY_BYTES: u64 = 2 << 30;
 const MAX_OUTPUT_BYTES: u64 = 128 << 20;
@@ -21,7 +21,8 @@ const MAX_OUTPUT_BYTES: u64 = 128 << 20;
 const WAITING_ON_HOOKS: usize = 48;
 const ONE_TENANT_WAITING_ON_HOOKS: usize = 32;
 /// Revisions with no hooks that are being rendered or applied.
-const REVISIONS: usize = 16;
+const REVISIONS: usize = 48;
+const ONE_TENANT_REVISIONS: usize = 16;
 const SLOTS_PER_CORE: u32 = 2;
 /// A large chart takes several times the memory of a small one, so it counts as that many.
 const SLOTS_FOR_LARGE_CHART: u32 = 3;
@@ -37,6 +38,7 @@ pub struct Tools {
     revisions: Arc<ToolQueue>,
     revisions_with_hooks: Arc<ToolQueue>,
     pub(crate) renders: Arc<SharedRenders>,
+    pub(crate) discovery: Arc<DiscoveryReads>,
     /// Whose queue it waits in.
     pub(crate) tenant: String,
 }
@@ -69,6 +71,8 @@ pub(crate) enum Tool {
     Kustomize,
     #[default]
     Helm,
+    /// A helm whose requests to the cluster have been answered beforehand.
+    HelmRender,
     HelmWithLargeChart,
     /// A helm that may sit and wait, and so must not take the permit of one that works.
     HelmWithHooks,
@@ -111,9 +115,10 @@ impl Tools {
             scratch,
             working: ToolQueue::new(working, working),
             waiting_on_hooks: ToolQueue::new(WAITING_ON_HOOKS, ONE_TENANT_WAITING_ON_HOOKS),
-            revisions: ToolQueue::new(REVISIONS, REVISIONS),
+            revisions: ToolQueue::new(REVISIONS, ONE_TENANT_REVISIONS),
             revisions_with_hooks: ToolQueue::new(WAITING_ON_HOOKS, ONE_TENANT_WAITING_ON_HOOKS),
             renders: Arc::default(),
+            discovery: Arc::default(),
             tenant: String::new(),
         })
     }
@@ -125,8 +130,8 @@ impl Tools {
     pub(crate) async fn acquire(&self, tool: Tool) -> ToolPermit<'_> {
         let (queue, slots) = match tool {
             Tool::Helm => (&self.working, 1),
-            // It never waits for a cluster, so one keeps a core busy.
-            Tool::Kustomize => (&self.working, SLOTS_PER_CORE),
+            // These never wait for a cluster, so one keeps a core busy.
+            Tool::Kustomize | Tool::HelmRender => (&self.working, SLOTS_PER_CORE),
             Tool::HelmWithLargeChart => (&self.working, SLOTS_FOR_LARGE_CHART),
             Tool::HelmWithHooks => (&self.waiting_on_hooks, 1),
         };
@@ -241,7 +246,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_flood_delays_another_tenant_by_one_rotation() {
-        for tool in [Tool::Kustomize, Tool::Helm, Tool::HelmWithLargeChart] {
+        for tool in [Tool::Kustomize, Tool::Helm, Tool::HelmRender, Tool::HelmWithLargeChart] {
             let (before, slots) = served_before_another(tool).await;
             assert!(before <= 2 * slots, "{before} went first");
         }

@@ -12,12 +12,13 @@ use farside_api::site::{Mode, SiteState};
 use farside_api::{ConditionStatus, LabelSelector, Object, READY};
 use foldhash::HashMap;
 use serde::de::IgnoredAny;
-use serde_json::Value;
 
 use crate::cache::{Cached, refresh};
 use crate::plan::BudgetLabels;
 use crate::snapshot::{Payload, Snapshot};
-use crate::views::{AppDetails, AppView, NfDeploymentView, SiteDetails, SiteView, UpgradeView};
+use crate::views::{
+    AppDetails, AppView, DecodedWindow, NfDeploymentView, SiteDetails, SiteView, UpgradeView,
+};
 
 pub(crate) type CachedSite = Cached<SiteSummary, SiteDetails>;
 /// The summary is `None` for the App of another AppSet.
@@ -50,8 +51,7 @@ pub(crate) struct SiteSummary {
     /// Its upgrade to the pinned Release is an emergency that overrides its window.
     pub ignores_window: bool,
     pub pulls_from_hub: bool,
-    /// As JSON, so that equal windows are evaluated once.
-    pub window: Option<Arc<str>>,
+    pub window: Option<Box<DecodedWindow>>,
     /// Why the revision cannot be rendered for it.
     pub render_error: Option<Box<str>>,
 }
@@ -88,7 +88,6 @@ fn site_summarizer<'a>(
     let assignment_key = track.assignment_key();
     let prefetch_key = track.prefetch_key();
     let mut assignments = HashMap::<&str, Option<Arc<Assignment>>>::default();
-    let mut windows = HashMap::<&Value, Arc<str>>::default();
     move |site| {
         let SiteView { spec, status } = site.view();
         let mut assignment = None;
@@ -122,10 +121,7 @@ fn site_summarizer<'a>(
             attempt: spec.attempt,
             ignores_window: track == Track::Pinned && emergency.is_some_and(|e| e.ignore_windows),
             pulls_from_hub: spec.pull_from_hub,
-            window: spec.maintenance_window.map(|_| {
-                let json = &site.body["spec"]["maintenanceWindow"];
-                windows.entry(json).or_insert_with(|| json.to_string().into()).clone()
-            }),
+            window: spec.maintenance_window,
             render_error: match &snapshot.payload {
                 Payload::Revision { renderer, .. } if is_selected => {
                     renderer.check(site).err().map(|error| error.to_string().into())

@@ -5,10 +5,11 @@ use compact_str::CompactString;
 use farside_api::nephio::NfState;
 use farside_api::rollout::Budget;
 use farside_api::site::{Emergency, SiteState};
-use farside_api::{ConditionStatus, views};
+use farside_api::upgrade::Window;
+use farside_api::{ConditionStatus, Error, permanent, views};
 use jiff::Timestamp;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 
 // Decoded for every object.
 views! {
@@ -18,7 +19,7 @@ views! {
         pub release: Option<CompactString>,
         pub attempt: u32,
         pub emergency: Option<Box<Emergency>>,
-        pub maintenance_window: Option<IgnoredAny>,
+        pub maintenance_window: Option<Box<DecodedWindow>>,
         pub pull_from_hub: bool,
     }
     pub struct SiteStatusView { pub state: Option<SiteState>, pub release: Option<CompactString> }
@@ -64,3 +65,13 @@ views! {
 /// `None` for one that does not decode, so that the others still bind.
 #[derive(Deserialize)]
 pub struct ValidBudget(#[serde(deserialize_with = "farside_api::or_default")] pub Option<Budget>);
+
+/// One that does not decode holds its site back, so it must not read as no window.
+pub struct DecodedWindow(pub Result<Window, Error>);
+
+impl<'de> Deserialize<'de> for DecodedWindow {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let window = Window::deserialize(deserializer);
+        Ok(Self(window.map_err(|error| permanent!("its maintenance window: {error}"))))
+    }
+}

@@ -1,5 +1,8 @@
 //! Runs kustomize on the files that `confine` lets through.
 
+use std::sync::Arc;
+use std::time::Instant;
+
 use farside_api::flux::{KustomizationSpec, Reason, all_patches, non_empty};
 use farside_api::{Error, ObjectRef, Result, transient};
 use farside_fetch::Fetcher;
@@ -13,7 +16,7 @@ use super::remote_bases::RemoteBases;
 use super::sops::Decryptor;
 use super::substitute::Variables;
 use crate::error::{ReconcileError, ReconcileResult, retryable};
-use crate::tool::{Tool, Tools};
+use crate::tool::{Tool, ToolPermit, Tools};
 
 /// Keeps the source apart from the tool's home.
 const ROOT: &str = "source";
@@ -50,7 +53,7 @@ pub async fn build_kustomization(
     spec: &KustomizationSpec,
 ) -> Result<Vec<Value>> {
     let built =
-        build_tree(tools, None, tree, "the repository", spec, &BuildInputs::default()).await;
+        build_tree(tools, None, tree.into(), "the repository", spec, &BuildInputs::default()).await;
     built.map_err(Error::transient)
 }
 
@@ -58,7 +61,7 @@ pub async fn build_kustomization(
 pub(super) async fn build_tree(
     tools: &Tools,
     fetcher: Option<&Fetcher>,
-    tree: Tree,
+    tree: Arc<Tree>,
     origin: &str,
     spec: &KustomizationSpec,
     inputs: &BuildInputs,
@@ -70,12 +73,10 @@ pub(super) async fn build_tree(
     let path = path.ok_or(retryable(Reason::ArtifactFailed, missing))?;
 
     let run = async {
+        let (tree, mut confined, permit) =
+            confine_with_bases(tools, fetcher, tree, &path, spec).await?;
         let folder = temp_dir(&tools.scratch)?;
         let root = folder.path().join(ROOT);
-        let confine = confine_with_bases(tools, fetcher, tree, &path, spec);
-        let late = |_| transient!("its remote bases did not arrive in time; raise spec.timeout");
-        let (tree, mut confined) =
-            tokio::time::timeout(spec.timeout(), confine).await.map_err(late)??;
         let decryptor = inputs.decryptor.clone();
         let restrictor = run_blocking(move || {
             for (input, key) in &confined.inputs {
@@ -90,8 +91,7 @@ pub(super) async fn build_tree(
         let Some(restrictor) = restrictor.await? else { return Ok(Vec::new()) };
         let restrictor = format!("--load-restrictor={restrictor:?}");
         let arguments = ["build".into(), restrictor, format!("./{ROOT}/{path}")];
-        let permit = tools.acquire(Tool::Kustomize).await;
-        let output = permit.run(folder.path(), &arguments, &[], spec.timeout()).await;
+        let output = Box::pin(permit.run(folder.path(), &arguments, &[], spec.timeout())).await;
         let hide_root = |message: String| message.replace(&format!("{ROOT}/"), "");
         let output = output.map_err(|error| error.map_message(hide_root))?;
         let inputs = inputs.clone();
@@ -100,16 +100,19 @@ pub(super) async fn build_tree(
     run.await.map_err(|cause| retryable(Reason::BuildFailed, cause))
 }
 
-/// A remote base may name others, so the source is walked until it lacks none.
-async fn confine_with_bases(
-    tools: &Tools,
+/// A remote base may name others, so the source is walked until it lacks none. The permit comes
+/// before each walk, so that a long queue holds no copies of files.
+async fn confine_with_bases<'a>(
+    tools: &'a Tools,
     fetcher: Option<&Fetcher>,
-    mut tree: Tree,
+    mut tree: Arc<Tree>,
     path: &str,
     spec: &KustomizationSpec,
-) -> Result<(Tree, Confined)> {
+) -> Result<(Arc<Tree>, Confined, ToolPermit<'a>)> {
     let mut bases = RemoteBases::default();
+    let mut time_left = spec.timeout();
     loop {
+        let permit = tools.acquire(Tool::Kustomize).await;
         let additions = additions(spec, &tree, path);
         let path = path.to_owned();
         let confined;
@@ -117,9 +120,15 @@ async fn confine_with_bases(
             run_blocking(move || Ok((confine(&tree, &bases, &path, &additions)?, tree, bases)))
                 .await?;
         if confined.missing.is_empty() {
-            return Ok((tree, confined));
+            return Ok((tree, confined, permit));
         }
-        bases.fetch(confined.missing, &mut tree, fetcher, &tools.scratch).await?;
+        drop(permit);
+        let started = Instant::now();
+        let fetch =
+            bases.fetch(confined.missing, Arc::make_mut(&mut tree), fetcher, &tools.scratch);
+        let late = |_| transient!("its remote bases did not arrive in time; raise spec.timeout");
+        tokio::time::timeout(time_left, Box::pin(fetch)).await.map_err(late)??;
+        time_left = time_left.saturating_sub(started.elapsed());
     }
 }
 

@@ -261,8 +261,9 @@ async fn build_and_apply(
     let origin = format!("{} at {revision}", source.object.object_ref());
     let manifests =
         build_tree(&ctx.tools(), Some(&ctx.engine.fetcher), tree, &origin, spec, inputs).await?;
-    clean_up_old_cluster(ctx, spec, site.cluster()).await?;
-    let applied = apply_all(ctx, spec, site, manifests, is_new).await?;
+    // Large steps are boxed, so that one which waits for kustomize takes little memory.
+    Box::pin(clean_up_old_cluster(ctx, spec, site.cluster())).await?;
+    let applied = Box::pin(apply_all(ctx, spec, site, manifests, is_new)).await?;
     let namespace = non_empty(&spec.target_namespace).unwrap_or(ctx.object.namespace());
     let checks = spec.health_checks.iter().map(|check| check.resolve(namespace));
     // A Job that it has just applied may be gone already.

@@ -1,10 +1,11 @@
 //! The CRDs in a chart's `crds/`. helm has no policy for them, so they are applied here.
 
 use farside_api::flux::CrdPolicy;
-use farside_api::{ObjectRef, Result, permanent};
+use farside_api::{ObjectRef, Result};
 use farside_cluster::ClusterError;
 use serde_json::Value;
 
+use super::chart::CrdFile;
 use super::helm::{Helm, MANAGER, ReleaseRequest};
 use super::outage::request_error;
 use super::settings::ActionSettings;
@@ -15,17 +16,16 @@ impl Helm<'_> {
         let Some(crds) = change.package.crds.as_ref().filter(|_| policy != CrdPolicy::Skip) else {
             return Ok(());
         };
-        if let Some(outlines) = crds.outlines.as_ref().filter(|_| policy == CrdPolicy::Create)
-            && self.has_all(outlines).await == Ok(true)
-        {
+        let only_creates = policy == CrdPolicy::Create;
+        if only_creates && self.has_all(&crds.files).await == Ok(true) {
             return Ok(());
         }
-        let rendered = self.render_crds(&crds.archive, change).await?;
-        // One at a time, as a large schema takes many times its text once it is parsed.
-        for document in rendered.split_inclusive("\n---\n") {
-            let manifests = farside_manifest::parse_helm_manifests(document)
-                .map_err(|error| permanent!("one of its CRDs: {error}"))?;
-            for manifest in manifests.into_iter().filter(|manifest| manifest["kind"].is_string()) {
+        for file in crds.files_in(&self.render_crds(&crds.archive, change).await?) {
+            if only_creates && self.has_all(std::slice::from_ref(file)).await == Ok(true) {
+                continue;
+            }
+            for manifest in file.manifests() {
+                let manifest = manifest?;
                 let name = ObjectRef::from_manifest(&manifest);
                 let applied = self.apply_crd(&name, manifest, policy).await;
                 applied
@@ -48,12 +48,15 @@ impl Helm<'_> {
         self.cluster.await_crd(&crd).await
     }
 
-    async fn has_all(&self, crds: &[Value]) -> Result<bool, ClusterError> {
-        for crd in crds {
-            if !self.cluster.exists(&ObjectRef::from_manifest(crd)).await? {
-                return Ok(false);
+    async fn has_all(&self, files: &[CrdFile]) -> Result<bool, ClusterError> {
+        for file in files {
+            let Some(outlines) = &file.outlines else { return Ok(false) };
+            for crd in outlines {
+                if !self.cluster.exists(&ObjectRef::from_manifest(crd)).await? {
+                    return Ok(false);
+                }
+                self.cluster.await_crd(crd).await?;
             }
-            self.cluster.await_crd(crd).await?;
         }
         Ok(true)
     }

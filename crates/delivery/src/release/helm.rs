@@ -84,7 +84,7 @@ impl Command {
     }
 
     fn with_chart(mut self, archive: &Bytes, change: &ReleaseRequest) -> Self {
-        if self.tool == Tool::Helm && archive.len() > LARGE_CHART_BYTES {
+        if self.tool != Tool::HelmWithHooks && archive.len() > LARGE_CHART_BYTES {
             self.tool = Tool::HelmWithLargeChart;
         }
         self.files = vec![
@@ -145,7 +145,7 @@ impl Helm<'_> {
         Ok(())
     }
 
-    /// The CRDs of the chart, and of those subcharts that the values turn on.
+    /// The files in `crds/` of the chart, and of those subcharts that the values turn on.
     pub async fn render_crds(
         &self,
         archive: &Bytes,
@@ -164,11 +164,17 @@ impl Helm<'_> {
 
     /// The revision that the change would store. helm only reads the cluster for this.
     pub async fn render(&self, change: &ReleaseRequest<'_>) -> Result<Release> {
-        let run = self.change(change, Tool::Helm).with("--dry-run=server").with("--output=json");
         let takes_ownership = ActionSettings::new(self.spec, change.action).takes_ownership;
         let reads = RenderReads::new(self.cluster.clone(), change, takes_ownership);
-        let render =
-            async { self.run_with(run, Route::Render(reads.clone())).await.map(Bytes::from) };
+        let render = async {
+            let has_answers = reads.prefetch(&self.tools.discovery).await?;
+            let is_local = has_answers && self.database.is_none();
+            let run = self.change(change, if is_local { Tool::HelmRender } else { Tool::Helm });
+            let run = run.with("--dry-run=server").with("--output=json");
+            let output = self.run_with(run, Route::Render(reads.clone())).await?;
+            reads.record_discovery(&self.tools.discovery);
+            Ok(Bytes::from(output))
+        };
         let output = match self.shared_render_key(change) {
             Some(key) => self.tools.renders.get_or_render(key, &reads, render).await?,
             None => render.await?,

@@ -35,12 +35,13 @@ use farside_cluster::helm_storage::record_name;
 use tokio::time::Instant;
 
 use self::atomic_release::{AtomicRelease, PendingRevision};
-pub(crate) use self::chart::SharedPackages;
+pub(crate) use self::chart::PackagedChart;
 use self::chart::{CachedResolution, ResolvedChart};
 use self::drift::DriftDetector;
 use self::helm::Helm;
 pub use self::post_render::post_render;
 pub use self::preview::preview;
+pub(crate) use self::relay::DiscoveryReads;
 use self::renderer_digests::RendererDigests;
 use self::settings::retry_interval;
 pub(crate) use self::shared_renders::SharedRenders;
@@ -92,8 +93,9 @@ impl FluxReconciler for HelmReleaseReconciler {
             let message = "in a database, records lie under the release's own namespace; remove spec.storageNamespace";
             return Err(invalid_spec(message));
         }
-        let chart =
-            ResolvedChart::resolve(ctx, spec, Self::interval(spec), &mut self.chart).await?;
+        // Large steps are boxed, so that a release which waits for a permit takes little memory.
+        let chart = ResolvedChart::resolve(ctx, spec, Self::interval(spec), &mut self.chart);
+        let chart = Box::pin(chart).await?;
         let values = Values::load(ctx, spec).await?;
         let secret_version = database.as_ref().map(|database| &database.secret_version);
         let attempt = Attempt {
@@ -120,10 +122,15 @@ impl FluxReconciler for HelmReleaseReconciler {
         let database = database.as_ref();
         let helm = Helm { tools, cluster: site.cluster(), address: &address, spec, database };
         let mut is_forced = false;
+        let mut permit = None;
         if is_due {
-            clean_up_old_cluster(ctx, &helm).await?;
+            Box::pin(clean_up_old_cluster(ctx, &helm)).await?;
             if let Some(old) = ctx.status.address().filter(|old| *old != address) {
-                uninstall(ctx, &Helm { address: &old, ..helm }).await?;
+                Box::pin(uninstall(ctx, &Helm { address: &old, ..helm })).await?;
+            }
+            // Taken before Helm's record is read, as a long queue would hold every record.
+            if attempt.needs_revision(&Attempt::from_status(&ctx.status)) {
+                permit = Some(tools.start_revision(false).await);
             }
             is_forced = record_attempt(ctx, attempt, &values);
             RendererDigests::migrate(&ctx.object, spec, &mut ctx.status);
@@ -132,7 +139,7 @@ impl FluxReconciler for HelmReleaseReconciler {
 
         let release =
             AtomicRelease { ctx, helm, site, chart: &chart, values: &values, drift, is_forced };
-        release.run(&mut self.pending).await
+        Box::pin(release.run(&mut self.pending, permit)).await
     }
 
     async fn finalize(ctx: &mut Context<'_>, spec: &Self::Spec) -> ReconcileResult {
@@ -218,6 +225,10 @@ struct Attempt {
 }
 
 impl Attempt {
+    fn needs_revision(&self, earlier: &Self) -> bool {
+        (&self.revision, &self.config_digest) != (&earlier.revision, &earlier.config_digest)
+    }
+
     fn from_status(status: &HelmReleaseStatus) -> Self {
         Self {
             generation: status.last_attempted_generation,

@@ -179,8 +179,12 @@ impl ReadySource {
         &self,
         engine: &Engine,
         unreadable: impl FnOnce(farside_api::Error) -> ReconcileError,
-    ) -> ReconcileResult<farside_manifest::Tree> {
-        farside_fetch::local::unpack(self.read_artifact(engine)?).await.map_err(unreadable)
+    ) -> ReconcileResult<Arc<farside_manifest::Tree>> {
+        let unpack = async {
+            farside_fetch::local::unpack(self.read_artifact(engine)?).await.map_err(unreadable)
+        };
+        let key = format!("{} {}", self.object.uid(), self.artifact.digest);
+        engine.trees.get_or_make(key, unpack).await
     }
 
     fn report_lost(&self, engine: &Engine) -> ReconcileError {

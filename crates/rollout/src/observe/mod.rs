@@ -8,7 +8,7 @@ use std::ops::Bound;
 use farside_api::rollout::{Assignment, DecodedRollout, Outcome, Strategy, Track};
 use farside_api::site::SiteState;
 use farside_api::upgrade::Window;
-use farside_api::{Result, permanent};
+use farside_api::Result;
 use foldhash::HashMap;
 use jiff::Timestamp;
 
@@ -40,7 +40,7 @@ pub(crate) struct SiteObserver<'a> {
     timers: &'a mut SiteTimers,
     now: Timestamp,
     /// When each window opens, cached by its JSON. A fleet has few.
-    windows: HashMap<&'a str, Result<Option<Timestamp>>>,
+    windows: HashMap<&'a Window, Result<Option<Timestamp>>>,
     /// Likewise, what blocks an upgrade from one Release to another.
     blockers: HashMap<(&'a str, &'a str), Option<String>>,
     /// When time alone next changes something.
@@ -199,11 +199,8 @@ impl<'a> SiteObserver<'a> {
     /// `None` while the site's window is open.
     fn window_opens_at(&mut self, objects: SiteObjects<'a>) -> Result<Option<Timestamp>> {
         let Some(window) = &objects.site.summary.window else { return Ok(None) };
-        let evaluate = || {
-            let window = serde_json::from_str::<Window>(window);
-            window.map_err(|error| permanent!("its maintenance window: {error}"))?.opens(self.now)
-        };
-        let opens = self.windows.entry(window).or_insert_with(evaluate).clone()?;
+        let window = window.0.as_ref().map_err(Clone::clone)?;
+        let opens = self.windows.entry(window).or_insert_with(|| window.opens(self.now)).clone()?;
         self.requeue_by(opens);
         Ok(opens)
     }

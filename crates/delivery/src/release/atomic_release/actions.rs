@@ -19,18 +19,23 @@ use crate::release::outage::request_error;
 use crate::release::renderer_digests::RendererDigests;
 use crate::release::settings::ActionSettings;
 use crate::release::{history, namespaces};
+use crate::tool::QueuePermit;
 
-impl AtomicRelease<'_, '_> {
+impl<'a> AtomicRelease<'a, '_> {
     pub(super) async fn install_or_upgrade(
         &mut self,
         action: ReleaseAction,
         mut previous: Option<Release>,
+        permit: Option<QueuePermit<'a>>,
     ) -> ReconcileResult<ReleaseOutcome> {
         let action_status = action_status(action);
         let values = &self.values.merged;
         let settings = ActionSettings::new(self.helm.spec, action);
         // A revision takes memory from here on, so only so many are under way at once.
-        let mut _permit = self.helm.tools.start_revision(false).await;
+        let mut _permit = match permit {
+            Some(permit) => permit,
+            None => self.helm.tools.start_revision(false).await,
+        };
         let package = self.chart.fetch(self.ctx, self.helm.spec, settings.checks_schema).await?;
         let integers = &self.values.integers;
         if let Some(previous) = &mut previous {

@@ -26,6 +26,7 @@ use super::storage::storage_error;
 use super::values::Values;
 use super::{Context, history};
 use crate::error::{Outcome, ReconcileResult, retryable};
+use crate::tool::QueuePermit;
 use crate::wait::{HealthState, HealthTarget, HealthWait};
 
 /// Unlock, remediate, release, wait, remediate, and the result. More means that someone else is at work.
@@ -62,8 +63,13 @@ enum TestResult {
     Cancelled,
 }
 
-impl AtomicRelease<'_, '_> {
-    pub async fn run(mut self, pending: &mut Option<PendingRevision>) -> ReconcileResult {
+impl<'a> AtomicRelease<'a, '_> {
+    /// `permit` is for a revision that is expected as the first step.
+    pub async fn run(
+        mut self,
+        pending: &mut Option<PendingRevision>,
+        mut permit: Option<QueuePermit<'a>>,
+    ) -> ReconcileResult {
         // One attempt at a time, so that retries are spaced and two owners of a release cannot spin.
         let mut has_released = pending.is_some();
         // What the last step applied, which need not be read back.
@@ -109,7 +115,9 @@ impl AtomicRelease<'_, '_> {
             let in_database = latest.as_ref().filter(|_| self.helm.database.is_some());
             let listed = in_database.and_then(|latest| latest.objects().ok());
             self.ctx.status.inventory = listed.map(|objects| Inventory::from_objects(&objects));
-            match (plan(self.helm.spec, &self.observe(latest.as_ref())), latest) {
+            let step = plan(self.helm.spec, &self.observe(latest.as_ref()));
+            let permit = permit.take().filter(|_| matches!(step, Step::Release(_)));
+            match (step, latest) {
                 (Step::InSync, latest) => return self.report_in_sync(latest).await,
                 (Step::GiveUp(reason), _) => {
                     self.give_up(reason);
@@ -120,7 +128,7 @@ impl AtomicRelease<'_, '_> {
                 (Step::Release(action), latest) => {
                     has_released = true;
                     self.is_forced = false;
-                    match Box::pin(self.install_or_upgrade(action, latest)).await? {
+                    match Box::pin(self.install_or_upgrade(action, latest, permit)).await? {
                         ReleaseOutcome::Applied(revision) => applied = Some(*revision),
                         ReleaseOutcome::Stored => {}
                         ReleaseOutcome::Cancelled => return Ok(Outcome::Idle),

@@ -1,6 +1,7 @@
 //! Which chart a release should run, and getting it.
 
 mod assemble;
+mod crds;
 mod package;
 
 use std::fmt::{self, Display};
@@ -19,8 +20,8 @@ use farside_manifest::{VersionRange, clean_path};
 use tokio::time::Instant;
 
 use self::assemble::{ChartFiles, ChartMetadata, with_dependencies};
-pub(crate) use self::package::SharedPackages;
-pub(super) use self::package::{ChartHints, PackagedChart};
+pub(super) use self::crds::CrdFile;
+pub(crate) use self::package::{ChartHints, PackagedChart};
 use super::Context;
 use crate::error::{
     ReconcileError, ReconcileResult, blocked, fetch_error, invalid_spec, retryable,
@@ -208,7 +209,7 @@ impl ResolvedChart {
         };
         let source = self.source.object().uid();
         let key = serde_json::json!([source, content, self.version, chart, checks_schema]);
-        let package = self.package(ctx, chart, archive, checks_schema);
+        let package = Box::pin(self.package(ctx, chart, archive, checks_schema));
         ctx.engine.packages.get_or_make(key.to_string(), package).await
     }
 
@@ -247,7 +248,7 @@ impl ResolvedChart {
             _ => return Err(failed(transient!("no version was chosen"))),
         };
         if let Some(chart) = chart {
-            files.merge_values_files(chart, repository.as_ref()).map_err(failed)?;
+            files.merge_values_files(chart, repository.as_deref()).map_err(failed)?;
         }
         let version = self.version.clone();
         let package =

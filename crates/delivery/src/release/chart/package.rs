@@ -1,36 +1,29 @@
 //! Making sure that helm may open a chart.
 
-use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::LazyLock;
 
 use axum::body::Bytes;
 use farside_api::{Error, Result, permanent, sha256_hex};
-use farside_manifest::{Tree, parse_helm_manifests};
+use farside_manifest::Tree;
 use regex::Regex;
 use serde_json::Value;
+
+use super::crds::{ChartCrds, CrdFile};
 
 pub(super) const MAX_NESTING: usize = 8;
 
 /// A chart that is ready for helm.
 #[derive(Debug)]
-pub(in crate::release) struct PackagedChart {
+pub(crate) struct PackagedChart {
     pub archive: Bytes,
     pub digest: String,
     pub crds: Option<ChartCrds>,
     pub hints: ChartHints,
 }
 
-#[derive(Debug)]
-pub(in crate::release) struct ChartCrds {
-    /// A copy of the chart that renders nothing else.
-    pub archive: Bytes,
-    /// Those of every subchart too, without their schemas. `None` if one does not parse.
-    pub outlines: Option<Vec<Value>>,
-}
-
 /// What a chart's text suggests. A hint that is false is certain.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
-pub(in crate::release) struct ChartHints {
+pub(crate) struct ChartHints {
     /// Of an install or an upgrade.
     pub has_hooks: bool,
     pub has_lookups: bool,
@@ -64,53 +57,12 @@ impl PackagedChart {
             ChartPacker { checks_schema, keeps_templates: true, ..ChartPacker::default() };
         let archive = whole.pack(files, 0)?;
         let mut crds = None;
-        if !whole.crd_files.is_empty() {
-            let archive = ChartPacker::default().pack(files, 0)?.into();
-            let outlines: Option<Vec<_>> = whole.crd_files.into_iter().collect();
-            crds = Some(ChartCrds { archive, outlines: outlines.map(|files| files.concat()) });
+        if whole.has_crds {
+            let mut packer = ChartPacker::default();
+            let archive = packer.pack(files, 0)?.into();
+            crds = Some(ChartCrds { archive, files: packer.crd_files });
         }
         Ok(Self { digest: sha256_hex(&archive), archive: archive.into(), crds, hints: whole.hints })
-    }
-}
-
-fn crd_outlines(file: &[u8]) -> Option<Vec<Value>> {
-    let mut crds = parse_helm_manifests(str::from_utf8(file).ok()?).ok()?;
-    for versions in crds.iter_mut().filter_map(|crd| crd.pointer_mut("/spec/versions")) {
-        for version in versions.as_array_mut()? {
-            version.as_object_mut()?.remove("schema");
-        }
-    }
-    Some(crds)
-}
-
-type PackageSlot = tokio::sync::Mutex<Weak<PackagedChart>>;
-
-/// The charts that releases are using right now, so that each is packaged once.
-#[derive(Default)]
-pub(crate) struct SharedPackages(parking_lot::Mutex<HashMap<String, Arc<PackageSlot>>>);
-
-impl SharedPackages {
-    /// `key` stands for all that the package is made from.
-    pub(super) async fn get_or_make<E>(
-        &self,
-        key: String,
-        make: impl Future<Output = Result<PackagedChart, E>>,
-    ) -> Result<Arc<PackagedChart>, E> {
-        let slot = {
-            let mut slots = self.0.lock();
-            slots.retain(|_, slot| {
-                Arc::strong_count(slot) > 1
-                    || slot.try_lock().is_ok_and(|used| used.strong_count() > 0)
-            });
-            slots.entry(key).or_default().clone()
-        };
-        let mut slot = slot.lock().await;
-        if let Some(package) = slot.upgrade() {
-            return Ok(package);
-        }
-        let package = Arc::new(make.await?);
-        *slot = Arc::downgrade(&package);
-        Ok(package)
     }
 }
 
@@ -118,7 +70,8 @@ impl SharedPackages {
 struct ChartPacker {
     checks_schema: bool,
     keeps_templates: bool,
-    crd_files: Vec<Option<Vec<Value>>>,
+    has_crds: bool,
+    crd_files: Vec<CrdFile>,
     hints: ChartHints,
 }
 
@@ -137,8 +90,12 @@ impl ChartPacker {
                 continue;
             }
             let is_crd = top_folder(path) == "crds";
-            if is_crd && self.keeps_templates {
-                self.crd_files.push(crd_outlines(content));
+            self.has_crds |= is_crd;
+            if is_crd && !self.keeps_templates {
+                let placeholder = ChartCrds::placeholder(self.crd_files.len());
+                checked.insert(path, placeholder).map_err(Error::permanent)?;
+                self.crd_files.push(CrdFile::new(path, content));
+                continue;
             }
             let at_path = |error: Error| error.context(path);
             let content = if path.ends_with(".tgz") && path.contains("charts") {

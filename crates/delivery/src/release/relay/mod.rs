@@ -13,6 +13,7 @@ use std::net::SocketAddr;
 pub(super) use cluster::{ClusterRelay, Route};
 pub(super) use database::DatabaseRelay;
 use farside_api::{Result, transient};
+pub(crate) use render::DiscoveryReads;
 pub(super) use render::{Read, RenderReads};
 use tokio::net::TcpListener;
 

@@ -1,20 +1,24 @@
 //! What helm reads of a cluster while it renders. It may change nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, Request, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use farside_api::{Error, Result, sha256_hex};
+use farside_api::{Error, Result, sha256_hex, transient};
 use farside_cluster::helm_storage::Release;
-use farside_cluster::{Cluster, ClusterError};
+use farside_cluster::{Cluster, ClusterError, SITE_UNREACHABLE_PREFIX};
+use futures::future::try_join_all;
 use k8s_openapi::List;
 use parking_lot::Mutex;
 
 use super::cluster::RECORD_SELECTOR;
 use crate::release::helm::ReleaseRequest;
+
+/// Every render reads these.
+const DISCOVERY_PATHS: [&str; 3] = ["/version", "/api", "/apis"];
 
 /// A request of helm's: its path, and the types that it accepts.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,6 +26,10 @@ pub struct Read(String, String);
 
 #[derive(Clone)]
 struct Answer(StatusCode, HeaderMap, Bytes);
+
+/// The requests for a cluster's version and kinds that helm has been seen to make.
+#[derive(Default)]
+pub struct DiscoveryReads(Mutex<BTreeSet<Read>>);
 
 pub struct RenderReads {
     cluster: Arc<Cluster>,
@@ -101,6 +109,22 @@ impl RenderReads {
             self.answers.lock().insert(read, answer.clone());
         }
         Ok(answer)
+    }
+
+    /// Reads what helm will ask for, so that it holds no slot while a slow link answers. Tells
+    /// whether that is all that it needs of the cluster.
+    pub async fn prefetch(&self, discovery: &DiscoveryReads) -> Result<bool> {
+        let reads = discovery.0.lock().clone();
+        let is_known = !reads.is_empty();
+        let answers = try_join_all(reads.into_iter().map(|read| self.read(read))).await;
+        answers.map_err(|error| transient!("{SITE_UNREACHABLE_PREFIX}{error}"))?;
+        Ok(is_known && !self.needs_objects)
+    }
+
+    pub fn record_discovery(&self, discovery: &DiscoveryReads) {
+        let answers = self.answers.lock();
+        let reads = answers.keys().filter(|read| DISCOVERY_PATHS.contains(&read.0.as_str()));
+        discovery.0.lock().extend(reads.cloned());
     }
 
     /// Each read so far, with a digest of its answer.
