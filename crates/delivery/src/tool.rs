@@ -61,7 +61,7 @@ impl ToolQueue {
 }
 
 /// Others in its queue wait while it is held.
-pub(crate) struct QueuePermit<'a> {
+struct QueuePermit<'a> {
     _tenant: Option<OwnedSemaphorePermit>,
     _slots: Option<SemaphorePermit<'a>>,
 }
@@ -91,6 +91,12 @@ impl Tool {
         command.env_clear().env("GOMAXPROCS", "1").env("GOGC", growth).stdin(Stdio::null());
         command
     }
+}
+
+/// Permission to render and apply one revision.
+pub(crate) struct RevisionPermit<'a> {
+    pub has_hooks: bool,
+    _permit: QueuePermit<'a>,
 }
 
 /// Permission to run a tool once.
@@ -139,9 +145,9 @@ impl Tools {
     }
 
     /// Hooks may run for minutes, so revisions that have them queue apart.
-    pub(crate) async fn start_revision(&self, has_hooks: bool) -> QueuePermit<'_> {
+    pub(crate) async fn start_revision(&self, has_hooks: bool) -> RevisionPermit<'_> {
         let queue = if has_hooks { &self.revisions_with_hooks } else { &self.revisions };
-        queue.acquire(&self.tenant, 1).await
+        RevisionPermit { has_hooks, _permit: queue.acquire(&self.tenant, 1).await }
     }
 }
 

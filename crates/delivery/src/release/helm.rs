@@ -52,9 +52,8 @@ pub(super) struct ReleaseRequest<'a> {
 }
 
 impl ReleaseRequest<'_> {
-    /// Values may hold templates too.
     pub fn hints(&self) -> ChartHints {
-        self.package.hints.with_text(&self.values.to_string())
+        self.package.hints.with_values(self.values)
     }
 }
 

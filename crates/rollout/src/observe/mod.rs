@@ -5,10 +5,10 @@ mod timers;
 
 use std::ops::Bound;
 
+use farside_api::Result;
 use farside_api::rollout::{Assignment, DecodedRollout, Outcome, Strategy, Track};
 use farside_api::site::SiteState;
 use farside_api::upgrade::Window;
-use farside_api::Result;
 use foldhash::HashMap;
 use jiff::Timestamp;
 

@@ -8,6 +8,7 @@ use farside_api::{Error, Result};
 use farside_cluster::ObjectReader;
 use farside_cluster::helm_storage::Release;
 use farside_diagnose::{HealthRules, assess_object, is_workload};
+use futures::FutureExt;
 use jiff::Timestamp;
 
 use super::{AtomicRelease, ReleaseOutcome, TestResult};
@@ -19,25 +20,35 @@ use crate::release::outage::request_error;
 use crate::release::renderer_digests::RendererDigests;
 use crate::release::settings::ActionSettings;
 use crate::release::{history, namespaces};
-use crate::tool::QueuePermit;
+use crate::tool::RevisionPermit;
 
 impl<'a> AtomicRelease<'a, '_> {
     pub(super) async fn install_or_upgrade(
         &mut self,
         action: ReleaseAction,
         mut previous: Option<Release>,
-        permit: Option<QueuePermit<'a>>,
-    ) -> ReconcileResult<ReleaseOutcome> {
+        permit: Option<RevisionPermit<'a>>,
+    ) -> ReconcileResult<ReleaseOutcome<'a>> {
         let action_status = action_status(action);
         let values = &self.values.merged;
         let settings = ActionSettings::new(self.helm.spec, action);
         // A revision takes memory from here on, so only so many are under way at once.
-        let mut _permit = match permit {
+        let mut permit = match permit {
             Some(permit) => permit,
             None => self.helm.tools.start_revision(false).await,
         };
         let package = self.chart.fetch(self.ctx, self.helm.spec, settings.checks_schema).await?;
         let integers = &self.values.integers;
+        if package.hints.with_values(values).has_hooks && !permit.has_hooks {
+            drop(permit);
+            let mut queued = Box::pin(self.helm.tools.start_revision(true));
+            let Some(at_once) = queued.as_mut().now_or_never() else {
+                drop(previous);
+                return Ok(ReleaseOutcome::Queued(queued.await));
+            };
+            permit = at_once;
+        }
+        let _permit = permit;
         if let Some(previous) = &mut previous {
             self.cancel_if_pending(previous).await?;
         }
@@ -46,11 +57,6 @@ impl<'a> AtomicRelease<'a, '_> {
         self.ctx.status.last_attempted_release_action = Some(action);
 
         let server_side = is_server_side(settings.server_side, previous);
-        if change.hints().has_hooks {
-            drop(_permit);
-            _permit = self.helm.tools.start_revision(true).await;
-        }
-
         let prepare = async {
             self.helm.apply_crds(&change).await?;
             let rendered = self.helm.render(&change).await?;

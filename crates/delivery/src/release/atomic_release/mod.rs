@@ -26,11 +26,11 @@ use super::storage::storage_error;
 use super::values::Values;
 use super::{Context, history};
 use crate::error::{Outcome, ReconcileResult, retryable};
-use crate::tool::QueuePermit;
+use crate::tool::RevisionPermit;
 use crate::wait::{HealthState, HealthTarget, HealthWait};
 
-/// Unlock, remediate, release, wait, remediate, and the result. More means that someone else is at work.
-const MAX_STEPS: usize = 8;
+/// Unlock, remediate, queue, release, wait, remediate, and the result. More means that someone else is at work.
+const MAX_STEPS: usize = 9;
 
 /// A revision that is applied and not yet healthy.
 pub(super) struct PendingRevision {
@@ -48,7 +48,9 @@ pub(super) struct AtomicRelease<'a, 'p> {
     pub is_forced: bool,
 }
 
-enum ReleaseOutcome {
+enum ReleaseOutcome<'a> {
+    /// It had to wait for this, and let go of Helm's record meanwhile. Nothing was changed.
+    Queued(RevisionPermit<'a>),
     Applied(Box<AppliedRevision>),
     /// helm has applied it, or it has failed. Its record tells which.
     Stored,
@@ -68,7 +70,7 @@ impl<'a> AtomicRelease<'a, '_> {
     pub async fn run(
         mut self,
         pending: &mut Option<PendingRevision>,
-        mut permit: Option<QueuePermit<'a>>,
+        mut permit: Option<RevisionPermit<'a>>,
     ) -> ReconcileResult {
         // One attempt at a time, so that retries are spaced and two owners of a release cannot spin.
         let mut has_released = pending.is_some();
@@ -116,7 +118,7 @@ impl<'a> AtomicRelease<'a, '_> {
             let listed = in_database.and_then(|latest| latest.objects().ok());
             self.ctx.status.inventory = listed.map(|objects| Inventory::from_objects(&objects));
             let step = plan(self.helm.spec, &self.observe(latest.as_ref()));
-            let permit = permit.take().filter(|_| matches!(step, Step::Release(_)));
+            let held = permit.take().filter(|_| matches!(step, Step::Release(_)));
             match (step, latest) {
                 (Step::InSync, latest) => return self.report_in_sync(latest).await,
                 (Step::GiveUp(reason), _) => {
@@ -126,13 +128,17 @@ impl<'a> AtomicRelease<'a, '_> {
                 (Step::Release(_), _) if has_released => break,
 
                 (Step::Release(action), latest) => {
-                    has_released = true;
-                    self.is_forced = false;
-                    match Box::pin(self.install_or_upgrade(action, latest, permit)).await? {
+                    match Box::pin(self.install_or_upgrade(action, latest, held)).await? {
+                        ReleaseOutcome::Queued(granted) => {
+                            permit = Some(granted);
+                            continue;
+                        }
                         ReleaseOutcome::Applied(revision) => applied = Some(*revision),
                         ReleaseOutcome::Stored => {}
                         ReleaseOutcome::Cancelled => return Ok(Outcome::Idle),
                     }
+                    has_released = true;
+                    self.is_forced = false;
                 }
                 (Step::AwaitHealth, Some(latest)) => {
                     *pending = Some(self.start_health_wait(&latest, objects).await?)

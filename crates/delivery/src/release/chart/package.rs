@@ -40,7 +40,12 @@ static UNREPEATABLE_CALL: LazyLock<Option<Regex>> = LazyLock::new(|| {
 });
 
 impl ChartHints {
-    pub fn with_text(self, text: &str) -> Self {
+    /// Values may hold templates too.
+    pub fn with_values(self, values: &Value) -> Self {
+        self.with_text(&values.to_string())
+    }
+
+    fn with_text(self, text: &str) -> Self {
         let events = ["pre-install", "post-install", "pre-upgrade", "post-upgrade"];
         Self {
             has_hooks: self.has_hooks || events.iter().any(|event| text.contains(event)),
