@@ -10,7 +10,6 @@ use axum::response::{IntoResponse, Response};
 use farside_api::{Error, Result, sha256_hex, transient};
 use farside_cluster::helm_storage::Release;
 use farside_cluster::{Cluster, ClusterError, SITE_UNREACHABLE_PREFIX};
-use futures::future::try_join_all;
 use k8s_openapi::List;
 use parking_lot::Mutex;
 
@@ -116,8 +115,12 @@ impl RenderReads {
     pub async fn prefetch(&self, discovery: &DiscoveryReads) -> Result<bool> {
         let reads = discovery.0.lock().clone();
         let is_known = !reads.is_empty();
-        let answers = try_join_all(reads.into_iter().map(|read| self.read(read))).await;
-        answers.map_err(|error| transient!("{SITE_UNREACHABLE_PREFIX}{error}"))?;
+        // One at a time, as each more connection is one more to time out when the link goes silent.
+        for read in reads {
+            self.read(read)
+                .await
+                .map_err(|error| transient!("{SITE_UNREACHABLE_PREFIX}{error}"))?;
+        }
         Ok(is_known && !self.needs_objects)
     }
 
