@@ -73,10 +73,10 @@ pub(super) async fn build_tree(
     let path = path.ok_or(retryable(Reason::ArtifactFailed, missing))?;
 
     let run = async {
-        let (tree, mut confined, permit) =
-            confine_with_bases(tools, fetcher, tree, &path, spec).await?;
         let folder = temp_dir(&tools.scratch)?;
         let root = folder.path().join(ROOT);
+        let (tree, mut confined, permit) =
+            confine_with_bases(tools, fetcher, tree, &path, spec).await?;
         let decryptor = inputs.decryptor.clone();
         let restrictor = run_blocking(move || {
             for (input, key) in &confined.inputs {

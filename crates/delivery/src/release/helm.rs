@@ -163,11 +163,13 @@ impl Helm<'_> {
 
     /// The revision that the change would store. helm only reads the cluster for this.
     pub async fn render(&self, change: &ReleaseRequest<'_>) -> Result<Release> {
-        let takes_ownership = ActionSettings::new(self.spec, change.action).takes_ownership;
-        let reads = RenderReads::new(self.cluster.clone(), change, takes_ownership);
+        let settings = ActionSettings::new(self.spec, change.action);
+        let reads = RenderReads::new(self.cluster.clone(), change, settings.takes_ownership);
         let render = async {
             let has_answers = reads.prefetch(&self.tools.discovery).await?;
-            let is_local = has_answers && self.database.is_none();
+            let reads_schemas =
+                settings.checks_open_api && !is_server_side(settings.server_side, change.previous);
+            let is_local = has_answers && !reads_schemas && self.database.is_none();
             let run = self.change(change, if is_local { Tool::HelmRender } else { Tool::Helm });
             let run = run.with("--dry-run=server").with("--output=json");
             let output = self.run_with(run, Route::Render(reads.clone())).await?;

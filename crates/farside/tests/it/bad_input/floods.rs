@@ -37,8 +37,11 @@ async fn a_flood_of_packages_from_git_does_not_hold_up_another_tenants() {
     logged(&log, "the engine is off").await;
     let files = ["flood/a.yaml", "other/a.yaml"].map(|path| (path, config_map("a", "1")));
     let commit = case.origin.commit("git/package-flood", "main", &tree(&files)).unwrap();
+    let builds =
+        || bare.folder.join("hub/package-scratch/kustomize").read_dir().map_or(0, Iterator::count);
     // Gives the last of them, once each has been fetched and lacks only its turn at kustomize.
     let order = async |tenant: &str, count: usize| {
+        let before = builds();
         let mut last = bare.put(&object(&kinds::NAMESPACE, tenant, json!({}))).await;
         let git =
             json!({"url": case.origin.url("git/package-flood"), "ref": commit, "path": tenant});
@@ -47,16 +50,7 @@ async fn a_flood_of_packages_from_git_does_not_hold_up_another_tenants() {
         for at in 0..count {
             last = bare.put(&object(&kinds::APP_PACKAGE, &format!("a-{at}"), rest.clone())).await;
         }
-        eventually("all are fetched", async || {
-            let builds =
-                bare.folder.join("hub/package-scratch/kustomize").read_dir().into_iter().flatten();
-            builds
-                .flatten()
-                .filter(|build| build.path().join("source").join(tenant).exists())
-                .count()
-                == count
-        })
-        .await;
+        eventually("all are fetched", async || builds() == before + count).await;
         last
     };
     let places = 2 * std::thread::available_parallelism().unwrap().get();
