@@ -24,6 +24,8 @@ pub enum Error {
     TooLarge,
     #[error("it costs too much to evaluate; use fewer nested loops")]
     TooCostly,
+    #[error("there is no field {0}; test it with has()")]
+    NoSuchField(String),
     #[error("{0}")]
     Failed(String),
 }
@@ -78,7 +80,7 @@ impl Expression {
         if meter.is_exhausted() {
             return Err(Error::TooCostly);
         }
-        result.map_err(|error| failed(&brief(&error)))?.json().map_err(|error| failed(&error))
+        result.map_err(|error| brief(&error))?.json().map_err(|error| failed(&error))
     }
 
     pub fn evaluate_bool(&self, variables: &Value) -> Result<bool, Error> {
@@ -97,15 +99,18 @@ fn apart<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, E
 }
 
 /// Most of the crate's errors quote values, which may be a Secret's.
-fn brief(error: &cel::ExecutionError) -> String {
+fn brief(error: &cel::ExecutionError) -> Error {
     match error {
-        cel::ExecutionError::NoSuchKey(key) => {
-            format!("there is no field {key}; test it with has()")
+        cel::ExecutionError::NoSuchKey(key) => Error::NoSuchField(key.to_string()),
+        cel::ExecutionError::UndeclaredReference(name) => {
+            Error::Failed(format!("there is no {name}"))
         }
-        cel::ExecutionError::UndeclaredReference(name) => format!("there is no {name}"),
         other => {
             let said = format!("{other:?}");
-            format!("it fails with {}", said.split(['(', ' ']).next().unwrap_or_default())
+            Error::Failed(format!(
+                "it fails with {}",
+                said.split(['(', ' ']).next().unwrap_or_default()
+            ))
         }
     }
 }

@@ -26,6 +26,8 @@ struct Field {
     path: &'static str,
     source: String,
     compiled: Option<Expression>,
+    /// An item may lack what it reads, and then gets the default of the spec.
+    is_optional: bool,
 }
 
 /// As much of a response as an expression may look at. The whole is costly to hand to it for each item.
@@ -56,13 +58,20 @@ impl Field {
     fn new(path: &'static str, source: &str) -> Result<Self> {
         let compiled = (!source.is_empty()).then(|| Expression::compile(source)).transpose();
         let compiled = compiled.map_err(|error| permanent!("{path}: {error}"))?;
-        Ok(Self { path, source: source.into(), compiled })
+        Ok(Self { path, source: source.into(), compiled, is_optional: false })
+    }
+
+    fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
     }
 
     fn read(&self, response: &Value, item: &Value, default: &Value) -> Result<Value> {
         let Some(expression) = &self.compiled else { return Ok(default.clone()) };
         let input = json!({"item": item, "self": referenced_fields(&self.source, response)});
-        expression.evaluate(&input).map_err(|error| permanent!("{}: {error}", self.path))
+        match expression.evaluate(&input) {
+            Err(farside_expression::Error::NoSuchField(_)) if self.is_optional => Ok(Value::Null),
+            result => result.map_err(|error| permanent!("{}: {error}", self.path)),
+        }
     }
 }
 
@@ -90,9 +99,9 @@ impl Mapping {
             item_fields: [
                 Field::new("mapping.name", &mapping.name)?,
                 Field::new("mapping.address", &mapping.address)?,
-                Field::new("mapping.port", &mapping.port)?,
-                Field::new("mapping.targetProfile", &mapping.target_profile)?,
-                Field::new("mapping.labels", &mapping.labels)?,
+                Field::new("mapping.port", &mapping.port)?.optional(),
+                Field::new("mapping.targetProfile", &mapping.target_profile)?.optional(),
+                Field::new("mapping.labels", &mapping.labels)?.optional(),
             ],
         })
     }
@@ -162,6 +171,14 @@ mod tests {
         assert_eq!(a, &Ok(entry));
         let names = [b, c].map(|entry| entry.as_ref().unwrap_err().name.as_deref());
         assert_eq!(names, [Some("b"), None]);
+    }
+
+    #[test]
+    fn an_item_may_lack_its_port_profile_and_labels() {
+        let fields = json!({"port": "item.extra.port", "targetProfile": "item.extra.profile", "labels": "item.extra.labels"});
+        let response = json!([{"name": "a", "address": "b", "extra": {}}]);
+        let entry = Entry { name: "a".into(), address: "b".into(), ..Entry::default() };
+        assert_eq!(mapping(json!({"mapping": fields})).entries(&response), Ok(vec![Ok(entry)]));
     }
 
     #[test]
