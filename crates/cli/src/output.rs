@@ -137,9 +137,14 @@ pub fn cause_block(cause: &Cause, sites: Option<String>) -> String {
 
 /// For the long-running roles. `FARSIDE_LOG` sets the level, and `FARSIDE_LOG_FORMAT=json` the form.
 pub fn init_logging() {
+    init_logging_at(tracing::Level::INFO)
+}
+
+/// `FARSIDE_LOG` overrides `default`.
+pub fn init_logging_at(default: tracing::Level) {
     // Libraries log whole requests and objects, Secrets too, so only our own crates may log.
     let level = std::env::var("FARSIDE_LOG").ok().and_then(|level| level.parse().ok());
-    let filter = EnvFilter::new(format!("farside={}", level.unwrap_or(tracing::Level::INFO)));
+    let filter = EnvFilter::new(format!("farside={}", level.unwrap_or(default)));
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     let log = log.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr);
     match std::env::var("FARSIDE_LOG_FORMAT").as_deref() {

@@ -22,7 +22,7 @@ use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::config::{decode, unsupported};
-use crate::engine::Engine;
+use crate::engine::{Engine, Origin};
 use crate::outputs::{OutputMetrics, TEXT_FORMAT, escaped_label};
 
 const MAX_CONFIG_BYTES: usize = 128 << 20;
@@ -71,7 +71,7 @@ async fn apply(State(engine): Shared, headers: HeaderMap, body: Body) -> Respons
         .map_err(|error| permanent!("the body is not JSON: {error}"))
         .and_then(|body| decode(&body));
     // A caller that hangs up must not leave it half done.
-    match tokio::spawn(async move { engine.apply(config?).await }).await {
+    match tokio::spawn(async move { engine.apply(config?, Origin::Api).await }).await {
         Ok(Ok(errors)) if errors.is_empty() => StatusCode::OK.into_response(),
         Ok(Ok(errors)) => Json(ApiErrors { errors }).into_response(),
         Ok(Err(cause)) => error_response(StatusCode::BAD_REQUEST, cause),

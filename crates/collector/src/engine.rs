@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use farside_api::gnmic::rest::{Config, Section, SubscriptionConfig, TargetConfig};
-use farside_api::{Result, permanent};
+use farside_api::Result;
+use farside_api::gnmic::rest::{Config, Entries, Section};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::config::{PluginConfig, decode, unsupported};
-use crate::event::EventMeta;
+use crate::check::{Findings, check_sections, select_subscriptions};
+use crate::config::{PluginConfig, decode};
+use crate::event::{EventMeta, SUBSCRIPTION_TARGET};
 use crate::outputs::{Queue, Queues};
 use crate::state::StateStore;
-use crate::targets::{Request, Target, TargetSubscription};
+use crate::targets::{Subscription, Target, TargetDefaults, TargetSubscription};
 use crate::worker::Worker;
 use crate::{input, outputs};
 
@@ -24,8 +25,27 @@ struct Started<T> {
     worker: Worker,
 }
 
+/// Where a configuration came from.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Origin {
+    File,
+    #[default]
+    Api,
+}
+
+pub(crate) struct RunningCounts {
+    /// Targets and inputs.
+    pub sources: usize,
+    pub outputs: usize,
+}
+
 #[derive(Default)]
 struct Running {
+    /// The last configuration that was given.
+    given: Config,
+    origin: Origin,
+    /// The loader's targets, which are added to it.
+    loaded: Entries,
     targets: BTreeMap<String, Target>,
     outputs: BTreeMap<String, Started<Arc<Queue>>>,
     inputs: BTreeMap<String, Started<watch::Sender<Queues>>>,
@@ -46,6 +66,7 @@ pub(crate) struct Engine {
     running: tokio::sync::Mutex<Running>,
     /// What was refused at the start, which each answer repeats.
     startup_errors: Vec<String>,
+    defaults: TargetDefaults,
 }
 
 /// Those that are named, or with no name, all.
@@ -57,25 +78,46 @@ fn select_queues(queues: &BTreeMap<String, Arc<Queue>>, names: &[String]) -> Que
 }
 
 impl Engine {
-    pub fn new(startup_errors: Vec<String>) -> Self {
-        Self { startup_errors, ..Self::default() }
+    pub fn new(defaults: TargetDefaults, startup_errors: Vec<String>) -> Self {
+        Self { defaults, startup_errors, ..Self::default() }
     }
 
     /// Gives why each entry that it left out was so. After an error nothing has changed.
-    pub async fn apply(&self, config: Config) -> Result<Vec<String>> {
-        let has_targets = !config.targets.is_empty() || !config.tunnel_target_matches.is_empty();
-        if has_targets && config.subscriptions.is_empty() {
-            return Err(permanent!("targets need a subscription"));
-        }
-        if config.outputs.is_empty() && !config.inputs.is_empty() {
-            return Err(permanent!("inputs need an output"));
-        }
+    pub async fn apply(&self, config: Config, origin: Origin) -> Result<Vec<String>> {
+        check_sections(&config)?;
         let running = &mut *self.running.lock().await;
-        let mut rejected = self.startup_errors.clone();
-        for name in config.tunnel_target_matches.keys() {
-            let cause = unsupported("dial-in tunnels");
-            rejected.push(format!("tunnel-target-matches {name}: {cause}"));
+        running.given = config;
+        running.origin = origin;
+        Ok(self.reconcile(running).await)
+    }
+
+    pub async fn set_loaded_targets(&self, targets: Entries) {
+        let running = &mut *self.running.lock().await;
+        if running.loaded != targets {
+            running.loaded = targets;
+            self.reconcile(running).await;
         }
+    }
+
+    pub async fn running_counts(&self) -> RunningCounts {
+        let Running { targets, inputs, outputs, .. } = &*self.running.lock().await;
+        RunningCounts { sources: targets.len() + inputs.len(), outputs: outputs.len() }
+    }
+
+    pub async fn stop(&self) {
+        let running = &mut *self.running.lock().await;
+        running.given = Config::default();
+        running.loaded.clear();
+        self.reconcile(running).await;
+    }
+
+    async fn reconcile(&self, running: &mut Running) -> Vec<String> {
+        let mut config = running.given.clone();
+        for (name, entry) in &running.loaded {
+            config.targets.entry(name.clone()).or_insert_with(|| entry.clone());
+        }
+        let mut findings = Findings::for_references(&config);
+        findings.refusals.splice(..0, self.startup_errors.clone());
 
         // A new queue fills while the output that it replaces lets go of its port.
         let mut queues = BTreeMap::new();
@@ -93,8 +135,8 @@ impl Engine {
             };
             queues.insert(name.clone(), queue);
         }
-        let event_metas = self.apply_targets(running, &config, &queues, &mut rejected).await;
-        self.apply_inputs(running, &config, &queues, &mut rejected).await;
+        let event_metas = self.apply_targets(running, &config, &queues, &mut findings).await;
+        self.apply_inputs(running, &config, &queues, &mut findings).await;
         let stop = |(name, Started { worker, .. }): (String, Started<Arc<Queue>>)| async move {
             worker.stop().await;
             self.store.handle(Section::Outputs, &name).clear();
@@ -102,19 +144,19 @@ impl Engine {
         join_all(removed.into_iter().map(stop)).await;
         for (name, plugin, sender, receiver) in added {
             let handle = self.store.handle(Section::Outputs, name);
-            match outputs::start(plugin.clone(), receiver, handle).await {
-                Ok(worker) => {
-                    _ = running.outputs.insert(name.clone(), Started { plugin, sender, worker })
-                }
-                Err(cause) => rejected.push(format!("outputs {name}: {cause}")),
-            }
+            let started = outputs::start(plugin.clone(), receiver, handle).await;
+            let ignored = started.map(|(worker, ignored)| {
+                running.outputs.insert(name.clone(), Started { plugin, sender, worker });
+                ignored
+            });
+            findings.record(format!("outputs {name}"), ignored);
         }
         let outputs = running.outputs.iter();
         let output_metrics =
             outputs.map(|(name, output)| (name.clone(), output.sender.metrics.clone())).collect();
         *self.snapshot.lock() = Arc::new(Snapshot { config, event_metas, output_metrics });
-        rejected.iter().for_each(|cause| tracing::warn!(?cause, "refused"));
-        Ok(rejected)
+        findings.log();
+        findings.refusals
     }
 
     async fn apply_targets(
@@ -122,52 +164,52 @@ impl Engine {
         running: &mut Running,
         config: &Config,
         queues: &BTreeMap<String, Arc<Queue>>,
-        rejected: &mut Vec<String>,
+        findings: &mut Findings,
     ) -> Vec<Arc<EventMeta>> {
         let mut subscriptions = BTreeMap::new();
         for (name, entry) in &config.subscriptions {
-            let parsed = decode::<SubscriptionConfig>(entry);
-            match parsed.and_then(|parsed| Ok((Arc::new(Request::new(&parsed)?), parsed.outputs))) {
-                Ok(parsed) => drop(subscriptions.insert(name, parsed)),
-                Err(cause) => rejected.push(format!("subscriptions {name}: {cause}")),
-            }
+            let ignored = Subscription::read(entry).map(|(subscription, keys)| {
+                subscriptions.insert(name, subscription);
+                keys.finish()
+            });
+            findings.record(format!("subscriptions {name}"), ignored);
         }
         let mut removed = std::mem::take(&mut running.targets);
         let mut event_metas = Vec::new();
         for (name, entry) in &config.targets {
             let handle = self.store.handle(Section::Targets, name);
             let existing = removed.remove(name);
-            let parsed = decode::<TargetConfig>(entry).and_then(|target| {
-                let names: Vec<_> = match &target.subscriptions[..] {
-                    [] => config.subscriptions.keys().collect(),
-                    names => names.iter().collect(),
-                };
+            let mut ignored = Vec::new();
+            let parsed = self.defaults.read(name, entry).and_then(|(target, keys)| {
+                ignored = keys.finish();
                 let mut desired = BTreeMap::new();
-                for key in names {
-                    let Some((request, outputs)) = subscriptions.get(key) else { continue };
-                    let old = existing.as_ref().and_then(|existing| existing.meta(key));
-                    let meta = match old {
-                        Some(old) if old.tags == target.event_tags => old,
-                        _ => Arc::new(EventMeta::new(name.clone(), key, target.event_tags.clone())),
+                for (key, subscription) in select_subscriptions(&target, &subscriptions)? {
+                    let mut tags = target.event_tags.clone();
+                    // `gnmic subscribe` adds this tag, and `gnmic collector` does not.
+                    if running.origin == Origin::File && !subscription.target().is_empty() {
+                        tags.entry(SUBSCRIPTION_TARGET.into())
+                            .or_insert(subscription.target().into());
+                    }
+                    let meta = match existing.as_ref().and_then(|existing| existing.meta(key)) {
+                        Some(old) if old.tags == tags && old.source == target.name => old,
+                        _ => Arc::new(EventMeta::new(target.name.clone(), key, tags)),
                     };
                     event_metas.push(meta.clone());
+                    let outputs = &subscription.outputs;
                     let outputs = if outputs.is_empty() { &target.outputs } else { outputs };
                     let queues = select_queues(queues, outputs);
-                    let request = request.clone();
+                    let request = subscription.request(&target.name);
                     desired.insert(key.clone(), TargetSubscription { request, meta, queues });
-                }
-                if desired.is_empty() {
-                    return Err(permanent!("each of its subscriptions is missing, or was refused"));
                 }
                 Ok((target, desired))
             });
-            match Target::update(existing, name, parsed, &handle).await {
-                Ok(target) => drop(running.targets.insert(name.clone(), target)),
-                Err(cause) => {
-                    rejected.push(format!("targets {name}: {cause}"));
-                    handle.report(Some(cause.to_string()));
-                }
-            }
+            let updated = Target::update(existing, parsed, &handle).await;
+            let updated = updated.inspect_err(|cause| handle.report(Some(cause.to_string())));
+            let ignored = updated.map(|target| {
+                running.targets.insert(name.clone(), target);
+                ignored
+            });
+            findings.record(format!("targets {name}"), ignored);
         }
         join_all(removed.into_values().map(Target::stop)).await;
         let before = self.snapshot.lock().clone();
@@ -183,7 +225,7 @@ impl Engine {
         running: &mut Running,
         config: &Config,
         queues: &BTreeMap<String, Arc<Queue>>,
-        rejected: &mut Vec<String>,
+        findings: &mut Findings,
     ) {
         let plugin = |entry| PluginConfig::new(entry, &config.processors);
         for (name, input) in std::mem::take(&mut running.inputs) {
@@ -204,12 +246,12 @@ impl Engine {
             let (sender, receiver) = watch::channel(queues);
             let plugin = plugin(entry);
             let handle = self.store.handle(Section::Inputs, name);
-            match input::start(plugin.clone(), receiver, handle).await {
-                Ok(worker) => {
-                    _ = running.inputs.insert(name.clone(), Started { plugin, sender, worker })
-                }
-                Err(cause) => rejected.push(format!("inputs {name}: {cause}")),
-            }
+            let started = input::start(plugin.clone(), receiver, handle).await;
+            let ignored = started.map(|(worker, ignored)| {
+                running.inputs.insert(name.clone(), Started { plugin, sender, worker });
+                ignored
+            });
+            findings.record(format!("inputs {name}"), ignored);
         }
     }
 }

@@ -10,7 +10,7 @@ use futures::{FutureExt, StreamExt};
 use tokio::sync::watch;
 use tokio::task::unconstrained;
 
-use crate::config::{PluginConfig, unsupported};
+use crate::config::{ConfigKeys, PluginConfig, unsupported};
 use crate::event::{Event, EventMeta};
 use crate::gnmi::{MAX_MESSAGE_BYTES, SubscribeResponse};
 use crate::losses::LossTracker;
@@ -26,44 +26,44 @@ struct Input {
     group: String,
     is_proto: bool,
     processors: Processors,
-    queues: watch::Receiver<Queues>,
-    handle: StateHandle,
 }
 
+fn read(plugin: &PluginConfig) -> Result<(Input, ConfigKeys)> {
+    let (processors, mut keys) = Processors::new(plugin)?;
+    match keys.text("type", "")?.as_str() {
+        "nats" => keys.take::<Vec<String>>("outputs")?,
+        other => return Err(unsupported(&format!("the type {other:?}"))),
+    };
+    let is_proto = match keys.text("format", "event")?.to_lowercase().as_str() {
+        "event" => false,
+        "proto" => true,
+        _ => return Err(permanent!("format: it must be event or proto")),
+    };
+    let nats = Nats::read(&mut keys)?;
+    let subject = keys.text("subject", "telemetry")?;
+    Ok((Input { nats, subject, group: keys.take("queue")?, is_proto, processors }, keys))
+}
+
+pub(crate) fn check(plugin: &PluginConfig) -> Result<ConfigKeys> {
+    read(plugin).map(|(_, keys)| keys)
+}
+
+/// With the keys that have no effect.
 pub(crate) async fn start(
     plugin: PluginConfig,
     queues: watch::Receiver<Queues>,
     handle: StateHandle,
-) -> Result<Worker> {
+) -> Result<(Worker, Vec<String>)> {
     let prepare = move || {
-        let (processors, mut keys) = Processors::new(&plugin)?;
-        match keys.text("type", "")?.as_str() {
-            "nats" => keys.take::<Vec<String>>("outputs")?,
-            other => return Err(unsupported(&format!("the type {other:?}"))),
-        };
-        let is_proto = match keys.text("format", "event")?.to_lowercase().as_str() {
-            "event" => false,
-            "proto" => true,
-            _ => return Err(permanent!("format: it must be event or proto")),
-        };
-        let input = Input {
-            nats: Nats::read(&mut keys)?,
-            subject: keys.text("subject", "telemetry")?,
-            group: keys.take("queue")?,
-            is_proto,
-            processors,
-            queues,
-            handle,
-        };
-        keys.finish()?;
+        let (input, keys) = read(&plugin)?;
         let run = async move {
             loop {
-                let Err(cause) = input.listen().await;
-                input.handle.report(Some(cause.to_string()));
+                let Err(cause) = input.listen(&queues, &handle).await;
+                handle.report(Some(cause.to_string()));
                 tokio::time::sleep(input.nats.interval).await;
             }
         };
-        Ok(run.boxed_local())
+        Ok((run.boxed_local(), keys.finish()))
     };
     Worker::start(Duration::ZERO, prepare).await
 }
@@ -85,11 +85,11 @@ impl Input {
         Some(meta.events(SubscribeResponse::read(payload)?.update.unwrap_or_default()))
     }
 
-    fn forward(&self, mut events: Vec<Event>, lost: u64) {
-        self.processors.apply(&mut events);
+    fn forward(&self, mut events: Vec<Event>, lost: u64, queues: &Queues) {
+        let lost = lost + self.processors.apply(&mut events);
         let bytes = events.iter().map(Event::estimated_bytes).sum();
         let events = Arc::new(events);
-        for queue in self.queues.borrow().iter() {
+        for queue in queues {
             queue.metrics.lost.fetch_add(lost, Relaxed);
             if !events.is_empty() {
                 queue.try_send(Message::Events(events.clone()), bytes);
@@ -97,7 +97,11 @@ impl Input {
         }
     }
 
-    async fn listen(&self) -> Result<std::convert::Infallible> {
+    async fn listen(
+        &self,
+        queues: &watch::Receiver<Queues>,
+        handle: &StateHandle,
+    ) -> Result<std::convert::Infallible> {
         let client = self.nats.connect().await?;
         let subject = self.subject.clone();
         let messages = if self.group.is_empty() {
@@ -123,7 +127,7 @@ impl Input {
                     is_undecodable = read.is_none();
                     received += 1;
                     let (events, lost) = read.unwrap_or((Vec::new(), 1));
-                    self.forward(events, lost);
+                    self.forward(events, lost, &queues.borrow());
                 }
                 _ = ticks.tick() => {
                     let dropped = counts.in_messages.load(Relaxed).saturating_sub(received);
@@ -137,7 +141,7 @@ impl Input {
                         }
                         _ => Some("the connection to NATS was lost"),
                     };
-                    self.handle.report(error.map(Into::into));
+                    handle.report(error.map(Into::into));
                 }
             }
         }

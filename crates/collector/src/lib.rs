@@ -1,16 +1,19 @@
-//! A gNMI collector that answers to gnmic's REST contract.
+//! A gNMI collector that answers to gnmic's REST contract, and reads gnmic's files.
 //!
 //! `engine` makes what runs agree with the last configuration. Each of `targets` hands its messages,
 //! undecoded, to the queues of `outputs`. An output has a thread of its own, on which it decodes
 //! them into `event`s and runs its `processors`, so a slow one stalls nothing else.
 
 mod api;
+mod check;
 mod config;
 mod engine;
-mod environment;
 mod event;
-mod gnmi;
+mod file;
+pub mod gnmi;
+mod http;
 mod input;
+mod loader;
 mod losses;
 mod nats;
 mod outputs;
@@ -24,77 +27,76 @@ mod worker;
 
 use std::sync::Arc;
 
-use anyhow::{anyhow, ensure};
-use farside_api::gnmic::rest::Config;
-use serde::Deserialize;
+use anyhow::{anyhow, bail};
 use serde_json::Value;
 
-use crate::config::{ConfigKeys, decode, unsupported};
-use crate::engine::Engine;
-pub use crate::gnmi::Path as GnmiPath;
+pub use crate::check::{Findings, check};
+use crate::engine::{Engine, Origin};
+use crate::file::{ApiServer, ConfigFile};
 use crate::server::{listen, serve};
-use crate::tls::TlsFiles;
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-struct ApiServer {
-    address: String,
-    enable_metrics: bool,
-    tls: Option<TlsFiles>,
-}
-
-/// A collector's configuration file.
-pub struct Collector {
-    api: Option<ApiServer>,
-    logs: bool,
-    /// The servers that it asks for and this lacks.
-    startup_errors: Vec<String>,
-    config: Config,
-}
+/// A collector that has read its configuration file.
+pub struct Collector(ConfigFile);
 
 impl Collector {
-    pub fn read(mut file: Value) -> anyhow::Result<Self> {
-        environment::expand(&mut file, "", |name| std::env::var(name).ok())?;
-        let mut keys = ConfigKeys::new(&file)?;
-        let mut startup_errors = Vec::new();
-        for server in ["gnmi-server", "tunnel-server"] {
-            let given = keys.take::<Option<Value>>(server)?;
-            startup_errors
-                .extend(given.map(|_| format!("{server}: {}", unsupported("this server"))));
+    pub fn read(file: Value) -> anyhow::Result<Self> {
+        let file = ConfigFile::read(file, &file::from_process())?;
+        let has_sources = !file.config.targets.is_empty() || !file.config.inputs.is_empty();
+        if file.api.is_none() && file.loader.is_none() && !has_sources {
+            let mut causes = file.check().refusals;
+            if causes.is_empty() {
+                causes.push("it has no api-server, targets, loader or inputs; add one".into());
+            }
+            bail!("{}", causes.join("\n"));
         }
-        let api: Option<ApiServer> = keys.take("api-server")?;
-        let logs = keys.take("log")?;
-        let config: Config = decode(&Value::Object(keys.0.clone()))?;
-        let sections = serde_json::json!(Config::default());
-        if let Some(key) = keys.0.keys().find(|key| sections.get(key).is_none()) {
-            return Err(unsupported(&format!("the key {key}")).into());
-        }
-        let has_work = api.is_some() || !config.targets.is_empty() || !config.inputs.is_empty();
-        ensure!(has_work, "it has no api-server, targets or inputs; add one");
-        Ok(Self { api, logs, startup_errors, config })
+        Ok(Self(file))
     }
 
     pub fn logs(&self) -> bool {
-        self.logs
+        self.0.logs
+    }
+
+    pub fn check(&self) -> Findings {
+        self.0.check()
     }
 
     /// Runs until `stop`, and then gives its outputs a moment to write what they hold.
     pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-        let engine = Arc::new(Engine::new(self.startup_errors.clone()));
-        let mut rejected = engine.apply(self.config).await?;
-        rejected.retain(|cause| !self.startup_errors.contains(cause));
-        ensure!(rejected.is_empty(), "{}", rejected.join("\n"));
+        let invalid = self.check().refusals;
+        let ConfigFile { api, config, defaults, loader, findings, missing_servers, .. } = self.0;
+        findings.log();
+        let has_outputs = !config.outputs.is_empty()
+            || findings.refusals.iter().any(|cause| cause.starts_with("outputs "));
+        let engine = Arc::new(Engine::new(defaults, missing_servers));
+        let refusals = [findings.refusals, engine.apply(config, Origin::File).await?].concat();
+        // Such as a port that is still taken. Whatever restarts this process will try again.
+        if let Some(cause) = refusals.iter().find(|cause| !invalid.contains(cause)) {
+            bail!("{cause}");
+        }
+        let running = engine.running_counts().await;
+        let can_collect = api.is_some() || loader.is_some() || running.sources > 0;
+        if !can_collect || (has_outputs && running.outputs == 0) {
+            bail!("nothing would be collected:\n{}", refusals.join("\n"));
+        }
         let serve = async {
-            let Some(ApiServer { address, enable_metrics, tls }) = self.api else {
+            let Some(ApiServer { address, enable_metrics, tls }) = api else {
                 return std::future::pending().await;
             };
             let listener = listen(if address.is_empty() { ":7890" } else { &address })?;
             serve(listener, api::routes(engine.clone(), enable_metrics), tls)?.await
         };
+        let load = async {
+            match loader {
+                Some(loader) => loader.run(&engine).await,
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
             outcome = serve => outcome.map_err(|cause| anyhow!("api-server: {cause}"))?,
+            never = load => match never {},
             () = stop => {}
         }
-        Ok(engine.apply(Config::default()).await.map(drop)?)
+        engine.stop().await;
+        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use farside_api::gnmic::GnmicDuration;
 use farside_api::{Result, permanent, transient};
 
 use crate::config::ConfigKeys;
-use crate::tls::{TlsFiles, TlsLimits};
+use crate::tls::TlsFiles;
 
 /// Enough for what the client usually reads in one turn. It drops the rest.
 const MAX_UNREAD_MESSAGES: usize = 1 << 20;
@@ -53,8 +53,7 @@ impl Nats {
             options = options.user_and_password(self.username.clone(), self.password.clone());
         }
         if let Some(files) = &self.tls {
-            options =
-                options.require_tls(true).tls_client_config(files.client(TlsLimits::default())?);
+            options = options.require_tls(true).tls_client_config(files.client()?);
         }
         let client = options.connect(&self.servers).await;
         client.map_err(|error| transient!("cannot connect to NATS: {error}"))

@@ -1,4 +1,4 @@
-//! TLS from the files that a configuration names.
+//! TLS for the collector's own servers and for its outputs, from the files that a configuration names.
 
 use std::sync::Arc;
 
@@ -8,17 +8,14 @@ use serde::Deserialize;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
-use tokio_rustls::rustls::version::{TLS12, TLS13};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
-
-use crate::config::unsupported;
 
 const RELOAD_INTERVAL: std::time::Duration = std::time::Duration::from_secs(5);
 
 type Contents = [Option<Vec<u8>>; 3];
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+#[serde(default, rename_all = "kebab-case")]
 pub(crate) struct TlsFiles {
     pub ca_file: String,
     pub cert_file: String,
@@ -36,14 +33,6 @@ pub(crate) enum ClientAuth {
     Unset,
     VerifyIfGiven,
     RequireVerify,
-}
-
-/// The versions and ciphers that a client may use.
-#[derive(Default)]
-pub(crate) struct TlsLimits<'a> {
-    pub min_version: &'a str,
-    pub max_version: &'a str,
-    pub ciphers: &'a [String],
 }
 
 fn certificates(file: &str) -> Result<Vec<CertificateDer<'static>>> {
@@ -69,23 +58,10 @@ impl TlsFiles {
             .map_err(|_| transient!("cannot read a private key in PEM from {:?}", self.key_file))
     }
 
-    pub fn client(&self, limits: TlsLimits) -> Result<ClientConfig> {
-        let TlsLimits { min_version, max_version, ciphers } = limits;
-        let mut versions = vec![("1.2", &TLS12), ("1.3", &TLS13)];
-        versions.retain(|(name, _)| {
-            *name >= min_version && (max_version.is_empty() || *name <= max_version)
-        });
-        let mut provider = (*provider()).clone();
-        // As in Go, the list has no say in TLS 1.3.
-        provider.cipher_suites.retain(|suite| {
-            let name = format!("{:?}", suite.suite());
-            ciphers.is_empty() || suite.tls13().is_some() || ciphers.contains(&name)
-        });
-        let versions: Vec<_> = versions.into_iter().map(|(_, version)| version).collect();
-        let builder = ClientConfig::builder_with_provider(provider.into());
-        let builder = builder.with_protocol_versions(&versions).map_err(|_| {
-            unsupported("TLS before 1.2, and ciphers other than ECDHE with GCM or ChaCha20")
-        })?;
+    pub fn client(&self) -> Result<ClientConfig> {
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(Error::permanent)?;
         let builder = match self.skip_verify {
             true => builder.dangerous().with_custom_certificate_verifier(any_server()),
             false => builder.with_root_certificates(self.roots()?),

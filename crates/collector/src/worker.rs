@@ -7,7 +7,7 @@ use futures::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
 /// jq's parser and evaluator recurse.
-const STACK_BYTES: usize = 64 << 20;
+pub(crate) const STACK_BYTES: usize = 64 << 20;
 /// For a thread that is stuck, which is then left behind.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -19,11 +19,12 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// Once it is stopped or dropped, the work has `grace` to end by itself.
-    pub async fn start(
+    /// Once it is stopped or dropped, the work has `grace` to end by itself. `prepare` gives the work,
+    /// and something for the caller.
+    pub async fn start<T: Send + 'static>(
         grace: Duration,
-        prepare: impl FnOnce() -> Result<LocalBoxFuture<'static, ()>> + Send + 'static,
-    ) -> Result<Self> {
+        prepare: impl FnOnce() -> Result<(LocalBoxFuture<'static, ()>, T)> + Send + 'static,
+    ) -> Result<(Self, T)> {
         let (stop, stopped) = oneshot::channel();
         let (alive, ended) = oneshot::channel();
         let (ready_sender, ready) = oneshot::channel();
@@ -31,11 +32,11 @@ impl Worker {
         let thread = move || {
             let Ok(runtime) = { runtime }.enable_all().build() else { return };
             runtime.block_on(async {
-                let work = match prepare() {
-                    Ok(work) => work,
+                let (work, prepared) = match prepare() {
+                    Ok(both) => both,
                     Err(cause) => return drop(ready_sender.send(Err(cause))),
                 };
-                let _ = ready_sender.send(Ok(()));
+                let _ = ready_sender.send(Ok(prepared));
                 tokio::select! {
                     () = work => {}
                     () = async { let _ = stopped.await; tokio::time::sleep(grace).await } => {}
@@ -46,8 +47,8 @@ impl Worker {
         };
         let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
         builder.spawn(thread).map_err(Error::transient)?;
-        ready.await.map_err(|_| transient!("its thread could not start"))??;
-        Ok(Self { stop, ended, grace, tasks: Default::default() })
+        let prepared = ready.await.map_err(|_| transient!("its thread could not start"))??;
+        Ok((Self { stop, ended, grace, tasks: Default::default() }, prepared))
     }
 
     /// Runs a task for as long as this lives, and not on its thread.

@@ -48,7 +48,7 @@ macro_rules! gnmic_config {
     ($(#[$about:meta])* $name:ident { $($(#[$more:meta])* $field:ident: $type:ty,)* }) => {
         $(#[$about])*
         #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-        #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+        #[serde(default, rename_all = "kebab-case")]
         pub struct $name {
             $($(#[$more])* #[serde(skip_serializing_if = "is_zero")] pub $field: $type,)*
         }
@@ -63,6 +63,8 @@ gnmic_config! {
         username: String,
         password: String,
         token: String,
+        auth_scheme: String,
+        metadata: Labels,
         timeout: Option<GnmicDuration>,
         retry_timer: Option<GnmicDuration>,
         encoding: Option<Encoding>,
@@ -72,6 +74,7 @@ gnmic_config! {
         tls_cert: String,
         tls_key: String,
         tls_server_name: String,
+        tls_version: String,
         tls_min_version: String,
         tls_max_version: String,
         cipher_suites: Vec<String>,
@@ -102,6 +105,8 @@ gnmic_config! {
         name: String,
         prefix: String,
         target: String,
+        set_target: bool,
+        models: Vec<String>,
         paths: Vec<String>,
         mode: String,
         stream_mode: String,
@@ -187,8 +192,8 @@ pub struct StateEvent {
 
 /// Hides the credentials in some of a configuration.
 pub fn mask_secrets(value: &mut Value) {
-    const SECRET: [&str; 7] =
-        ["password", "token", "credential", "secret", "username", "headers", "seed"];
+    const SECRET: [&str; 8] =
+        ["password", "token", "credential", "secret", "username", "headers", "metadata", "seed"];
     fn hide(value: &mut Value) {
         match value {
             Value::Object(fields) => fields.values_mut().for_each(hide),

@@ -1,5 +1,6 @@
 //! gnmic's event format.
 
+mod go_text;
 mod notification;
 
 use std::collections::BTreeMap;
@@ -8,10 +9,10 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::gnmic::Labels;
 use serde::{Deserialize, Serialize, Serializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-pub(crate) use self::notification::EventMeta;
-use crate::gnmi::{Typed, json_bytes, json_fits};
+pub(crate) use self::notification::{EventMeta, SUBSCRIPTION_TARGET};
+use crate::gnmi::{Decimal, Typed, TypedValue, json_bytes, json_fits};
 
 /// For one notification's events. Each repeats its prefix, so a small message could make gigabytes.
 const MAX_EVENTS_BYTES: usize = 256 << 20;
@@ -84,6 +85,8 @@ pub(crate) enum EventValue {
     Int(i64),
     Uint(u64),
     Float(f64),
+    /// Kept apart, as it is printed with fewer digits.
+    Float32(f32),
     Bool(bool),
     Text(String),
     Bytes(Vec<u8>),
@@ -102,19 +105,43 @@ impl From<Value> for EventValue {
     }
 }
 
+fn is_whole(number: f64) -> bool {
+    number.fract() == 0.0 && number.abs() < 9e18
+}
+
+/// Go prints a whole float with no point.
+struct GoJson<'a>(&'a Value);
+
+impl Serialize for GoJson<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::Array(items) => to.collect_seq(items.iter().map(Self)),
+            Value::Object(fields) => {
+                to.collect_map(fields.iter().map(|(key, value)| (key, Self(value))))
+            }
+            Value::Number(number) if number.is_f64() => {
+                EventValue::from(self.0.clone()).serialize(to)
+            }
+            other => other.serialize(to),
+        }
+    }
+}
+
 impl Serialize for EventValue {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::Int(number) => to.serialize_i64(*number),
             Self::Uint(number) => to.serialize_u64(*number),
-            Self::Float(number) if number.fract() == 0.0 && number.abs() < 9e18 => {
-                to.serialize_i64(*number as i64)
-            }
+            Self::Float(number) if is_whole(*number) => to.serialize_i64(*number as i64),
             Self::Float(number) => to.serialize_f64(*number),
+            Self::Float32(number) if number.fract() == 0.0 => {
+                Self::Float(number.to_string().parse().unwrap_or_default()).serialize(to)
+            }
+            Self::Float32(number) => to.serialize_f32(*number),
             Self::Bool(flag) => to.serialize_bool(*flag),
             Self::Text(text) => to.serialize_str(text),
             Self::Bytes(bytes) => to.serialize_str(&BASE64_STANDARD.encode(bytes)),
-            Self::Other(value) => value.serialize(to),
+            Self::Other(value) => GoJson(value).serialize(to),
         }
     }
 }
@@ -128,15 +155,15 @@ impl EventValue {
             Typed::Uint(number) => Self::Uint(number),
             Typed::Bool(flag) => Self::Bool(flag),
             Typed::Bytes(bytes) | Typed::Any(bytes) | Typed::Proto(bytes) => Self::Bytes(bytes),
-            Typed::Float(number) => Self::Float(number.into()),
+            Typed::Float(number) => Self::Float32(number),
             Typed::Double(number) => Self::Float(number),
             Typed::Decimal(decimal) => {
                 Self::Float(decimal.digits as f64 / 10f64.powf(decimal.precision.into()))
             }
             Typed::List(list) => {
                 let values = list.element.into_iter().map(|element| element.value);
-                let items: Vec<_> = values.map(|value| Self::from_typed(value?)).collect();
-                Self::Other(serde_json::json!(items).into())
+                let items: Vec<_> = values.map(|value| Self::from_typed_as_sent(value?)).collect();
+                Self::Other(json!(items).into())
             }
             Typed::Json(text) | Typed::JsonIetf(text) => {
                 serde_json::from_slice::<Value>(&text).ok()?.into()
@@ -144,12 +171,33 @@ impl EventValue {
         })
     }
 
+    /// As in the format `json`, where a decimal and a list keep the shapes of Go's types for them.
+    pub fn from_typed_as_sent(value: Typed) -> Option<Self> {
+        let shape = match value {
+            Typed::Decimal(Decimal { digits, precision }) => {
+                let fields = [("digits", digits), ("precision", precision.into())];
+                fields.into_iter().filter(|(_, number)| *number != 0).collect()
+            }
+            Typed::List(list) if list.element.is_empty() => json!({}),
+            Typed::List(list) => {
+                let element = |element: TypedValue| {
+                    let field =
+                        |value: Typed| json!({value.go_field(): Self::from_typed_as_sent(value)});
+                    json!({"Value": element.value.map(field)})
+                };
+                json!({"element": Vec::from_iter(list.element.into_iter().map(element))})
+            }
+            other => return Self::from_typed(other),
+        };
+        Some(Self::Other(shape.into()))
+    }
+
     fn estimated_bytes(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),
             Self::Bytes(bytes) => bytes.len(),
             Self::Other(value) => json_bytes(value),
-            Self::Int(_) | Self::Uint(_) | Self::Float(_) | Self::Bool(_) => 0,
+            Self::Int(_) | Self::Uint(_) | Self::Float(_) | Self::Float32(_) | Self::Bool(_) => 0,
         }
     }
 
@@ -163,8 +211,9 @@ impl EventValue {
             Self::Int(number) => Some(*number as f64),
             Self::Uint(number) => Some(*number as f64),
             Self::Float(number) => Some(*number),
+            Self::Float32(number) => Some((*number).into()),
             Self::Bool(flag) => Some(f64::from(*flag)),
-            Self::Text(text) => text.parse().ok(),
+            Self::Text(text) => go_text::parse_float(text),
             Self::Bytes(_) | Self::Other(_) => None,
         }
     }
@@ -172,8 +221,6 @@ impl EventValue {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

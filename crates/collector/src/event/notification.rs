@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::{Event, EventValue, MAX_EVENTS_BYTES, estimate_bytes, text_bytes};
 use crate::gnmi::{Notification, Path, Typed};
 
+pub(crate) const SUBSCRIPTION_TARGET: &str = "subscription-target";
 const MAX_PATH_BYTES: usize = 4096;
 
 /// Where some messages come from.
@@ -25,6 +26,15 @@ pub(crate) struct EventMeta {
 /// RFC 7951 writes a leaf that is merely present as `[null]`.
 fn is_presence(value: &Value) -> bool {
     value.is_null() || matches!(value.as_array().map(Vec::as_slice), Some([Value::Null]))
+}
+
+fn mark_presence(value: &mut Value) {
+    match value {
+        _ if is_presence(value) => *value = true.into(),
+        Value::Array(items) => items.iter_mut().for_each(mark_presence),
+        Value::Object(fields) => fields.values_mut().for_each(mark_presence),
+        _ => {}
+    }
 }
 
 fn flatten(name: String, value: Value, event: &mut Event, budget: &MemoryBudget) {
@@ -155,6 +165,10 @@ impl EventMeta {
                 Some(None) => continue,
                 Some(Some(EventValue::Other(json))) if json.is_object() || is_presence(&json) => {
                     flatten(name, *json, &mut event, &budget)
+                }
+                Some(Some(EventValue::Other(mut list))) => {
+                    mark_presence(&mut list);
+                    event.values.insert(name, EventValue::Other(list));
                 }
                 Some(Some(value)) => drop(event.values.insert(name, value)),
             }

@@ -109,6 +109,28 @@ pub enum Typed {
     Double(f64),
 }
 
+impl Typed {
+    /// The name of its field in Go.
+    pub(crate) fn go_field(&self) -> &'static str {
+        match self {
+            Self::Text(_) => "StringVal",
+            Self::Int(_) => "IntVal",
+            Self::Uint(_) => "UintVal",
+            Self::Bool(_) => "BoolVal",
+            Self::Bytes(_) => "BytesVal",
+            Self::Float(_) => "FloatVal",
+            Self::Decimal(_) => "DecimalVal",
+            Self::List(_) => "LeaflistVal",
+            Self::Any(_) => "AnyVal",
+            Self::Json(_) => "JsonVal",
+            Self::JsonIetf(_) => "JsonIetfVal",
+            Self::Ascii(_) => "AsciiVal",
+            Self::Proto(_) => "ProtoBytes",
+            Self::Double(_) => "DoubleVal",
+        }
+    }
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Decimal {
     #[prost(int64, tag = "1")]
@@ -146,6 +168,8 @@ pub struct SubscriptionList {
     pub qos: Option<Level>,
     #[prost(int32, tag = "5")]
     pub mode: i32,
+    #[prost(message, repeated, tag = "7")]
+    pub use_models: Vec<Model>,
     /// In the order of `Encoding`'s variants.
     #[prost(int32, tag = "8")]
     pub encoding: i32,
@@ -165,6 +189,12 @@ pub struct Subscription {
     pub suppress_redundant: bool,
     #[prost(uint64, tag = "5")]
     pub heartbeat_interval: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Model {
+    #[prost(string, tag = "1")]
+    pub name: String,
 }
 
 /// A QoS marking, or a depth.

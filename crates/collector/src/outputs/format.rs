@@ -35,20 +35,21 @@ pub(super) struct Format {
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
 struct JsonNotification<'a> {
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    deletes: Vec<String>,
-    #[serde(skip_serializing_if = "str::is_empty")]
-    prefix: String,
     #[serde(skip_serializing_if = "str::is_empty")]
     source: &'a str,
     #[serde(skip_serializing_if = "str::is_empty")]
     subscription_name: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timestamp: Option<i64>,
+    time: Option<jiff::Timestamp>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    prefix: String,
     #[serde(skip_serializing_if = "str::is_empty")]
     target: String,
-    time: Option<jiff::Timestamp>,
-    timestamp: i64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     updates: Vec<JsonUpdate>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    deletes: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -63,7 +64,8 @@ fn notification(meta: &EventMeta, notification: Notification) -> JsonNotificatio
         let path = path.unwrap_or_default();
         let name =
             path.elem.iter().map(|element| element.name.as_str()).collect::<Vec<_>>().join("/");
-        let values = [(name, val.and_then(|typed| EventValue::from_typed(typed.value?)))].into();
+        let values =
+            [(name, val.and_then(|typed| EventValue::from_typed_as_sent(typed.value?)))].into();
         JsonUpdate { path: path.to_string(), values }
     };
     let prefix = notification.prefix.unwrap_or_default();
@@ -74,7 +76,7 @@ fn notification(meta: &EventMeta, notification: Notification) -> JsonNotificatio
         subscription_name: &meta.subscription,
         target: prefix.target,
         time: jiff::Timestamp::from_nanosecond(notification.timestamp.into()).ok(),
-        timestamp: notification.timestamp,
+        timestamp: Some(notification.timestamp).filter(|time| *time != 0),
         updates: notification.update.into_iter().map(update).collect(),
     }
 }

@@ -7,13 +7,13 @@ use farside_api::gnmic::GnmicDuration;
 use farside_api::{Error, Result, permanent};
 use serde_json::json;
 
-use super::http::HttpWriter;
 use super::{FlushPolicy, Message, Sink, Transformer, now};
 use crate::config::ConfigKeys;
 use crate::event::{Event, EventValue};
+use crate::http::HttpClient;
 
 pub(super) struct Influx {
-    writer: HttpWriter,
+    writer: HttpClient,
     is_compressed: bool,
     /// How many nanoseconds a timestamp's unit has.
     unit: i64,
@@ -22,7 +22,10 @@ pub(super) struct Influx {
 }
 
 pub(super) fn open(keys: &mut ConfigKeys) -> Result<(Influx, FlushPolicy)> {
-    let mut writer = HttpWriter::read(keys, "http://localhost:8086", Duration::from_secs(20))?;
+    let mut writer =
+        HttpClient::read(keys, "url", "http://localhost:8086", Duration::from_secs(20))?;
+    // gnmic's older way to ask for TLS, which checks nothing.
+    writer.tls.skip_verify |= keys.take::<bool>("enable-tls")?;
     let org = keys.text("org", "")?;
     let bucket = keys.text("bucket", "")?;
     let precision = keys.text("timestamp-precision", "ns")?;
@@ -74,6 +77,7 @@ fn field(value: &EventValue) -> Option<String> {
         EventValue::Int(number) => format!("{number}i"),
         EventValue::Uint(number) => format!("{number}u"),
         EventValue::Float(number) => number.is_finite().then(|| number.to_string())?,
+        EventValue::Float32(number) => field(&EventValue::Float((*number).into()))?,
         EventValue::Bool(flag) => flag.to_string(),
         EventValue::Text(text) => quoted(text),
         EventValue::Bytes(bytes) => quoted(&String::from_utf8_lossy(bytes)),

@@ -2,7 +2,6 @@
 
 mod builder;
 mod format;
-mod http;
 mod influx;
 mod prometheus;
 mod remote_write;
@@ -28,7 +27,7 @@ use tokio::time::Instant;
 pub(crate) use self::builder::escaped_label;
 pub(crate) use self::prometheus::TEXT_FORMAT;
 use crate::config::{ConfigKeys, PluginConfig, unsupported};
-use crate::event::{Event, EventMeta};
+use crate::event::{Event, EventMeta, SUBSCRIPTION_TARGET};
 use crate::gnmi::SubscribeResponse;
 use crate::losses::LossTracker;
 use crate::processors::Processors;
@@ -130,7 +129,8 @@ impl Transformer {
                 || (self.add_target == AddTarget::IfNotPresent && prefix.target.is_empty())
             {
                 let host = meta.source.rsplit_once(':').map_or(&*meta.source, |(host, _)| host);
-                prefix.target = host.trim_matches(['[', ']']).into();
+                let given = meta.tags.get(SUBSCRIPTION_TARGET).map(String::as_str);
+                prefix.target = given.unwrap_or(host.trim_matches(['[', ']'])).into();
             }
             if self.overrides_time {
                 update.timestamp = now();
@@ -156,12 +156,16 @@ impl Transformer {
             }
             Message::Events(events) => events.to_vec(),
         };
-        self.processors.apply(&mut events);
+        self.count_lost(self.processors.apply(&mut events));
         events
     }
 }
 
+/// Making one has no effect outside this process.
 trait Sink: 'static {
+    fn start(&mut self) -> Result<()> {
+        Ok(())
+    }
     /// Holds a message for the next flush, and gives how many values that is.
     fn take(&mut self, message: &Message, transformer: &Transformer) -> usize;
     /// After a transient error, it still holds what it could not write.
@@ -216,7 +220,8 @@ fn run_sink(
     (mut sink, policy): (impl Sink, FlushPolicy),
     transformer: Transformer,
     QueueReceiver(mut queue, metrics): QueueReceiver,
-) -> LocalBoxFuture<'static, ()> {
+) -> Result<Work> {
+    sink.start()?;
     let work = async move {
         let mut batch = Vec::new();
         let mut buffered = 0;
@@ -250,7 +255,7 @@ fn run_sink(
             }
         }
     };
-    work.boxed_local()
+    Ok(work.boxed_local())
 }
 
 /// Reports an output's state, even if its thread is stuck.
@@ -271,33 +276,57 @@ async fn report_state(metrics: Arc<OutputMetrics>, handle: StateHandle) {
     }
 }
 
+type Work = LocalBoxFuture<'static, ()>;
+/// An output that has been read, and is yet to be started.
+type Starter = Box<dyn FnOnce(QueueReceiver) -> Result<Work>>;
+
+fn starter(sink: (impl Sink, FlushPolicy), transformer: Transformer) -> Starter {
+    Box::new(move |receiver| run_sink(sink, transformer, receiver))
+}
+
+fn read(plugin: &PluginConfig, metrics: Arc<OutputMetrics>) -> Result<(Starter, ConfigKeys)> {
+    let (processors, mut all) = Processors::new(plugin)?;
+    let keys = &mut all;
+    keys.take::<u64>("buffer-size")?;
+    keys.refuse(&["target-template"])?;
+    // gnmic's cache lets processors see the events of many messages together.
+    if keys.unread.remove("cache").is_some() && processors.combines_events() {
+        return Err(unsupported("a cache for processors that combine events"));
+    }
+    let transformer = Transformer {
+        processors,
+        add_target: keys.take("add-target")?,
+        overrides_time: keys.take("override-timestamps")?,
+        metrics,
+    };
+    let starter = match keys.text("type", "")?.as_str() {
+        "prometheus" => starter(prometheus::open(keys)?, transformer),
+        "prometheus_write" => starter(remote_write::open(keys)?, transformer),
+        "influxdb" => starter(influx::open(keys)?, transformer),
+        "file" => starter(streams::file(keys)?, transformer),
+        "tcp" => starter(streams::tcp(keys)?, transformer),
+        "udp" => starter(streams::udp(keys)?, transformer),
+        "nats" => starter(streams::nats(keys)?, transformer),
+        other => return Err(unsupported(&format!("the type {other:?}"))),
+    };
+    Ok((starter, all))
+}
+
+pub(crate) fn check(plugin: &PluginConfig) -> Result<ConfigKeys> {
+    read(plugin, Arc::default()).map(|(_, keys)| keys)
+}
+
+/// With the keys that have no effect.
 pub(crate) async fn start(
     plugin: PluginConfig,
     receiver: QueueReceiver,
     handle: StateHandle,
-) -> Result<Worker> {
+) -> Result<(Worker, Vec<String>)> {
     let metrics = receiver.1.clone();
     let prepare = move || {
-        let (processors, mut all) = Processors::new(&plugin)?;
-        let keys = &mut all;
-        keys.take::<u64>("buffer-size")?;
-        let transformer = Transformer {
-            processors,
-            add_target: keys.take("add-target")?,
-            overrides_time: keys.take("override-timestamps")?,
-            metrics: receiver.1.clone(),
-        };
-        let work = match keys.text("type", "")?.as_str() {
-            "prometheus" => run_sink(prometheus::open(keys)?, transformer, receiver),
-            "prometheus_write" => run_sink(remote_write::open(keys)?, transformer, receiver),
-            "influxdb" => run_sink(influx::open(keys)?, transformer, receiver),
-            "file" => run_sink(streams::file(keys)?, transformer, receiver),
-            "tcp" => run_sink(streams::tcp(keys)?, transformer, receiver),
-            "udp" => run_sink(streams::udp(keys)?, transformer, receiver),
-            "nats" => run_sink(streams::nats(keys)?, transformer, receiver),
-            other => return Err(unsupported(&format!("the type {other:?}"))),
-        };
-        all.finish().map(|()| work)
+        let (start, keys) = read(&plugin, receiver.1.clone())?;
+        Ok((start(receiver)?, keys.finish()))
     };
-    Ok(Worker::start(GRACE_PERIOD, prepare).await?.with_task(report_state(metrics, handle)))
+    let (worker, ignored) = Worker::start(GRACE_PERIOD, prepare).await?;
+    Ok((worker.with_task(report_state(metrics, handle)), ignored))
 }

@@ -22,19 +22,36 @@ pub(crate) const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// Each holds a copy of every sample.
 const MAX_SCRAPES: usize = 8;
 
-pub(super) struct Exporter(Arc<Mutex<SeriesStore>>);
+pub(super) struct Exporter {
+    store: Arc<Mutex<SeriesStore>>,
+    expiry: Option<Duration>,
+    address: String,
+    path: String,
+    time_limit: Duration,
+    tls: Option<TlsFiles>,
+}
 
 pub(super) fn open(keys: &mut ConfigKeys) -> Result<(Exporter, FlushPolicy)> {
+    keys.refuse(&["service-registration"])?;
     let given: Option<GnmicDuration> = keys.take("expiration")?;
     let expiry = given.is_none_or(|span| span.0 >= 0).then(|| GnmicDuration::or(given, 60));
     let builder = MetricBuilder::read(keys)?;
     let store = SeriesStore::new(builder, keys.take("export-timestamps")?, expiry, Instant::now());
-    let store = Arc::new(Mutex::new(store));
-    let path = keys.text("path", "/metrics")?;
-    let time_limit = GnmicDuration::or(keys.take("timeout")?, 10);
-    let tls = keys.take::<Option<TlsFiles>>("tls")?;
-    let listener = listen(&keys.text("listen", ":9804")?)?;
+    let exporter = Exporter {
+        store: Arc::new(Mutex::new(store)),
+        expiry,
+        address: keys.text("listen", ":9804")?,
+        path: keys.text("path", "/metrics")?,
+        time_limit: GnmicDuration::or(keys.take("timeout")?, 10),
+        tls: keys.take("tls")?,
+    };
+    Ok((exporter, FlushPolicy::default()))
+}
 
+fn start(exporter: &Exporter) -> Result<()> {
+    let &Exporter { ref store, expiry, time_limit, .. } = exporter;
+    let listener = listen(&exporter.address)?;
+    let path = exporter.path.clone();
     let scraped = store.clone();
     let expiring = store.clone();
     let permits = Arc::new(Semaphore::new(MAX_SCRAPES));
@@ -67,20 +84,24 @@ pub(super) fn open(keys: &mut ConfigKeys) -> Result<(Exporter, FlushPolicy)> {
         ([(header::CONTENT_TYPE, TEXT_FORMAT)], body).into_response()
     };
     // Both end with this thread's runtime.
-    tokio::spawn(serve(listener, axum::Router::new().fallback(scrape), tls)?);
+    tokio::spawn(serve(listener, axum::Router::new().fallback(scrape), exporter.tls.clone())?);
     tokio::spawn(async move {
         while let Some(expiry) = expiry {
             tokio::time::sleep(expiry.max(Duration::from_secs(1))).await;
             expiring.lock().expire(Instant::now());
         }
     });
-    Ok((Exporter(store), FlushPolicy::default()))
+    Ok(())
 }
 
 impl Sink for Exporter {
+    fn start(&mut self) -> Result<()> {
+        start(self)
+    }
+
     fn take(&mut self, message: &Message, transformer: &Transformer) -> usize {
         let events = transformer.events(message);
-        self.0.lock().add(&events, Instant::now())
+        self.store.lock().add(&events, Instant::now())
     }
 
     async fn flush(&mut self) -> Result<()> {

@@ -6,9 +6,9 @@ use farside_api::{Error, Result};
 use serde::Deserialize;
 
 use super::builder::MetricBuilder;
-use super::http::HttpWriter;
 use super::{FlushPolicy, Message, Sink, Transformer};
 use crate::config::ConfigKeys;
+use crate::http::HttpClient;
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct WriteRequest {
@@ -35,14 +35,13 @@ struct Sample {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
 struct BasicAuth {
     username: String,
     password: String,
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct Authorization {
     #[serde(rename = "type")]
     scheme: Option<String>,
@@ -50,7 +49,7 @@ struct Authorization {
 }
 
 pub(super) struct RemoteWrite {
-    writer: HttpWriter,
+    writer: HttpClient,
     builder: MetricBuilder,
     batch_size: usize,
     buffered: Vec<Vec<u8>>,
@@ -58,7 +57,7 @@ pub(super) struct RemoteWrite {
 
 pub(super) fn open(keys: &mut ConfigKeys) -> Result<(RemoteWrite, FlushPolicy)> {
     let timeout = GnmicDuration::or(keys.take("timeout")?, 10);
-    let mut writer = HttpWriter::read(keys, "", timeout)?;
+    let mut writer = HttpClient::read(keys, "url", "", timeout)?;
     writer.header("content-type", "application/x-protobuf")?;
     writer.header("content-encoding", "snappy")?;
     writer.header("x-prometheus-remote-write-version", "0.1.0")?;

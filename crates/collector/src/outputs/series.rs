@@ -204,7 +204,7 @@ mod tests {
     use crate::config::ConfigKeys;
 
     fn store(has_timestamps: bool, start: Instant) -> SeriesStore {
-        let builder = MetricBuilder::read(&mut ConfigKeys(Default::default())).unwrap();
+        let builder = MetricBuilder::read(&mut ConfigKeys::default()).unwrap();
         SeriesStore::new(builder, has_timestamps, Some(Duration::from_secs(5)), start)
     }
 

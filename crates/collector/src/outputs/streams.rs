@@ -53,12 +53,19 @@ pub(super) struct MessageSink {
     end: String,
     /// Each with its subject.
     buffered: VecDeque<(String, Bytes)>,
+    /// The pause after each.
+    rate: Option<Duration>,
 }
 
 type Opened = Result<(MessageSink, FlushPolicy)>;
 
 fn sink(transport: Transport, format: Format, end: String, policy: FlushPolicy) -> Opened {
-    Ok((MessageSink { transport, format, end, buffered: VecDeque::new() }, policy))
+    Ok((MessageSink { transport, format, end, buffered: VecDeque::new(), rate: None }, policy))
+}
+
+fn with_rate((sink, policy): (MessageSink, FlushPolicy), keys: &mut ConfigKeys) -> Opened {
+    let rate = keys.take::<Option<GnmicDuration>>("rate")?.and_then(GnmicDuration::positive);
+    Ok((MessageSink { rate, ..sink }, policy))
 }
 
 fn address(keys: &mut ConfigKeys) -> Result<String> {
@@ -69,13 +76,14 @@ fn address(keys: &mut ConfigKeys) -> Result<String> {
 }
 
 pub(super) fn file(keys: &mut ConfigKeys) -> Opened {
+    keys.refuse(&["msg-template", "rotation", "calculate-latency"])?;
     let name = keys.text("filename", "")?;
     let mut format = Format::read(keys, "json")?;
     let open: Option<Box<dyn Write>> = match (keys.text("file-type", "")?.as_str(), name.is_empty())
     {
-        ("stderr", true) => Some(Box::new(io::stderr())),
-        ("stdout" | "", true) => Some(Box::new(io::stdout())),
-        ("" | "file", false) => None,
+        ("stderr", _) => Some(Box::new(io::stderr())),
+        ("stdout", _) | ("", true) => Some(Box::new(io::stdout())),
+        (_, false) => None,
         _ => return Err(permanent!("give a filename, or a file-type of stdout or stderr")),
     };
     let indent = keys.text("indent", "  ")?;
@@ -89,15 +97,17 @@ pub(super) fn tcp(keys: &mut ConfigKeys) -> Opened {
     let keep_alive = GnmicDuration::or(keys.take("keep-alive")?, 15);
     let transport = Transport::Tcp { address, keep_alive, open: None };
     let format = Format::read(keys, "json")?;
-    sink(transport, format, keys.take("delimiter")?, FlushPolicy::retrying(keys)?)
+    with_rate(sink(transport, format, keys.take("delimiter")?, FlushPolicy::retrying(keys)?)?, keys)
 }
 
 pub(super) fn udp(keys: &mut ConfigKeys) -> Opened {
     let transport = Transport::Udp { address: address(keys)?, open: None };
-    sink(transport, Format::read(keys, "json")?, String::new(), FlushPolicy::retrying(keys)?)
+    let format = Format::read(keys, "json")?;
+    with_rate(sink(transport, format, String::new(), FlushPolicy::retrying(keys)?)?, keys)
 }
 
 pub(super) fn nats(keys: &mut ConfigKeys) -> Opened {
+    keys.refuse(&["msg-template"])?;
     let nats = Box::new(Nats::read(keys)?);
     let policy = FlushPolicy { retry_interval: nats.interval, ..FlushPolicy::default() };
     let subject = keys.text("subject", "telemetry")?;
@@ -132,6 +142,31 @@ impl Sink for MessageSink {
     }
 
     async fn flush(&mut self) -> Result<()> {
+        let Some(rate) = self.rate else { return self.write_buffered().await };
+        let mut waiting = std::mem::take(&mut self.buffered);
+        let mut outcome = Ok(());
+        while let Some(next) = waiting.pop_front() {
+            self.buffered.push_back(next);
+            match self.write_buffered().await {
+                Err(error) if !error.is_permanent() => {
+                    self.buffered.append(&mut waiting);
+                    return Err(error);
+                }
+                written => outcome = outcome.and(written),
+            }
+            self.buffered.clear();
+            tokio::time::sleep(rate).await;
+        }
+        outcome
+    }
+
+    fn clear(&mut self) {
+        self.buffered.clear();
+    }
+}
+
+impl MessageSink {
+    async fn write_buffered(&mut self) -> Result<()> {
         let joined = || {
             let parts =
                 self.buffered.iter().flat_map(|(_, frame)| [&frame[..], self.end.as_bytes()]);
@@ -200,9 +235,5 @@ impl Sink for MessageSink {
             }
         }
         too_large
-    }
-
-    fn clear(&mut self) {
-        self.buffered.clear();
     }
 }

@@ -8,7 +8,8 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Patterns, any_match, pattern};
+use super::pattern::{Selector, pattern};
+use super::{Processor, for_each_event};
 use crate::config::{ConfigKeys, unsupported};
 use crate::event::{Event, EventValue, path_base};
 
@@ -30,23 +31,14 @@ enum Operation {
     PathBase,
 }
 
-pub(super) struct Transform {
+struct Transform {
     operation: Operation,
     apply_on: ApplyOn,
     keep: bool,
 }
 
 impl Transform {
-    pub fn read(keys: &mut ConfigKeys) -> Result<Vec<Self>> {
-        let all: Vec<BTreeMap<String, Value>> = keys.take("transforms")?;
-        let parse = |(name, entry): (&String, _)| {
-            Self::new(name, entry).map_err(|error| error.context(name))
-        };
-        all.iter().flatten().map(parse).collect()
-    }
-
-    fn new(name: &str, entry: &Value) -> Result<Self> {
-        let mut keys = ConfigKeys::new(entry)?;
+    fn read(name: &str, keys: &mut ConfigKeys) -> Result<Self> {
         let operation = match name {
             "replace" => Operation::Replace(pattern(&keys.text("old", "")?)?, keys.take("new")?),
             "trim-prefix" => Operation::TrimPrefix(keys.take("prefix")?),
@@ -66,7 +58,7 @@ impl Transform {
         let apply_on: Option<ApplyOn> = keys.take("apply-on")?;
         let apply_on = apply_on.ok_or(permanent!("it needs apply-on: name, or value"))?;
         let keep = keys.take("keep")?;
-        keys.finish().map(|()| Self { operation, apply_on, keep })
+        Ok(Self { operation, apply_on, keep })
     }
 
     fn change(&self, text: &mut String) {
@@ -116,18 +108,22 @@ fn rewrite<T: Clone>(
     }
 }
 
-pub(super) fn apply(patterns: &Patterns, transforms: &[Transform], event: &mut Event) {
-    let mut values = event.values.clone();
-    values.retain(|name, value| {
-        any_match(&patterns.value_names, name)
-            || value.text().is_some_and(|text| any_match(&patterns.values, text))
-    });
-    rewrite(&mut event.values, Vec::from_iter(values), transforms, |value| {
+pub(super) fn processor(keys: &mut ConfigKeys) -> Result<Processor> {
+    let selector = Selector::read(keys)?;
+    let entries: Vec<BTreeMap<String, Value>> = keys.take("transforms")?;
+    let read =
+        |(name, entry): (&String, _)| keys.nested(name, entry, |keys| Transform::read(name, keys));
+    let transforms = entries.iter().flatten().map(read).collect::<Result<Vec<_>>>()?;
+    for_each_event(move |event| apply(&selector, &transforms, event))
+}
+
+fn apply(selector: &Selector, transforms: &[Transform], event: &mut Event) {
+    let values = event.values.iter().filter(|(name, value)| selector.selects_value(name, value));
+    let values = values.map(|(name, value)| (name.clone(), value.clone())).collect();
+    rewrite(&mut event.values, values, transforms, |value| {
         if let EventValue::Text(text) = value { Some(text) } else { None }
     });
-    let tags = event.tags.iter().filter(|(name, value)| {
-        any_match(&patterns.tag_names, name) || any_match(&patterns.tags, value)
-    });
+    let tags = event.tags.iter().filter(|(name, value)| selector.selects_tag(name, value));
     let tags: Vec<_> = tags.map(|(name, value)| (name.clone(), value.clone())).collect();
     if !tags.is_empty() {
         rewrite(Arc::make_mut(&mut event.tags), tags, transforms, |text| Some(text));

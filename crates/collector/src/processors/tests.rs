@@ -1,13 +1,28 @@
 use serde_json::json;
 
+use super::values::{Type, to_type};
 use super::*;
+use crate::event::EventValue;
+
+/// The processor `p`, which may name the `others`.
+fn chain(entry: Value, mut others: Value) -> Result<Processors> {
+    others["p"] = entry;
+    let entries = serde_json::from_value(others).unwrap();
+    let plugin = PluginConfig::new(&json!({PROCESSORS_KEY: ["p"]}), &entries);
+    Processors::new(&plugin).map(|(processors, _)| processors)
+}
+
+/// With how many values were lost.
+fn process(processors: &Processors, events: Value) -> (Value, u64) {
+    let mut events = serde_json::from_value(events).unwrap();
+    let lost = processors.apply(&mut events);
+    (json!(events), lost)
+}
 
 /// The event after one processor, or null.
 fn after(entry: Value) -> Result<Value> {
     let event = json!({"name": "sub", "tags": {"if": "Ethernet1/2"}, "values": {"/state/in-octets": "12", "/state/status": "UP"}});
-    let mut events = vec![serde_json::from_value(event).unwrap()];
-    Processors(vec![Processor::new(&entry)?]).apply(&mut events);
-    Ok(json!(events.pop()))
+    Ok(process(&chain(entry, json!({}))?, json!([event])).0[0].clone())
 }
 
 #[test]
@@ -68,11 +83,12 @@ fn a_value_that_does_not_fit_is_left_as_it_is() {
     for (value, to, expected) in [
         (EventValue::Uint(u64::MAX), Type::Int, None),
         (EventValue::Int(-4), Type::Uint, Some(EventValue::Uint(0))),
+        (EventValue::Float(f64::NAN), Type::Int, None),
         (EventValue::Float(2.9), Type::Int, Some(EventValue::Int(2))),
         (EventValue::Bytes(1.5f32.to_be_bytes().into()), Type::Float, Some(EventValue::Float(1.5))),
         (EventValue::Float(3.0), Type::String, Some(EventValue::Text("3".into()))),
     ] {
-        assert_eq!(convert(&value, to), expected);
+        assert_eq!(to_type(&value, to), expected);
     }
 }
 
@@ -81,12 +97,19 @@ fn an_invalid_processor_is_reported() {
     let drop_if = |condition: &str| json!({"event-drop": {"condition": condition}});
     for (entry, expected) in [
         (json!({"event-starlark": {}}), "lacks event-starlark"),
-        (json!({"event-drop": {"value": []}}), "lacks the key value"),
+        (json!({"event-combine": {"processors": [{"name": "p"}]}}), "names itself"),
+        (json!({"event-combine": {"processors": [{"name": "q"}]}}), "processor q does not exist"),
+        (json!({"event-data-convert": {"to": "kB"}}), "to: it must be a unit"),
+        (json!({"event-date-string": {}}), "needs a precision"),
+        (json!({"event-date-string": {"precision": "s", "location": "Mars"}}), "not a zone"),
+        (json!({"event-rate-limit": {}}), "per-second: it must be more than 0"),
+        (json!({"event-value-tag-v2": {"rules": [{}]}}), "rules: it needs a value-name"),
+        (json!({"event-jq": {"expression": "."}, "event-drop": {}}), "from one type"),
         (json!({"event-drop": {"tags": ["("]}}), "tags: \"(\" is not a regular expression"),
         (drop_if("len(.values) == 0"), "jq has no len"),
         (drop_if("1 +"), "not valid jq"),
-        (drop_if("def f: 1 + f; f"), "define functions"),
-        (drop_if("def f(a;b): 1 + f(a;b); f(1;2)"), "define functions"),
+        (drop_if("def f: 1 + f; f"), "defines functions"),
+        (drop_if("def f(a;b): 1 + f(a;b); f(1;2)"), "defines functions"),
         (drop_if("[range(1e10)] | length > 0"), "loop"),
         (drop_if("last(repeat (1))"), "loop"),
         (json!({"event-convert": {"type": "long"}}), "type: it must be one of `int`"),
@@ -95,4 +118,142 @@ fn an_invalid_processor_is_reported() {
         let cause = after(entry).unwrap_err();
         assert!(cause.message().contains(expected), "{cause}");
     }
+}
+
+#[test]
+fn values_are_converted_or_left_as_they_are() {
+    for (type_, mut keys, value, expected) in [
+        ("data-convert", json!({"to": "KiB"}), json!(2048), json!({"v": 2})),
+        (
+            "data-convert",
+            json!({"to": "b", "keep": true}),
+            json!("1.5 KB"),
+            json!({"v": "1.5 KB", "v_b": 12288}),
+        ),
+        (
+            "data-convert",
+            json!({"from": "mb", "to": "kb", "old": "^", "new": "k"}),
+            json!("2"),
+            json!({"kv": 2000}),
+        ),
+        ("data-convert", json!({"to": "KB"}), json!("3 crab"), json!({"v": "3 crab"})),
+        ("duration-convert", json!({}), json!("1w2d3h4m5s"), json!({"v": 788_645})),
+        (
+            "duration-convert",
+            json!({"keep": true}),
+            json!("2m"),
+            json!({"v": "2m", "v_seconds": 120}),
+        ),
+        ("duration-convert", json!({}), json!("never"), json!({"v": "never"})),
+        ("ieeefloat32", json!({}), json!("PczMzQ=="), json!({"v": 0.1f32})),
+        ("ieeefloat32", json!({"condition": "false"}), json!("PczMzQ=="), json!({"v": "PczMzQ=="})),
+        (
+            "time-epoch",
+            json!({"precision": "ms"}),
+            json!("1970-01-01T01:00:01.5+01:00"),
+            json!({"v": 1500}),
+        ),
+        (
+            "date-string",
+            json!({"precision": "s", "location": "UTC"}),
+            json!(60),
+            json!({"v": "1970-01-01T00:01:00Z"}),
+        ),
+        ("date-string", json!({"precision": "s"}), json!(1e30), json!({"v": 1e30})),
+        ("delete", json!({}), json!(1), Value::Null),
+    ] {
+        keys["value-names"] = json!(["^v$"]);
+        let processors = chain(json!({format!("event-{type_}"): keys}), json!({})).unwrap();
+        let (events, _) = process(&processors, json!([{"values": {"v": value}}]));
+        assert_eq!(events[0]["values"], expected, "{type_}: {keys}");
+    }
+}
+
+#[test]
+fn events_of_one_message_are_seen_together() {
+    let event = |time: u8, port: &str, values: Value| json!({"timestamp": time, "tags": {"port": port}, "values": values});
+    let named = |time: u8, values: Value| json!({"timestamp": time, "tags": {"port": "a", "name": "up"}, "values": values});
+    let [x, y, name] = [json!({"x": 1}), json!({"y": 2}), json!({"name": "up"})];
+    let events =
+        json!([event(1, "a", x.clone()), event(1, "b", y.clone()), event(2, "a", name.clone())]);
+    let others = json!({"all": {"event-merge": {"always": true}}});
+    let both = json!({"x": 1, "name": "up"});
+    for (entry, expected) in [
+        (json!({"event-merge": {}}), json!([event(1, "b", json!({"x": 1, "y": 2})), events[2]])),
+        (
+            json!({"event-group-by": {"tags": ["port"]}}),
+            json!([event(1, "a", both.clone()), events[1]]),
+        ),
+        (json!({"event-group-by": {"tags": ["absent"]}}), events.clone()),
+        (json!({"event-allow": {"value-names": ["y"]}}), json!([events[1]])),
+        (json!({"event-rate-limit": {"per-second": 1}}), json!([events[0], events[1]])),
+        (json!({"event-rate-limit": {"per-second": 1, "cache-size": 1}}), events.clone()),
+        (
+            json!({"event-to-tag": {"values": ["up"], "keep": true}}),
+            json!([events[0], events[1], named(2, name.clone())]),
+        ),
+        (
+            json!({"event-value-tag": {"value-name": "name"}}),
+            json!([named(1, x), events[1], named(2, name.clone())]),
+        ),
+        (
+            json!({"event-value-tag-v2": {"rules": [{"value-name": "name"}]}}),
+            json!([events[0], events[1], named(2, name)]),
+        ),
+        (
+            json!({"event-combine": {"processors": [{"name": "all", "condition": r#".tags.port == "a""#}]}}),
+            json!([events[1], event(2, "a", both)]),
+        ),
+        (
+            json!({"event-jq": {"condition": ".timestamp == 1", "expression": "{values: {n: length}}"}}),
+            json!([events[2], {"values": {"n": 2}}]),
+        ),
+    ] {
+        let processors = chain(entry.clone(), others.clone()).unwrap();
+        assert_eq!(process(&processors, events.clone()), (expected, 0), "{entry}");
+    }
+}
+
+#[test]
+fn a_value_tag_of_the_second_version_outlasts_its_message() {
+    let rules = json!([{"value-name": "name", "tag-name": "n", "consume": true}]);
+    let processors = chain(json!({"event-value-tag-v2": {"rules": rules}}), json!({})).unwrap();
+    let (first, _) = process(&processors, json!([{"tags": {"port": "a"}, "values": {"name": 7}}]));
+    assert_eq!(first, json!([{"tags": {"port": "a", "n": "7"}}]));
+    let (later, _) = process(
+        &processors,
+        json!([{"tags": {"port": "a", "queue": "1"}}, {"tags": {"port": "b"}}]),
+    );
+    assert_eq!(
+        later,
+        json!([{"tags": {"port": "a", "queue": "1", "n": "7"}}, {"tags": {"port": "b"}}])
+    );
+}
+
+#[test]
+fn what_jq_fails_on_is_counted_as_lost_and_it_sees_no_environment() {
+    let run = |expression: &str| {
+        let processors = chain(json!({"event-jq": {"expression": expression}}), json!({}));
+        process(&processors.unwrap(), json!([{"values": {"a": 1, "b": 2}}]))
+    };
+    assert_eq!(run(r#"error("no")"#), (json!([]), 2));
+    let tagged = json!([{"tags": {"a": "b"}, "values": {"a": 2, "b": 2}}]);
+    assert_eq!(run(r#".[] | del(.tags.c) | .tags.a = "b" | .values.a += 1"#), (tagged, 0));
+    assert_eq!(run("{tags: 1}"), (json!([]), 2));
+    assert_eq!(run("{values: {n: (env | length)}}"), (json!([{"values": {"n": 0}}]), 0));
+}
+
+#[test]
+fn jq_keeps_a_whole_float_a_float() {
+    let expression =
+        r#".[] | .tags = {a: "\(.values.v)", b: (.values.v | tostring)} | .values.n = 1"#;
+    let processors = chain(json!({"event-jq": {"expression": expression}}), json!({})).unwrap();
+    let mut events =
+        vec![Event { values: [("v".into(), EventValue::Float(3.0))].into(), ..Event::default() }];
+    processors.apply(&mut events);
+    let values = [("n".into(), EventValue::Int(1)), ("v".into(), EventValue::Float(3.0))];
+    assert_eq!(
+        (&events[0].values, json!(events[0].tags)),
+        (&values.into(), json!({"a": "3", "b": "3"}))
+    );
 }

@@ -14,6 +14,7 @@ use axum::http;
 use bytes::Bytes;
 use futures::StreamExt;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
 use prost::Message;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -23,7 +24,9 @@ use tonic::codec::CompressionEncoding::Gzip;
 use tonic::{Response, Status, Streaming};
 
 pub use self::model::COUNTERS;
-use crate::gnmi::{BytesCodec, CAPABILITIES, CapabilityResponse, SUBSCRIBE};
+use crate::gnmi::{
+    BytesCodec, CAPABILITIES, CapabilityResponse, SUBSCRIBE, SubscribeRequest, SubscribeResponse,
+};
 use crate::tls::TlsFiles;
 
 pub struct Router {
@@ -39,6 +42,10 @@ pub struct Router {
     pub values_sent: AtomicU64,
     /// It takes no more samples.
     pub is_paused: AtomicBool,
+    /// If it has one, every subscription gets these responses, whatever it asks for.
+    recording: Vec<Bytes>,
+    /// With a recording, each Subscribe call's metadata and first request.
+    pub requests: Mutex<Vec<(http::HeaderMap, SubscribeRequest)>>,
 }
 
 impl Router {
@@ -52,7 +59,14 @@ impl Router {
             streams: 0.into(),
             values_sent: 0.into(),
             is_paused: false.into(),
+            recording: Vec::new(),
+            requests: Mutex::default(),
         }
+    }
+
+    pub fn with_recording(self, responses: &[SubscribeResponse]) -> Self {
+        let recording = responses.iter().map(|response| response.encode_to_vec().into()).collect();
+        Self { recording, ..self }
     }
 
     /// From files. With a CA, each client must show a certificate from it.
@@ -114,7 +128,7 @@ impl Router {
         };
         let subscribe = move |request: tonic::Request<Streaming<Bytes>>| {
             let (sender, mut receiver) = mpsc::channel(64);
-            tokio::spawn(session::run(self.clone(), request.into_inner(), sender));
+            tokio::spawn(session::run(self.clone(), request, sender));
             let responses = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
             std::future::ready(Ok::<_, Status>(Response::new(responses.boxed())))
         };

@@ -12,7 +12,7 @@ use prost::Message;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, MissedTickBehavior};
-use tonic::{Result, Status, Streaming};
+use tonic::{Request, Result, Status, Streaming};
 
 use super::Router;
 use super::model::{Container, Leaf, element};
@@ -37,10 +37,21 @@ struct PathStream<'a> {
     sent: BTreeMap<String, Container>,
 }
 
-pub(super) async fn run(router: Arc<Router>, mut requests: Streaming<Bytes>, sender: Responses) {
+pub(super) async fn run(router: Arc<Router>, call: Request<Streaming<Bytes>>, sender: Responses) {
+    let (metadata, _, mut requests) = call.into_parts();
     let serve = async {
         let first = SubscribeRequest::decode(requests.message().await?.unwrap_or_default());
-        let list = first.unwrap_or_default().subscribe;
+        let first = first.unwrap_or_default();
+        if !router.recording.is_empty() {
+            router.requests.lock().push((metadata.into_headers(), first));
+            for response in &router.recording {
+                let _ = sender.send(Ok(response.clone())).await;
+                // gnmic takes up messages in any order, unless they come apart.
+                tokio::time::sleep(TICK).await;
+            }
+            return std::future::pending().await;
+        }
+        let list = first.subscribe;
         let list =
             list.ok_or_else(|| Status::invalid_argument("the first request must subscribe"))?;
         Session { router: &router, list, sender: &sender }.serve(requests).await

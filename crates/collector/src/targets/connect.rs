@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 
 use axum::http::uri::{Authority, PathAndQuery};
 use axum::http::{self, Uri};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use farside_api::gnmic::GnmicDuration;
 use farside_api::gnmic::rest::TargetConfig;
@@ -13,26 +14,25 @@ use farside_api::{Result, permanent, transient};
 use farside_cluster::innermost_error;
 use farside_link::HttpProxy;
 use farside_link::http::Stream;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, select_ok};
 use futures::{FutureExt, StreamExt, stream};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use prost::Message;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::BufReader;
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::pki_types::ServerName;
+use tokio::net::{TcpStream, UnixStream};
 use tokio_socks::tcp::Socks5Stream;
 use tonic::codec::CompressionEncoding::Gzip;
 use tonic::metadata::MetadataMap;
 use url::Url;
 
 use super::Request;
+use super::tls::TlsSettings;
 use crate::config::unsupported;
 use crate::gnmi::{BytesCodec, Empty, MAX_MESSAGE_BYTES, SUBSCRIBE, SubscribeRequest};
-use crate::tls::{TlsFiles, TlsLimits};
 
+const UNIX: &str = "unix://";
 const WINDOW_BYTES: u32 = 1 << 20;
 const READ_BYTES: usize = 32 << 10;
 
@@ -41,15 +41,24 @@ enum Proxy {
     Socks(Url),
 }
 
-pub(super) struct Dialer {
-    pub config: TargetConfig,
+/// One of a target's addresses.
+struct Endpoint {
+    address: String,
     origin: Uri,
+}
+
+pub(crate) struct Dialer {
+    pub(super) config: TargetConfig,
+    /// The first that answers is used.
+    endpoints: Vec<Endpoint>,
     metadata: http::HeaderMap,
+    tls: Option<TlsSettings>,
     proxy: Option<Proxy>,
 }
 
 pub(super) struct Connection {
     sender: Sender,
+    origin: Uri,
     pub has_responded: AtomicBool,
 }
 
@@ -70,39 +79,49 @@ impl tower::Service<http::Request<tonic::body::Body>> for Sender {
     }
 }
 
-fn limits(config: &TargetConfig) -> TlsLimits<'_> {
-    TlsLimits {
-        min_version: &config.tls_min_version,
-        max_version: &config.tls_max_version,
-        ciphers: &config.cipher_suites,
+/// The headers of each call.
+fn metadata(config: &TargetConfig) -> Result<http::HeaderMap> {
+    let TargetConfig { username, password, token, auth_scheme, .. } = config;
+    let mut authorization = String::new();
+    if !auth_scheme.is_empty() {
+        if config.insecure {
+            return Err(permanent!("auth-scheme needs TLS; remove it, or remove insecure"));
+        }
+        let login = BASE64_STANDARD.encode(format!("{username}:{password}"));
+        authorization = format!("{auth_scheme} {login}");
+    } else if !token.is_empty() && config.insecure {
+        tracing::warn!(address = config.address, "its token is not sent, as it has no TLS");
+    } else if !token.is_empty() {
+        authorization = format!("Bearer {token}");
     }
+    let login = [("username", username), ("password", password)];
+    let login = login.into_iter().filter(|_| auth_scheme.is_empty());
+    let own = login.chain([("authorization", &authorization)]).filter(|(_, text)| !text.is_empty());
+    let mut headers = http::HeaderMap::new();
+    for (key, text) in own.chain(config.metadata.iter().map(|(key, text)| (key.as_str(), text))) {
+        let header =
+            http::HeaderName::try_from(key).ok().zip(http::HeaderValue::from_str(text).ok());
+        let (key, mut value) = header.ok_or_else(|| {
+            permanent!("its {key} has a line break, or another character that a header may not; remove that")
+        })?;
+        value.set_sensitive(true);
+        headers.append(key, value);
+    }
+    Ok(headers)
 }
 
 impl Dialer {
     pub fn new(config: TargetConfig) -> Result<Self> {
-        let address = config.address.parse::<Authority>().ok();
-        let address =
-            address.filter(|address| address.port().is_some() && !address.as_str().contains('@'));
         let scheme = if config.insecure { "http" } else { "https" };
-        let origin = address.and_then(|address| format!("{scheme}://{address}").parse().ok());
-        if !config.insecure {
-            TlsFiles { skip_verify: true, ..TlsFiles::default() }.client(limits(&config))?;
-        }
-        let mut metadata = http::HeaderMap::new();
-        if config.insecure && !config.token.is_empty() {
-            tracing::warn!(address = config.address, "its token is not sent, as it has no TLS");
-        }
-        let sends_token = !config.token.is_empty() && !config.insecure;
-        let token = if sends_token { format!("Bearer {}", config.token) } else { String::new() };
-        let TargetConfig { username, password, .. } = &config;
-        let headers = [("username", username), ("password", password), ("authorization", &token)];
-        for (key, text) in headers.into_iter().filter(|(_, text)| !text.is_empty()) {
-            let mut value = http::HeaderValue::from_str(text).map_err(|_| {
-                permanent!("its {key} has a line break, or another control character; remove that")
-            })?;
-            value.set_sensitive(true);
-            metadata.insert(key, value);
-        }
+        let endpoint = |address: &str| {
+            let authority = if address.starts_with(UNIX) { "localhost:0" } else { address };
+            authority.parse::<Authority>().ok()?.port().filter(|_| !authority.contains('@'))?;
+            let origin = format!("{scheme}://{authority}").parse().ok()?;
+            Some(Endpoint { address: address.into(), origin })
+        };
+        let endpoints = config.address.split(',').map(endpoint).collect::<Option<_>>();
+        let tls = (!config.insecure).then(|| TlsSettings::new(&config)).transpose()?;
+        let metadata = metadata(&config)?;
         let proxy = match Url::parse(&config.proxy) {
             _ if config.proxy.is_empty() => None,
             Ok(url) if url.scheme() == "socks5" => Some(Proxy::Socks(url)),
@@ -111,12 +130,14 @@ impl Dialer {
                 Err(_) => return Err(unsupported("proxies but for socks5:// and http://")),
             },
         };
-        let origin = origin.ok_or(permanent!("address: it must be one HOST:PORT"))?;
-        Ok(Self { origin, metadata, proxy, config })
+        let invalid = permanent!("address: it must be HOST:PORT, or several with commas");
+        Ok(Self { endpoints: endpoints.ok_or(invalid)?, metadata, tls, proxy, config })
     }
 
-    async fn dial(&self) -> anyhow::Result<TcpStream> {
-        let address = self.config.address.as_str();
+    async fn dial(&self, address: &str) -> anyhow::Result<Box<dyn Stream>> {
+        if let Some(path) = address.strip_prefix(UNIX) {
+            return Ok(Box::new(UnixStream::connect(path).await?));
+        }
         let stream = match &self.proxy {
             None => TcpStream::connect(address).await?,
             Some(Proxy::Http(proxy)) => farside_link::dial(address, Some(proxy)).await?,
@@ -139,32 +160,28 @@ impl Dialer {
         let interval = GnmicDuration::or(self.config.tcp_keepalive, 15);
         SockRef::from(&stream)
             .set_tcp_keepalive(&TcpKeepalive::new().with_time(interval).with_interval(interval))?;
-        Ok(stream)
+        Ok(Box::new(stream))
     }
 
-    /// The files are read each time, as they are renewed.
-    async fn secure(&self, stream: impl Stream) -> anyhow::Result<Box<dyn Stream>> {
-        let config = &self.config;
-        if config.insecure {
-            return Ok(Box::new(stream));
-        }
-        let files = TlsFiles {
-            ca_file: config.tls_ca.clone(),
-            cert_file: config.tls_cert.clone(),
-            key_file: config.tls_key.clone(),
-            skip_verify: config.skip_verify == Some(true),
-            ..TlsFiles::default()
-        };
-        let mut tls = files.client(limits(config))?;
-        tls.alpn_protocols = vec![b"h2".into()];
-        let name = Some(config.tls_server_name.as_str()).filter(|name| !name.is_empty());
-        let name = name.or(self.origin.host()).unwrap_or_default().trim_matches(['[', ']']);
-        let name = ServerName::try_from(name.to_owned())?;
-        Ok(Box::new(TlsConnector::from(std::sync::Arc::new(tls)).connect(name, stream).await?))
+    async fn secure(&self, stream: impl Stream, origin: &Uri) -> anyhow::Result<Box<dyn Stream>> {
+        let host = origin.host().unwrap_or_default();
+        Ok(match &self.tls {
+            Some(tls) => Box::new(tls.connect(&self.config, host, stream).await?),
+            None => Box::new(stream),
+        })
     }
 
     /// With what drives it, which ends by saying why it was lost.
-    pub async fn connect(&self) -> Result<(Connection, BoxFuture<'static, String>)> {
+    pub(super) async fn connect(&self) -> Result<(Connection, BoxFuture<'static, String>)> {
+        let attempts = self.endpoints.iter().map(|endpoint| self.connect_to(endpoint).boxed());
+        select_ok(attempts).await.map(|(first, _)| first)
+    }
+
+    async fn connect_to(
+        &self,
+        endpoint: &Endpoint,
+    ) -> Result<(Connection, BoxFuture<'static, String>)> {
+        let Endpoint { address, origin } = endpoint;
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .timer(TokioTimer::new())
@@ -177,8 +194,8 @@ impl Dialer {
                 .keep_alive_while_idle(pings.permit_without_stream);
         }
         let connect = async {
-            let stream =
-                self.secure(BufReader::with_capacity(READ_BYTES, self.dial().await?)).await?;
+            let stream = BufReader::with_capacity(READ_BYTES, self.dial(address).await?);
+            let stream = self.secure(stream, origin).await?;
             // hyper does not wait for the server's greeting, and a frozen target still accepts TCP.
             let (on_read, first_read) = tokio::sync::oneshot::channel();
             let mut on_read = Some(on_read);
@@ -194,25 +211,29 @@ impl Dialer {
         let outcome = tokio::time::timeout(GnmicDuration::or(self.config.timeout, 10), connect)
             .await
             .unwrap_or_else(|_| Err(anyhow::anyhow!("no answer")));
-        let (sender, driver) = outcome
-            .map_err(|error| transient!("cannot connect to {}: {error:#}", self.config.address))?;
+        let (sender, driver) =
+            outcome.map_err(|error| transient!("cannot connect to {address}: {error:#}"))?;
         let lost = driver.map(|end| match end {
             Ok(()) => "the connection was lost".into(),
             Err(error) => format!("the connection was lost: {}", innermost_error(&error)),
         });
-        let connection = Connection { sender: Sender(sender), has_responded: false.into() };
+        let connection = Connection {
+            sender: Sender(sender),
+            origin: origin.clone(),
+            has_responded: false.into(),
+        };
         Ok((connection, lost.boxed()))
     }
 
     /// Hands on each response, until the stream ends.
-    pub async fn stream(
+    pub(super) async fn stream(
         &self,
         connection: &Connection,
         request: &Request,
         mut forward: impl FnMut(Bytes),
     ) -> Result<()> {
         let mut grpc =
-            tonic::client::Grpc::with_origin(connection.sender.clone(), self.origin.clone())
+            tonic::client::Grpc::with_origin(connection.sender.clone(), connection.origin.clone())
                 .max_decoding_message_size(MAX_MESSAGE_BYTES);
         if self.config.gzip {
             grpc = grpc.send_compressed(Gzip).accept_compressed(Gzip);
@@ -244,8 +265,10 @@ impl Dialer {
             let message =
                 std::error::Error::source(&status).map_or(status.message().into(), innermost_error);
             // A target may quote what it was given.
-            let TargetConfig { password, token, .. } = &self.config;
-            let secrets = [password, token].into_iter().filter(|text| !text.is_empty());
+            let TargetConfig { username, password, token, metadata, .. } = &self.config;
+            let login = BASE64_STANDARD.encode(format!("{username}:{password}"));
+            let secrets = [&login, password, token].into_iter().chain(metadata.values());
+            let secrets = secrets.filter(|text| !text.is_empty());
             let message = secrets.fold(message, |message, secret| message.replace(secret, "***"));
             transient!("{:?}: {}", status.code(), &message[..message.floor_char_boundary(300)])
         })

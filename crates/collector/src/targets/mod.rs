@@ -1,7 +1,9 @@
 //! One task for each target: a connection, and a stream on it for each subscription.
 
 mod connect;
+mod defaults;
 mod request;
+mod tls;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,8 +20,10 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use self::connect::{Connection, Dialer};
-pub(crate) use self::request::Request;
+use self::connect::Connection;
+pub(crate) use self::connect::Dialer;
+pub(crate) use self::defaults::{DEFAULT_KEYS, TargetDefaults};
+pub(crate) use self::request::{Request, Subscription};
 use crate::event::EventMeta;
 use crate::outputs::{Message, Queues};
 use crate::state::StateHandle;
@@ -46,14 +50,10 @@ impl Target {
     /// It keeps the `existing` connection, unless the settings that it depends on have changed.
     pub async fn update(
         existing: Option<Self>,
-        name: &str,
         parsed: Result<(TargetConfig, Subscriptions)>,
         handle: &StateHandle,
     ) -> Result<Self> {
         let parsed = parsed.map(|(mut config, desired)| {
-            if config.address.is_empty() {
-                config.address = name.into();
-            }
             config.subscriptions.clear();
             config.outputs.clear();
             config.event_tags.clear();

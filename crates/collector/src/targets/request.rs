@@ -1,18 +1,52 @@
 //! From a subscription's entry to gNMI's request.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::gnmic::rest::SubscriptionConfig;
 use farside_api::gnmic::{Encoding, GnmicDuration};
 use farside_api::{Result, permanent};
 use jiff::Timestamp;
+use serde_json::Value;
 
+use super::defaults::normalize;
+use crate::config::ConfigKeys;
 use crate::gnmi::{
-    Extension, History, Level, Path, SubscribeRequest, Subscription, SubscriptionList, TimeRange,
+    self, Extension, History, Level, Model, Path, SubscribeRequest, SubscriptionList, TimeRange,
     list_mode, stream_mode,
 };
 
-#[derive(Debug, PartialEq)]
+pub(crate) struct Subscription {
+    request: Arc<Request>,
+    /// Each request names the target that it goes to.
+    sets_target: bool,
+    pub outputs: Vec<String>,
+}
+
+impl Subscription {
+    pub fn read(entry: &Value) -> Result<(Self, ConfigKeys)> {
+        let mut keys = ConfigKeys::new(entry)?;
+        normalize(&mut keys.unread);
+        let config: SubscriptionConfig = keys.take_rest()?;
+        let request = Request::new(&config)?.into();
+        let sets_target = config.set_target && config.target.is_empty();
+        Ok((Self { request, sets_target, outputs: config.outputs }, keys))
+    }
+
+    pub fn target(&self) -> &str {
+        self.request.list.prefix.as_ref().map_or("", |prefix| &prefix.target)
+    }
+
+    pub fn request(&self, target: &str) -> Arc<Request> {
+        let mut request = self.request.clone();
+        if self.sets_target {
+            Arc::make_mut(&mut request).list.prefix.get_or_insert_default().target = target.into();
+        }
+        request
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Request {
     list: SubscriptionList,
     extension: Vec<Extension>,
@@ -21,7 +55,11 @@ pub(crate) struct Request {
 }
 
 /// `prefix` comes before each path.
-fn paths(config: &SubscriptionConfig, is_stream: bool, prefix: &Path) -> Result<Vec<Subscription>> {
+fn paths(
+    config: &SubscriptionConfig,
+    is_stream: bool,
+    prefix: &Path,
+) -> Result<Vec<gnmi::Subscription>> {
     let nanoseconds = |span: Option<GnmicDuration>| {
         span.filter(|_| is_stream).map_or(0, |span| span.0.max(0).unsigned_abs())
     };
@@ -37,13 +75,14 @@ fn paths(config: &SubscriptionConfig, is_stream: bool, prefix: &Path) -> Result<
         if path.origin.is_empty() {
             path.origin.clone_from(&prefix.origin);
         }
+        let has_heartbeat = mode != stream_mode::SAMPLE || config.suppress_redundant;
         let is_sampled = mode != stream_mode::ON_CHANGE;
-        Ok(Subscription {
+        Ok(gnmi::Subscription {
             path: Some(path),
             mode: if is_stream { mode } else { stream_mode::TARGET_DEFINED },
             sample_interval: nanoseconds(config.sample_interval.filter(|_| is_sampled)),
             suppress_redundant: config.suppress_redundant && is_stream && is_sampled,
-            heartbeat_interval: nanoseconds(config.heartbeat_interval),
+            heartbeat_interval: nanoseconds(config.heartbeat_interval.filter(|_| has_heartbeat)),
         })
     };
     config.paths.iter().map(subscription).collect()
@@ -61,11 +100,12 @@ impl Request {
         for inner in &config.stream_subscriptions {
             subscription.extend(paths(inner, mode == list_mode::STREAM, &inner.prefix.parse()?)?);
         }
-        if subscription.is_empty() {
+        if subscription.is_empty() && config.prefix.is_empty() {
             return Err(permanent!("it has no paths"));
         }
+        // Some targets insist on a prefix, even an empty one, which `/` gives.
         let prefix = Some(Path { target: config.target.clone(), ..config.prefix.parse()? })
-            .filter(|prefix| *prefix != Path::default());
+            .filter(|_| !config.prefix.is_empty() || !config.target.is_empty());
         // Go writes a time that is not set as one in the year 1, which is out of range.
         let time = |time: Option<Timestamp>| i64::try_from(time?.as_nanosecond()).ok();
         let given = config.history.clone().unwrap_or_default();
@@ -88,6 +128,7 @@ impl Request {
                 subscription,
                 qos: config.qos.map(|value| Level { value }),
                 mode,
+                use_models: config.models.iter().map(|name| Model { name: name.clone() }).collect(),
                 encoding: 0,
                 updates_only: config.updates_only,
             },

@@ -9,7 +9,7 @@ use anyhow::Result;
 use axum::Router;
 use axum::body::Bytes;
 use farside_apps::package::{Files, Package, PackageDefaults};
-use farside_collector::GnmiPath;
+use farside_collector::gnmi;
 use farside_link::token::Token;
 use farside_link::{Side, Tunnel};
 use farside_manifest::{SetMode, VersionRange, parse_documents, set_values};
@@ -110,7 +110,7 @@ pub(super) fn run() -> Result<Vec<Measurement>> {
             Ok(set_values(&mut json!({}), text, SetMode::Typed)?)
         })?,
         growth("inputs-range", 4, range, |text| repeat(|| VersionRange::parse(text)))?,
-        growth("inputs-path", 5, path, |text| repeat(|| text.parse::<GnmiPath>()))?,
+        growth("inputs-path", 5, path, |text| repeat(|| text.parse::<gnmi::Path>()))?,
         growth("inputs-token", 100, user_data, |text| {
             repeat(|| Token::find_in(text).err().ok_or("it found a token"))
         })?,

@@ -303,6 +303,9 @@ pub struct Preview {
     pub pods: Vec<Value>,
     pub unassigned: Vec<String>,
     pub problems: Vec<String>,
+    /// One configuration with every target and its credentials, unless the image is gnmic's.
+    #[serde(skip)]
+    pub builtin_config: Option<Config>,
 }
 
 pub async fn preview(
@@ -326,5 +329,14 @@ pub async fn preview(
     let problems = plan.pipelines.iter().flat_map(|(name, pipeline)| {
         pipeline.problems.iter().map(move |problem| format!("Pipeline/{name}: {problem}"))
     });
-    Ok(Preview { name: cluster.name().into(), pods, unassigned, problems: problems.collect() })
+    let is_gnmic = spec.image.rsplit('/').next().is_some_and(|name| name.starts_with("gnmic"));
+    let builtin_config =
+        (!is_gnmic).then(|| plan.pod_config(targets.iter().map(|target| target.key)));
+    Ok(Preview {
+        name: cluster.name().into(),
+        pods,
+        unassigned,
+        problems: problems.collect(),
+        builtin_config,
+    })
 }

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use farside_api::{Object, gnmic};
 use farside_cluster::FileReader;
+use farside_collector::Findings;
 use farside_manifest::Document;
 use farside_telemetry::{Preview, cluster_domain, preview};
 use serde_json::json;
@@ -32,7 +33,7 @@ pub enum Command {
     Router(router::Args),
 }
 
-fn describe(Preview { name, pods, unassigned, problems }: &Preview) -> String {
+fn describe(Preview { name, pods, unassigned, problems, .. }: &Preview) -> String {
     let keys = |pod: &serde_json::Value, section: &str| {
         Vec::from_iter(pod[section].as_object().into_iter().flatten().map(|(key, _)| key.clone()))
     };
@@ -82,7 +83,13 @@ async fn plan(paths: &[PathBuf], output: &OutputArgs) -> Result<()> {
         let last = seen.get(&(gnmic::CLUSTER, namespace, object.name()));
         if last.is_some_and(|last| std::ptr::eq(*last, origin)) {
             let previewed = preview(&files, object, &cluster_domain()).await;
-            clusters.push(previewed.map_err(|why| anyhow!("{origin}: {why}"))?);
+            let mut previewed = previewed.map_err(|why| anyhow!("{origin}: {why}"))?;
+            if let Some(config) = &previewed.builtin_config {
+                let Findings { refusals, warnings } = farside_collector::check(config);
+                previewed.problems.extend(refusals);
+                warnings.iter().for_each(|warning| warn(format!("{origin}: {warning}")));
+            }
+            clusters.push(previewed);
         }
         let cluster = object.spec_view::<PipelineSpecView>().cluster_ref;
         let has_cluster = seen.contains_key(&(gnmic::CLUSTER, namespace, &cluster));

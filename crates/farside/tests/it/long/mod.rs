@@ -3,6 +3,7 @@
 mod faults;
 mod fleet;
 mod flux;
+mod gnmic;
 mod sandboxes;
 pub mod servers;
 pub mod upgrades;

@@ -131,7 +131,7 @@ async fn what_it_lacks_is_refused_by_name_and_spoils_nothing_else() {
     let collector = Collector::start().await;
     let device = Device::plain().await;
     let config = json!({
-        "targets": {"r": target(device.port, json!({})), "odd": {"address": "nowhere", "password": "horse"}},
+        "targets": {"r": target(device.port, json!({})), "odd": {"address": "no where", "password": "horse"}},
         "subscriptions": {"s": sampled("mtu", json!({}))},
         "outputs": {
             "o": event_file("o"), "bus": {"type": "kafka"}, "key": {"type": "file", "msg-template": "x"},
@@ -237,8 +237,13 @@ async fn tls_tokens_and_proxies_are_honoured() {
             "running",
             "",
         ),
-        ("stranger", json!({"tls-ca": "pki/other.crt"}), "failed", "UnknownIssuer"),
-        ("misnamed", json!({"tls-server-name": "another.test"}), "failed", "not valid for name"),
+        (
+            "stranger",
+            json!({"tls-ca": "pki/other.crt"}),
+            "failed",
+            "not trusted: unable to get local issuer",
+        ),
+        ("misnamed", json!({"tls-server-name": "another.test"}), "failed", "hostname mismatch"),
         ("nameless", json!({"tls-cert": "", "tls-key": ""}), "failed", ""),
         (
             "frozen",

@@ -1,6 +1,7 @@
 //! The gNMIc operator, and the collector.
 
 mod collector;
+mod files;
 mod offline;
 mod outputs;
 mod pods;

@@ -109,9 +109,12 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
         case.ask_pod("gnmic-c-0:7890/proxy/api/v1/targets").contains("statuses/r1")
     })
     .await;
-    case.edit(&case.at_site(gnmic::TARGET_PROFILE, "p"), json!({"tls": {"maxVersion": "1.1"}}))
-        .await;
-    case.pipeline_is("main", "Ready=False/CollectorFailed", "TLS before 1.2").await;
+    case.edit(
+        &case.at_site(gnmic::TARGET_PROFILE, "p"),
+        json!({"tls": {"cipherSuites": ["TLS_ROT13"]}}),
+    )
+    .await;
+    case.pipeline_is("main", "Ready=False/CollectorFailed", "cipher-suites").await;
     case.edit(&case.at_site(gnmic::TARGET_PROFILE, "p"), json!({"tls": null})).await;
 
     let cluster = case.at_site(gnmic::CLUSTER, "c");

@@ -92,10 +92,15 @@ pub struct Collector {
 
 impl Collector {
     pub async fn start() -> Self {
+        Self::with_file(json!({})).await
+    }
+
+    /// `more` is added to its configuration file.
+    pub async fn with_file(more: Value) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let port = free_port();
         let file = json!({"log": true, "api-server": {"address": format!("127.0.0.1:{port}"), "enable-metrics": true, "tls": null}});
-        std::fs::write(folder.path().join("config.yaml"), file.to_string()).unwrap();
+        std::fs::write(folder.path().join("config.yaml"), merged(file, more).to_string()).unwrap();
         let mut command = tokio::process::Command::new(FARSIDE);
         command.env_clear().current_dir(&folder).args(["collect", "--config", "config.yaml"]);
         let log = std::fs::File::create(folder.path().join("collector.log")).unwrap();
