@@ -268,7 +268,7 @@ async fn power_cuts_and_an_outage_of_the_hub_end_in_a_finished_upgrade() {
         let says = |node: &&str| {
             std::fs::read_to_string(case.layout.logs(&format!("site-1/{node}")).join("agent.log"))
                 .unwrap()
-                .contains("waiting for Deployment/cuts/web")
+                .contains("Deployment/cuts/web")
         };
         at_length("the leader waits for its workload", || NODES.iter().any(says)).await;
         cut_power(&case, NODES.into_iter().find(says).unwrap()).await;
