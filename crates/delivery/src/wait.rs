@@ -36,22 +36,33 @@ pub(crate) struct HealthTarget {
     may_vanish: bool,
     /// What an apply has just answered, which spares a first read.
     applied: Option<Arc<Object>>,
+    /// When an earlier rollout of this Deployment passed its deadline. The condition stays until
+    /// the new rollout has made progress, and is no failure of that one.
+    earlier_deadline: Option<Timestamp>,
 }
 
 impl HealthTarget {
     pub fn new(name: ObjectRef) -> Self {
-        Self { name, may_vanish: false, applied: None }
+        Self { name, may_vanish: false, applied: None, earlier_deadline: None }
     }
 
     pub fn from_manifest(manifest: &serde_json::Value) -> Self {
         let name = ObjectRef::from_manifest(manifest);
-        Self { may_vanish: has_ttl(&name, manifest), name, applied: None }
+        Self { may_vanish: has_ttl(&name, manifest), ..Self::new(name) }
     }
 
     pub fn applied(manifest: &serde_json::Value, mut live: Object) -> Self {
         live.metadata.managed_fields = None;
-        Self { applied: Some(live.into()), ..Self::from_manifest(manifest) }
+        let earlier_deadline = exceeded_deadline(&live).filter(|_| !live.is_observed());
+        Self { applied: Some(live.into()), earlier_deadline, ..Self::from_manifest(manifest) }
     }
+}
+
+/// When a Deployment passed its progress deadline.
+pub(crate) fn exceeded_deadline(object: &Object) -> Option<Timestamp> {
+    let conditions = object.conditions();
+    let progressing = conditions.get("Progressing")?;
+    progressing.last_transition_time.filter(|_| progressing.reason == "ProgressDeadlineExceeded")
 }
 
 fn has_ttl(name: &ObjectRef, manifest: &serde_json::Value) -> bool {
@@ -105,7 +116,7 @@ impl HealthWait {
     pub async fn check(&self, site: &ClusterReader<'_>) -> ReconcileResult<HealthState> {
         let now = Timestamp::now();
         let mut unhealthy = Vec::new();
-        for (HealthTarget { name, may_vanish, .. }, generation) in &self.pending {
+        for (HealthTarget { name, may_vanish, earlier_deadline, .. }, generation) in &self.pending {
             let unreadable = unreadable(self.reason, name);
             let mut found = site.get(name).await.map_err(&unreadable)?;
             if found.as_ref().is_none_or(|found| found.generation() < *generation) {
@@ -121,7 +132,10 @@ impl HealthWait {
                 None => unhealthy.push((name, None)),
                 Some(found) => match health(site, &found, &self.rules, now).await.status {
                     Status::Current => {}
-                    Status::Failed => {
+                    Status::Failed
+                        if earlier_deadline.is_none()
+                            || exceeded_deadline(&found) != *earlier_deadline =>
+                    {
                         let finding = assess_object(site, &found, &self.rules, now).await;
                         return Ok(HealthState::Failed(finding.summary()));
                     }

@@ -101,17 +101,20 @@ impl Finding {
     }
 
     /// A stored message starts with the root cause, which outlasts the pods. This moves it to
-    /// `causes`, unless they show it already, and returns whether there was one.
+    /// `causes`, unless they show it already, and returns whether there was one. A wait can end
+    /// before a pod says what is wrong, so a cause below the recorded object takes its place.
     pub fn extract_recorded_cause(&mut self) -> bool {
         let Some((mut recorded, rest)) = Cause::parse(&self.message) else { return false };
         self.message = rest.trim_start_matches("; ").into();
         recorded.chain.retain(|name| *name != self.object.to_string());
+        let explains = |live: &Self| {
+            let live = live.root_cause();
+            live.key == recorded.key || live.chain.contains(&recorded.object)
+        };
         if recorded.object == self.object.to_string() {
             self.message = [recorded.message, self.message.clone()].join("; ");
             self.is_root_cause = true;
-        } else if let Some(index) =
-            self.causes.iter().position(|live| live.root_cause().key == recorded.key)
-        {
+        } else if let Some(index) = self.causes.iter().position(explains) {
             self.causes[..=index].rotate_right(1);
         } else {
             self.causes.insert(0, Self::from_cause(recorded));
@@ -197,6 +200,24 @@ mod tests {
             assert!(app.extract_recorded_cause());
             assert_eq!(app.summary(), format!("it crashes ({object}; affects App/a/web)"));
             assert_eq!((&*app.message, app.causes.len()), ("the update failed", count));
+        }
+    }
+
+    #[test]
+    fn a_pod_that_fails_after_the_wait_ended_is_the_cause() {
+        let failed = |kind, name, message| {
+            Finding::new(ObjectRef::new(kind, "a", name), State::Health(Status::Failed), message)
+        };
+        let recorded = "0 of 1 pods run (Deployment/a/web); not healthy after 2s";
+        for (deployment, expected) in [
+            ("web", "it crashes (Pod/a/x1; affects HelmRelease/a/web)"),
+            ("other", "0 of 1 pods run (Deployment/a/web; affects HelmRelease/a/web)"),
+        ] {
+            let pod = failed(kinds::POD, "x1", "it crashes");
+            let live = failed(kinds::DEPLOYMENT, deployment, "").with_causes(vec![pod]);
+            let mut release = failed(kinds::HELM_RELEASE, "web", recorded).with_causes(vec![live]);
+            assert!(release.extract_recorded_cause());
+            assert_eq!(release.summary(), expected);
         }
     }
 }

@@ -7,7 +7,7 @@ use axum::body::Bytes;
 use farside_api::flux::{
     HelmReleaseSpec, Reason, ReleaseAction, ReleaseAddress, ServerSideApply, WaitStrategyName,
 };
-use farside_api::{GoDuration, Result, sha256_hex, transient};
+use farside_api::{GoDuration, Result, kinds, sha256_hex, transient};
 use farside_cluster::helm_storage::Release;
 use farside_cluster::{Cluster, ClusterError};
 use farside_fetch::local::{disk_error, temp_dir};
@@ -23,6 +23,7 @@ use super::sql::SqlStorage;
 use crate::error::{ReconcileResult, retryable};
 use crate::managed_fields::take_over;
 use crate::tool::{Tool, Tools};
+use crate::wait::exceeded_deadline;
 
 /// The same field manager as Flux's, so that either can take over from the other.
 pub(super) const MANAGER: &str = "helm-controller";
@@ -102,8 +103,8 @@ impl Command {
             .with_if(force && !server_side, "--force-replace")
     }
 
-    fn with_wait(self, spec: &HelmReleaseSpec, waits: bool, for_jobs: bool) -> Self {
-        let flag = match spec.wait_strategy.name {
+    fn with_wait(self, strategy: WaitStrategyName, waits: bool, for_jobs: bool) -> Self {
+        let flag = match strategy {
             WaitStrategyName::Poller => "--wait=watcher",
             WaitStrategyName::Legacy => "--wait=legacy",
         };
@@ -210,7 +211,7 @@ impl Helm<'_> {
         let has_hooks = change.hints().has_hooks;
         let run = self.change(change, if has_hooks { Tool::HelmWithHooks } else { Tool::Helm });
         let for_jobs = ActionSettings::new(self.spec, change.action).waits_for_jobs;
-        self.run(run.with_wait(self.spec, waits, for_jobs)).await.map(drop)
+        self.run(run.with_wait(self.spec.wait_strategy.name, waits, for_jobs)).await.map(drop)
     }
 
     fn change(&self, change: &ReleaseRequest<'_>, tool: Tool) -> Command {
@@ -244,12 +245,21 @@ impl Helm<'_> {
 
     pub async fn rollback(&self, revision: i64, previous: Option<&Release>) -> Result<()> {
         let options = &self.spec.rollback;
+        let mut strategy = self.spec.wait_strategy.name;
+        // helm's watcher would take the failed revision's deadline for a failure of the rollback.
+        let objects = previous.map(Release::objects).transpose()?;
+        for name in objects.iter().flatten().filter(|name| name.kind.is(&kinds::DEPLOYMENT)) {
+            if matches!(self.cluster.get(name).await, Ok(Some(live)) if exceeded_deadline(&live).is_some())
+            {
+                strategy = WaitStrategyName::Legacy;
+            }
+        }
         let run =
             Command::new(Tool::HelmWithHooks, "rollback", timeout(self.spec, options.timeout))
                 .with(revision)
                 .with(self.history_limit())
                 .with_apply_mode(is_server_side(options.server_side_apply, previous), options.force)
-                .with_wait(self.spec, !options.disable_wait, !options.disable_wait_for_jobs)
+                .with_wait(strategy, !options.disable_wait, !options.disable_wait_for_jobs)
                 .with_if(options.disable_hooks, "--no-hooks")
                 .with_if(options.cleanup_on_fail, "--cleanup-on-fail");
         self.run(run).await.map(drop)
@@ -261,7 +271,7 @@ impl Helm<'_> {
             Command::new(Tool::HelmWithHooks, "uninstall", timeout(self.spec, options.timeout))
                 .with("--ignore-not-found")
                 .with(format!("--cascade={:?}", options.deletion_propagation).to_lowercase())
-                .with_wait(self.spec, !options.disable_wait, false)
+                .with_wait(self.spec.wait_strategy.name, !options.disable_wait, false)
                 .with_if(options.disable_hooks, "--no-hooks")
                 .with_if(options.keep_history, "--keep-history");
         self.run(run).await.map(drop)

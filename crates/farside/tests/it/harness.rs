@@ -327,6 +327,29 @@ impl Case {
         self.site.apply("test", &gate).await.unwrap();
     }
 
+    /// Fails this generation of the Deployment `web` once a pod of it waits for `reason`. A timeout
+    /// could pass before the kubelet has given the reason.
+    pub async fn exceed_progress_deadline(&self, generation: i64, reason: &str) {
+        let name = self.at_site(kinds::DEPLOYMENT, "web");
+        until(&self.site, &name, |found| {
+            found.and_then(Object::observed_generation) == Some(generation)
+        })
+        .await;
+        eventually("a pod fails", async || {
+            let pods = self.site.list(&kinds::POD, self.name, "").await.unwrap();
+            pods.iter().filter(|pod| !pod.is_deleting()).any(|pod| {
+                let waiting = pod.text("/status/containerStatuses/0/state/waiting/reason");
+                waiting.is_some_and(|waiting| waiting.contains(reason))
+            })
+        })
+        .await;
+        // Each generation gets a time of its own, however quickly they follow each other.
+        let time = jiff::Timestamp::from_second(generation).unwrap();
+        let exceeded = json!({"type": "Progressing", "status": "False", "reason": "ProgressDeadlineExceeded", "lastTransitionTime": time});
+        let patch = json!({"status": {"conditions": [exceeded]}});
+        self.site.merge_patch_status(&name, &patch).await.unwrap();
+    }
+
     /// Commits to this test's repository, has it fetched, and gives the commit.
     pub async fn commit(&self, files: &[(&str, String)]) -> String {
         let repository = format!("git/{}", self.name);

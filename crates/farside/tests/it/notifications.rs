@@ -131,12 +131,13 @@ async fn a_stopped_rollout_reaches_someone() {
     let spec = json!({"eventSeverity": "error", "eventSources": sources, "eventMetadata": {"team": "core"}});
     let name = case.apply(alert(&case, spec)).await;
     has_warning(&case, &name, "the kind Bucket is not supported").await;
-    let template = json!({"timeout": "5s", "values": {"word": "one", "image": NO_IMAGE}});
+    let template = json!({"values": {"word": "one", "image": NO_IMAGE}});
     // Other tests add Sites to this hub.
     let labels = json!({"alerted": "yes"});
     case.label("site-1", labels.clone()).await;
     let spec = json!({"selector": {"matchLabels": labels}, "template": template});
     case.apply(case.app_set(spec)).await;
+    case.exceed_progress_deadline(1, "ImagePull").await;
     let notification = loop {
         let notification = webhook.next().await;
         assert_eq!(notification["severity"], "error");

@@ -72,12 +72,15 @@ async fn a_failed_upgrade_is_retried_then_rolled_back() {
     let case = Case::new("rollback").await;
     let version = |container| [("templates/web.yaml", deployment("web", container))];
     case.publish("1.0.0", &version(json!({}))).await;
-    let spec = json!({"storageNamespace": "rollback", "upgrade": {"timeout": "3s", "remediation": {"retries": 1}}});
+    let spec = json!({"storageNamespace": "rollback", "upgrade": {"remediation": {"retries": 1}}});
     let name = case.apply(release(case.name, spec)).await;
     let function = case.apply(function(case.name)).await;
     case.wait_for_ready(&function, "Ready", "").await;
 
     case.publish("2.0.0", &version(unpullable())).await;
+    for generation in [2, 4] {
+        case.exceed_progress_deadline(generation, "ImagePull").await;
+    }
     let stalled =
         until(&case.hub, &name, |found| found.unwrap().conditions().is_true("Stalled")).await;
     assert_eq!(stalled.conditions().get("Stalled").unwrap().reason, "RetriesExceeded");
@@ -99,12 +102,31 @@ async fn a_failed_upgrade_is_retried_then_rolled_back() {
     let why = case.farside("why nf/rollback");
     assert!(why.starts_with(&cause.message) && why.matches("cannot pull").count() == 1, "{why}");
 
-    case.change(
-        &name,
-        json!({"chart": {"spec": {"version": "1.0.0"}}, "upgrade": {"timeout": null}}),
-    )
-    .await;
+    case.change(&name, json!({"chart": {"spec": {"version": "1.0.0"}}})).await;
     case.wait_for_ready(&function, "Ready", "").await;
+}
+
+#[tokio::test]
+async fn the_deadline_that_an_earlier_rollout_passed_does_not_fail_the_next() {
+    let case = Case::new("deadline").await;
+    let version = |history: u8| {
+        let spec = json!({"revisionHistoryLimit": history});
+        let web = merged(deployment("web", gated()).parse().unwrap(), json!({"spec": spec}));
+        [("templates/web.yaml", web.to_string())]
+    };
+    case.publish("1.0.0", &version(1)).await;
+    let name = case.apply(release(case.name, json!({}))).await;
+    case.exceed_progress_deadline(1, "CreateContainerConfigError").await;
+    case.wait_for_ready(&name, "InstallFailed", "Deployment/deadline/web").await;
+
+    // No pod changes, so the Deployment keeps its condition.
+    case.publish("2.0.0", &version(2)).await;
+    until(&case.site, &case.at_site(kinds::DEPLOYMENT, "web"), |found| {
+        found.unwrap().observed_generation() == Some(2)
+    })
+    .await;
+    case.open_gate().await;
+    case.wait_for_ready(&name, "UpgradeSucceeded", "app@2.0.0").await;
 }
 
 #[tokio::test]
