@@ -105,27 +105,37 @@ impl Cluster {
     }
 
     /// Like `send`, through the queue. A Lease skips the queue, as all the rest depends on it.
-    async fn send_queued<T>(
+    fn send_queued<T>(
         &self,
         verb: Verb,
         (kind, namespace): (&Kind, &str),
         request: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T> {
-        let _permit = match self.queue.get().filter(|_| *kind != LEASE) {
-            Some(queue) => Some(queue.acquire(verb, kind, namespace).await),
-            None => None,
-        };
-        if verb != Verb::Read {
-            check_leadership()?;
+    ) -> impl Future<Output = Result<T>> {
+        let send = self.send(request);
+        async move {
+            let _permit = match self.queue.get().filter(|_| *kind != LEASE) {
+                Some(queue) => Some(queue.acquire(verb, kind, namespace).await),
+                None => None,
+            };
+            if verb != Verb::Read {
+                check_leadership()?;
+            }
+            send.await
         }
-        self.send(request).await
     }
 
     /// Runs a request with a deadline, and names this cluster if it fails.
-    pub async fn send<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-        let answer =
-            tokio::time::timeout(REQUEST_TIMEOUT, self.send_without_timeout(request)).await;
-        answer.map_err(|_| ClusterError::timed_out(&self.name))?
+    pub fn send<T>(
+        &self,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> impl Future<Output = Result<T>> {
+        // An `async fn` would keep room for copies of the request in each caller's future, and
+        // thousands of those wait at once.
+        let request = Box::pin(request);
+        async move {
+            let answer = tokio::time::timeout(REQUEST_TIMEOUT, self.send_without_timeout(request));
+            answer.await.map_err(|_| ClusterError::timed_out(&self.name))?
+        }
     }
 
     /// Like `send`, with no deadline, for a transfer whose length depends on the link.

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use farside_api::kinds;
 use farside_artifacts::Store;
-use farside_cluster::{Cluster, ClusterError, Clusters, Observer};
+use farside_cluster::{Cluster, ClusterError, Clusters, KeyedSemaphore, Observer};
 pub use kustomization::{build_kustomization, kustomize_build};
 pub use notification::{run_alerts, serve_webhooks};
 pub use release::{post_render, preview};
@@ -42,6 +42,9 @@ struct Engine {
     packages: shared::SharedValues<release::PackagedChart>,
     /// Unpacked artifacts. A thousand Kustomizations may read one repository.
     trees: shared::SharedValues<farside_manifest::Tree>,
+    /// By namespace and target cluster. A Kustomization holds its manifests from its build to the
+    /// end of its apply, so builds must not run far ahead.
+    applies: KeyedSemaphore<(String, String)>,
     /// Where `serve_webhooks` listens.
     receiver_port: Option<u16>,
     fetcher: farside_fetch::Fetcher,
@@ -58,6 +61,7 @@ pub async fn run(clusters: Arc<Clusters>, store: Store, tools: Tools, receiver_p
         last_reconciles: Default::default(),
         packages: Default::default(),
         trees: Default::default(),
+        applies: KeyedSemaphore::new(kustomization::MAX_CONCURRENT_APPLIES),
         fetcher: Default::default(),
     });
     tokio::join!(

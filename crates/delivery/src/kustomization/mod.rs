@@ -34,6 +34,8 @@ use crate::wait::{HealthState, HealthTarget, HealthWait};
 
 type Context<'a> = crate::context::Context<'a, KustomizationStatus>;
 
+pub(crate) const MAX_CONCURRENT_APPLIES: usize = 16;
+
 #[derive(Default)]
 pub(crate) struct KustomizationReconciler {
     /// It outlives its deadline, so that a late recovery is seen at once.
@@ -79,7 +81,11 @@ impl FluxReconciler for KustomizationReconciler {
         let wait = match &mut self.wait {
             Some(wait) => wait,
             idle => {
-                let result = build_and_apply(ctx, spec, &source, &inputs, &site).await;
+                report_attempt(ctx, revision).await?;
+                let queue = (ctx.object.namespace().into(), site.cluster().name().into());
+                let _permit = ctx.engine.applies.get(queue).acquire_owned().await;
+                // Boxed, so that one which waits for its permit takes little memory.
+                let result = Box::pin(build_and_apply(ctx, spec, &source, &inputs, &site)).await;
                 self.decrypted = inputs.decryptor.decrypted.lock().clone();
                 idle.insert(result.map_err(|error| inputs.redact(error))?)
             }
@@ -237,6 +243,19 @@ fn behind_reason(dependency: &Object, source: &ObjectRef, revision: &str) -> Opt
     is_behind.then(|| format!("has not applied {revision}"))
 }
 
+async fn report_attempt(ctx: &mut Context<'_>, revision: &str) -> ReconcileResult<()> {
+    let is_retry = ctx.has_reason(RECONCILING, Reason::ProgressingWithRetry)
+        && ctx.status.last_attempted_revision.as_deref() == Some(revision);
+    ctx.status.last_attempted_revision = Some(revision.into());
+    // A routine reconcile or a retry writes no status unless its outcome changes.
+    if is_new(ctx, revision) && !is_retry {
+        ctx.mark_progressing(&format!("applying revision {revision}"));
+        ctx.remove_condition(HEALTHY);
+        ctx.write_status().await?;
+    }
+    Ok(())
+}
+
 /// Builds, applies and prunes, and gives what is left to wait for.
 async fn build_and_apply(
     ctx: &mut Context<'_>,
@@ -247,23 +266,12 @@ async fn build_and_apply(
 ) -> ReconcileResult<HealthWait> {
     let revision = &source.artifact.revision;
     let is_new = is_new(ctx, revision);
-    let is_retry = ctx.has_reason(RECONCILING, Reason::ProgressingWithRetry)
-        && ctx.status.last_attempted_revision.as_ref() == Some(revision);
-    ctx.status.last_attempted_revision = Some(revision.clone());
-    // A routine reconcile or a retry writes no status unless its outcome changes.
-    if is_new && !is_retry {
-        ctx.mark_progressing(&format!("applying revision {revision}"));
-        ctx.remove_condition(HEALTHY);
-        ctx.write_status().await?;
-    }
-
     let tree = source.unpack(ctx.engine, |error| retryable(Reason::ArtifactFailed, error)).await?;
     let origin = format!("{} at {revision}", source.object.object_ref());
     let manifests =
         build_tree(&ctx.tools(), Some(&ctx.engine.fetcher), tree, &origin, spec, inputs).await?;
-    // Large steps are boxed, so that one which waits for kustomize takes little memory.
-    Box::pin(clean_up_old_cluster(ctx, spec, site.cluster())).await?;
-    let applied = Box::pin(apply_all(ctx, spec, site, manifests, is_new)).await?;
+    clean_up_old_cluster(ctx, spec, site.cluster()).await?;
+    let applied = apply_all(ctx, spec, site, manifests, is_new).await?;
     let namespace = non_empty(&spec.target_namespace).unwrap_or(ctx.object.namespace());
     let checks = spec.health_checks.iter().map(|check| check.resolve(namespace));
     // A Job that it has just applied may be gone already.
