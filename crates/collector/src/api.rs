@@ -33,6 +33,7 @@ pub(crate) fn routes(engine: Arc<Engine>, has_metrics: bool) -> Router {
     let config = async |State(engine): Shared| masked(json!(engine.snapshot.lock().config));
     let routes = Router::new()
         .route(rest::APPLY, post(apply))
+        .route(rest::LEASE, post(renew_lease))
         .route(rest::HEALTH, get(async || Json(json!({"status": "healthy"}))))
         .route("/api/v1/config", get(config))
         .route(rest::TARGETS, get(targets))
@@ -76,6 +77,18 @@ async fn apply(State(engine): Shared, headers: HeaderMap, body: Body) -> Respons
         Ok(Ok(errors)) => Json(ApiErrors { errors }).into_response(),
         Ok(Err(cause)) => error_response(StatusCode::BAD_REQUEST, cause),
         Err(error) => error_response(StatusCode::INTERNAL_SERVER_ERROR, error),
+    }
+}
+
+async fn renew_lease(State(engine): Shared, body: bytes::Bytes) -> Response {
+    match serde_json::from_slice(&body) {
+        Ok(lease) => {
+            engine.renewals.send_replace(Some((lease, tokio::time::Instant::now())));
+            StatusCode::OK.into_response()
+        }
+        Err(error) => {
+            error_response(StatusCode::BAD_REQUEST, format!("the body is no lease: {error}"))
+        }
     }
 }
 

@@ -7,10 +7,11 @@ use farside_api::gnmic::rest::{Config, TargetConfig};
 use farside_api::{Result, permanent};
 use serde_json::Value;
 
-use crate::config::{ConfigKeys, PluginConfig, unsupported};
-use crate::targets::{Dialer, Subscription, TargetDefaults};
-use crate::worker::STACK_BYTES;
-use crate::{input, outputs};
+use crate::config::ConfigKeys;
+use crate::file::Settings;
+use crate::targets::{Dialer, Subscription};
+use crate::tunnel::TargetMatch;
+use crate::{inputs, outputs};
 
 /// Each starts with a section and an entry's name, as in `outputs bus: `.
 #[derive(Debug, Default, PartialEq)]
@@ -25,12 +26,6 @@ impl Findings {
     /// What is wrong with a configuration, besides its entries each by itself.
     pub(crate) fn for_references(config: &Config) -> Self {
         let mut findings = Self::default();
-        for name in config.tunnel_target_matches.keys() {
-            findings.record(
-                format!("tunnel-target-matches {name}"),
-                Err(unsupported("dial-in tunnels")),
-            );
-        }
         let Config { targets, subscriptions, inputs, outputs, .. } = config;
         for (section, entries) in
             [("targets", targets), ("subscriptions", subscriptions), ("inputs", inputs)]
@@ -96,16 +91,37 @@ pub(crate) fn select_subscriptions<'a, T>(
     Ok(selected)
 }
 
-/// For a body of `config/apply`.
-pub fn check(config: &Config) -> Findings {
-    check_with(config, &TargetDefaults::default())
+/// Those that can be used, in order.
+pub(crate) fn target_matches(
+    config: &Config,
+    settings: &Settings,
+    findings: &mut Findings,
+) -> Vec<TargetMatch> {
+    let mut usable = Vec::new();
+    for (name, entry) in &config.tunnel_target_matches {
+        let read = match settings.has_tunnel_server {
+            true => TargetMatch::read(entry, &settings.defaults),
+            false => Err(permanent!("the collector's file has no tunnel-server; add one")),
+        };
+        let ignored = read.map(|(rule, ignored)| {
+            usable.push(rule);
+            ignored
+        });
+        findings.record(format!("tunnel-target-matches {name}"), ignored);
+    }
+    usable
 }
 
-/// On a stack as large as an output's, as it parses the same jq.
-pub(crate) fn check_with(config: &Config, defaults: &TargetDefaults) -> Findings {
+/// For a body of `config/apply`.
+pub fn check(config: &Config) -> Findings {
+    check_with(config, &Settings { has_tunnel_server: true, ..Settings::default() })
+}
+
+/// On a thread of its own, with which the process for its scripts ends.
+pub(crate) fn check_with(config: &Config, settings: &Settings) -> Findings {
     std::thread::scope(|scope| {
-        let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
-        let thread = builder.spawn_scoped(scope, || check_entries(config, defaults));
+        let thread =
+            std::thread::Builder::new().spawn_scoped(scope, || check_entries(config, settings));
         thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| Findings {
             refusals: vec!["the check could not run".into()],
             warnings: Vec::new(),
@@ -113,10 +129,11 @@ pub(crate) fn check_with(config: &Config, defaults: &TargetDefaults) -> Findings
     })
 }
 
-fn check_entries(config: &Config, defaults: &TargetDefaults) -> Findings {
+fn check_entries(config: &Config, settings: &Settings) -> Findings {
     let mut findings = Findings::for_references(config);
     findings.refusals.extend(check_sections(config).err().map(|cause| cause.to_string()));
-    let plugin = |entry| PluginConfig::new(entry, &config.processors);
+    let plugin = |name, entry| settings.plugin(name, entry, config);
+    target_matches(config, settings, &mut findings);
     let mut usable = BTreeMap::new();
     for (name, entry) in &config.subscriptions {
         let read = Subscription::read(entry).map(|(_, keys)| keys.finish());
@@ -124,7 +141,7 @@ fn check_entries(config: &Config, defaults: &TargetDefaults) -> Findings {
         findings.record(format!("subscriptions {name}"), read);
     }
     for (name, entry) in &config.targets {
-        let read = defaults.read(name, entry).and_then(|(target, keys)| {
+        let read = settings.defaults.read(name, entry).and_then(|(target, keys)| {
             select_subscriptions(&target, &usable)?;
             Dialer::new(target).map(|_| keys.finish())
         });
@@ -133,12 +150,14 @@ fn check_entries(config: &Config, defaults: &TargetDefaults) -> Findings {
     for (name, entry) in &config.outputs {
         findings.record(
             format!("outputs {name}"),
-            outputs::check(&plugin(entry)).map(ConfigKeys::finish),
+            outputs::check(&plugin(name, entry)).map(ConfigKeys::finish),
         );
     }
     for (name, entry) in &config.inputs {
-        findings
-            .record(format!("inputs {name}"), input::check(&plugin(entry)).map(ConfigKeys::finish));
+        findings.record(
+            format!("inputs {name}"),
+            inputs::check(&plugin(name, entry)).map(ConfigKeys::finish),
+        );
     }
     findings
 }

@@ -1,5 +1,7 @@
 //! Reading one entry of a configuration. No message quotes a value, as that may be a password.
 
+use std::sync::Arc;
+
 use farside_api::gnmic::rest::{Entries, PROCESSORS_KEY};
 use farside_api::{Error, Result, permanent};
 use serde::de::DeserializeOwned;
@@ -52,14 +54,17 @@ fn decode_noting<T: DeserializeOwned>(value: &Value, mut unknown: impl FnMut(Str
 }
 
 /// An output's or an input's entry, and those of the processors that it uses.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct PluginConfig {
+    pub name: String,
     pub entry: Value,
     pub processors: Entries,
+    /// All that the file has.
+    pub actions: Arc<Entries>,
 }
 
 impl PluginConfig {
-    pub fn new(entry: &Value, all: &Entries) -> Self {
+    pub fn new(name: &str, entry: &Value, all: &Entries, actions: &Arc<Entries>) -> Self {
         let mut names = Vec::from_iter(entry[PROCESSORS_KEY].as_array().into_iter().flatten());
         let mut processors = Entries::new();
         while let Some(name) = names.pop() {
@@ -70,7 +75,7 @@ impl PluginConfig {
                 names.extend(steps.map(|step| &step["name"]));
             }
         }
-        Self { entry: entry.clone(), processors }
+        Self { name: name.into(), entry: entry.clone(), processors, actions: actions.clone() }
     }
 }
 

@@ -9,14 +9,17 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::check::{Findings, check_sections, select_subscriptions};
+use crate::check::{Findings, check_sections, select_subscriptions, target_matches};
 use crate::config::{PluginConfig, decode};
 use crate::event::{EventMeta, SUBSCRIPTION_TARGET};
+use crate::file::{GNMI_SERVER, Settings};
+use crate::lease::Renewals;
 use crate::outputs::{Queue, Queues};
 use crate::state::StateStore;
-use crate::targets::{Subscription, Target, TargetDefaults, TargetSubscription};
+use crate::targets::{Subscription, Target, TargetSubscription};
+use crate::tunnel::{Device, Devices, GNMI_TYPE};
 use crate::worker::Worker;
-use crate::{input, outputs};
+use crate::{inputs, outputs};
 
 /// An output or an input that runs. `sender` is an output's queue, or tells an input of its queues.
 struct Started<T> {
@@ -44,6 +47,7 @@ struct Running {
     /// The last configuration that was given.
     given: Config,
     origin: Origin,
+    is_stopping: bool,
     /// The loader's targets, which are added to it.
     loaded: Entries,
     targets: BTreeMap<String, Target>,
@@ -64,22 +68,21 @@ pub(crate) struct Engine {
     pub store: Arc<StateStore>,
     pub snapshot: Mutex<Arc<Snapshot>>,
     running: tokio::sync::Mutex<Running>,
-    /// What was refused at the start, which each answer repeats.
-    startup_errors: Vec<String>,
-    defaults: TargetDefaults,
+    settings: Settings,
+    pub devices: Arc<Devices>,
+    pub renewals: Renewals,
 }
 
-/// Those that are named, or with no name, all.
+/// Those that are named, or with no name, all. The gNMI server gets everything.
 fn select_queues(queues: &BTreeMap<String, Arc<Queue>>, names: &[String]) -> Queues {
-    match names {
-        [] => queues.values().cloned().collect(),
-        names => names.iter().filter_map(|name| queues.get(name).cloned()).collect(),
-    }
+    let is_selected =
+        |name: &String| names.is_empty() || names.contains(name) || name == GNMI_SERVER;
+    queues.iter().filter(|(name, _)| is_selected(name)).map(|(_, queue)| queue.clone()).collect()
 }
 
 impl Engine {
-    pub fn new(defaults: TargetDefaults, startup_errors: Vec<String>) -> Self {
-        Self { defaults, startup_errors, ..Self::default() }
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
     }
 
     /// Gives why each entry that it left out was so. After an error nothing has changed.
@@ -99,6 +102,27 @@ impl Engine {
         }
     }
 
+    /// Makes a target of each device that dials in, for as long as it is connected.
+    pub async fn follow_devices(&self) -> std::convert::Infallible {
+        loop {
+            self.devices.changed.notified().await;
+            self.reconcile(&mut *self.running.lock().await).await;
+            // A reconcile goes over every target, and devices come by the thousand.
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        }
+    }
+
+    /// Whether it has targets that an operator could give to another pod.
+    pub async fn has_assigned_targets(&self) -> bool {
+        !self.running.lock().await.given.targets.is_empty()
+    }
+
+    pub async fn release_targets(&self) {
+        let running = &mut *self.running.lock().await;
+        running.given.targets.clear();
+        self.reconcile(running).await;
+    }
+
     pub async fn running_counts(&self) -> RunningCounts {
         let Running { targets, inputs, outputs, .. } = &*self.running.lock().await;
         RunningCounts { sources: targets.len() + inputs.len(), outputs: outputs.len() }
@@ -108,6 +132,7 @@ impl Engine {
         let running = &mut *self.running.lock().await;
         running.given = Config::default();
         running.loaded.clear();
+        running.is_stopping = true;
         self.reconcile(running).await;
     }
 
@@ -117,14 +142,16 @@ impl Engine {
             config.targets.entry(name.clone()).or_insert_with(|| entry.clone());
         }
         let mut findings = Findings::for_references(&config);
-        findings.refusals.splice(..0, self.startup_errors.clone());
+        let devices = self.add_devices(&mut config, &mut findings);
+        let gnmi_server = self.settings.gnmi_server.clone().filter(|_| !running.is_stopping);
+        config.outputs.extend(gnmi_server.map(|entry| (GNMI_SERVER.into(), entry)));
 
         // A new queue fills while the output that it replaces lets go of its port.
         let mut queues = BTreeMap::new();
         let mut added = Vec::new();
         let mut removed = std::mem::take(&mut running.outputs);
         for (name, entry) in &config.outputs {
-            let plugin = PluginConfig::new(entry, &config.processors);
+            let plugin = self.settings.plugin(name, entry, &config);
             let queue = if removed.get(name).is_some_and(|output| output.plugin == plugin) {
                 running.outputs.extend(removed.remove_entry(name));
                 running.outputs[name].sender.clone()
@@ -135,7 +162,8 @@ impl Engine {
             };
             queues.insert(name.clone(), queue);
         }
-        let event_metas = self.apply_targets(running, &config, &queues, &mut findings).await;
+        let event_metas =
+            self.apply_targets(running, &config, &devices, &queues, &mut findings).await;
         self.apply_inputs(running, &config, &queues, &mut findings).await;
         let stop = |(name, Started { worker, .. }): (String, Started<Arc<Queue>>)| async move {
             worker.stop().await;
@@ -159,10 +187,34 @@ impl Engine {
         findings.refusals
     }
 
+    /// Adds the devices that match as targets, and gives them by name. None replaces a target.
+    fn add_devices(
+        &self,
+        config: &mut Config,
+        findings: &mut Findings,
+    ) -> BTreeMap<String, Arc<Device>> {
+        let matches = target_matches(config, &self.settings, findings);
+        let mut added = BTreeMap::new();
+        let connected = self.devices.connected.lock().clone();
+        // Of the types that a device registers, gNMI's is tried first.
+        let (gnmi, others): (Vec<_>, Vec<_>) =
+            connected.into_iter().partition(|((_, type_), _)| type_ == GNMI_TYPE);
+        for ((id, type_), device) in gnmi.into_iter().chain(others) {
+            if !config.targets.contains_key(&id)
+                && let Some(entry) = matches.iter().find_map(|rule| rule.target(&id, &type_))
+            {
+                config.targets.insert(id.clone(), entry);
+                added.insert(id, device);
+            }
+        }
+        added
+    }
+
     async fn apply_targets(
         &self,
         running: &mut Running,
         config: &Config,
+        devices: &BTreeMap<String, Arc<Device>>,
         queues: &BTreeMap<String, Arc<Queue>>,
         findings: &mut Findings,
     ) -> Vec<Arc<EventMeta>> {
@@ -180,7 +232,7 @@ impl Engine {
             let handle = self.store.handle(Section::Targets, name);
             let existing = removed.remove(name);
             let mut ignored = Vec::new();
-            let parsed = self.defaults.read(name, entry).and_then(|(target, keys)| {
+            let parsed = self.settings.defaults.read(name, entry).and_then(|(target, keys)| {
                 ignored = keys.finish();
                 let mut desired = BTreeMap::new();
                 for (key, subscription) in select_subscriptions(&target, &subscriptions)? {
@@ -203,7 +255,8 @@ impl Engine {
                 }
                 Ok((target, desired))
             });
-            let updated = Target::update(existing, parsed, &handle).await;
+            let updated =
+                Target::update(existing, parsed, devices.get(name).cloned(), &handle).await;
             let updated = updated.inspect_err(|cause| handle.report(Some(cause.to_string())));
             let ignored = updated.map(|target| {
                 running.targets.insert(name.clone(), target);
@@ -227,9 +280,9 @@ impl Engine {
         queues: &BTreeMap<String, Arc<Queue>>,
         findings: &mut Findings,
     ) {
-        let plugin = |entry| PluginConfig::new(entry, &config.processors);
+        let plugin = |name: &str, entry| self.settings.plugin(name, entry, config);
         for (name, input) in std::mem::take(&mut running.inputs) {
-            if config.inputs.get(&name).is_some_and(|entry| plugin(entry) == input.plugin) {
+            if config.inputs.get(&name).is_some_and(|entry| plugin(&name, entry) == input.plugin) {
                 running.inputs.insert(name, input);
             } else {
                 input.worker.stop().await;
@@ -244,9 +297,9 @@ impl Engine {
                 continue;
             }
             let (sender, receiver) = watch::channel(queues);
-            let plugin = plugin(entry);
+            let plugin = plugin(name, entry);
             let handle = self.store.handle(Section::Inputs, name);
-            let started = input::start(plugin.clone(), receiver, handle).await;
+            let started = inputs::start(plugin.clone(), receiver, handle).await;
             let ignored = started.map(|(worker, ignored)| {
                 running.inputs.insert(name.clone(), Started { plugin, sender, worker });
                 ignored

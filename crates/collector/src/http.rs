@@ -1,4 +1,4 @@
-//! HTTP to a database, or to a list of targets.
+//! HTTP to a database, or to any other server that a configuration names.
 
 use std::time::Duration;
 
@@ -21,6 +21,24 @@ pub(crate) struct HttpClient {
 }
 
 impl HttpClient {
+    /// `text` holds the URLs, with commas between them.
+    pub fn new(text: &str, timeout: Duration) -> Result<Self> {
+        let read = |text: &str| {
+            Url::parse(text.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))
+        };
+        // A comma in a query separates no URLs.
+        let parts = text.split(',').filter(|part| part.contains("://")).count();
+        let urls = text.splitn(parts.max(1), ',').map(read).collect::<Option<_>>();
+        let urls = urls.ok_or(permanent!("it must start with http:// or https://"))?;
+        Ok(Self {
+            client: None,
+            tls: TlsFiles::default(),
+            timeout,
+            urls,
+            headers: HeaderMap::new(),
+        })
+    }
+
     /// `key` holds the URLs.
     pub fn read(
         keys: &mut ConfigKeys,
@@ -28,15 +46,9 @@ impl HttpClient {
         default: &str,
         timeout: Duration,
     ) -> Result<Self> {
-        let read = |text: &str| {
-            Url::parse(text.trim()).ok().filter(|url| ["http", "https"].contains(&url.scheme()))
-        };
-        let text = keys.text(key, default)?;
-        // A comma in a query separates no URLs.
-        let parts = text.split(',').filter(|part| part.contains("://")).count();
-        let urls = text.splitn(parts.max(1), ',').map(read).collect::<Option<_>>();
-        let urls = urls.ok_or(permanent!("{key}: it must start with http:// or https://"))?;
-        Ok(Self { client: None, tls: keys.take("tls")?, timeout, urls, headers: HeaderMap::new() })
+        let client =
+            Self::new(&keys.text(key, default)?, timeout).map_err(|error| error.context(key))?;
+        Ok(Self { tls: keys.take("tls")?, ..client })
     }
 
     pub fn header(&mut self, name: &str, value: &str) -> Result<()> {
@@ -83,9 +95,14 @@ impl HttpClient {
         self.send(Method::POST, body).await.map(drop)
     }
 
-    pub async fn get(&mut self, limit: usize) -> Result<Vec<u8>> {
-        let body =
-            axum::body::Body::new(reqwest::Body::from(self.send(Method::GET, Vec::new()).await?));
+    /// Gives the answer's body, which may have `limit` bytes.
+    pub async fn request(
+        &mut self,
+        method: Method,
+        body: Vec<u8>,
+        limit: usize,
+    ) -> Result<Vec<u8>> {
+        let body = axum::body::Body::new(reqwest::Body::from(self.send(method, body).await?));
         let read = axum::body::to_bytes(body, limit).await;
         read.map(Vec::from)
             .map_err(|_| transient!("the answer is cut short, or over {} MiB", limit >> 20))

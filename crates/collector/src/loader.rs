@@ -70,7 +70,9 @@ impl Loader {
 
     async fn load(&mut self) -> Result<Entries> {
         let content = match &mut self.source {
-            Source::Http(client) => client.get(MAX_LIST_BYTES).await?,
+            Source::Http(client) => {
+                client.request(axum::http::Method::GET, Vec::new(), MAX_LIST_BYTES).await?
+            }
             Source::File(path) => {
                 let mut content = Vec::new();
                 let read = async {

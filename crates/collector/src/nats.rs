@@ -12,6 +12,22 @@ use crate::tls::TlsFiles;
 /// Enough for what the client usually reads in one turn. It drops the rest.
 const MAX_UNREAD_MESSAGES: usize = 1 << 20;
 
+/// What follows the stream's name in a subject of JetStream.
+#[derive(Clone, Copy, Default, PartialEq, serde::Deserialize)]
+pub(crate) enum SubjectFormat {
+    #[default]
+    #[serde(rename = "static", alias = "")]
+    Static,
+    #[serde(rename = "target.subscription")]
+    TargetSubscription,
+    #[serde(rename = "subscription.target")]
+    SubscriptionTarget,
+    #[serde(rename = "subscription.target.path")]
+    Path,
+    #[serde(rename = "subscription.target.pathKeys")]
+    PathWithKeys,
+}
+
 pub(crate) struct Nats {
     servers: Vec<ServerAddr>,
     username: String,
@@ -38,6 +54,13 @@ impl Nats {
             interval: GnmicDuration::or(keys.take("connect-time-wait")?, 2),
             servers,
         })
+    }
+
+    pub fn read_stream(keys: &mut ConfigKeys) -> Result<String> {
+        let is_invalid = |c: char| c.is_whitespace() || ".*>/\\".contains(c);
+        let name = Some(keys.text("stream", "")?);
+        name.filter(|name| !name.is_empty() && !name.contains(is_invalid))
+            .ok_or(permanent!("stream: it must be a name, with no space, dot, slash, * or >"))
     }
 
     /// Once made, it connects again by itself.

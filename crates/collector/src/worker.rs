@@ -6,8 +6,6 @@ use farside_api::{Error, Result, transient};
 use futures::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
-/// jq's parser and evaluator recurse.
-pub(crate) const STACK_BYTES: usize = 64 << 20;
 /// For a thread that is stuck, which is then left behind.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -31,7 +29,7 @@ impl Worker {
         let runtime = tokio::runtime::Builder::new_current_thread();
         let thread = move || {
             let Ok(runtime) = { runtime }.enable_all().build() else { return };
-            runtime.block_on(async {
+            tokio::task::LocalSet::new().block_on(&runtime, async {
                 let (work, prepared) = match prepare() {
                     Ok(both) => both,
                     Err(cause) => return drop(ready_sender.send(Err(cause))),
@@ -45,8 +43,7 @@ impl Worker {
             runtime.shutdown_background();
             drop::<oneshot::Sender<()>>(alive);
         };
-        let builder = std::thread::Builder::new().stack_size(STACK_BYTES);
-        builder.spawn(thread).map_err(Error::transient)?;
+        std::thread::Builder::new().spawn(thread).map_err(Error::transient)?;
         let prepared = ready.await.map_err(|_| transient!("its thread could not start"))??;
         Ok((Self { stop, ended, grace, tasks: Default::default() }, prepared))
     }

@@ -84,6 +84,8 @@ enum Command {
     Uninstall(install::uninstall::Args),
     #[command(hide = true)]
     PostRender,
+    #[command(hide = true)]
+    RunScripts,
     /// Make this machine a node: set up its network, and keep its programs running
     Node(node::NodeArgs),
     /// Connect a node or an attached cluster to the hub; `farside node` starts it
@@ -156,7 +158,11 @@ fn keep_freed_memory(bytes: usize) {
 fn runtime_for(command: &Command) -> Result<tokio::runtime::Runtime> {
     let is_on_node = matches!(
         command,
-        Command::Node(_) | Command::Agent(_) | Command::Balance { .. } | Command::LoadFleet { .. }
+        Command::Node(_)
+            | Command::Agent(_)
+            | Command::Balance { .. }
+            | Command::LoadFleet { .. }
+            | Command::RunScripts
     );
     keep_freed_memory(if is_on_node { 1 << 19 } else { 1 << 23 });
     let mut builder = if is_on_node {
@@ -186,6 +192,7 @@ async fn run(command: Command, connection: &connection::ClusterArgs) -> Result<(
         Command::Operator(args) => operator::run(args, connection).await,
         Command::Install(args) => install::run(args, connection).await,
         Command::PostRender => Ok(farside_delivery::post_render()?),
+        Command::RunScripts => Ok(farside_collector::run_scripts()?),
         Command::Site(command) => site::run(command, connection).await,
         Command::Release(command) => release::run(command, connection).await,
         Command::Node(args) => node::run_node(args).await,

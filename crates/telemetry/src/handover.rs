@@ -18,6 +18,8 @@ pub(crate) enum PodHealth {
 #[derive(Debug, Clone, Default)]
 pub(crate) struct PodState {
     pub health: PodHealth,
+    /// It is being deleted, as for an upgrade or an eviction.
+    pub is_terminating: bool,
     /// All that it may be collecting.
     pub targets: BTreeSet<String>,
 }
@@ -37,7 +39,7 @@ pub(crate) struct Assignment {
     pub pod_targets: Vec<Vec<usize>>,
 }
 
-/// Pods with ordinals from `replicas` on are being emptied.
+/// Pods with ordinals from `replicas` on are being emptied, and so are those that are terminating.
 pub(crate) fn assign_targets(
     targets: &[PlannedTarget],
     pod_states: &[PodState],
@@ -60,6 +62,9 @@ pub(crate) fn assign_targets(
         (target.key, pod.map(|pod| PreviousPod { pod, is_collecting }))
     });
     let mut pods: Vec<_> = (0..replicas).filter(is_counted).collect();
+    if pods.iter().any(|pod| pod_states[*pod].health == PodHealth::Up) {
+        pods.retain(|pod| !pod_states[*pod].is_terminating);
+    }
     if pods.is_empty() {
         pods.extend(0..replicas);
     }
@@ -89,6 +94,7 @@ mod tests {
     fn a_target_waits_for_both_its_pods() {
         let state = |health, keys: &[&str]| PodState {
             health,
+            is_terminating: false,
             targets: keys.iter().map(|key| (*key).into()).collect(),
         };
         // The second pod is being emptied into the first.
@@ -108,13 +114,27 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_terminating_pod_releases_its_targets_only_to_one_that_is_up() {
+        let target = [PlannedTarget { key: "a", recorded_pod: Some(1) }];
+        for (other, held, expected) in
+            [(Up, 1, [0, 0]), (Up, 0, [1, 0]), (Down, 1, [0, 1]), (Lost, 1, [0, 1])]
+        {
+            let targets = ["a".to_owned()].into_iter().take(held).collect();
+            let terminating = PodState { health: Down, is_terminating: true, targets };
+            let pod_states = [PodState { health: other, ..PodState::default() }, terminating];
+            let pod_targets = assign_targets(&target, &pod_states, 2, None).pod_targets;
+            assert_eq!([pod_targets[0].len(), pod_targets[1].len()], expected, "{pod_states:?}");
+        }
+    }
+
     proptest! {
         /// Pods obey in any order, and statuses are written late or never.
         #[test]
         fn no_target_is_collected_twice_or_moved_needlessly(count in 0..30usize, from in 1..6usize, to in 1..6usize, turns in prop::collection::vec((0..6usize, any::<bool>()), 0..30)) {
             let names: Vec<_> = (0..count).map(|index| format!("t{index:02}")).collect();
             let mut targets: Vec<_> = names.iter().map(|key| PlannedTarget { key, recorded_pod: None }).collect();
-            let mut pod_states = vec![PodState { health: Up, targets: BTreeSet::new() }; 6];
+            let mut pod_states = vec![PodState { health: Up, ..PodState::default() }; 6];
             let keys_of = |indexes: &Vec<usize>| indexes.iter().map(|index| names[*index].clone()).collect::<BTreeSet<_>>();
             for (pod, indexes) in assign_targets(&targets, &pod_states, from, None).pod_targets.iter().enumerate() {
                 pod_states[pod].targets = keys_of(indexes);

@@ -12,6 +12,10 @@ pub const APPLY: &str = "/api/v1/config/apply";
 pub const TARGETS: &str = "/api/v1/targets";
 pub const HEALTH: &str = "/api/v1/healthz";
 pub const EVENTS: &str = "/api/v1/sse";
+/// Only Farside's collector has this route.
+pub const LEASE: &str = "/api/v1/lease";
+/// A pod whose lease is older than this checks whether it is cut off.
+pub const LEASE_DURATION: std::time::Duration = std::time::Duration::from_secs(10);
 pub const PROCESSORS_KEY: &str = "event-processors";
 
 pub type Entries = BTreeMap<String, Value>;
@@ -32,6 +36,13 @@ pub struct Config {
     pub processors: Entries,
     #[serde(deserialize_with = "entries")]
     pub tunnel_target_matches: Entries,
+}
+
+/// What the operator sends a pod every few seconds.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Lease {
+    /// Other pods of its Cluster. If it reaches none of them, it is cut off.
+    pub peers: Vec<std::net::SocketAddr>,
 }
 
 /// Go writes an empty map as null.

@@ -1,5 +1,6 @@
 //! gnmic's event format.
 
+mod flatten;
 mod go_text;
 mod notification;
 
@@ -48,6 +49,10 @@ impl Event {
         (all.iter().map(Self::estimated_bytes).sum::<usize>() <= MAX_EVENTS_BYTES).then_some(all)
     }
 
+    pub fn count_values(events: &[Self]) -> usize {
+        events.iter().map(|event| event.values.len() + event.deletes.len()).sum()
+    }
+
     /// About the bytes that it takes, with what an output makes of it.
     pub fn estimated_bytes(&self) -> usize {
         let repeated = self.name.len() + text_bytes(&self.tags);
@@ -69,6 +74,11 @@ pub(crate) fn path_base(path: &str) -> &str {
         None | Some("") => "/",
         Some(base) => base,
     }
+}
+
+/// An address without its port.
+pub(crate) fn host_of(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']'])
 }
 
 fn text_bytes(tags: &Labels) -> usize {
@@ -203,6 +213,18 @@ impl EventValue {
 
     pub fn text(&self) -> Option<&str> {
         if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn integer(&self) -> Option<i128> {
+        match self {
+            Self::Int(number) => Some(i128::from(*number)),
+            Self::Uint(number) => Some(i128::from(*number)),
+            Self::Float(_) | Self::Float32(_) => {
+                self.number().filter(|number| number.is_finite()).map(|number| number as i128)
+            }
+            Self::Text(text) => text.parse().ok(),
+            _ => None,
+        }
     }
 
     /// As Prometheus gets it.

@@ -8,6 +8,7 @@ use farside_api::gnmic::Labels;
 use prost::Message;
 use serde_json::Value;
 
+use super::flatten::flatten;
 use super::{Event, EventValue, MAX_EVENTS_BYTES, estimate_bytes, text_bytes};
 use crate::gnmi::{Notification, Path, Typed};
 
@@ -37,28 +38,11 @@ fn mark_presence(value: &mut Value) {
     }
 }
 
-fn flatten(name: String, value: Value, event: &mut Event, budget: &MemoryBudget) {
-    match value {
-        _ if !budget.take(1, name.len() + text_bytes(&event.tags)) => {}
-        _ if is_presence(&value) => drop(event.values.insert(name, EventValue::Bool(true))),
-        Value::Object(fields) => fields
-            .into_iter()
-            .take_while(|_| !budget.is_exhausted())
-            .for_each(|(key, child)| flatten([&name, "/", &key].concat(), child, event, budget)),
-        Value::Array(items) => items
-            .into_iter()
-            .take_while(|_| !budget.is_exhausted())
-            .enumerate()
-            .for_each(|(index, child)| flatten(format!("{name}.{index}"), child, event, budget)),
-        leaf => drop(event.values.insert(name, leaf.into())),
-    }
-}
-
 /// The bytes that a notification's events may yet take.
-struct MemoryBudget(std::cell::Cell<usize>);
+pub(super) struct MemoryBudget(std::cell::Cell<usize>);
 
 impl MemoryBudget {
-    fn take(&self, entries: usize, text_bytes: usize) -> bool {
+    pub fn take(&self, entries: usize, text_bytes: usize) -> bool {
         self.0.update(|left| left.saturating_sub(estimate_bytes(entries, text_bytes)));
         !self.is_exhausted()
     }
@@ -160,11 +144,18 @@ impl EventMeta {
             let Some((name, mut event)) = start(update.path) else { continue };
             let is_empty = |value: &Typed| matches!(value, Typed::Json(text) | Typed::JsonIetf(text) if text.trim_ascii().is_empty());
             let value = update.val.and_then(|typed| typed.value).filter(|value| !is_empty(value));
+            if let Some(Typed::Json(text) | Typed::JsonIetf(text)) = &value
+                && text.trim_ascii_start().starts_with(b"{")
+            {
+                let values = flatten(name, text, text_bytes(&event.tags), &budget);
+                events.extend(values.map(|values| Event { values, ..event }));
+                continue;
+            }
             match value.map(EventValue::from_typed) {
                 None => {}
                 Some(None) => continue,
-                Some(Some(EventValue::Other(json))) if json.is_object() || is_presence(&json) => {
-                    flatten(name, *json, &mut event, &budget)
+                Some(Some(EventValue::Other(json))) if is_presence(&json) => {
+                    event.values.insert(name, EventValue::Bool(true));
                 }
                 Some(Some(EventValue::Other(mut list))) => {
                     mark_presence(&mut list);

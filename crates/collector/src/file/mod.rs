@@ -4,6 +4,8 @@ mod environment;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use farside_api::gnmic::rest::{Config, Entries, PROCESSORS_KEY};
 use farside_api::{Result, permanent};
 use serde::Deserialize;
@@ -12,30 +14,35 @@ use serde_json::{Map, Value, json};
 pub(crate) use self::environment::{Environment, expand, from_process};
 use self::environment::{expand_text, override_keys};
 use crate::check::{Findings, check_with};
-use crate::config::{ConfigKeys, decode, unsupported};
+use crate::config::{ConfigKeys, PluginConfig, decode};
 use crate::loader::Loader;
 use crate::targets::{DEFAULT_KEYS, TargetDefaults};
 use crate::tls::TlsFiles;
+use crate::tunnel::GNMI_TYPE;
 
 const SECTIONS: [&str; 6] =
     ["targets", "subscriptions", "outputs", "inputs", "processors", "tunnel-target-matches"];
 /// The other keys that are read here.
-const SETTINGS: [&str; 8] =
-    ["api", "api-server", "address", "loader", "targets-file", "format", "log", "debug"];
-const SERVERS: [&str; 2] = ["gnmi-server", "tunnel-server"];
-/// Without one of these, what is collected would be wrong: missing, doubled or undecoded.
-const UNSUPPORTED: [&str; 6] = [
-    "clustering",
+const SETTINGS: [&str; 9] = [
     "use-tunnel-server",
-    "proxy-from-env",
-    "proto-file",
-    "calculate-latency",
-    "request-extensions",
+    "api",
+    "api-server",
+    "address",
+    "loader",
+    "targets-file",
+    "format",
+    "log",
+    "debug",
 ];
+pub(crate) const GNMI_SERVER: &str = "gnmi-server";
+const SERVERS: [&str; 2] = [GNMI_SERVER, "tunnel-server"];
+/// Without one of these, what is collected would be wrong: missing, doubled or undecoded.
+const UNSUPPORTED: [&str; 5] =
+    ["clustering", "proxy-from-env", "proto-file", "calculate-latency", "request-extensions"];
 /// With `subscribe-` in front, each is a default for every subscription.
 const SUBSCRIPTION_DEFAULTS: [&str; 6] =
     ["mode", "stream-mode", "sample-interval", "heartbeat-interval", "qos", "depth"];
-const TYPES_WITH_FORMAT: [&str; 4] = ["file", "tcp", "udp", "nats"];
+const TYPES_WITH_FORMAT: [&str; 6] = ["file", "tcp", "udp", "nats", "jetstream", "kafka"];
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
@@ -45,16 +52,40 @@ pub(crate) struct ApiServer {
     pub tls: Option<TlsFiles>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+pub(crate) struct TunnelServer {
+    pub address: String,
+    pub tls: Option<TlsFiles>,
+    /// As in `tunnel-target-matches`.
+    targets: Vec<Value>,
+}
+
+/// What only a file sets. It holds for every configuration that the API is given too.
+#[derive(Default)]
+pub(crate) struct Settings {
+    pub defaults: TargetDefaults,
+    pub actions: Arc<Entries>,
+    /// The entry of an output that gets every message.
+    pub gnmi_server: Option<Value>,
+    pub has_tunnel_server: bool,
+}
+
+impl Settings {
+    pub fn plugin(&self, name: &str, entry: &Value, config: &Config) -> PluginConfig {
+        PluginConfig::new(name, entry, &config.processors, &self.actions)
+    }
+}
+
 pub(crate) struct ConfigFile {
     pub api: Option<ApiServer>,
     pub logs: bool,
     pub config: Config,
-    pub defaults: TargetDefaults,
+    pub settings: Settings,
+    pub tunnel: Option<TunnelServer>,
     pub loader: Option<Loader>,
     /// Of the parts that are not in `config`.
     pub findings: Findings,
-    /// The servers that it asks for and this lacks.
-    pub missing_servers: Vec<String>,
 }
 
 /// gnmic reads every key of a file in lower case, names and tags too. So that a name still finds
@@ -117,15 +148,23 @@ impl ConfigFile {
         let keys = &mut all;
         for (key, value) in &mut keys.unread {
             let is_text_section = key == "targets" && value.is_string();
-            if [&SETTINGS[..], &DEFAULT_KEYS].concat().contains(&key.as_str()) || is_text_section {
+            if [&SETTINGS[..], &DEFAULT_KEYS, &SERVERS].concat().contains(&key.as_str())
+                || is_text_section
+            {
                 expand(value, key, environment)?;
             }
         }
         keys.refuse(&UNSUPPORTED)?;
         let mut findings = Findings::default();
-        let mut missing_servers = Vec::new();
-        for server in SERVERS.into_iter().filter(|server| keys.unread.remove(*server).is_some()) {
-            missing_servers.push(format!("{server}: {}", unsupported("this server")));
+        let gnmi_server = keys.take::<Option<Map<_, _>>>(GNMI_SERVER)?.map(|mut entry| {
+            entry.insert("type".into(), "gnmi".into());
+            Value::from(entry)
+        });
+        let mut tunnel: Option<TunnelServer> = keys.take("tunnel-server")?;
+        let mut matches =
+            tunnel.as_mut().map(|server| std::mem::take(&mut server.targets)).unwrap_or_default();
+        if keys.take("use-tunnel-server")? && matches.is_empty() {
+            matches.push(json!({"type": GNMI_TYPE}));
         }
         let address: Option<String> = keys.take("api")?;
         let api = keys.take::<Option<ApiServer>>("api-server")?;
@@ -146,24 +185,42 @@ impl ConfigFile {
             findings.record("loader", read);
         }
         let mut config = read_sections(keys, environment, &mut findings)?;
-        let has_targets = loader.is_some() || !config.targets.is_empty();
+        for (index, mut entry) in matches.into_iter().enumerate() {
+            entry
+                .get_mut("config")
+                .into_iter()
+                .for_each(|target| *target = with_lower_references(target.take()));
+            config.tunnel_target_matches.insert(format!("tunnel-server.targets.{index:04}"), entry);
+        }
+        let has_targets = loader.is_some()
+            || !config.targets.is_empty()
+            || !config.tunnel_target_matches.is_empty();
         let is_quiet: bool = keys.take("subscribe-quiet")?;
         if has_targets && !is_quiet && file["outputs"].as_object().is_none_or(Map::is_empty) {
             config.outputs.insert("default-stdout".into(), json!({"type": "file"}));
         }
         apply_flags(keys, &mut config)?;
-        let defaults = TargetDefaults::take(keys)?;
+        let settings = Settings {
+            defaults: TargetDefaults::take(keys)?,
+            actions: keys.take::<Entries>("actions")?.into(),
+            gnmi_server,
+            has_tunnel_server: tunnel.is_some(),
+        };
 
         // A map or a list under another key holds anchors, or is for another of gnmic's commands.
         keys.unread.retain(|_, value| !value.is_object() && !value.is_array());
         findings.record("the file", Ok(all.finish()));
-        Ok(Self { api, logs, config, defaults, loader, findings, missing_servers })
+        Ok(Self { api, logs, config, settings, tunnel, loader, findings })
     }
 
     pub fn check(&self) -> Findings {
-        let Findings { refusals, warnings } = check_with(&self.config, &self.defaults);
+        let mut config = self.config.clone();
+        config
+            .outputs
+            .extend(self.settings.gnmi_server.clone().map(|entry| (GNMI_SERVER.into(), entry)));
+        let Findings { refusals, warnings } = check_with(&config, &self.settings);
         Findings {
-            refusals: [&self.missing_servers[..], &self.findings.refusals, &refusals].concat(),
+            refusals: [&self.findings.refusals[..], &refusals].concat(),
             warnings: [&self.findings.warnings[..], &warnings].concat(),
         }
     }

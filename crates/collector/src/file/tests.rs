@@ -7,9 +7,9 @@ fn read(text: &str) -> Result<ConfigFile> {
 
 /// With each target as it is dialled.
 fn resolved(text: &str) -> Value {
-    let ConfigFile { mut config, defaults, .. } = read(text).unwrap();
+    let ConfigFile { mut config, settings, .. } = read(text).unwrap();
     for (name, entry) in &mut config.targets {
-        *entry = json!(defaults.read(name, entry).unwrap().0);
+        *entry = json!(settings.defaults.read(name, entry).unwrap().0);
     }
     json!(config)
 }
@@ -56,23 +56,23 @@ fn every_refusal_and_every_key_with_no_effect_is_listed_at_once() {
     let file = read(
         "ip-verify: false
 anchors: {a: '${UNSET}'}
-gnmi-server: {}
+gnmi-server: {service-registration: {}}
 loader: {type: docker}
 targets: {good: {colour: red, tags: [a], buffer-size: 1}, unset: {password: '${UNSET}'}, odd: {gzip: 3}}
 subscriptions: {s: {paths: [/a], interval: 1s}, empty: {}}
 outputs:
   page: {type: prometheus, format: event, tls: {ca: a}, event-processors: [p]}
-  text: {type: file, msg-template: a, rotation: {}}
+  text: {type: file, calculate-latency: true, rotation: {}}
 processors: {p: {event-drop: {value: [a]}}}",
     );
     let Findings { refusals, warnings } = file.unwrap().check();
     let expected = [
-        "gnmi-server: Farside's collector lacks this server",
         "loader: Farside's collector lacks the type \"docker\"",
         "targets unset: password: the environment has no variable UNSET",
         "subscriptions empty: it has no paths",
         "targets odd: gzip: it must be a boolean",
-        "outputs text: Farside's collector lacks the key msg-template, rotation",
+        "outputs gnmi-server: Farside's collector lacks the key service-registration",
+        "outputs text: Farside's collector lacks the key rotation, calculate-latency",
     ];
     assert_eq!(refusals.len(), expected.len(), "{refusals:#?}");
     for (refusal, expected) in refusals.iter().zip(expected) {

@@ -15,6 +15,7 @@ pub(crate) use self::memory::{json_bytes, json_fits};
 /// From a target, or from an input.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 20;
 pub const SUBSCRIBE: &str = "/gnmi.gNMI/Subscribe";
+pub const GET: &str = "/gnmi.gNMI/Get";
 pub const CAPABILITIES: &str = "/gnmi.gNMI/Capabilities";
 
 /// The values of `SubscriptionList.mode`.
@@ -41,7 +42,7 @@ pub struct Path {
     pub target: String,
 }
 
-#[derive(Clone, PartialEq, Message)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Message)]
 pub struct PathElem {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -234,6 +235,26 @@ pub struct SubscribeResponse {
     pub update: Option<Notification>,
     #[prost(bool, tag = "3")]
     pub sync_response: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct GetRequest {
+    #[prost(message, optional, tag = "1")]
+    pub prefix: Option<Path>,
+    #[prost(message, repeated, tag = "2")]
+    pub path: Vec<Path>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct GetResponse {
+    #[prost(message, repeated, tag = "1")]
+    pub notification: Vec<Notification>,
+}
+
+/// What Farside's own servers answer.
+pub(crate) fn capabilities() -> Bytes {
+    let supported_encodings = vec![0, 2, 3, 4];
+    CapabilityResponse { supported_encodings, version: "0.10.0".into() }.encode_to_vec().into()
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -55,6 +55,16 @@ impl FromStr for Path {
     }
 }
 
+impl PathElem {
+    /// With `*` for any name or value. A name's module does not count.
+    pub(crate) fn selects(&self, actual: &Self) -> bool {
+        let has_key =
+            |(key, value): (&String, &String)| value == "*" || actual.key.get(key) == Some(value);
+        (self.name == "*" || self.name.rsplit(':').next() == actual.name.rsplit(':').next())
+            && self.key.iter().all(has_key)
+    }
+}
+
 /// As gnmic prints it, with no slash in front and nothing escaped.
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 use std::io;
 
 use bytes::Bytes;
-use farside_api::Result;
+use farside_api::{Result, permanent};
 use prost::Message as _;
 use serde::Serialize;
 use serde_json::json;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
+use super::transformer::read_template;
 use super::{Message, Transformer};
 use crate::config::{ConfigKeys, unsupported};
-use crate::event::{EventMeta, EventValue};
+use crate::event::{Event, EventMeta, EventValue};
 use crate::gnmi::{Notification, Update};
+use crate::script::Script;
 
 /// For one message. Indents and escapes can make it a hundred times what was sent.
 const MAX_PRINTED_BYTES: usize = 128 << 20;
@@ -29,6 +31,7 @@ pub(super) struct Format {
     kind: FormatKind,
     split_events: bool,
     pub indent: Option<String>,
+    template: Option<Script>,
 }
 
 /// A notification in the format `json`. As a [`serde_json::Value`], it would take several times the memory.
@@ -89,12 +92,20 @@ impl Format {
             "proto" => FormatKind::Proto,
             other => return Err(unsupported(&format!("the format {other:?}"))),
         };
-        Ok(Self { kind, split_events: keys.take("split-events")?, indent: None })
+        Ok(Self { kind, split_events: keys.take("split-events")?, indent: None, template: None })
+    }
+
+    pub fn with_template(self, keys: &mut ConfigKeys) -> Result<Self> {
+        let template = read_template(keys, "msg-template")?;
+        if template.is_some() && self.kind == FormatKind::Proto {
+            return Err(permanent!("msg-template: it needs the format json or event"));
+        }
+        Ok(Self { template, ..self })
     }
 
     /// `None` once `budget` is spent.
     fn print(&self, value: &impl Serialize, budget: &mut usize) -> Option<Bytes> {
-        let mut page = LimitedWriter { bytes: Vec::new(), budget };
+        let mut page = LimitedWriter { bytes: Vec::with_capacity(256), budget };
         let printed = match &self.indent {
             Some(indent) => value.serialize(&mut Serializer::with_formatter(
                 &mut page,
@@ -105,17 +116,24 @@ impl Format {
         printed.ok().map(|()| page.bytes.into())
     }
 
-    /// With how many values they hold. As in gnmic, processors see only events.
-    pub fn frames(&self, message: &Message, transformer: &Transformer) -> (Vec<Bytes>, usize) {
+    /// Each with how many values it holds. As in gnmic, processors see only events.
+    pub fn frames(&self, message: &Message, transformer: &Transformer) -> Vec<(Bytes, usize)> {
         let budget = &mut { MAX_PRINTED_BYTES };
-        let (frames, count) = match message {
+        let mut frames = Vec::new();
+        let mut add = |printed: Option<Bytes>, count: usize| match (printed, &self.template) {
+            (None, _) => transformer.metrics.count_lost(count as u64),
+            (Some(printed), None) => frames.push((printed, count)),
+            (Some(printed), Some(template)) => match template.render(printed.into()) {
+                Ok(rendered) => frames.push((rendered.into(), count)),
+                Err(cause) => transformer.metrics.record(Some((count as u64, cause))),
+            },
+        };
+        match message {
             Message::Gnmi(meta, bytes) if self.kind != FormatKind::Event => {
-                let Some(response) = transformer.response(meta, bytes) else {
-                    return (Vec::new(), 0);
-                };
+                let Some(response) = transformer.response(meta, bytes) else { return Vec::new() };
                 let update = response.update.as_ref();
                 let count = update.map_or(0, |update| update.update.len() + update.delete.len());
-                let frame = match self.kind {
+                let printed = match self.kind {
                     FormatKind::Proto if transformer.changes_responses() => {
                         Some(response.encode_to_vec().into())
                     }
@@ -127,22 +145,19 @@ impl Format {
                         .update
                         .and_then(|update| self.print(&notification(meta, update), budget)),
                 };
-                (frame.map(|frame| vec![frame]), count)
+                add(printed, count);
             }
-            _ => {
-                let events = transformer.events(message);
-                let frames = if self.split_events || events.is_empty() {
-                    events.iter().map(|event| self.print(event, budget)).collect()
-                } else {
-                    self.print(&events, budget).map(|frame| vec![frame])
-                };
-                (frames, events.iter().map(|event| event.values.len() + event.deletes.len()).sum())
-            }
-        };
-        frames.map(|all| (all, count)).unwrap_or_else(|| {
-            transformer.count_lost(count as u64);
-            (Vec::new(), 0)
-        })
+            _ => match &transformer.events(message)[..] {
+                [] => {}
+                events if self.split_events => {
+                    for one in events.chunks(1) {
+                        add(self.print(&one[0], budget), Event::count_values(one));
+                    }
+                }
+                events => add(self.print(&events, budget), Event::count_values(events)),
+            },
+        }
+        frames
     }
 }
 

@@ -7,7 +7,8 @@ use farside_api::gnmic::GnmicDuration;
 use farside_api::{Error, Result, permanent};
 use serde_json::json;
 
-use super::{FlushPolicy, Message, Sink, Transformer, now};
+use super::transformer::now;
+use super::{FlushPolicy, Message, Sink, Transformer};
 use crate::config::ConfigKeys;
 use crate::event::{Event, EventValue};
 use crate::http::HttpClient;
@@ -137,7 +138,8 @@ impl Sink for Influx {
         self.writer.post(body).await
     }
 
-    fn clear(&mut self) {
+    fn clear(&mut self) -> Option<usize> {
         self.lines.clear();
+        None
     }
 }

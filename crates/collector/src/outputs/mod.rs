@@ -2,11 +2,14 @@
 
 mod builder;
 mod format;
+mod gnmi_server;
 mod influx;
+mod messages;
+mod otlp;
 mod prometheus;
 mod remote_write;
 mod series;
-mod streams;
+mod transformer;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -19,18 +22,18 @@ use farside_api::{Error, Result};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 pub(crate) use self::builder::escaped_label;
+use self::messages::{file, jetstream, kafka, nats, socket};
 pub(crate) use self::prometheus::TEXT_FORMAT;
+use self::transformer::Transformer;
 use crate::config::{ConfigKeys, PluginConfig, unsupported};
-use crate::event::{Event, EventMeta, SUBSCRIPTION_TARGET};
-use crate::gnmi::SubscribeResponse;
+use crate::event::{Event, EventMeta};
 use crate::losses::LossTracker;
-use crate::processors::Processors;
+use crate::processors::Loss;
 use crate::state::StateHandle;
 use crate::worker::Worker;
 
@@ -59,6 +62,27 @@ pub(crate) struct OutputMetrics {
     pub bytes: AtomicU64,
     /// Why the last write failed, if it did.
     error: Mutex<Option<Error>>,
+    /// Why a script last lost values.
+    loss_cause: Mutex<Option<Error>>,
+}
+
+impl OutputMetrics {
+    pub fn count_lost(&self, values: u64) {
+        if values > 0 {
+            self.lost.fetch_add(values, Relaxed);
+        }
+    }
+
+    pub fn record(&self, loss: Option<Loss>) {
+        if let Some((values, cause)) = loss {
+            *self.loss_cause.lock() = Some(cause);
+            self.count_lost(values);
+        }
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.error.lock().is_some()
+    }
 }
 
 pub(crate) struct Queue {
@@ -78,6 +102,12 @@ impl Queue {
         (Arc::new(Self { sender, metrics: metrics.clone() }), QueueReceiver(receiver, metrics))
     }
 
+    pub fn is_half_full(&self) -> bool {
+        let is_long = self.sender.capacity() <= self.sender.max_capacity() / 2;
+        !self.sender.is_closed()
+            && (is_long || self.metrics.bytes.load(Relaxed) > MAX_QUEUED_BYTES / 2)
+    }
+
     /// It never waits.
     pub fn try_send(&self, message: Message, bytes: usize) {
         let bytes = bytes as u64;
@@ -91,76 +121,6 @@ impl Queue {
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-enum AddTarget {
-    #[default]
-    #[serde(rename = "")]
-    Never,
-    IfNotPresent,
-    Overwrite,
-}
-
-/// What every output does to a message before it writes it.
-struct Transformer {
-    processors: Processors,
-    add_target: AddTarget,
-    overrides_time: bool,
-    metrics: Arc<OutputMetrics>,
-}
-
-fn now() -> i64 {
-    jiff::Timestamp::now().as_nanosecond() as i64
-}
-
-impl Transformer {
-    fn changes_responses(&self) -> bool {
-        self.overrides_time || self.add_target != AddTarget::Never
-    }
-
-    fn response(&self, meta: &EventMeta, bytes: &[u8]) -> Option<SubscribeResponse> {
-        let Some(mut response) = SubscribeResponse::read(bytes) else {
-            self.count_lost(1);
-            return None;
-        };
-        if let Some(update) = response.update.as_mut().filter(|_| self.changes_responses()) {
-            let prefix = update.prefix.get_or_insert_default();
-            if self.add_target == AddTarget::Overwrite
-                || (self.add_target == AddTarget::IfNotPresent && prefix.target.is_empty())
-            {
-                let host = meta.source.rsplit_once(':').map_or(&*meta.source, |(host, _)| host);
-                let given = meta.tags.get(SUBSCRIPTION_TARGET).map(String::as_str);
-                prefix.target = given.unwrap_or(host.trim_matches(['[', ']'])).into();
-            }
-            if self.overrides_time {
-                update.timestamp = now();
-            }
-        }
-        Some(response)
-    }
-
-    fn count_lost(&self, values: u64) {
-        self.metrics.lost.fetch_add(values, Relaxed);
-    }
-
-    fn events(&self, message: &Message) -> Vec<Event> {
-        let mut events = match message {
-            Message::Gnmi(meta, bytes) => {
-                let notification = self.response(meta, bytes).and_then(|response| response.update);
-                let (events, lost) = meta.events(notification.unwrap_or_default());
-                self.count_lost(lost);
-                events
-            }
-            Message::Events(events) if self.overrides_time => {
-                events.iter().map(|event| Event { timestamp: now(), ..event.clone() }).collect()
-            }
-            Message::Events(events) => events.to_vec(),
-        };
-        self.count_lost(self.processors.apply(&mut events));
-        events
-    }
-}
-
 /// Making one has no effect outside this process.
 trait Sink: 'static {
     fn start(&mut self) -> Result<()> {
@@ -170,8 +130,10 @@ trait Sink: 'static {
     fn take(&mut self, message: &Message, transformer: &Transformer) -> usize;
     /// After a transient error, it still holds what it could not write.
     async fn flush(&mut self) -> Result<()>;
-    /// Forgets what it holds.
-    fn clear(&mut self);
+    /// Forgets what it holds. If it can tell, it gives how many of those values were not written.
+    fn clear(&mut self) -> Option<usize> {
+        None
+    }
 }
 
 /// When a sink is flushed.
@@ -208,9 +170,9 @@ impl FlushPolicy {
             }
             tokio::time::sleep(self.retry_interval).await;
         };
-        sink.clear();
-        if error.is_some() { &metrics.lost } else { &metrics.values }
-            .fetch_add(values as u64, Relaxed);
+        let lost = sink.clear().unwrap_or(if error.is_some() { values } else { 0 }).min(values);
+        metrics.count_lost(lost as u64);
+        metrics.values.fetch_add((values - lost) as u64, Relaxed);
         *metrics.error.lock() = error;
     }
 }
@@ -268,7 +230,10 @@ async fn report_state(metrics: Arc<OutputMetrics>, handle: StateHandle) {
             errors.push("it is too slow, and messages are being dropped".into());
         }
         if lost.are_recent(metrics.lost.load(Relaxed)) {
-            errors.push("values are being lost".into());
+            let cause = metrics.loss_cause.lock().as_ref().map(|cause| format!(": {cause}"));
+            errors.push(format!("values are being lost{}", cause.unwrap_or_default()));
+        } else {
+            *metrics.loss_cause.lock() = None;
         }
         handle.report((!errors.is_empty()).then(|| errors.join("; ")));
 
@@ -285,28 +250,21 @@ fn starter(sink: (impl Sink, FlushPolicy), transformer: Transformer) -> Starter 
 }
 
 fn read(plugin: &PluginConfig, metrics: Arc<OutputMetrics>) -> Result<(Starter, ConfigKeys)> {
-    let (processors, mut all) = Processors::new(plugin)?;
+    let (transformer, mut all) = Transformer::read(plugin, metrics)?;
     let keys = &mut all;
     keys.take::<u64>("buffer-size")?;
-    keys.refuse(&["target-template"])?;
-    // gnmic's cache lets processors see the events of many messages together.
-    if keys.unread.remove("cache").is_some() && processors.combines_events() {
-        return Err(unsupported("a cache for processors that combine events"));
-    }
-    let transformer = Transformer {
-        processors,
-        add_target: keys.take("add-target")?,
-        overrides_time: keys.take("override-timestamps")?,
-        metrics,
-    };
     let starter = match keys.text("type", "")?.as_str() {
         "prometheus" => starter(prometheus::open(keys)?, transformer),
         "prometheus_write" => starter(remote_write::open(keys)?, transformer),
         "influxdb" => starter(influx::open(keys)?, transformer),
-        "file" => starter(streams::file(keys)?, transformer),
-        "tcp" => starter(streams::tcp(keys)?, transformer),
-        "udp" => starter(streams::udp(keys)?, transformer),
-        "nats" => starter(streams::nats(keys)?, transformer),
+        "otlp" => starter(otlp::open(keys)?, transformer),
+        "gnmi" => starter(gnmi_server::open(keys)?, transformer),
+        "file" => starter(file::open(keys)?, transformer),
+        "tcp" => starter(socket::tcp(keys)?, transformer),
+        "udp" => starter(socket::udp(keys)?, transformer),
+        "nats" => starter(nats::open(keys)?, transformer),
+        "jetstream" => starter(jetstream::open(keys)?, transformer),
+        "kafka" => starter(kafka::open(keys)?, transformer),
         other => return Err(unsupported(&format!("the type {other:?}"))),
     };
     Ok((starter, all))

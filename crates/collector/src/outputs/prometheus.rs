@@ -107,6 +107,4 @@ impl Sink for Exporter {
     async fn flush(&mut self) -> Result<()> {
         Ok(())
     }
-
-    fn clear(&mut self) {}
 }

@@ -114,7 +114,8 @@ impl Sink for RemoteWrite {
         outcome
     }
 
-    fn clear(&mut self) {
+    fn clear(&mut self) -> Option<usize> {
         self.buffered.clear();
+        None
     }
 }

@@ -10,33 +10,44 @@ use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
 use super::pattern::Selector;
-use super::{Condition, Processor, for_each_event};
+use super::{Condition, Processor, for_each_event_by};
 use crate::config::ConfigKeys;
 use crate::event::Event;
 
-/// A condition takes the place of the patterns.
-fn read_filter(keys: &mut ConfigKeys) -> Result<impl Fn(&Event) -> bool + use<>> {
+/// A condition takes the place of the patterns. `keep` is told whether an event is selected.
+pub(super) fn for_each_selected(
+    keys: &mut ConfigKeys,
+    is_also_selected: impl Fn(&Event) -> bool + 'static,
+    mut keep: impl FnMut(&mut Event, bool) -> bool + 'static,
+) -> Result<Processor> {
     let condition = Condition::read(keys)?;
     let selector = Selector::read(keys)?;
-    Ok(move |event: &Event| {
-        condition.as_ref().map_or_else(|| selector.selects(event), |test| test.holds(event))
-    })
+    if let Some(condition) = condition {
+        let is_by_series = condition.depends_only_on_series();
+        return Ok(condition.into_processor(keep).by_series_if(is_by_series));
+    }
+    let is_by_series = !selector.reads_values();
+    let processor = Processor::new(move |events| {
+        events.retain_mut(|event| {
+            let is_selected = selector.selects(event) || is_also_selected(event);
+            keep(event, is_selected)
+        })
+    });
+    Ok(processor.by_series_if(is_by_series))
 }
 
 /// A condition fails on a tag that the event lacks. gnmic then drops the event, and this keeps it.
 pub(super) fn drop(keys: &mut ConfigKeys) -> Result<Processor> {
-    let is_selected = read_filter(keys)?;
-    Ok(Box::new(move |events| events.retain(|event| !is_selected(event))))
+    for_each_selected(keys, |_| false, |_, is_selected| !is_selected)
 }
 
 pub(super) fn allow(keys: &mut ConfigKeys) -> Result<Processor> {
-    let is_selected = read_filter(keys)?;
-    Ok(Box::new(move |events| events.retain(&is_selected)))
+    for_each_selected(keys, |_| false, |_, is_selected| is_selected)
 }
 
 pub(super) fn delete(keys: &mut ConfigKeys) -> Result<Processor> {
     let selector = Selector::read(keys)?;
-    for_each_event(move |event| {
+    for_each_event_by(!selector.reads_values(), move |event| {
         event.values.retain(|name, value| !selector.selects_value(name, value));
         if selector.selects_any_tag(event) {
             Arc::make_mut(&mut event.tags).retain(|name, value| !selector.selects_tag(name, value));
@@ -53,7 +64,7 @@ pub(super) fn rate_limit(keys: &mut ConfigKeys) -> Result<Processor> {
     let size = NonZeroUsize::new(keys.take("cache-size")?).map_or(1000, NonZeroUsize::get);
     // Not sized ahead, as `cache-size` may be any number.
     let mut last_kept = LruCache::<_, i64>::unbounded();
-    Ok(Box::new(move |events| {
+    Ok(Processor::new(move |events| {
         events.retain(|event| {
             let is_early = |last: &i64| {
                 let elapsed = event.timestamp.saturating_sub(*last);
@@ -102,13 +113,15 @@ pub(super) fn write(keys: &mut ConfigKeys) -> Result<Processor> {
         };
         writer.write_all(&text).and_then(|()| writer.flush())
     };
-    for_each_event(move |event| {
-        if condition.as_ref().is_some_and(|test| test.holds(event)) || selector.selects(event) {
+    let has_condition = condition.is_some();
+    Ok(condition.unwrap_or_default().into_processor(move |event, holds| {
+        if (has_condition && holds) || selector.selects(event) {
             let printed = print(event);
             if let (false, Err(error)) = (has_failed, &printed) {
                 tracing::warn!(%error, "event-write cannot write to its dst");
             }
             has_failed = printed.is_err();
         }
-    })
+        true
+    }))
 }

@@ -41,7 +41,7 @@ fn join_by<K: Hash + Eq>(
 pub(super) fn merge(keys: &mut ConfigKeys) -> Result<Processor> {
     let always: bool = keys.take("always")?;
     let key = move |event: &Event| Some(if always { 0 } else { event.timestamp });
-    Ok(Box::new(move |events| {
+    Ok(Processor::new(move |events| {
         join_by(events, key, |into, event| {
             into.timestamp = into.timestamp.max(event.timestamp);
             absorb(into, event);
@@ -57,5 +57,5 @@ pub(super) fn group_by(keys: &mut ConfigKeys) -> Result<Processor> {
         let values = values.collect::<Option<Vec<_>>>().filter(|values| !values.is_empty())?;
         Some((by_name.then(|| event.name.clone()), values))
     };
-    Ok(Box::new(move |events| join_by(events, &key, absorb)))
+    Ok(Processor::new(move |events| join_by(events, &key, absorb)))
 }

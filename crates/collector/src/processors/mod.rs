@@ -1,25 +1,30 @@
 //! Changes to events, as gnmic's processors of the same names make them.
 
+mod actions;
+mod condition;
 mod filter;
-mod go_layout;
-mod jq;
 mod merge;
 mod pattern;
+mod scripts;
+mod series_cache;
 mod strings;
 mod tags;
 #[cfg(test)]
 mod tests;
 mod time;
+mod trigger;
 mod values;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 
-use farside_api::gnmic::rest::{Entries, PROCESSORS_KEY};
-use farside_api::{Result, permanent};
+use farside_api::gnmic::rest::PROCESSORS_KEY;
+use farside_api::{Error, Result, permanent};
 use serde_json::Value;
 
-use self::jq::Condition;
+use self::condition::Condition;
+pub(crate) use self::pattern::{Patterns, pattern};
+use self::series_cache::SeriesCache;
 use crate::config::{ConfigKeys, PluginConfig, unsupported};
 use crate::event::Event;
 
@@ -27,20 +32,63 @@ use crate::event::Event;
 const MAX_PROCESSORS: usize = 1000;
 const MAX_NESTING: usize = 16;
 /// What these give for an event depends on which others come with it.
-const COMBINING_TYPES: [&str; 4] = ["event-merge", "event-group-by", "event-value-tag", "event-jq"];
+const COMBINING_TYPES: [&str; 5] =
+    ["event-merge", "event-group-by", "event-value-tag", "event-jq", "event-starlark"];
 
-/// It is given the events of one message.
-type Processor = Box<dyn FnMut(&mut Vec<Event>)>;
-/// How many values were given up on.
-type LostValues = Rc<Cell<u64>>;
+type Apply = Box<dyn FnMut(&mut Vec<Event>) -> Result<()>>;
 
-fn for_each_event(mut change: impl FnMut(&mut Event) + 'static) -> Result<Processor> {
-    Ok(Box::new(move |events| events.iter_mut().for_each(&mut change)))
+struct Processor {
+    /// It is given the events of one message. After an error they are all lost.
+    apply: Apply,
+    /// It keeps, drops or changes each event by its names and tags alone, and changes no value.
+    depends_only_on_series: bool,
+}
+
+impl Processor {
+    fn new(mut apply: impl FnMut(&mut Vec<Event>) + 'static) -> Self {
+        Self::fallible(move |events| {
+            apply(events);
+            Ok(())
+        })
+    }
+
+    fn fallible(apply: impl FnMut(&mut Vec<Event>) -> Result<()> + 'static) -> Self {
+        Self { apply: Box::new(apply), depends_only_on_series: false }
+    }
+
+    fn by_series_if(self, depends_only_on_series: bool) -> Self {
+        Self { depends_only_on_series, ..self }
+    }
+}
+
+fn for_each_event(change: impl FnMut(&mut Event) + 'static) -> Result<Processor> {
+    for_each_event_by(false, change)
+}
+
+fn for_each_event_by(
+    is_by_series: bool,
+    mut change: impl FnMut(&mut Event) + 'static,
+) -> Result<Processor> {
+    let processor = Processor::new(move |events| events.iter_mut().for_each(&mut change));
+    Ok(processor.by_series_if(is_by_series))
+}
+
+/// How many values were given up on, and the last cause.
+pub(crate) type Loss = (u64, Error);
+
+#[derive(Clone, Default)]
+struct Losses(Rc<RefCell<Option<Loss>>>);
+
+impl Losses {
+    fn add(&self, events: &[Event], cause: Error) {
+        let earlier = self.0.take().map_or(0, |(count, _)| count);
+        self.0.replace(Some((earlier + Event::count_values(events) as u64, cause)));
+    }
 }
 
 struct Builder<'a> {
-    entries: &'a Entries,
-    lost: LostValues,
+    plugin: &'a PluginConfig,
+    losses: Losses,
     count: usize,
     combines_events: bool,
 }
@@ -48,8 +96,11 @@ struct Builder<'a> {
 impl Builder<'_> {
     fn build(&mut self, parent: &mut ConfigKeys, name: &str, depth: usize) -> Result<Processor> {
         let name_shown = format!("the processor {name}");
-        let entry =
-            self.entries.get(name).ok_or_else(|| permanent!("{name_shown} does not exist"))?;
+        let entry = self
+            .plugin
+            .processors
+            .get(name)
+            .ok_or_else(|| permanent!("{name_shown} does not exist"))?;
         let only =
             entry.as_object().filter(|entry| entry.len() == 1).and_then(|map| map.iter().next());
         let (type_, config) =
@@ -74,13 +125,15 @@ impl Builder<'_> {
             "event-extract-tags" => tags::extract(keys),
             "event-group-by" => merge::group_by(keys),
             "event-ieeefloat32" => values::ieee_float32(keys),
-            "event-jq" => jq::processor(keys, self.lost.clone()),
+            "event-jq" => scripts::jq(keys, self.losses.clone()),
             "event-merge" => merge::merge(keys),
             "event-override-ts" => time::override_timestamp(keys),
             "event-rate-limit" => filter::rate_limit(keys),
+            "event-starlark" => scripts::starlark(keys),
             "event-strings" => strings::processor(keys),
             "event-time-epoch" => time::epoch(keys),
             "event-to-tag" => tags::from_values(keys),
+            "event-trigger" => trigger::processor(keys, &self.plugin.actions),
             "event-value-tag" => tags::value_tag(keys),
             "event-value-tag-v2" => tags::value_tag_v2(keys),
             "event-write" => filter::write(keys),
@@ -93,56 +146,78 @@ impl Builder<'_> {
         let mut steps = Vec::new();
         for step in keys.take::<Vec<Value>>("processors")? {
             let (condition, name) = keys.nested("processors", &step, |step| {
-                Ok((Condition::read(step)?, step.text("name", "")?))
+                Ok((Condition::read(step)?.unwrap_or_default(), step.text("name", "")?))
             })?;
             steps.push((condition, self.build(keys, &name, depth + 1)?));
         }
         if steps.is_empty() {
             return Err(permanent!("it needs processors"));
         }
-        Ok(Box::new(move |events| {
+        Ok(Processor::fallible(move |events| {
             for (condition, processor) in &mut steps {
-                let is_passed_over =
-                    |event: &mut Event| condition.as_ref().is_some_and(|test| !test.holds(event));
-                let passed_over: Vec<_> = events.extract_if(.., is_passed_over).collect();
-                processor(events);
-                events.extend(passed_over);
+                let mut selected = condition.extract(events)?;
+                let outcome =
+                    if selected.is_empty() { Ok(()) } else { (processor.apply)(&mut selected) };
+                events.splice(..0, selected);
+                outcome?;
                 events.sort_by_key(|event| event.timestamp);
             }
+            Ok(())
         }))
     }
 }
 
+/// Puts each run of processors that depend only on the series behind one cache.
+fn with_caches(chain: Vec<Processor>) -> Vec<Processor> {
+    let mut chain = chain.into_iter().peekable();
+    let next = || {
+        let run = std::iter::from_fn(|| chain.next_if(|next| next.depends_only_on_series));
+        let run = Vec::from_iter(run);
+        if run.is_empty() {
+            return chain.next();
+        }
+        let mut cache = SeriesCache::new(run);
+        Some(Processor::fallible(move |events| cache.apply(events)))
+    };
+    std::iter::from_fn(next).collect()
+}
+
 pub(crate) struct Processors {
     chain: RefCell<Vec<Processor>>,
-    lost: LostValues,
+    losses: Losses,
     combines_events: bool,
 }
 
 impl Processors {
     /// With the entry's other keys.
     pub fn new(plugin: &PluginConfig) -> Result<(Self, ConfigKeys)> {
+        let (processors, keys) = Self::without_caches(plugin)?;
+        processors.chain.replace(with_caches(processors.chain.take()));
+        Ok((processors, keys))
+    }
+
+    fn without_caches(plugin: &PluginConfig) -> Result<(Self, ConfigKeys)> {
         let mut keys = ConfigKeys::new(&plugin.entry)?;
-        let entries = &plugin.processors;
         let mut builder =
-            Builder { entries, lost: Rc::default(), count: 0, combines_events: false };
+            Builder { plugin, losses: Losses::default(), count: 0, combines_events: false };
         let names: Vec<String> = keys.take(PROCESSORS_KEY)?;
         let chain = names.iter().map(|name| builder.build(&mut keys, name, 0));
         let chain = chain.collect::<Result<Vec<_>>>()?.into();
-        Ok((Self { chain, lost: builder.lost, combines_events: builder.combines_events }, keys))
+        Ok((Self { chain, losses: builder.losses, combines_events: builder.combines_events }, keys))
     }
 
     pub fn combines_events(&self) -> bool {
         self.combines_events
     }
 
-    /// Gives how many values were lost, as a processor failed on them.
-    pub fn apply(&self, events: &mut Vec<Event>) -> u64 {
+    pub fn apply(&self, events: &mut Vec<Event>) -> Option<Loss> {
         for processor in self.chain.borrow_mut().iter_mut() {
-            if !events.is_empty() {
-                processor(events);
+            if !events.is_empty()
+                && let Err(cause) = (processor.apply)(events)
+            {
+                self.losses.add(&std::mem::take(events), cause);
             }
         }
-        self.lost.take()
+        self.losses.0.take()
     }
 }

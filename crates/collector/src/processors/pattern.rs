@@ -1,13 +1,18 @@
 //! Regular expressions in Go's syntax, and the parts of an event that they select.
 
+use std::cell::RefCell;
 use std::iter::Peekable;
 use std::str::Chars;
 
 use farside_api::{Result, permanent};
+use foldhash::HashMap;
 use regex::Regex;
 
 use crate::config::ConfigKeys;
 use crate::event::{Event, EventValue};
+
+const MAX_KNOWN_NAMES: usize = 10_000;
+const MAX_KNOWN_NAME_BYTES: usize = 512;
 
 /// Go's classes are ASCII, and the `regex` crate's are Unicode.
 fn ascii_class(letter: char) -> Option<&'static str> {
@@ -124,7 +129,7 @@ impl Translator<'_> {
     }
 }
 
-pub(super) fn pattern(text: &str) -> Result<Regex> {
+pub(crate) fn pattern(text: &str) -> Result<Regex> {
     let mut translator = Translator { rest: text.chars().peekable(), output: String::new() };
     while let Some(c) = translator.rest.next() {
         match c {
@@ -139,17 +144,34 @@ pub(super) fn pattern(text: &str) -> Result<Regex> {
 
 /// The patterns under one key. A text is selected if any of them matches it.
 #[derive(Default)]
-pub(super) struct Patterns(Vec<Regex>);
+pub(crate) struct Patterns {
+    all: Vec<Regex>,
+    /// Names recur, and looking one up costs less than matching it.
+    known_names: RefCell<HashMap<Box<str>, bool>>,
+}
 
 impl Patterns {
     pub fn read(keys: &mut ConfigKeys, key: &str) -> Result<Self> {
         let texts: Vec<String> = keys.take(key)?;
         let all = texts.iter().map(|text| pattern(text).map_err(|error| error.context(key)));
-        all.collect::<Result<_>>().map(Self)
+        Ok(Self { all: all.collect::<Result<_>>()?, ..Self::default() })
     }
 
     pub fn is_match(&self, text: &str) -> bool {
-        self.0.iter().any(|pattern| pattern.is_match(text))
+        self.all.iter().any(|pattern| pattern.is_match(text))
+    }
+
+    pub fn matches_name(&self, name: &str) -> bool {
+        if self.all.is_empty() || name.len() > MAX_KNOWN_NAME_BYTES {
+            return self.is_match(name);
+        }
+        let mut known = self.known_names.borrow_mut();
+        known.get(name).copied().unwrap_or_else(|| {
+            if known.len() >= MAX_KNOWN_NAMES {
+                known.clear();
+            }
+            *known.entry(name.into()).or_insert(self.is_match(name))
+        })
     }
 }
 
@@ -173,8 +195,17 @@ impl Selector {
         Ok(Self { value_names, values: Patterns::read(keys, "values")?, ..Self::default() })
     }
 
+    /// Whether it looks at more of a value than its name.
+    pub fn reads_values(&self) -> bool {
+        !self.values.all.is_empty()
+    }
+
+    pub fn may_select_values(&self) -> bool {
+        self.reads_values() || !self.value_names.all.is_empty()
+    }
+
     pub fn selects_value(&self, name: &str, value: &EventValue) -> bool {
-        self.value_names.is_match(name)
+        self.value_names.matches_name(name)
             || value.text().is_some_and(|text| self.values.is_match(text))
     }
 
@@ -194,7 +225,7 @@ impl Selector {
     /// Each pattern, with each text that it is for.
     pub fn pairs<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = (&'a Regex, &'a str)> {
         let each = |patterns: &'a Patterns, text: Option<&'a str>| {
-            patterns.0.iter().filter_map(move |pattern| Some((pattern, text?)))
+            patterns.all.iter().filter_map(move |pattern| Some((pattern, text?)))
         };
         let values = event.values.iter().flat_map(move |(name, value)| {
             each(&self.value_names, Some(name)).chain(each(&self.values, value.text()))

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::pattern::{Selector, pattern};
-use super::{Processor, for_each_event};
+use super::{Processor, for_each_event_by};
 use crate::config::{ConfigKeys, unsupported};
 use crate::event::{Event, EventValue, path_base};
 
@@ -114,7 +114,10 @@ pub(super) fn processor(keys: &mut ConfigKeys) -> Result<Processor> {
     let read =
         |(name, entry): (&String, _)| keys.nested(name, entry, |keys| Transform::read(name, keys));
     let transforms = entries.iter().flatten().map(read).collect::<Result<Vec<_>>>()?;
-    for_each_event(move |event| apply(&selector, &transforms, event))
+    let changes_values = selector.may_select_values()
+        && transforms.iter().any(|transform| transform.apply_on == ApplyOn::Value);
+    let is_by_series = !selector.reads_values() && !changes_values;
+    for_each_event_by(is_by_series, move |event| apply(&selector, &transforms, event))
 }
 
 fn apply(selector: &Selector, transforms: &[Transform], event: &mut Event) {

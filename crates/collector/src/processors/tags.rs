@@ -7,8 +7,9 @@ use farside_api::{Result, permanent};
 use foldhash::HashMap;
 use serde_json::Value;
 
+use super::filter::for_each_selected;
 use super::pattern::{Patterns, Selector};
-use super::{Condition, Processor, for_each_event};
+use super::{Processor, for_each_event, for_each_event_by};
 use crate::config::ConfigKeys;
 use crate::event::Event;
 
@@ -21,28 +22,22 @@ fn add_tags(event: &mut Event, tags: impl IntoIterator<Item = (String, String)>,
 }
 
 pub(super) fn add(keys: &mut ConfigKeys) -> Result<Processor> {
-    let condition = Condition::read(keys)?;
-    let selector = Selector::read(keys)?;
     let deletes = Patterns::read(keys, "deletes")?;
     let added: Labels = keys.take("add")?;
     let overwrite = keys.take("overwrite")?;
-    for_each_event(move |event| {
-        let is_selected = match &condition {
-            Some(condition) => condition.holds(event),
-            None => {
-                selector.selects(event) || event.deletes.iter().any(|path| deletes.is_match(path))
-            }
-        };
+    let has_delete = move |event: &Event| event.deletes.iter().any(|path| deletes.is_match(path));
+    for_each_selected(keys, has_delete, move |event, is_selected| {
         if is_selected {
             add_tags(event, added.clone(), overwrite);
         }
+        true
     })
 }
 
 pub(super) fn extract(keys: &mut ConfigKeys) -> Result<Processor> {
     let selector = Selector::read(keys)?;
     let overwrite = keys.take("overwrite")?;
-    for_each_event(move |event| {
+    for_each_event_by(!selector.reads_values(), move |event| {
         let mut found = Vec::new();
         for (pattern, text) in selector.pairs(event) {
             let Some(groups) = pattern.captures(text) else { continue };
@@ -115,7 +110,7 @@ impl ValueTag {
 /// Within one message.
 pub(super) fn value_tag(keys: &mut ConfigKeys) -> Result<Processor> {
     let mut rule = ValueTag::read(keys)?;
-    Ok(Box::new(move |events| {
+    Ok(Processor::new(move |events| {
         events.iter_mut().for_each(|event| rule.learn(event));
         events.iter_mut().for_each(|event| rule.tag(event));
         rule.seen.clear();

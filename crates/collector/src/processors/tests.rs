@@ -4,11 +4,15 @@ use super::values::{Type, to_type};
 use super::*;
 use crate::event::EventValue;
 
+fn plugin(names: &[String], processors: farside_api::gnmic::rest::Entries) -> PluginConfig {
+    PluginConfig { entry: json!({PROCESSORS_KEY: names}), processors, ..PluginConfig::default() }
+}
+
 /// The processor `p`, which may name the `others`.
 fn chain(entry: Value, mut others: Value) -> Result<Processors> {
     others["p"] = entry;
     let entries = serde_json::from_value(others).unwrap();
-    let plugin = PluginConfig::new(&json!({PROCESSORS_KEY: ["p"]}), &entries);
+    let plugin = plugin(&["p".into()], entries);
     Processors::new(&plugin).map(|(processors, _)| processors)
 }
 
@@ -16,7 +20,7 @@ fn chain(entry: Value, mut others: Value) -> Result<Processors> {
 fn process(processors: &Processors, events: Value) -> (Value, u64) {
     let mut events = serde_json::from_value(events).unwrap();
     let lost = processors.apply(&mut events);
-    (json!(events), lost)
+    (json!(events), lost.map_or(0, |(count, _)| count))
 }
 
 /// The event after one processor, or null.
@@ -96,7 +100,13 @@ fn a_value_that_does_not_fit_is_left_as_it_is() {
 fn an_invalid_processor_is_reported() {
     let drop_if = |condition: &str| json!({"event-drop": {"condition": condition}});
     for (entry, expected) in [
-        (json!({"event-starlark": {}}), "lacks event-starlark"),
+        (json!({"event-plugin": {}}), "lacks event-plugin"),
+        (json!({"event-starlark": {}}), "either a source or a script"),
+        (json!({"event-starlark": {"source": "x = 1"}}), "no function apply"),
+        (json!({"event-starlark": {"source": "x = 1\ndef apply("}}), "line 2: Parse error"),
+        (json!({"event-starlark": {"source": "load('os.star', 'os')"}}), "os.star"),
+        (json!({"event-trigger": {"actions": ["a"]}}), "action a is not in the collector's file"),
+        (json!({"event-trigger": {"min-occurrences": 2}}), "at least min-occurrences"),
         (json!({"event-combine": {"processors": [{"name": "p"}]}}), "names itself"),
         (json!({"event-combine": {"processors": [{"name": "q"}]}}), "processor q does not exist"),
         (json!({"event-data-convert": {"to": "kB"}}), "to: it must be a unit"),
@@ -108,10 +118,6 @@ fn an_invalid_processor_is_reported() {
         (json!({"event-drop": {"tags": ["("]}}), "tags: \"(\" is not a regular expression"),
         (drop_if("len(.values) == 0"), "jq has no len"),
         (drop_if("1 +"), "not valid jq"),
-        (drop_if("def f: 1 + f; f"), "defines functions"),
-        (drop_if("def f(a;b): 1 + f(a;b); f(1;2)"), "defines functions"),
-        (drop_if("[range(1e10)] | length > 0"), "loop"),
-        (drop_if("last(repeat (1))"), "loop"),
         (json!({"event-convert": {"type": "long"}}), "type: it must be one of `int`"),
         (json!({"event-strings": {"transforms": [{"title": {}}]}}), "title: it needs apply-on"),
     ] {
@@ -256,4 +262,123 @@ fn jq_keeps_a_whole_float_a_float() {
         (&events[0].values, json!(events[0].tags)),
         (&values.into(), json!({"a": "3", "b": "3"}))
     );
+}
+
+#[test]
+fn a_condition_is_cached_only_if_it_reads_no_more_than_the_series() {
+    for (code, expected) in [
+        (r#".tags.a == "b" and .name != null"#, true),
+        (r#".tags["a-b"] // "" | test("^x") | not"#, true),
+        (r#"if .tags.a then [.name, "\(.tags.b)"] else 1 end"#, true),
+        (".values.a > 1", false),
+        (".timestamp > 1", false),
+        (".tags[.values.a]", false),
+        (". | .values", false),
+        (r#".name as $name | .values[$name]"#, false),
+        (r#""\(.values)" | length > 9"#, false),
+        (r#"has("values")"#, false),
+        (".tags.a | now > 1", false),
+        (".tags.a = 1 | .values.a", false),
+        ("if .tags.a then 1 end | .values", false),
+        ("{values} | .values.a", false),
+        ("@json | length > 9", false),
+        (".[] | length > 9", false),
+    ] {
+        let mut keys = ConfigKeys::new(&json!({"condition": code})).unwrap();
+        let condition = Condition::read(&mut keys).unwrap().unwrap();
+        assert_eq!(condition.depends_only_on_series(), expected, "{code}");
+    }
+}
+
+#[test]
+fn a_trigger_fires_between_its_least_and_most_and_then_once_in_a_window() {
+    use std::time::{Duration, Instant};
+    let start = Instant::now();
+    for (least, most, seconds, expected) in [
+        (1, 1, [0, 1, 2, 11, 12], [true, false, false, true, false]),
+        (2, 3, [0, 1, 2, 3, 4], [false, true, true, false, false]),
+        (2, 2, [0, 20, 40, 41, 42], [false, false, false, true, false]),
+    ] {
+        let window = Duration::from_secs(10);
+        let times = Default::default();
+        let mut occurrences =
+            trigger::Occurrences { least, most, window, times, last_trigger: None };
+        let fired = seconds.map(|second| occurrences.triggers(start + Duration::from_secs(second)));
+        assert_eq!(fired, expected, "{least} to {most}");
+    }
+}
+
+#[test]
+fn starlark_keeps_its_globals_through_a_garbage_collection() {
+    let source = "cache = {'n': 0}\ndef apply(*events):\n  cache['n'] += len(list(range(9999)))\n  cache['last'] = events[0]\n  events[0].values['n'] = cache['n']";
+    let processors = chain(json!({"event-starlark": {"source": source}}), json!({})).unwrap();
+    for count in 1..200 {
+        assert_eq!(
+            process(&processors, json!([{}])),
+            (json!([{"values": {"n": count * 9999}}]), 0)
+        );
+    }
+}
+
+fn cacheable_and_other_processors() -> Vec<Value> {
+    let rename = json!({"replace": {"apply-on": "name", "old": "[ab]", "new": "c", "keep": true}});
+    vec![
+        json!({"event-add-tag": {"value-names": ["a"], "add": {"t": "x"}, "overwrite": true}}),
+        json!({"event-add-tag": {"deletes": ["a"], "add": {"u": "y"}}}),
+        json!({"event-add-tag": {"values": ["x"], "add": {"u": "x"}}}),
+        json!({"event-drop": {"condition": r#".tags.t == "y" and .name == "x""#}}),
+        json!({"event-drop": {"condition": ".values.a == 1"}}),
+        json!({"event-allow": {"value-names": ["[bc]"], "tags": ["x"]}}),
+        json!({"event-delete": {"value-names": ["b"], "tag-names": ["u"]}}),
+        json!({"event-delete": {"values": ["y"]}}),
+        json!({"event-extract-tags": {"value-names": ["(?P<v>[ac])"], "tags": ["(?P<w>y)"]}}),
+        json!({"event-strings": {"value-names": ["."], "transforms": [rename]}}),
+        json!({"event-strings": {"value-names": ["a"], "transforms": [{"to-upper": {"apply-on": "value"}}]}}),
+        json!({"event-strings": {"tag-names": ["t"], "transforms": [{"to-upper": {"apply-on": "value"}}]}}),
+        json!({"event-to-tag": {"value-names": ["c"]}}),
+    ]
+}
+
+fn any_event() -> impl proptest::strategy::Strategy<Value = Event> {
+    use proptest::collection::{btree_map, vec};
+    use proptest::prelude::*;
+    let value = prop_oneof![(0..3i64).prop_map(EventValue::Int), "[xy]".prop_map(EventValue::Text)];
+    let parts = (
+        "[xy]",
+        0..3i64,
+        btree_map("[tu]", "[xy]", 0..3),
+        btree_map("[abc]", value, 0..3),
+        vec("[ab]", 0..2),
+    );
+    parts.prop_map(|(name, timestamp, tags, values, deletes)| Event {
+        name: name.into(),
+        timestamp,
+        tags: tags.into(),
+        values,
+        deletes,
+    })
+}
+
+proptest::proptest! {
+    #[test]
+    fn the_cache_of_series_changes_no_result(
+        entries in proptest::collection::vec(proptest::sample::select(cacheable_and_other_processors()), 1..5),
+        messages in proptest::collection::vec(proptest::collection::vec(any_event(), 0..8), 1..6),
+    ) {
+        let names = Vec::from_iter((0..entries.len()).map(|index| index.to_string()));
+        let plugin = plugin(&names, names.iter().cloned().zip(entries).collect());
+        let (cached, _) = Processors::new(&plugin).unwrap();
+        let (plain, _) = Processors::without_caches(&plugin).unwrap();
+        for (index, message) in messages.iter().chain(&messages).enumerate() {
+            let mut expected = message.clone();
+            // The same series come again, with other values.
+            for value in expected.iter_mut().flat_map(|event| event.values.values_mut()) {
+                *value = if index % 3 == 2 { EventValue::Int(1) } else { value.clone() };
+            }
+            let mut events = expected.clone();
+            plain.apply(&mut expected);
+            cached.apply(&mut events);
+            proptest::prop_assert_eq!(events, expected);
+        }
+    }
 }

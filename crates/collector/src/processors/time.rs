@@ -5,12 +5,12 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Deserialize;
 
-use super::go_layout::{Layout, RFC_3339};
 use super::pattern::Patterns;
-use super::values::{Converter, integer};
+use super::values::Converter;
 use super::{Processor, for_each_event};
 use crate::config::ConfigKeys;
 use crate::event::EventValue;
+use crate::go_layout::{Layout, RFC_3339};
 
 /// Each is its length in nanoseconds.
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -64,7 +64,7 @@ pub(super) fn date_string(keys: &mut ConfigKeys) -> Result<Processor> {
         layout.format(&precision.time(count)?.to_zoned(zone.clone())).map(EventValue::Text)
     };
     for_each_event(move |event| {
-        converter.apply(event, |value| print(integer(value)?));
+        converter.apply(event, |value| print(value.integer()?));
         // As in gnmic, a tag's date becomes a value.
         let tags = event.tags.iter().filter(|(name, _)| tag_names.is_match(name));
         event.values.extend(
@@ -94,7 +94,7 @@ pub(super) fn convert_duration(keys: &mut ConfigKeys) -> Result<Processor> {
         converter.rename = Some(Box::new(|name| format!("{name}_seconds")));
     }
     converter.into_processor(|value| {
-        let whole = integer(value).and_then(|seconds| seconds.try_into().ok());
+        let whole = value.integer().and_then(|seconds| seconds.try_into().ok());
         whole.or_else(|| parse_seconds(value.text()?)).map(EventValue::Int)
     })
 }

@@ -28,7 +28,7 @@ impl Converter {
     pub fn apply(&self, event: &mut Event, convert: impl Fn(&EventValue) -> Option<EventValue>) {
         let mut renamed = Vec::new();
         event.values.retain(|name, value| {
-            let Some(new) = self.names.is_match(name).then(|| convert(value)).flatten() else {
+            let Some(new) = self.names.matches_name(name).then(|| convert(value)).flatten() else {
                 return true;
             };
             match &self.rename {
@@ -48,18 +48,6 @@ impl Converter {
     }
 }
 
-pub(super) fn integer(value: &EventValue) -> Option<i128> {
-    match value {
-        EventValue::Int(number) => Some(i128::from(*number)),
-        EventValue::Uint(number) => Some(i128::from(*number)),
-        EventValue::Float(_) | EventValue::Float32(_) => {
-            value.number().filter(|number| number.is_finite()).map(|number| number as i128)
-        }
-        EventValue::Text(text) => text.parse().ok(),
-        _ => None,
-    }
-}
-
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Type {
@@ -71,8 +59,8 @@ pub(super) enum Type {
 
 pub(super) fn to_type(value: &EventValue, to: Type) -> Option<EventValue> {
     Some(match (to, value) {
-        (Type::Int, _) => EventValue::Int(integer(value)?.try_into().ok()?),
-        (Type::Uint, _) => EventValue::Uint(integer(value)?.max(0).try_into().ok()?),
+        (Type::Int, _) => EventValue::Int(value.integer()?.try_into().ok()?),
+        (Type::Uint, _) => EventValue::Uint(value.integer()?.max(0).try_into().ok()?),
         (Type::Float, EventValue::Bytes(bytes)) => {
             let single = bytes[..].try_into().map(|bytes| f32::from_be_bytes(bytes).into());
             EventValue::Float(single.or(bytes[..].try_into().map(f64::from_be_bytes)).ok()?)
@@ -82,7 +70,7 @@ pub(super) fn to_type(value: &EventValue, to: Type) -> Option<EventValue> {
         (Type::String, EventValue::Float(number)) => EventValue::Text(number.to_string()),
         (Type::String, EventValue::Bool(flag)) => EventValue::Text(flag.to_string()),
         (Type::String, EventValue::Text(_) | EventValue::Float32(_)) => return None,
-        (Type::String, _) => EventValue::Text(integer(value)?.to_string()),
+        (Type::String, _) => EventValue::Text(value.integer()?.to_string()),
     })
 }
 
@@ -145,9 +133,10 @@ pub(super) fn ieee_float32(keys: &mut ConfigKeys) -> Result<Processor> {
         };
         Some(EventValue::Float32(f32::from_be_bytes(*bytes.first_chunk()?)))
     };
-    for_each_event(move |event| {
-        if condition.as_ref().is_none_or(|test| test.holds(event)) {
+    Ok(condition.unwrap_or_default().into_processor(move |event, holds| {
+        if holds {
             converter.apply(event, decode);
         }
-    })
+        true
+    }))
 }

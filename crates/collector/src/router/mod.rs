@@ -3,31 +3,30 @@
 mod model;
 mod session;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use axum::http;
 use bytes::Bytes;
-use futures::StreamExt;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use farside_api::gnmic::rest::TargetConfig;
+use farside_link::http::Stream;
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::net::TcpListener;
-use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
-use tonic::codec::CompressionEncoding::Gzip;
-use tonic::{Response, Status, Streaming};
+use tonic::Status;
 
 pub use self::model::COUNTERS;
-use crate::gnmi::{
-    BytesCodec, CAPABILITIES, CapabilityResponse, SUBSCRIBE, SubscribeRequest, SubscribeResponse,
-};
+use crate::gnmi::{CAPABILITIES, SUBSCRIBE, SubscribeRequest, SubscribeResponse, capabilities};
+use crate::targets::Dialer;
 use crate::tls::TlsFiles;
+use crate::{grpc, tunnel};
+
+const REDIAL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Router {
     interfaces: u32,
@@ -77,9 +76,8 @@ impl Router {
         ca_file: Option<String>,
     ) -> Result<Self> {
         let ca_file = ca_file.unwrap_or_default();
-        let mut tls = TlsFiles { cert_file, key_file, ca_file, ..TlsFiles::default() }.server()?;
-        tls.alpn_protocols = vec![b"h2".into()];
-        Ok(Self { tls: Some(Arc::new(tls).into()), ..self })
+        let tls = TlsFiles { cert_file, key_file, ca_file, ..TlsFiles::default() }.server()?;
+        Ok(Self { tls: Some(grpc::acceptor(tls)), ..self })
     }
 
     /// Until dropped, which cuts each connection.
@@ -87,27 +85,31 @@ impl Router {
         let mut connections = JoinSet::new();
         loop {
             let (stream, _) = listener.accept().await?;
-            let router = self.clone();
             while connections.try_join_next().is_some() {}
-            self.connections.fetch_add(1, Relaxed);
-            connections.spawn(async move {
-                stream.set_nodelay(true)?;
-                let stream: Box<dyn farside_link::http::Stream> = match &router.tls {
-                    Some(tls) => Box::new(tls.accept(stream).await?),
-                    None => Box::new(stream),
-                };
-                let service =
-                    hyper::service::service_fn(move |request| router.clone().handle(request));
-                let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-                anyhow::Ok(server.serve_connection(TokioIo::new(stream), service).await?)
-            });
+            let _ = stream.set_nodelay(true);
+            connections.spawn(self.clone().serve_connection(stream));
         }
     }
 
-    async fn handle(
-        self: Arc<Self>,
-        request: http::Request<hyper::body::Incoming>,
-    ) -> Result<http::Response<tonic::body::Body>, Infallible> {
+    /// Dials a gRPC tunnel server as the device `id`, and again whenever the connection is lost.
+    pub async fn dial_in(self: Arc<Self>, server: TargetConfig, id: String) -> Result<()> {
+        let server = Dialer::new(server)?;
+        loop {
+            let serve = |stream| self.clone().serve_connection(stream);
+            if let Err(error) = tunnel::dial_in(&server, &id, serve).await {
+                tracing::warn!(id, %error, "dialling again");
+            }
+            tokio::time::sleep(REDIAL_INTERVAL).await;
+        }
+    }
+
+    async fn serve_connection(self: Arc<Self>, stream: impl Stream) -> Result<()> {
+        self.connections.fetch_add(1, Relaxed);
+        grpc::serve_connection(stream, self.tls.clone(), |request| self.clone().handle(request))
+            .await
+    }
+
+    async fn handle(self: Arc<Self>, request: grpc::Request) -> grpc::Response {
         let given = |header: &str, before: &str| {
             request
                 .headers()
@@ -117,25 +119,12 @@ impl Router {
         let login = given("password", "").or(given("authorization", "Bearer "));
         let is_accepted = self.passwords.iter().any(|password| Some(password.as_str()) == login);
         if !self.passwords.is_empty() && !is_accepted {
-            return Ok(Status::unauthenticated("the login is wrong").into_http());
+            return Status::unauthenticated("the login is wrong").into_http();
         }
-        let mut grpc =
-            tonic::server::Grpc::new(BytesCodec).accept_compressed(Gzip).send_compressed(Gzip);
-        let capabilities = |_| {
-            let supported_encodings = vec![0, 2, 3, 4];
-            let all = CapabilityResponse { supported_encodings, version: "0.10.0".into() };
-            std::future::ready(Ok::<_, Status>(Response::new(Bytes::from(all.encode_to_vec()))))
-        };
-        let subscribe = move |request: tonic::Request<Streaming<Bytes>>| {
-            let (sender, mut receiver) = mpsc::channel(64);
-            tokio::spawn(session::run(self.clone(), request, sender));
-            let responses = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
-            std::future::ready(Ok::<_, Status>(Response::new(responses.boxed())))
-        };
-        Ok(match request.uri().path() {
-            CAPABILITIES => grpc.unary(tower::service_fn(capabilities), request).await,
-            SUBSCRIBE => grpc.streaming(tower::service_fn(subscribe), request).await,
+        match request.uri().path() {
+            CAPABILITIES => grpc::unary(request, |_| Ok(capabilities())).await,
+            SUBSCRIBE => grpc::streaming(request, |call, to| session::run(self, call, to)).await,
             _ => Status::unimplemented("it has only Capabilities and Subscribe").into_http(),
-        })
+        }
     }
 }

@@ -51,19 +51,12 @@ fn interface(name: String, rest: &[&str], leaves: Vec<(&'static str, Leaf)>) -> 
 impl Container {
     /// With only the leaves at or below a path, if it has any.
     fn filter(mut self, wanted: &[PathElem]) -> Option<Self> {
-        let is_named = |requested: &PathElem, name: &str| {
-            requested.name == "*" || requested.name.rsplit(':').next() == Some(name)
-        };
-        let fits = |(requested, actual): (&PathElem, &PathElem)| {
-            let has_key = |(key, value): (&String, &String)| {
-                value == "*" || actual.key.get(key) == Some(value)
-            };
-            is_named(requested, &actual.name) && requested.key.iter().all(has_key)
-        };
         match wanted.get(self.path.len()..) {
-            _ if !wanted.iter().zip(&self.path).all(fits) => return None,
+            _ if !wanted.iter().zip(&self.path).all(|(wanted, actual)| wanted.selects(actual)) => {
+                return None;
+            }
             None | Some([]) => {}
-            Some([leaf]) => self.leaves.retain(|(name, _)| is_named(leaf, name)),
+            Some([leaf]) => self.leaves.retain(|(name, _)| leaf.selects(&element(name))),
             Some(_) => return None,
         }
         Some(self).filter(|container| !container.leaves.is_empty())

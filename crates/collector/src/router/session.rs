@@ -10,18 +10,16 @@ use farside_api::gnmic::Encoding;
 use futures::future::try_join_all;
 use prost::Message;
 use serde_json::{Value, json};
-use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, MissedTickBehavior};
 use tonic::{Request, Result, Status, Streaming};
 
 use super::Router;
 use super::model::{Container, Leaf, element};
 use crate::gnmi::*;
+use crate::grpc::Responses;
 
 /// How often it looks for changes, and the shortest pause between samples.
 const TICK: Duration = Duration::from_millis(100);
-
-type Responses = Sender<Result<Bytes>>;
 
 struct Session<'a> {
     router: &'a Router,
@@ -37,7 +35,11 @@ struct PathStream<'a> {
     sent: BTreeMap<String, Container>,
 }
 
-pub(super) async fn run(router: Arc<Router>, call: Request<Streaming<Bytes>>, sender: Responses) {
+pub(super) async fn run(
+    router: Arc<Router>,
+    call: Request<Streaming<Bytes>>,
+    sender: Responses,
+) -> Result<()> {
     let (metadata, _, mut requests) = call.into_parts();
     let serve = async {
         let first = SubscribeRequest::decode(requests.message().await?.unwrap_or_default());
@@ -57,11 +59,17 @@ pub(super) async fn run(router: Arc<Router>, call: Request<Streaming<Bytes>>, se
         Session { router: &router, list, sender: &sender }.serve(requests).await
     };
     router.streams.fetch_add(1, Relaxed);
-    tokio::select! {
-        outcome = serve => if let Err(status) = outcome { drop(sender.send(Err(status)).await) },
-        () = sender.closed() => {}
+    let _open = OpenStream(&router);
+    serve.await
+}
+
+/// Counts as one of the router's `streams` until dropped.
+struct OpenStream<'a>(&'a Router);
+
+impl Drop for OpenStream<'_> {
+    fn drop(&mut self) {
+        self.0.streams.fetch_sub(1, Relaxed);
     }
-    router.streams.fetch_sub(1, Relaxed);
 }
 
 impl Session<'_> {

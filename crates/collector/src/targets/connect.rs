@@ -1,8 +1,8 @@
 //! gRPC to one target, over one connection.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
 
 use axum::http::uri::{Authority, PathAndQuery};
 use axum::http::{self, Uri};
@@ -31,6 +31,8 @@ use super::Request;
 use super::tls::TlsSettings;
 use crate::config::unsupported;
 use crate::gnmi::{BytesCodec, Empty, MAX_MESSAGE_BYTES, SUBSCRIBE, SubscribeRequest};
+use crate::grpc::Sender;
+use crate::tunnel::Device;
 
 const UNIX: &str = "unix://";
 const WINDOW_BYTES: u32 = 1 << 20;
@@ -54,28 +56,21 @@ pub(crate) struct Dialer {
     metadata: http::HeaderMap,
     tls: Option<TlsSettings>,
     proxy: Option<Proxy>,
-}
-
-pub(super) struct Connection {
-    sender: Sender,
-    origin: Uri,
-    pub has_responded: AtomicBool,
+    /// If it has dialled in, it is reached through that tunnel.
+    pub(super) device: Option<Arc<Device>>,
 }
 
 #[derive(Clone)]
-struct Sender(http2::SendRequest<tonic::body::Body>);
+pub(crate) struct Connection {
+    sender: Sender,
+    origin: Uri,
+    pub(super) has_responded: Arc<AtomicBool>,
+}
 
-impl tower::Service<http::Request<tonic::body::Body>> for Sender {
-    type Response = http::Response<hyper::body::Incoming>;
-    type Error = hyper::Error;
-    type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<hyper::Result<()>> {
-        self.0.poll_ready(context)
-    }
-
-    fn call(&mut self, request: http::Request<tonic::body::Body>) -> Self::Future {
-        self.0.send_request(request).boxed()
+impl Connection {
+    pub fn client(&self) -> tonic::client::Grpc<Sender> {
+        tonic::client::Grpc::with_origin(self.sender.clone(), self.origin.clone())
+            .max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 }
 
@@ -131,10 +126,20 @@ impl Dialer {
             },
         };
         let invalid = permanent!("address: it must be HOST:PORT, or several with commas");
-        Ok(Self { endpoints: endpoints.ok_or(invalid)?, metadata, tls, proxy, config })
+        Ok(Self {
+            endpoints: endpoints.ok_or(invalid)?,
+            metadata,
+            tls,
+            proxy,
+            device: None,
+            config,
+        })
     }
 
     async fn dial(&self, address: &str) -> anyhow::Result<Box<dyn Stream>> {
+        if let Some(device) = &self.device {
+            return Ok(Box::new(device.dial().await?));
+        }
         if let Some(path) = address.strip_prefix(UNIX) {
             return Ok(Box::new(UnixStream::connect(path).await?));
         }
@@ -172,7 +177,7 @@ impl Dialer {
     }
 
     /// With what drives it, which ends by saying why it was lost.
-    pub(super) async fn connect(&self) -> Result<(Connection, BoxFuture<'static, String>)> {
+    pub async fn connect(&self) -> Result<(Connection, BoxFuture<'static, String>)> {
         let attempts = self.endpoints.iter().map(|endpoint| self.connect_to(endpoint).boxed());
         select_ok(attempts).await.map(|(first, _)| first)
     }
@@ -220,7 +225,7 @@ impl Dialer {
         let connection = Connection {
             sender: Sender(sender),
             origin: origin.clone(),
-            has_responded: false.into(),
+            has_responded: Arc::default(),
         };
         Ok((connection, lost.boxed()))
     }
@@ -232,12 +237,7 @@ impl Dialer {
         request: &Request,
         mut forward: impl FnMut(Bytes),
     ) -> Result<()> {
-        let mut grpc =
-            tonic::client::Grpc::with_origin(connection.sender.clone(), connection.origin.clone())
-                .max_decoding_message_size(MAX_MESSAGE_BYTES);
-        if self.config.gzip {
-            grpc = grpc.send_compressed(Gzip).accept_compressed(Gzip);
-        }
+        let mut grpc = self.client(connection);
         // Some targets end a stream whose requests have ended, so these never do.
         let polls = stream::unfold(request.poll_every, |interval| async move {
             match interval {
@@ -250,8 +250,7 @@ impl Dialer {
             stream::abortable(stream::iter([request.message(self.config.encoding)]).chain(polls));
         let _end = EndOnDrop(end);
         let encoded = requests.map(|request| Bytes::from(request.encode_to_vec()));
-        let mut call = tonic::Request::new(encoded.boxed());
-        *call.metadata_mut() = MetadataMap::from_headers(self.metadata.clone());
+        let call = self.request(encoded.boxed());
         let read = async {
             let path = PathAndQuery::from_static(SUBSCRIBE);
             let mut responses = grpc.streaming(call, path, BytesCodec).await?.into_inner();
@@ -261,17 +260,30 @@ impl Dialer {
             }
             Ok(())
         };
-        read.await.map_err(|status: tonic::Status| {
-            let message =
-                std::error::Error::source(&status).map_or(status.message().into(), innermost_error);
-            // A target may quote what it was given.
-            let TargetConfig { username, password, token, metadata, .. } = &self.config;
-            let login = BASE64_STANDARD.encode(format!("{username}:{password}"));
-            let secrets = [&login, password, token].into_iter().chain(metadata.values());
-            let secrets = secrets.filter(|text| !text.is_empty());
-            let message = secrets.fold(message, |message, secret| message.replace(secret, "***"));
-            transient!("{:?}: {}", status.code(), &message[..message.floor_char_boundary(300)])
-        })
+        read.await.map_err(|status| self.describe(&status))
+    }
+
+    pub(super) fn client(&self, connection: &Connection) -> tonic::client::Grpc<Sender> {
+        let client = connection.client();
+        if self.config.gzip { client.send_compressed(Gzip).accept_compressed(Gzip) } else { client }
+    }
+
+    pub(super) fn request<T>(&self, message: T) -> tonic::Request<T> {
+        let mut request = tonic::Request::new(message);
+        *request.metadata_mut() = MetadataMap::from_headers(self.metadata.clone());
+        request
+    }
+
+    pub(super) fn describe(&self, status: &tonic::Status) -> farside_api::Error {
+        let message =
+            std::error::Error::source(status).map_or(status.message().into(), innermost_error);
+        // A target may quote what it was given.
+        let TargetConfig { username, password, token, metadata, .. } = &self.config;
+        let login = BASE64_STANDARD.encode(format!("{username}:{password}"));
+        let secrets = [&login, password, token].into_iter().chain(metadata.values());
+        let secrets = secrets.filter(|text| !text.is_empty());
+        let message = secrets.fold(message, |message, secret| message.replace(secret, "***"));
+        transient!("{:?}: {}", status.code(), &message[..message.floor_char_boundary(300)])
     }
 }
 

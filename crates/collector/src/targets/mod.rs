@@ -4,6 +4,7 @@ mod connect;
 mod defaults;
 mod request;
 mod tls;
+mod unary;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,13 +21,14 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use self::connect::Connection;
-pub(crate) use self::connect::Dialer;
+pub(crate) use self::connect::{Connection, Dialer};
 pub(crate) use self::defaults::{DEFAULT_KEYS, TargetDefaults};
 pub(crate) use self::request::{Request, Subscription};
+pub(crate) use self::unary::UnaryClient;
 use crate::event::EventMeta;
 use crate::outputs::{Message, Queues};
 use crate::state::StateHandle;
+use crate::tunnel::Device;
 
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 
@@ -42,6 +44,7 @@ type Subscriptions = BTreeMap<String, TargetSubscription>;
 pub(crate) struct Target {
     /// With only what a connection depends on.
     config: TargetConfig,
+    device: Option<Arc<Device>>,
     desired: watch::Sender<Subscriptions>,
     task: JoinSet<()>,
 }
@@ -51,8 +54,12 @@ impl Target {
     pub async fn update(
         existing: Option<Self>,
         parsed: Result<(TargetConfig, Subscriptions)>,
+        device: Option<Arc<Device>>,
         handle: &StateHandle,
     ) -> Result<Self> {
+        let is_same_device = |existing: &Self| {
+            existing.device.as_ref().map(Arc::as_ptr) == device.as_ref().map(Arc::as_ptr)
+        };
         let parsed = parsed.map(|(mut config, desired)| {
             config.subscriptions.clear();
             config.outputs.clear();
@@ -60,7 +67,9 @@ impl Target {
             (config, desired)
         });
         let (config, desired) = match (existing, parsed) {
-            (Some(existing), Ok((config, desired))) if existing.config == config => {
+            (Some(existing), Ok((config, desired)))
+                if existing.config == config && is_same_device(&existing) =>
+            {
                 existing.desired.send_replace(desired);
                 return Ok(existing);
             }
@@ -70,13 +79,14 @@ impl Target {
             }
             (None, parsed) => parsed?,
         };
-        let dialer = Dialer::new(config.clone())?;
+        let mut dialer = Dialer::new(config.clone())?;
+        dialer.device = device.clone();
         let (desired, receiver) = watch::channel(desired);
         let mut task = JoinSet::new();
         handle.set(State { connection_state: "CONNECTING".into(), ..State::default() });
         let streams = Mutex::default();
         task.spawn(TargetTask { dialer, desired: receiver, handle: handle.clone(), streams }.run());
-        Ok(Self { config, desired, task })
+        Ok(Self { config, device, desired, task })
     }
 
     pub fn meta(&self, subscription: &str) -> Option<Arc<EventMeta>> {

@@ -61,7 +61,7 @@ impl CollectorProcess {
     }
 }
 
-async fn listen() -> Result<(TcpListener, String)> {
+pub(super) async fn listen() -> Result<(TcpListener, String)> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let address = listener.local_addr()?.to_string();
     Ok((listener, address))

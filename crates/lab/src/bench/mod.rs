@@ -9,6 +9,7 @@ mod engine;
 mod failover;
 mod fleet;
 mod flux;
+mod gnmic;
 mod inputs;
 mod load_fleet;
 mod placement;
@@ -33,7 +34,7 @@ use serde::Serialize;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The benchmark to run [default: all but flux and soak]
+    /// The benchmark to run [default: all but flux, gnmic and soak]
     name: Option<Benchmark>,
     /// The package that `apps` plans [default: a made-up one of OpenStack's size]
     #[arg(long, value_name = "TARBALL_OR_FOLDER")]
@@ -102,6 +103,8 @@ enum Benchmark {
     Engine,
     /// HelmReleases and Kustomizations against Flux's own controllers; it needs FARSIDE_PEERS
     Flux,
+    /// The collector against gnmic, to Prometheus and to Kafka; it needs FARSIDE_PEERS
+    Gnmic,
     /// How soon kubectl reaches a site again when either of two replicas is killed
     Failover,
     /// A hub under 10,000 simulated nodes: enrolment, idling, a restart and a rollout
@@ -183,6 +186,7 @@ impl Args {
                 vec![with_sandbox(sandbox(0), stop, dependencies::run).await?]
             }
             Benchmark::Engine => with_sandbox(sandbox(0), stop, engine::run).await?,
+            Benchmark::Gnmic => stop.or_interrupt(gnmic::run()).await?,
             Benchmark::Flux => flux::run(self.objects, stop).await?,
             Benchmark::Failover => {
                 let replicated = SandboxOptions { hubs: 2, ..sandbox(1) };
@@ -228,9 +232,10 @@ pub async fn run(args: Args) -> Result<()> {
     let mut stop = ShutdownSignal::listen()?;
     let mut measured = Vec::new();
     let is_chosen = |benchmark: &&Benchmark| {
-        args.name.map_or(!matches!(benchmark, Benchmark::Flux | Benchmark::Soak), |name| {
-            name == **benchmark
-        })
+        args.name.map_or(
+            !matches!(benchmark, Benchmark::Flux | Benchmark::Gnmic | Benchmark::Soak),
+            |name| name == **benchmark,
+        )
     };
     let mut chosen = Vec::from_iter(Benchmark::value_variants().iter().filter(is_chosen));
     // It asks the most of the machine, and one that is too small should fail early.

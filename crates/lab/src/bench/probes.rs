@@ -56,14 +56,18 @@ impl Process {
         Ok(self.processor_seconds()? + (self.statistic(16)? + self.statistic(17)?) / TICKS_A_SECOND)
     }
 
-    /// Its own and its children's. Until a child runs its program, it only shares its parent's.
-    pub fn anonymous_mebibytes(&self) -> Result<f64> {
-        let program = |process: &Self| process.0.join("exe").read_link().ok();
+    pub fn children(&self) -> Result<Vec<Self>> {
         let threads = self.0.join("task").read_dir()?.flatten();
         let lists = threads
             .filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok());
         let ids = Vec::from_iter(lists).join(" ");
-        let children = ids.split_whitespace().map(|id| Self(Path::new("/proc").join(id)));
+        Ok(ids.split_whitespace().map(|id| Self(Path::new("/proc").join(id))).collect())
+    }
+
+    /// Its own and its children's. Until a child runs its program, it only shares its parent's.
+    pub fn anonymous_mebibytes(&self) -> Result<f64> {
+        let program = |process: &Self| process.0.join("exe").read_link().ok();
+        let children = self.children()?.into_iter();
         let children = children.filter(|child| program(child) != program(self));
         Ok(self.mebibytes("RssAnon")?
             + children.filter_map(|child| child.mebibytes("RssAnon").ok()).sum::<f64>())

@@ -6,7 +6,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use farside_api::gnmic::rest::{self, ApiErrors, Config, EventType, Section, State, StateEvent};
+use farside_api::gnmic::rest::{
+    self, ApiErrors, Config, EventType, Lease, Section, State, StateEvent,
+};
 use farside_api::{Error, Result, permanent, transient};
 use farside_cluster::{Backoff, Observer, Signal};
 use futures::future::try_join_all;
@@ -23,6 +25,7 @@ use crate::{read_limited, request_error};
 
 /// gnmic drops events for a reader that is slow, so its list is read too.
 const POLL_INTERVAL: Duration = Duration::from_secs(15);
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
@@ -66,6 +69,7 @@ fn without_history(config: &Config) -> Option<(Config, Vec<String>)> {
 #[derive(Default)]
 struct Shared {
     collector: Mutex<CollectorState>,
+    lease: Mutex<Lease>,
     changed: Signal,
     config_changed: Notify,
 }
@@ -115,6 +119,10 @@ impl PodConnection {
     pub fn observe(&self, observer: &Observer) -> CollectorState {
         observer.subscribe(&self.shared.changed);
         self.shared.collector.lock().clone()
+    }
+
+    pub fn set_peers(&self, peers: Vec<SocketAddr>) {
+        self.shared.lease.lock().peers = peers;
     }
 
     pub fn set_config(&self, config: Config) {
@@ -184,6 +192,7 @@ impl Session<'_> {
             end = watch => end,
             end = session.poll() => end,
             end = session.push() => end,
+            end = session.renew_lease() => end,
         }
     }
 
@@ -209,6 +218,19 @@ impl Session<'_> {
             ((Section::Targets, name), self.redact(state.unwrap_or_default()))
         };
         Ok(targets.into_iter().flatten().map(entry).collect())
+    }
+
+    async fn renew_lease(&self) -> Result<Infallible> {
+        loop {
+            let lease = json!(*self.shared.lease.lock()).to_string();
+            let request = self.client.post(self.base.clone() + rest::LEASE).body(lease);
+            let response = request.timeout(rest::LEASE_DURATION).send().await;
+            // gnmic has no such route.
+            if !response.map_err(request_error)?.status().is_success() {
+                return std::future::pending().await;
+            }
+            tokio::time::sleep(RENEW_INTERVAL).await;
+        }
     }
 
     async fn poll(&self) -> Result<Infallible> {

@@ -110,9 +110,11 @@ impl ClusterReconciler {
             }
         }
 
-        // A pod is taken away only once it has been emptied.
-        let is_in_use =
-            |state: &PodState| state.health != PodHealth::Lost && !state.targets.is_empty();
+        // A pod is taken away only once it has been emptied. A device that dialled in dials again.
+        let is_in_use = |state: &PodState| {
+            state.health != PodHealth::Lost
+                && planned.iter().any(|target| state.targets.contains(target.key))
+        };
         let in_use = pod_states.iter().rposition(is_in_use).map_or(0, |last| last + 1);
         let size = replicas.max(in_use.min(size));
         let mut errors = owned.reconcile_services(&plan).await;

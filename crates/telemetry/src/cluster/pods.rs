@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farside_api::gnmic::ClusterSpec;
+use farside_api::gnmic::rest::LEASE_DURATION;
 use farside_api::{Object, READY, Result, transient};
 use farside_cluster::Observer;
 use tokio::time::Instant;
@@ -17,8 +18,9 @@ use crate::decode::{PodSpecView, PodStatusView};
 use crate::handover::{PlannedTarget, PodHealth, PodState};
 use crate::names::{API_TLS_DIR, ClusterNames};
 
-/// Long enough for a pod to be made again on its node.
-const GRACE_PERIOD: Duration = Duration::from_secs(20);
+/// Long enough for a pod to be made again on its node, and for one that is cut off to have stopped.
+const GRACE_PERIOD: Duration = LEASE_DURATION.saturating_mul(2);
+const MAX_PEERS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct PodTracker {
@@ -57,6 +59,13 @@ fn address(
     }
     let tls = tls.filter(|_| has_tls).cloned();
     Ok(Address { uid: pod.uid().into(), socket: SocketAddr::new(ip, port as u16), host, tls })
+}
+
+/// A few other pods. If there are any on other nodes, only those: a node is cut off with all its pods.
+fn peers<N: PartialEq>(own: &(N, SocketAddr), all: &[(N, SocketAddr)]) -> Vec<SocketAddr> {
+    let has_other_node = all.iter().any(|(node, _)| *node != own.0);
+    let is_peer = |other: &&(N, _)| if has_other_node { other.0 != own.0 } else { *other != own };
+    all.iter().filter(is_peer).map(|(_, socket)| *socket).take(MAX_PEERS).collect()
 }
 
 impl PodTracker {
@@ -117,9 +126,37 @@ impl PodTracker {
                 let here = targets.iter().filter(|target| target.recorded_pod == Some(ordinal));
                 here.filter(|_| has_address).map(|target| target.key.to_owned()).collect()
             };
-            let state = PodState { health, targets: collector.targets().unwrap_or_else(recorded) };
+            let is_terminating = pod.is_some_and(|pod| pod.is_deleting());
+            let state = PodState {
+                health,
+                is_terminating,
+                targets: collector.targets().unwrap_or_else(recorded),
+            };
             (state, ObservedPod { name: names.with_suffix(ordinal), collector, error, is_ready })
         };
-        (0..count).map(observe).unzip()
+        let observed = (0..count).map(observe).unzip();
+        let node = |ordinal: &usize| pods.get(ordinal).and_then(|pod| pod.text("/spec/nodeName"));
+        let sockets =
+            self.connections.iter().map(|(ordinal, to)| (node(ordinal), to.address.socket));
+        let sockets = Vec::from_iter(sockets);
+        for (connection, own) in self.connections.values().zip(&sockets) {
+            connection.set_peers(peers(own, &sockets));
+        }
+        observed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pods_peers_are_on_other_nodes_if_any_are() {
+        for (nodes, expected) in [("a", vec![]), ("aaa", vec![1, 2]), ("aabc", vec![2, 3])] {
+            let all =
+                Vec::from_iter(nodes.chars().zip((0..).map(|port| ([10, 0, 0, 1], port).into())));
+            let ports = Vec::from_iter(peers(&all[0], &all).iter().map(SocketAddr::port));
+            assert_eq!(ports, expected, "{nodes}");
+        }
     }
 }

@@ -230,6 +230,9 @@ impl OwnedObjects<'_> {
         let mut config =
             file.and_then(|file| farside_manifest::parse_document(&file).ok()).unwrap_or_default();
         drop_nulls(&mut config);
+        // That operator opens the port, but starts no server on it. The next restart will.
+        let mut expected = bootstrap_config(self.spec);
+        expected.as_object_mut().and_then(|servers| servers.remove("gnmi-server"));
         let [theirs, ours] =
             [&set.body["spec"]["template"], ours].map(|pod| &pod["spec"]["containers"][0]);
         let is_empty =
@@ -238,7 +241,7 @@ impl OwnedObjects<'_> {
             theirs[field] == ours[field] || (is_empty(&theirs[field]) && is_empty(&ours[field]))
         };
         TlsPurpose::enabled(self.spec).next().is_none()
-            && config == bootstrap_config(self.spec)
+            && config == expected
             && ["image", "command", "env", "resources"].iter().all(is_same)
     }
 

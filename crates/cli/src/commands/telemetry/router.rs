@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use farside_api::gnmic::rest::TargetConfig;
 use farside_collector::router::Router;
+use futures::FutureExt;
 use tokio::net::TcpListener;
 
 use crate::signals::ShutdownSignal;
@@ -32,6 +34,9 @@ pub struct Args {
     /// Ask each client for a certificate from this CA
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_ca: Option<String>,
+    /// Also dial in to this gRPC tunnel server, without TLS, as router-1, router-2 and so on
+    #[arg(long, value_name = "HOST:PORT")]
+    dial_in: Option<String>,
 }
 
 impl Args {
@@ -50,7 +55,12 @@ impl Args {
                 router = router.with_tls(certificate, key, self.tls_ca.clone())?;
             }
             crate::output::print(&format!("A router listens on {}", listener.local_addr()?))?;
-            routers.push(Arc::new(router).serve(listener));
+            let router = Arc::new(router);
+            if let Some(address) = self.dial_in.clone() {
+                let server = TargetConfig { address, insecure: true, ..TargetConfig::default() };
+                routers.push(router.clone().dial_in(server, format!("router-{}", at + 1)).boxed());
+            }
+            routers.push(router.serve(listener).boxed());
         }
         tokio::select! {
             outcome = futures::future::try_join_all(routers) => outcome.map(drop),

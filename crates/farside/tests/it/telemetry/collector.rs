@@ -134,10 +134,10 @@ async fn what_it_lacks_is_refused_by_name_and_spoils_nothing_else() {
         "targets": {"r": target(device.port, json!({})), "odd": {"address": "no where", "password": "horse"}},
         "subscriptions": {"s": sampled("mtu", json!({}))},
         "outputs": {
-            "o": event_file("o"), "bus": {"type": "kafka"}, "key": {"type": "file", "msg-template": "x"},
+            "o": event_file("o"), "bus": {"type": "snmp"}, "key": {"type": "file", "rotation": {}},
             "script": {"type": "file", "event-processors": ["p"]},
         },
-        "inputs": {"i": {"type": "jetstream"}}, "processors": {"p": {"event-starlark": {}}},
+        "inputs": {"i": {"type": "jetstream"}}, "processors": {"p": {"event-plugin": {}}},
         "tunnel-target-matches": {"t": {"id": ".*"}},
     });
     let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
@@ -148,12 +148,12 @@ async fn what_it_lacks_is_refused_by_name_and_spoils_nothing_else() {
         &refused,
         &[
             "outputs bus: ",
-            "kafka",
-            "msg-template",
-            "event-starlark",
+            "snmp",
+            "rotation",
+            "event-plugin",
             "inputs i: ",
-            "jetstream",
-            "dial-in tunnels",
+            "stream: it must be a name",
+            "has no tunnel-server",
             "targets odd: address",
         ],
     );

@@ -7,6 +7,8 @@ mod outputs;
 mod pods;
 pub mod rig;
 mod schemas;
+mod scripts;
+pub mod servers;
 mod sources;
 
 use std::collections::BTreeMap;

@@ -53,7 +53,7 @@ fn a_collectors_file_is_refused_by_name_and_cause() {
         ("", "it has no api-server"),
         ("clustering: {}", "the key clustering"),
         ("api-server: {address: 'no such'}", "cannot listen on no such"),
-        ("api-server: {}\noutputs: {bus: {type: kafka}}", "outputs bus: "),
+        ("api-server: {}\noutputs: {bus: {type: snmp}}", "outputs bus: "),
     ] {
         assert_contains(&failed(run("collector --config in.yaml", file)), &["in.yaml", words]);
     }

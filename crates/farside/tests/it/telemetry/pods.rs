@@ -85,15 +85,16 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
 
     case.declare_all(
         "Output bus: {type: kafka, serviceRef: {name: broker}}
+        Output log: {type: file}
         TunnelTargetPolicy any: {profile: p}
         Pipeline more: {clusterRef: c, enabled: true, targetRefs: [r0], subscriptionRefs: [s], outputs: {outputRefs: [bus]}}
-        Pipeline dial: {clusterRef: c, enabled: true, tunnelTargetPolicyRefs: [any], subscriptionRefs: [s], outputs: {outputRefs: [bus]}}",
+        Pipeline dial: {clusterRef: c, enabled: true, tunnelTargetPolicyRefs: [any], subscriptionRefs: [s], outputs: {outputRefs: [log]}}",
     )
     .await;
     case.pipeline_is("more", "Ready=False/PipelineIncomplete", "broker does not exist").await;
     case.pipeline_is("dial", "Ready=False/ClusterMissingTunnel", "grpcTunnel").await;
     case.declare_all("Service broker: {ports: [{port: 9092}]}").await;
-    case.pipeline_is("more", "Ready=False/CollectorFailed", "lacks the type \"kafka\"").await;
+    case.pipeline_is("more", "Ready=False/CollectorFailed", "cannot write to Kafka").await;
     case.pipeline_is("main", "Ready=True/PipelineReady", "").await;
     eventually("each router has had two connections", async || {
         let is_two =
@@ -136,9 +137,16 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
     case.edit(&cluster, json!({"grpcTunnel": {"port": 57401, "service": {"type": "ClusterIP"}}}))
         .await;
     case.is_replaced("gnmic-c-0", &uid).await;
-    case.pipeline_is("dial", "Ready=False/CollectorFailed", "dial-in tunnels").await;
-    case.has(&cluster, "ConfigApplied=False/ConfigurationFailed", "tunnel-server").await;
-    assert!(case.site_has(kinds::SERVICE, "gnmic-c-grpc-tunnel").await);
+    let tunnel = case.fetch(kinds::SERVICE, "gnmic-c-grpc-tunnel").await;
+    let server = format!("{}:57401", tunnel.text("/spec/clusterIP").unwrap());
+    let container = json!({"name": "main", "image": IMAGE, "args": ["telemetry", "router", "--password=right-horse", "--dial-in", server]});
+    case.declare_all(&format!("Pod device: {}", json!({"containers": [container]}))).await;
+    eventually("the device is collected", async || {
+        let log = case.run("site-1", "kubectl logs -n statuses gnmic-c-0").stdout;
+        String::from_utf8_lossy(&log).contains(r#""source": "router-1""#)
+    })
+    .await;
+    case.pipeline_is("dial", "Ready=True/PipelineReady", "").await;
     case.edit(&case.at_site(gnmic::PIPELINE, "main"), json!({"enabled": null})).await;
     case.pipeline_is("main", "Ready=False/PipelineDisabled", "").await;
     case.wait_for_deletion(&service.object_ref()).await;
@@ -282,7 +290,7 @@ async fn a_takeover_from_upstream_keeps_pods_owners_and_connections() {
     // What gNMIc's operator would have made, and told its pods.
     let host = case.routers(4, "", None).await;
     case.declare_all(&format!(
-        "{PARTS}\nCluster c: {{image: IMAGE, replicas: 2}}\nTargetProfile p: {{}}\n{}",
+        "{PARTS}\nCluster c: {{image: IMAGE, replicas: 2, api: {{gnmiPort: 9393}}}}\nTargetProfile p: {{}}\n{}",
         targets(&host, 4)
     ))
     .await;

@@ -11,11 +11,41 @@ use serde_json::{Value, json};
 use super::resources;
 use crate::bare::Bare;
 use crate::harness::{eventually, succeeded};
+use crate::manifests::merged;
 
 fn upstreams(folder: &str) -> Vec<Value> {
     let corpus = std::env::var("FARSIDE_CORPUS").unwrap();
     let files = Tree::read_folder(&Path::new(&corpus).join("gnmic").join(folder)).unwrap();
     files.under("").flat_map(|(_, content)| parse_documents(content).unwrap()).collect()
+}
+
+/// An Output's servers are left unnamed, and nothing is started.
+#[test]
+fn corpus_the_collector_takes_each_output_and_processor() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut refused = Vec::new();
+    let mut examples = upstreams("examples");
+    examples.retain(|example| example["kind"] == "Output" || example["kind"] == "Processor");
+    assert!(examples.len() > 40, "{}", examples.len());
+    for example in examples {
+        let (type_, config) =
+            (example["spec"]["type"].as_str().unwrap(), &example["spec"]["config"]);
+        let mut file = json!({"api-server": {}, "outputs": {"o": {"type": "file", "event-processors": ["p"]}}, "processors": {"p": {type_: config}}});
+        if example["kind"] == "Output" {
+            let given = config.as_object().cloned().unwrap_or_default().into();
+            file["outputs"]["o"] = merged(json!({"type": type_, "url": "http://127.0.0.1"}), given);
+        }
+        let path = folder.path().join("config.yaml");
+        std::fs::write(&path, file.to_string().replace('$', "")).unwrap();
+        let mut command = std::process::Command::new(crate::harness::FARSIDE);
+        let output =
+            command.args(["collector", "--dry-run", "--config"]).arg(&path).output().unwrap();
+        let report = String::from_utf8_lossy(&output.stderr);
+        refused.extend((!output.status.success()).then(|| {
+            format!("{}: {}", example["metadata"]["name"], report.lines().last().unwrap())
+        }));
+    }
+    assert_eq!(refused, [""; 0]);
 }
 
 /// What decides whether a value is taken, and what is stored, by field.

@@ -15,6 +15,14 @@ async fn each_format_has_the_same_bytes() {
         ("indented", json!({"format": "json", "multiline": true, "indent": " "})),
         ("event", json!({})),
         ("overwritten", json!({"add-target": "overwrite"})),
+        (
+            "named",
+            json!({"add-target": "overwrite", "target-template": r#"{{ index . "source" | toUpper }}-{{ replace (index . "subscription-name") "s" "t" }}"#}),
+        ),
+        (
+            "templated",
+            json!({"msg-template": r#"{{ range . }}{{ $name := .name }}{{ range $k, $v := .tags }}{{ printf "%s/%s=%q" $name (pathBase $k) $v }} {{ end }}{{ .timestamp }} {{ if .deletes }}{{ fromJSON .deletes }}{{ end }};{{ end }}"#}),
+        ),
         ("filled", json!({"add-target": "if-not-present", "format": "json"})),
     ];
     let mut outputs = json!({"progress": progress()});

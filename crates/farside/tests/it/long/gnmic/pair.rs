@@ -27,8 +27,9 @@ impl Side {
         let folder = tempfile::tempdir().unwrap();
         let port = free_port();
         let usual = json!({"log": true, "insecure": true, "port": device.port, "targets": {"Leaf1": {"address": "127.0.0.1"}}});
-        std::fs::write(folder.path().join("config.yaml"), merged(usual, file(port)).to_string())
-            .unwrap();
+        let mut file = merged(usual, file(port));
+        farside_cluster::drop_nulls(&mut file);
+        std::fs::write(folder.path().join("config.yaml"), file.to_string()).unwrap();
         let mut command = Command::new(program);
         command
             .env_clear()

@@ -40,6 +40,36 @@ const CASES: &str = r#"
 - event-to-tag: {value-names: [role], keep: true}
 - event-value-tag: {value-name: 'openconfig:/interfaces/interface/state/oper-status', tag-name: status, consume: true}
 - event-value-tag-v2: {rules: [{value-name: 'openconfig:/interfaces/interface/state/in-octets', tag-name: octets}]}
+- event-jq: {expression: 'def twice(f): f | f; [range(2) as $n | .[0] | .timestamp += $n | .name |= twice(. + "x")]'}
+- event-starlark:
+    source: |
+      load("math.star", "math")
+      load("time.star", "time")
+      cache = {}
+      def apply(*events):
+        rates = []
+        for e in events:
+          for name, value in e.values.items():
+            key = name + "|" + ",".join(sorted(e.tags.values()))
+            if name.endswith("octets") and key in cache:
+              old = cache[key]
+              rate = Event("rate", e.timestamp, tags = {"of": e.tags["interface_name"]})
+              rate.values["bps"] = 8 * (value - old.values[name]) / ((e.timestamp - old.timestamp) / 1e9)
+              rate.values["root"] = math.floor(math.sqrt(value)) + math.pow(2, -1)
+              start = time.from_timestamp(e.timestamp // 1000000000) + 90 * time.minute
+              rate.tags["day"] = start.in_location("UTC").format("Jan 2 15:04")
+              rate.values["age"] = (start - time.parse_time("2023-11-01T00:00:00Z")).hours > 24
+              rates.append(rate)
+            cache[key] = copy_event(e)
+        return [e for e in events if "queue_id" not in e.tags] + rates
+- event-starlark:
+    source: |
+      def apply(*events):
+        for e in events:
+          e.name = "%s-%d" % (e.name, len(e.deletes))
+          e.tags.pop("source")
+          e.tags.update({"kinds": " ".join(sorted([type(v) for v in e.values.values()]))})
+          e.tags["role"] = e.values["/m:system/plain/role"] if "plain_host" in e.tags else e.tags["interface_name"]
 - event-jq: {expression: '.[] | select(.tags.interface_name == "eth1/1") | .tags.a = .name | del(.tags.source)'}
 - event-jq: {condition: '.tags.queue_id == "3" or .values["/types/single"] != null', expression: 'map(.values |= with_entries(.key |= split("/")[-1] | .value |= floor * 2))'}
 - event-jq: {expression: '[{name: "n", timestamp: .[0].timestamp, values: {count: length}}]'}

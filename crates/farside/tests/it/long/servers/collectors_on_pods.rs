@@ -138,8 +138,15 @@ async fn each_target_keeps_one_collector_and_only_what_changed_connects_again() 
     assert_eq!(upgrade_state.check(&[4, 4, 4], untouched).await, 3);
     case.wait_for_deletion(&case.at_site(kinds::POD, "gnmic-c-3")).await;
 
+    // A pod that is evicted hands its targets over, and does not wait for its successor.
+    kubectl("cordon node-1");
+    let evicted = std::time::Instant::now();
     kubectl("delete pod gnmic-c-1");
-    assert_eq!(upgrade_state.check(&[4, 4, 4], |_, pod| pod == "gnmic-c-1").await, 0);
+    let moved = case.loads_are(&[6, 0, 6]).await;
+    assert!(evicted.elapsed().as_secs() < 20, "they waited for the grace period: {moved:?}");
+    assert_eq!(upgrade_state.check(&[6, 0, 6], untouched).await, 4);
+    kubectl("uncordon node-1");
+    assert_eq!(upgrade_state.check(&[4, 4, 4], untouched).await, 4);
     case.declare_all("Secret few: {username: u, password: second}").await;
     assert_eq!(
         upgrade_state.check(&[4, 4, 4], |name, _| ["r0", "r1", "r2"].contains(&name)).await,

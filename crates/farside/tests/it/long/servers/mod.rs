@@ -1,6 +1,7 @@
 //! The engine against other projects' own servers and tools, which `.ci/servers` installs.
 
 mod alertmanager;
+mod brokers;
 mod closed_networks;
 mod collector;
 mod collectors_on_pods;

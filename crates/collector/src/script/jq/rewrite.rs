@@ -1,15 +1,9 @@
-//! Makes a parsed program mean in jaq what it means in jq.
+//! Makes a parsed program mean in jaq what it means in jq, and finds out what it reads.
 
-use farside_api::Result;
 use jaq_core::load::lex::StrPart;
 use jaq_core::load::parse::{BinaryOp, Pattern, Term};
 use jaq_core::ops::Math;
 use jaq_core::path::Part;
-
-use crate::config::unsupported;
-
-/// With `def`, these could recurse without end, and a stack overflow ends the process.
-const LOOPS: [&str; 5] = ["repeat", "range", "while", "until", "combinations"];
 
 type Node<'a> = Term<&'a str>;
 
@@ -41,9 +35,12 @@ fn terms_in<'t, 'a>(pattern: &'t mut Pattern<&'a str>) -> Vec<&'t mut Node<'a>> 
 
 fn children<'t, 'a>(term: &'t mut Node<'a>) -> Vec<&'t mut Node<'a>> {
     match term {
-        Term::Id | Term::Recurse | Term::Num(_) | Term::Break(_) | Term::Var(_) | Term::Def(..) => {
-            Vec::new()
-        }
+        Term::Id | Term::Recurse | Term::Num(_) | Term::Break(_) | Term::Var(_) => Vec::new(),
+        Term::Def(definitions, rest) => definitions
+            .iter_mut()
+            .map(|definition| &mut definition.body)
+            .chain([&mut **rest])
+            .collect(),
         Term::Str(_, parts) => {
             let inner =
                 |part: &'t mut _| if let StrPart::Term(term) = part { Some(term) } else { None };
@@ -80,14 +77,8 @@ fn children<'t, 'a>(term: &'t mut Node<'a>) -> Vec<&'t mut Node<'a>> {
     }
 }
 
-pub(super) fn rewrite(term: &mut Node) -> Result<()> {
-    let is_loop =
-        |name: &str, arity: usize| LOOPS.contains(&name) || (name == "recurse" && arity > 0);
+pub(super) fn rewrite(term: &mut Node) {
     match term {
-        Term::Def(..) => return Err(unsupported("jq that defines functions")),
-        Term::Call(name, arguments) if is_loop(name, arguments.len()) => {
-            return Err(unsupported(&format!("jq that loops, as with {name}")));
-        }
         // jq prints a whole float with no point.
         Term::Str(_, parts) => {
             for part in parts {
@@ -109,5 +100,36 @@ pub(super) fn rewrite(term: &mut Node) -> Result<()> {
         }
         _ => {}
     }
-    children(term).into_iter().try_for_each(rewrite)
+    children(term).into_iter().for_each(rewrite)
+}
+
+fn reads_clock(term: &mut Node) -> bool {
+    matches!(term, Term::Call("now", _)) || children(term).into_iter().any(reads_clock)
+}
+
+/// Whether all that it reads of its input, an event, is `.name` and `.tags`. In doubt, it is not.
+pub(super) fn depends_only_on_series(term: &mut Node) -> bool {
+    let is_series = |part: &Part<Node>| {
+        matches!(part, Part::Index(Term::Str(None, text))
+            if matches!(text[..], [StrPart::Str("name" | "tags")]))
+    };
+    match term {
+        Term::BinOp(left, BinaryOp::Pipe(None), right) => {
+            depends_only_on_series(left) && !reads_clock(right)
+        }
+        Term::Path(start, path) if matches!(**start, Term::Id) => {
+            path.0.first().is_some_and(|(part, _)| is_series(part))
+                && children(term).into_iter().rev().skip(1).all(depends_only_on_series)
+        }
+        Term::BinOp(_, operator, _) if assignment(operator).is_some() => false,
+        Term::Call("true" | "false" | "null", _) => true,
+        Term::Num(_)
+        | Term::Str(None, _)
+        | Term::Arr(_)
+        | Term::Neg(_)
+        | Term::Path(..)
+        | Term::BinOp(..)
+        | Term::IfThenElse(_, Some(_)) => children(term).into_iter().all(depends_only_on_series),
+        _ => false,
+    }
 }

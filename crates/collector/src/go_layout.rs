@@ -1,10 +1,10 @@
 //! Go's layouts for times, which spell out 2 January 2006 at 15:04:05.
 
 use jiff::fmt::strtime::{self, BrokenDownTime};
-use jiff::tz::Offset;
+use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
 
-pub(super) const RFC_3339: &str = "2006-01-02T15:04:05Z07:00";
+pub(crate) const RFC_3339: &str = "2006-01-02T15:04:05Z07:00";
 
 /// Each element, and the same for `strftime`. One that starts another comes after it.
 const ELEMENTS: [(&str, &str); 29] = [
@@ -40,7 +40,7 @@ const ELEMENTS: [(&str, &str); 29] = [
 ];
 
 #[derive(Default)]
-pub(super) struct Layout {
+pub(crate) struct Layout {
     /// For a time with an offset, and then for one in UTC.
     printed: [String; 2],
     parsed: [String; 2],
@@ -87,16 +87,19 @@ impl Layout {
 
     /// A time with no offset is in UTC.
     pub fn parse(&self, text: &str) -> Option<Timestamp> {
+        self.parse_in(text, TimeZone::UTC).map(|time| time.timestamp())
+    }
+
+    /// A time with no offset is in `zone`.
+    pub fn parse_in(&self, text: &str, zone: TimeZone) -> Option<Zoned> {
         let parts =
             self.parsed.iter().find_map(|format| BrokenDownTime::parse(format, text).ok())?;
-        parts.offset().unwrap_or(Offset::UTC).to_timestamp(parts.to_datetime().ok()?).ok()
+        parts.to_datetime().ok()?.to_zoned(parts.offset().map_or(zone, TimeZone::fixed)).ok()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use jiff::tz::TimeZone;
-
     use super::*;
 
     #[test]

@@ -4,32 +4,32 @@ mod rewrite;
 
 use std::rc::Rc;
 
-use farside_api::{Error, Result, permanent};
+use farside_api::{Result, permanent};
 use jaq_core::data::JustLut;
 use jaq_core::load::parse::Def;
 use jaq_core::load::{Arena, File, Loader, parse};
 use jaq_core::{Compiler, Ctx, Filter, Vars};
 use jaq_json::{Num, Val};
 
-use super::{LostValues, Processor};
-use crate::config::{ConfigKeys, unsupported};
+use super::Data;
+use super::child::Compiled;
 use crate::event::{Event, EventValue};
 
-const MAX_BYTES: usize = 8192;
 /// These would reach outside the event.
 const HIDDEN_FUNCTIONS: [&str; 1] = ["env"];
 
-struct Program(Filter<JustLut<Val>>);
+struct Program {
+    filter: Filter<JustLut<Val>>,
+    depends_only_on_series: bool,
+}
 
 impl Program {
     fn new(code: &str) -> Result<Self> {
-        if code.len() > MAX_BYTES {
-            return Err(unsupported("jq that is longer than 8 KiB"));
-        }
         let invalid = || permanent!("it is not valid jq");
         let body = parse(code, |parser| parser.term().map(Some));
         let mut body = body.flatten().ok_or_else(invalid)?;
-        rewrite::rewrite(&mut body)?;
+        let depends_only_on_series = rewrite::depends_only_on_series(&mut body);
+        rewrite::rewrite(&mut body);
         let prelude = parse(include_str!("prelude.jq"), |parser| parser.defs());
         let standard = jaq_core::defs().chain(jaq_std::defs()).chain(jaq_json::defs());
         let mut definitions: Vec<Def<&str>> =
@@ -49,13 +49,13 @@ impl Program {
                     .collect();
                 permanent!("jq has no {}", names.join(", "))
             })?;
-        Ok(Self(filter))
+        Ok(Self { filter, depends_only_on_series })
     }
 
     /// `None` stands for an error.
     fn run(&self, input: Val) -> impl Iterator<Item = Option<Val>> {
-        let context = Ctx::<JustLut<Val>>::new(&self.0.lut, Vars::new([]));
-        self.0.id.run((context, input)).map(Result::ok)
+        let context = Ctx::<JustLut<Val>>::new(&self.filter.lut, Vars::new([]));
+        self.filter.id.run((context, input)).map(Result::ok)
     }
 }
 
@@ -77,24 +77,17 @@ fn typed_input(event: &Event) -> Option<Val> {
     Some(Val::Obj(fields))
 }
 
-/// With no program it always holds, as that of a Pipeline's labels does.
-pub(super) struct Condition(Option<Program>);
-
-impl Condition {
-    pub fn read(keys: &mut ConfigKeys) -> Result<Option<Self>> {
-        let program = match keys.text("condition", "")?.trim() {
-            "" => return Ok(None),
-            "true" => None,
-            code => Some(Program::new(code).map_err(|error| error.context("condition"))?),
-        };
-        Ok(Some(Self(program)))
-    }
-
-    /// Not if it fails, or gives no boolean.
-    pub fn holds(&self, event: &Event) -> bool {
-        let Some(program) = &self.0 else { return true };
+/// With whether it reads only an event's name and tags.
+pub(super) fn condition(code: &str) -> Result<(Compiled, bool)> {
+    let program = Program::new(code)?;
+    let depends_only_on_series = program.depends_only_on_series;
+    let holds = move |event: &Event| {
         matches!(to_jq(event).and_then(|input| program.run(input).next()?), Some(Val::Bool(true)))
-    }
+    };
+    let run = move |data: Data| {
+        Ok(Data { holds: data.events.iter().map(&holds).collect(), ..Data::default() })
+    };
+    Ok((Box::new(run), depends_only_on_series))
 }
 
 /// Unlike a number in a target's JSON, a whole number here stays one.
@@ -120,7 +113,7 @@ fn event_from(fields: &Rc<jaq_json::Map>) -> Option<Event> {
         match (text(key)?.as_str(), value) {
             ("name", _) => event.name = text(value)?.into(),
             ("timestamp", Val::Num(_)) => {
-                event.timestamp = super::values::integer(&event_value(value)?)?.try_into().ok()?
+                event.timestamp = event_value(value)?.integer()?.try_into().ok()?
             }
             ("tags", Val::Obj(tags)) => {
                 let tag = |(name, value)| Some((text(name)?, text(value).unwrap_or_default()));
@@ -154,19 +147,10 @@ fn rewrite(expression: &Program, events: &[Event]) -> Option<Vec<Event>> {
     Some(rewritten)
 }
 
-pub(super) fn processor(keys: &mut ConfigKeys, lost: LostValues) -> Result<Processor> {
-    let condition = Condition::read(keys)?.unwrap_or(Condition(None));
-    let expression = Program::new(keys.text("expression", ".")?.trim());
-    let expression = expression.map_err(|error: Error| error.context("expression"))?;
-    Ok(Box::new(move |events| {
-        let selected: Vec<_> = events.extract_if(.., |event| condition.holds(event)).collect();
-        match rewrite(&expression, &selected) {
-            Some(rewritten) => events.extend(rewritten),
-            // Passed on unchanged, they might hold what the expression was to remove.
-            None => {
-                let count = selected.iter().map(|event| event.values.len() + event.deletes.len());
-                lost.update(|lost| lost + count.sum::<usize>() as u64)
-            }
-        }
+pub(super) fn expression(code: &str) -> Result<Compiled> {
+    let program = Program::new(code.trim())?;
+    Ok(Box::new(move |data| {
+        let failed = || permanent!("the expression of event-jq fails, or gives what is no event");
+        Ok(Data { events: rewrite(&program, &data.events).ok_or_else(failed)?, ..Data::default() })
     }))
 }
