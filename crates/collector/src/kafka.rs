@@ -5,6 +5,7 @@ use std::time::Duration;
 use axum::http::Method;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use farside_api::{Error, Result, permanent, transient};
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use rdkafka::client::OAuthToken;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
@@ -33,6 +34,7 @@ struct Sasl {
 pub(crate) struct Kafka {
     config: ClientConfig,
     sasl: Sasl,
+    started: Timestamp,
 }
 
 impl Kafka {
@@ -77,7 +79,7 @@ impl Kafka {
             }
             config.set("sasl.mechanism", mechanism);
         }
-        Ok(Self { config, sasl: sasl.unwrap_or_default() })
+        Ok(Self { config, sasl: sasl.unwrap_or_default(), started: Timestamp::now() })
     }
 
     pub fn set(&mut self, key: &str, value: impl ToString) -> &mut Self {
@@ -95,7 +97,8 @@ impl Kafka {
 
     /// It reads the files of `tls`, and then connects by itself.
     pub fn client<T: FromClientConfigAndContext<Context>>(&self) -> Result<T> {
-        let context = Context { sasl: self.sasl.clone(), ..Context::default() };
+        let context =
+            Context { sasl: self.sasl.clone(), started: self.started, ..Context::default() };
         let client = self.config.create_with_context(context);
         client.map_err(|error| transient!("cannot connect to Kafka: {}", describe(error)))
     }
@@ -113,6 +116,8 @@ fn describe(error: KafkaError) -> String {
 #[derive(Default)]
 pub(crate) struct Context {
     sasl: Sasl,
+    /// When its output or input was started.
+    pub started: Timestamp,
     /// Why a broker could last not be used.
     pub error: Mutex<Option<String>>,
     pub deliveries: Mutex<Deliveries>,
@@ -146,7 +151,7 @@ async fn fetch_token(Sasl { user, password, token_url, .. }: &Sasl) -> Result<OA
     let TokenResponse { access_token, expires_in } =
         serde_json::from_slice(&body).map_err(|_| transient!("token-url gave no access_token"))?;
     let lifetime = 1000 * i64::from(expires_in.unwrap_or(3600));
-    let lifetime_ms = jiff::Timestamp::now().as_millisecond() + lifetime;
+    let lifetime_ms = Timestamp::now().as_millisecond() + lifetime;
     Ok(OAuthToken { token: access_token, principal_name: user.clone(), lifetime_ms })
 }
 

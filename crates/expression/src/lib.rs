@@ -1,5 +1,6 @@
 //! CEL expressions that users write, with a ceiling on what one may cost.
 
+mod functions;
 mod meter;
 #[cfg(test)]
 mod tests;
@@ -35,7 +36,9 @@ pub struct Expression(IdedExpr);
 
 static FUNCTIONS: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut functions = Env::stdlib();
-    for extension in [extensions::strings, extensions::encoders] {
+    for extension in
+        [extensions::strings, extensions::encoders, extensions::lists, extensions::math]
+    {
         // It fails only for a name that is declared twice.
         let _ = functions.add_extension(extension);
     }
@@ -72,6 +75,7 @@ impl Expression {
         let mut context = Context::with_env(FUNCTIONS.clone());
         let meter = Meter::start();
         meter.attach(&mut context).map_err(|error| failed(&error))?;
+        functions::attach(&mut context).map_err(|error| failed(&error))?;
         for (name, value) in variables.as_object().into_iter().flatten() {
             context.add_variable_from_value(name, to_cel(value));
         }

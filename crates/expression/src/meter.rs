@@ -21,11 +21,12 @@ const DEADLINE: Duration = Duration::from_secs(5);
 const LINEAR: &str = "@linear";
 const QUADRATIC: &str = "@quadratic";
 /// What these make, or do, grows with the product of their operands.
-const MULTIPLYING: [&str; 3] = ["replace", "join", "matches"];
-const NAMESPACES: [&str; 3] = ["optional", "base64", "strings"];
+const MULTIPLYING: [&str; 6] = ["replace", "join", "matches", "distinct", "extract", "extractAll"];
+const NAMESPACES: [&str; 7] = ["optional", "base64", "strings", "lists", "math", "regex", "sets"];
 
 pub(crate) fn instrument(node: &mut IdedExpr, depth: u16) -> Result<(), Error> {
     let depth = depth.checked_sub(1).ok_or(Error::TooLarge)?;
+    crate::functions::expand_bind(node)?;
     let charge = |operand: &mut IdedExpr, rate: &str| {
         instrument(operand, depth)?;
         // A loop's own accumulator was paid for piece by piece, and so is a list that is written out.
@@ -49,7 +50,15 @@ pub(crate) fn instrument(node: &mut IdedExpr, depth: u16) -> Result<(), Error> {
             call.args.iter_mut().try_for_each(|branch| instrument(branch, depth))
         }
         Expr::Call(call) => {
-            let rate = if MULTIPLYING.contains(&&*call.func_name) { QUADRATIC } else { LINEAR };
+            let is_of_sets = call
+                .target
+                .as_ref()
+                .is_some_and(|target| matches!(&target.expr, Expr::Ident(name) if name == "sets"));
+            let rate = if is_of_sets || MULTIPLYING.contains(&&*call.func_name) {
+                QUADRATIC
+            } else {
+                LINEAR
+            };
             let is_value = |target: &&mut IdedExpr| !matches!(&target.expr, Expr::Ident(name) if NAMESPACES.contains(&&**name));
             let target = call.target.as_deref_mut().filter(is_value);
             target.into_iter().chain(&mut call.args).try_for_each(|operand| charge(operand, rate))

@@ -75,3 +75,28 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn it_has_the_libraries_of_gos_cel() {
+    for (text, expected) in [
+        (r#"cel.bind(n, item.name, cel.bind(m, n + "-x", m + n))"#, json!("a1-xa1")),
+        ("math.abs(-2) + lists.range(3).reverse()[0]", json!(4)),
+        (
+            "[sets.contains([1, 2], [2]), sets.equivalent([1], [1, 1]), sets.intersects([1], [2])]",
+            json!([true, true, false]),
+        ),
+        (
+            r#"[regex.extract(item.name, "a([0-9])").orValue("-"), regex.extract("b", "a").orValue("-")]"#,
+            json!(["1", "-"]),
+        ),
+        (r#"regex.extractAll("a1 b2", "[0-9]")"#, json!(["1", "2"])),
+        (r#"regex.replace(item.name, "(a)(1)", "\\2$1\\1")"#, json!("1$1a")),
+    ] {
+        let result = Expression::compile(text).unwrap().evaluate(&json!({"item": {"name": "a1"}}));
+        assert_eq!(result, Ok(expected), "{text}");
+    }
+    let doubling = (0..30).fold("a".to_owned(), |inner, _| format!("cel.bind(a, a + a, {inner})"));
+    let doubled =
+        Expression::compile(&doubling).and_then(|all| all.evaluate(&json!({"a": "12345678"})));
+    assert!(matches!(doubled, Err(Error::TooCostly | Error::TooLarge)), "{doubled:?}");
+}

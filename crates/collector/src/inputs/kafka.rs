@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use farside_api::gnmic::GnmicDuration;
 use farside_api::{Result, transient};
-use rdkafka::Message;
-use rdkafka::consumer::{Consumer as _, ConsumerContext, StreamConsumer};
+use rdkafka::consumer::{BaseConsumer, Consumer as _, ConsumerContext, Rebalance, StreamConsumer};
+use rdkafka::{Message, Offset, TopicPartitionList};
 
 use super::{Forwarder, UNDECODABLE};
 use crate::config::ConfigKeys;
@@ -15,7 +15,30 @@ use crate::kafka::{Context, KEY_SEPARATOR, Kafka};
 /// The library reports a failure at each try, but never its end.
 const ERROR_LIFETIME: Duration = Duration::from_secs(30);
 
-impl ConsumerContext for Context {}
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl ConsumerContext for Context {
+    /// A partition for which the group has stored no offset is read from the time at which the
+    /// input started. From its end, as in gnmic, what came during an early outage would be lost.
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        let Rebalance::Assign(assigned) = rebalance else { return };
+        let find_starts = || {
+            let mut new = TopicPartitionList::new();
+            let committed = consumer.committed_offsets((*assigned).clone(), LOOKUP_TIMEOUT)?;
+            for part in committed.elements().iter().filter(|part| part.offset() == Offset::Invalid)
+            {
+                let time = Offset::Offset(self.started.as_millisecond());
+                new.add_partition_offset(part.topic(), part.partition(), time)?;
+            }
+            if new.count() == 0 { Ok(new) } else { consumer.offsets_for_times(new, LOOKUP_TIMEOUT) }
+        };
+        // After a failure it reads from the beginning, which loses nothing.
+        for start in find_starts().iter().flat_map(TopicPartitionList::elements) {
+            let part = assigned.find_partition(start.topic(), start.partition());
+            let _ = part.map(|mut part| part.set_offset(start.offset()));
+        }
+    }
+}
 
 pub(super) struct Consumer {
     kafka: Kafka,
@@ -44,6 +67,7 @@ impl Consumer {
                 GnmicDuration::or(keys.take("heartbeat-interval")?, 3).as_millis(),
             )
             .set("reconnect.backoff.max.ms", interval.as_millis().max(100))
+            .set("auto.offset.reset", "earliest")
             .set("allow.auto.create.topics", true)
             .set("queued.max.messages.kbytes", 16 << 10)
             .check()?;
@@ -71,7 +95,7 @@ impl Consumer {
                     let reason = consumer.context().error.lock().clone();
                     Some(format!("cannot read from Kafka: {}", reason.unwrap_or(cause.to_string())))
                 }
-                Err(_) => consumer.context().error.lock().take().and(None),
+                Err(_) => None,
             };
         }
     }

@@ -9,6 +9,7 @@ mod wire;
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
+use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Child;
@@ -29,7 +30,8 @@ thread_local! {
     /// Each output and input has a thread of its own, and so a process of its own.
     static PROCESS: RefCell<Option<ScriptProcess>> = const { RefCell::new(None) };
     /// A unit test's binary is not `farside`, and cannot be the child.
-    static IN_PROCESS: RefCell<Interpreter> = RefCell::default();
+    /// It is not dropped, as starlark's own thread-local values may have gone before it.
+    static IN_PROCESS: RefCell<ManuallyDrop<Interpreter>> = RefCell::default();
 }
 
 struct ScriptProcess {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use farside_api::{Error, Result, permanent};
-use gtmpl_ng::{Context, Func, FuncError, Template, Value};
+use gtmpl_ng::{Context, Func, FuncError, Number, Template, Value};
 use serde_json::{Value as Json, json};
 
 use super::Data;
@@ -76,7 +76,7 @@ fn from_json(json: Json) -> Value {
     match json {
         Json::Null => Value::Nil,
         Json::Bool(flag) => flag.into(),
-        Json::Number(number) => number.as_f64().unwrap_or_default().into(),
+        Json::Number(number) => Value::Number(Number::float(number.as_f64().unwrap_or_default())),
         Json::String(text) => text.into(),
         Json::Array(items) => Value::Array(items.into_iter().map(from_json).collect()),
         Json::Object(fields) => {

@@ -23,7 +23,6 @@ mod lapsed_lease;
 mod leadership;
 mod long;
 mod manifests;
-mod nodes;
 mod notifications;
 mod offline;
 mod operations;

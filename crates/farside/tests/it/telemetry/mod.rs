@@ -4,7 +4,6 @@ mod collector;
 mod files;
 mod offline;
 mod outputs;
-mod pods;
 pub mod rig;
 mod schemas;
 mod scripts;

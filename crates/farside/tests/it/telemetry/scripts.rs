@@ -34,7 +34,11 @@ async fn a_script_that_passes_a_limit_is_stopped_and_stalls_no_other_output() {
             "recursed too deeply",
         ),
         (starlark(endless), json!({}), "ran for more than 5s"),
-        (starlark("events[0].tags['a'] = 'a' * 1000000000"), json!({}), "more than 256 MiB"),
+        (
+            starlark("events[0].tags['a'] = events[0].name * 1000000000"),
+            json!({}),
+            "more than 256 MiB",
+        ),
         (starlark("events[0].tags['a'] = 1"), json!({}), "tags must be a dict of strings"),
         (starlark("pass"), template, "values are being lost: a "),
     ] {
@@ -56,8 +60,7 @@ async fn a_script_that_passes_a_limit_is_stopped_and_stalls_no_other_output() {
 async fn a_script_runs_again_after_its_process_was_stopped() {
     let device = Device::plain().await;
     let collector = Collector::start().await;
-    let source =
-        "def apply(*events):\n  if events[0].name == 'large':\n    print(len('a' * 1000000000))";
+    let source = "def apply(*events):\n  if events[0].name == 'large':\n    print(len(events[0].name * 100000000))";
     let once = json!({"mode": "ONCE", "stream-mode": null, "sample-interval": null});
     let mut config = json!({
         "targets": {"r": target(device.port, json!({}))},

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use axum::body::Bytes;
 use farside_collector::router::Router;
 use farside_sandbox::{KafkaBroker, peer};
-use prost::Message;
 use serde_json::{Value, json};
 
 use super::pair::{Pair, Side, has_ended, progress};
@@ -26,7 +25,7 @@ async fn a_device_that_dials_in_gives_the_same_events() {
     let pair = Pair::start(|port| {
         let rule = json!({"id": "^dev", "type": "GNMI_GNOI", "config": {"insecure": true}});
         let server = json!({"address": format!("127.0.0.1:{port}"), "targets": [rule], "target-wait-time": "100ms"});
-        let outputs = json!({"progress": progress(), "events": event_file("events")});
+        let outputs = json!({"progress": progress(), "events": {"type": "file", "filename": "events", "format": "event"}});
         json!({"targets": null, "use-tunnel-server": true, "tunnel-server": server, "subscriptions": {"s": {"paths": ["/"]}}, "outputs": outputs})
     })
     .await;
@@ -58,7 +57,7 @@ async fn gnmics_client_reads_the_gnmi_server() {
         ]);
         command.args(line.split(' ')).output().unwrap()
     };
-    let paths = ["/types".to_owned(), "openconfig:/interfaces/interface[name=eth1/2]".into()];
+    let paths = ["/types".to_owned(), "/m:system[host=a]/plain".into()];
     let read = async |side: &Side, path: &str| {
         let output = ask(side, &format!("subscribe --mode once --target leaf1 --path {path}"));
         String::from_utf8_lossy(&output.stdout)
@@ -81,50 +80,38 @@ async fn gnmics_client_reads_the_gnmi_server() {
 async fn kafka_gets_the_same_topics_keys_and_messages() {
     let broker = KafkaBroker::start(&peer("kafka").unwrap(), &[], "", &[]).await.unwrap();
     let kafka = |more| merged(json!({"type": "kafka", "address": broker.address}), more);
-    let reader = Collector::start().await;
-    let ports = Mutex::new(vec![free_port(), free_port()]);
     let cases = [
         ("event", json!({})),
         ("split", json!({"split-events": true})),
         ("proto", json!({"format": "proto"})),
     ];
+    let reader = Collector::start().await;
     let mut config = json!({});
-    // Each topic is read from its end, so its reader must have joined before it is written to.
-    let mut greetings = json!({});
-    for (side, (name, keys)) in
-        ports.lock().unwrap().iter().flat_map(|side| cases.iter().map(move |case| (side, case)))
-    {
-        let (file, topic) = (format!("{side}{name}"), format!("{side}{name}_s_leaf1"));
-        config["inputs"][&file] = kafka(
-            json!({"topics": topic, "group-id": file, "format": keys["format"], "outputs": [file]}),
-        );
-        config["outputs"][&file] = event_file(&file);
-        greetings[&file] = kafka(json!({"topic": topic, "format": keys["format"]}));
-    }
-    reader.apply(&config).await;
-    {
-        use crate::telemetry::rig::{Device, sampled, target};
-        let (greeter, device) = (Collector::start().await, Device::plain().await);
-        greeter.apply(&json!({"targets": {"r": target(device.port, json!({}))}, "subscriptions": {"hello": sampled("mtu", json!({}))}, "outputs": greetings})).await;
-        for file in greetings.as_object().unwrap().keys() {
-            reader.events(file, |all| !all.is_empty()).await;
+    for side in ["gnmic", "farside"] {
+        for (name, keys) in &cases {
+            let file = format!("{side}{name}");
+            let input = json!({"topics": format!("{file}_s_leaf1"), "group-id": file, "format": keys["format"], "outputs": [file]});
+            config["inputs"][&file] = kafka(input);
+            config["outputs"][&file] = event_file(&file);
         }
     }
-    let prefixes = Mutex::new(BTreeMap::new());
+    reader.apply(&config).await;
+    let sides = Mutex::new(BTreeMap::new());
     let pair = Pair::start(|port| {
-        let side = ports.lock().unwrap().pop().unwrap();
-        prefixes.lock().unwrap().insert(port, side);
+        let mut sides = sides.lock().unwrap();
+        let side = ["gnmic", "farside"][sides.len()];
+        sides.insert(port, side);
         let mut outputs = json!({"progress": progress()});
         for (name, keys) in &cases {
-            outputs[name] = merged(kafka(json!({"topic-prefix": format!("{side}{name}"), "insert-key": true, "buffer-size": 100})), keys.clone());
+            let output = json!({"topic-prefix": format!("{side}{name}"), "insert-key": true, "buffer-size": 100});
+            outputs[name] = merged(kafka(output), keys.clone());
         }
         json!({"subscriptions": {"s": {"paths": ["/"]}}, "outputs": outputs})
     })
     .await;
     let read = |side: &Side, name: &str| -> Vec<String> {
-        let file = reader.file(&format!("{}{name}", prefixes.lock().unwrap()[&side.port]));
-        let text = std::fs::read_to_string(file).unwrap();
-        text.lines().filter(|line| line.contains(r#""source":"leaf1""#)).map(String::from).collect()
+        let file = reader.file(&format!("{}{name}", sides.lock().unwrap()[&side.port]));
+        std::fs::read_to_string(file).unwrap_or_default().lines().map(String::from).collect()
     };
     let names = cases.each_ref().map(|(name, _)| name.to_string());
     let is_complete = async |side: &Side| {
@@ -133,15 +120,17 @@ async fn kafka_gets_the_same_topics_keys_and_messages() {
     pair.assert_same(&names, is_complete, async |side, name| read(side, name)).await;
 }
 
-/// Any message of OTLP's. Those of its fields that hold messages are named by their paths of numbers.
+/// The fields of a request of OTLP's, in a fixed order. `path` has the numbers of those above.
 fn protobuf_tree(mut bytes: &[u8], path: &str) -> Value {
     use prost::encoding::{WireType, decode_key, decode_varint};
-    let is_text = ["1.2.1", "1.2.2.1"].contains(&path)
-        || path.ends_with(".7.1") && path.len() > 9
-        || path.ends_with(".7.2.1")
-        || ["1.1.1.1", "1.1.1.2.1"].contains(&path);
-    if is_text {
-        return json!(if path == "1.2.1" { "".into() } else { String::from_utf8_lossy(bytes) });
+    const SCOPE: &str = "1.2.1";
+    const METRIC_NAME: &str = "1.2.2.1";
+    let attributes = ["1.1.1.", "1.2.2.5.1.7.", "1.2.2.7.1.7."];
+    let in_attribute = attributes.iter().find_map(|start| path.strip_prefix(start));
+    if path == SCOPE {
+        return Value::Null;
+    } else if path == METRIC_NAME || matches!(in_attribute, Some("1" | "2.1")) {
+        return json!(String::from_utf8_lossy(bytes));
     }
     let mut fields = Vec::new();
     while !bytes.is_empty() {
@@ -203,11 +192,8 @@ async fn otlp_gets_the_same_metrics_over_grpc_and_http() {
         store.lock().unwrap().entry(sender).or_default().extend(metrics(&request));
         let trailers =
             axum::http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
-        let body = http_body_util::Full::new(Bytes::from(if is_grpc {
-            vec![0; 5]
-        } else {
-            ().encode_to_vec()
-        }));
+        let body =
+            http_body_util::Full::new(Bytes::from(if is_grpc { vec![0; 5] } else { Vec::new() }));
         let body =
             http_body_util::BodyExt::with_trailers(
                 body,

@@ -6,8 +6,8 @@ use farside_sandbox::{Options, Sandbox, set_power};
 use serde_json::json;
 
 use crate::harness::{Case, DedicatedSandbox, FARSIDE, eventually, failed, logged, until};
+use crate::long::sandboxes::nodes::site;
 use crate::manifests::*;
-use crate::nodes::site;
 
 #[tokio::test]
 #[ignore = "long; .ci/sandboxes runs it"]

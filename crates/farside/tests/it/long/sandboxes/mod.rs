@@ -4,4 +4,5 @@ mod backups;
 mod dpu;
 mod high_availability;
 mod lifecycle;
+pub mod nodes;
 mod tutorial;

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use farside_collector::router::Router;
 use farside_node::{Authority, Identity};
 use farside_sandbox::KafkaBroker;
 use serde_json::{Value, json};
@@ -38,8 +37,7 @@ async fn count(collector: &Collector, what: &str, output: &str) -> u64 {
 
 /// A collector that samples a router of its own.
 async fn writer(outputs: Value) -> (Collector, Device) {
-    let (collector, device) =
-        (Collector::start().await, Device::start(Router::new(1, Vec::new()), 0).await);
+    let (collector, device) = (Collector::start().await, Device::plain().await);
     let targets = json!({"r": target(device.port, json!({}))});
     collector.apply(&json!({"targets": targets, "subscriptions": {"s": sampled("mtu", json!({}))}, "outputs": outputs})).await;
     (collector, device)
@@ -82,7 +80,7 @@ async fn loses_nothing_in_an_outage(
         std::collections::BTreeSet::from_iter(all.iter().map(|event| event["timestamp"].as_i64()))
     };
     let mut expected = times(&writer.events("copy", |all| all.len() as u64 == sent()).await);
-    // A new group of Kafka's starts at the end of its topic.
+    // A new group of Kafka's reads only what came after its input started.
     let first = reader.events("bus", |all| !all.is_empty()).await[0]["timestamp"].as_i64();
     expected.retain(|time| *time >= first);
     assert!(expected.len() > 300, "{}", expected.len());

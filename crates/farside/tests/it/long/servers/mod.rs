@@ -11,6 +11,7 @@ mod postgresql;
 mod products;
 mod s3;
 pub mod signatures;
+mod telemetry_operator;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

@@ -27,7 +27,7 @@ async fn a_platform_upgrade_takes_an_application_to_flux_form_or_back() {
         "app upload --package-only {}",
         case.fluxed("2.0-1", &early, &[web(), ("new", mute())])
     ));
-    case.wait_for_ready(&crate::nodes::site(), "Blocked", "say a word").await;
+    case.wait_for_ready(&crate::long::sandboxes::nodes::site(), "Blocked", "say a word").await;
     case.is_blocked("retry site-1", "say a word");
     case.reaches(&case.app(), Applied, "1.0-1").await;
 

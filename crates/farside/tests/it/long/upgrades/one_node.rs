@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::{at_length, closed_window, dedicated_site, rebuild};
 use crate::harness::{Case, eventually, failed, succeeded, until};
+use crate::long::sandboxes::nodes::site;
 use crate::manifests::*;
-use crate::nodes::site;
 
 /// In the test's namespace.
 fn with_placement(case: &Case, manifest: &str) -> String {

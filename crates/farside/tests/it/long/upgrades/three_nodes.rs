@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::{at_length, closed_window, dedicated_site, rebuild};
 use crate::harness::{Case, eventually};
+use crate::long::sandboxes::nodes::site;
 use crate::manifests::*;
-use crate::nodes::site;
 
 const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
 

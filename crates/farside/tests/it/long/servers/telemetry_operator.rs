@@ -6,10 +6,10 @@ use farside_node::{Authority, Identity};
 use farside_sandbox::BUSYBOX_IMAGE;
 use serde_json::{Value, json};
 
-use super::{IMAGE, resources, yaml};
 use crate::apps::assert_contains;
 use crate::harness::{Case, eventually, logged, succeeded, until};
 use crate::manifests::{definition, merged};
+use crate::telemetry::{IMAGE, resources, yaml};
 
 const PARTS: &str = "
     Subscription s: {paths: [/system/gnmi/state], mode: STREAM/SAMPLE, sampleInterval: 200ms}
@@ -57,6 +57,7 @@ impl Case {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/servers runs it"]
 async fn statuses_follow_whatever_a_pipeline_uses() {
     let case = Case::new("statuses").await;
     case.declare_all(PARTS).await;
@@ -166,6 +167,7 @@ async fn statuses_follow_whatever_a_pipeline_uses() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/servers runs it"]
 async fn tls_comes_from_a_secret_or_from_cert_manager() {
     let case = Case::alone("certified").await;
     let folder = case.file("files");
@@ -269,6 +271,7 @@ async fn tls_comes_from_a_secret_or_from_cert_manager() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/servers runs it"]
 async fn a_takeover_from_upstream_keeps_pods_owners_and_connections() {
     let case = Case::alone("takeover").await;
     let put = async |lines: &str, metadata: Value| {

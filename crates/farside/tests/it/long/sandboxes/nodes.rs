@@ -18,6 +18,7 @@ pub fn site() -> ObjectRef {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/sandboxes runs it"]
 async fn a_registration_holds_the_facts_and_the_outcome() {
     let case = Case::new("facts").await;
     let registration = case
@@ -59,6 +60,7 @@ async fn a_registration_holds_the_facts_and_the_outcome() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/sandboxes runs it"]
 async fn a_cut_off_site_is_unknown_survives_a_reboot_and_returns() {
     let case = Case::alone("cut-off").await;
     let names = deliver(&case, json!({})).await;
@@ -92,6 +94,7 @@ async fn a_cut_off_site_is_unknown_survives_a_reboot_and_returns() {
 }
 
 #[tokio::test]
+#[ignore = "long; .ci/sandboxes runs it"]
 async fn what_dies_is_restarted_alone_and_certificates_renew() {
     let case = Case::alone("restarts").await;
     let others = || {
