@@ -291,7 +291,10 @@ impl Engine {
         }
         for (name, entry) in &config.inputs {
             let outputs: Vec<String> = decode(&entry["outputs"]).unwrap_or_default();
-            let queues = select_queues(queues, &outputs);
+            let mut queues = queues.clone();
+            // It takes no events, and must not pass for an output that works.
+            queues.remove(GNMI_SERVER);
+            let queues = select_queues(&queues, &outputs);
             if let Some(input) = running.inputs.get(name) {
                 input.sender.send_replace(queues);
                 continue;

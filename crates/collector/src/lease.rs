@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::Duration;
 
 use farside_api::gnmic::rest::{LEASE_DURATION, Lease};
@@ -14,6 +15,8 @@ use tokio::time::{Instant, timeout};
 
 use crate::engine::Engine;
 
+/// Of a lease. If a peer answers throughout, the operator is down, and its list of peers grows stale.
+const CHECKED_AGES: Range<Duration> = LEASE_DURATION..LEASE_DURATION.saturating_mul(3);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Within a pod's usual 30 seconds.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -35,7 +38,9 @@ pub(crate) async fn stop_when_cut_off(engine: &Engine) -> Infallible {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let lapsed = || {
             let last = engine.renewals.borrow().clone();
-            last.filter(|(lease, time)| time.elapsed() > LEASE_DURATION && !lease.peers.is_empty())
+            last.filter(|(lease, time)| {
+                CHECKED_AGES.contains(&time.elapsed()) && !lease.peers.is_empty()
+            })
         };
         if let Some((Lease { peers }, _)) = lapsed()
             && !reaches_any(&peers).await

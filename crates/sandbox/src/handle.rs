@@ -93,7 +93,7 @@ impl Sandbox {
 
         // In a process group of its own, so that Ctrl-C reaches us alone and we stop it in order.
         let mut daemon = Command::new(&executable);
-        daemon.args(process::PREFIX).arg("keeper").arg(layout.root()).process_group(0);
+        daemon.args(process::PREFIX).arg("daemon").arg(layout.root()).process_group(0);
         daemon.stdin(Stdio::piped()).stdout(Stdio::piped());
         daemon.stderr(File::create(layout.daemon_log())?);
         Ok(Self { daemon: daemon.spawn().context("cannot start the sandbox's daemon")?, layout })

@@ -30,7 +30,8 @@ impl KafkaBroker {
         properties: &str,
         format: &[&str],
     ) -> Result<Self> {
-        let (port, controller) = (free_port()?, free_port()?);
+        let port = free_port()?;
+        let controller = free_port()?;
         let listeners = [("PLAINTEXT", port), ("CONTROLLER", controller)]
             .into_iter()
             .chain(listeners.iter().copied());

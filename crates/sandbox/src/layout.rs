@@ -247,7 +247,8 @@ impl Layout {
         self.0.join("sandbox.json")
     }
 
-    /// Locked by the daemon for as long as it lives, and holding its process id.
+    /// Locked by the daemon for as long as it lives, and holding its process id. Sandboxes of
+    /// format version 1 have a file of this name.
     pub(crate) fn daemon_lock(&self) -> PathBuf {
         self.0.join("keeper.pid")
     }

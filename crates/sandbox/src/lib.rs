@@ -1,6 +1,6 @@
 //! A real hub and real sites on one machine, for the demo, the tests and the benchmarks.
 //!
-//! One daemon (`sandbox process keeper`) is the ancestor of everything in a sandbox, and every
+//! One daemon (`sandbox process daemon`) is the ancestor of everything in a sandbox, and every
 //! process dies with its parent:
 //!
 //! ```text

@@ -9,7 +9,7 @@ use crate::{Layout, daemon, gateway, isolation};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Role {
-    Keeper { folder: PathBuf },
+    Daemon { folder: PathBuf },
     Gateway { folder: PathBuf, site: u16, cgroup: String },
     Launcher { folder: PathBuf, site: u16, node: u16, cgroup: String },
     Init { folder: PathBuf, site: u16, node: u16 },
@@ -22,7 +22,7 @@ impl Role {
     /// Call this before any thread starts: only a lone thread may enter a user namespace.
     pub fn run(self) -> Result<()> {
         match self {
-            Self::Keeper { folder } => daemon::run(&Layout::new(&folder)?),
+            Self::Daemon { folder } => daemon::run(&Layout::new(&folder)?),
             Self::Gateway { folder, site, cgroup } => {
                 gateway::run(&Layout::new(&folder)?, site, &cgroup)
             }

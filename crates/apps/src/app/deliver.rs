@@ -13,6 +13,7 @@ use farside_cluster::helm_storage::Release as HelmRecord;
 use farside_cluster::{ClusterReader, ObjectReader};
 use farside_diagnose::{Attempt, assess_flux_object, attempt};
 use jiff::Timestamp;
+use serde::Deserialize;
 use tokio::time::Instant;
 
 use super::{AppContext, Progress, Target, armada_hooks, nf_deployment, phase_id};
@@ -21,6 +22,10 @@ use crate::lifecycle::last_good;
 use crate::package::Release;
 use crate::revision::Revision;
 use crate::{DesiredRelease, MANAGER, OWNER, helm_releases};
+
+farside_api::views! {
+    struct ReleaseOptions { storage_namespace: Option<String> }
+}
 
 /// A release's stage, and its status message.
 type StageAndMessage = (ReleaseStage, Option<String>);
@@ -253,7 +258,9 @@ impl AppContext<'_> {
     /// Writes the HelmRelease, or says what must be deleted first.
     async fn apply_release(&mut self, ctx: ReleaseContext<'_>) -> Result<Option<String>> {
         let ReleaseContext { operation, site, desired, release, observed } = ctx;
-        let storage = release.options["storageNamespace"].as_str().unwrap_or(&release.namespace);
+        let ReleaseOptions { storage_namespace } =
+            Deserialize::deserialize(&release.options).unwrap_or_default();
+        let storage = storage_namespace.as_deref().unwrap_or(&release.namespace);
         let hub = self.hub();
         let write_values = async || {
             let [static_values, system_values] = &desired.secrets;

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use async_nats::connection::State;
+use async_nats::jetstream::AckKind;
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull};
 use farside_api::{Error, Result, permanent, transient};
 use futures::StreamExt;
@@ -61,7 +62,11 @@ impl Consumer {
     fn origin(&self, subject: &str) -> Option<(String, String)> {
         let (second, rest) = after_prefix(subject)?;
         match self.subject_format {
-            SubjectFormat::TargetSubscription => Some((second, rest)),
+            // A target's name may have dots.
+            SubjectFormat::TargetSubscription => {
+                let (target, subscription) = subject.split_once('.')?.1.rsplit_once('.')?;
+                Some((target.into(), subscription.into()))
+            }
             SubjectFormat::SubscriptionTarget => Some((rest, second)),
             _ => None,
         }
@@ -88,10 +93,16 @@ impl Consumer {
             let batch = consumer.batch().max_messages(self.batch_size).expires(PULL_TIMEOUT);
             let mut messages = batch.messages().await.map_err(|error| self.failed(error))?;
             let mut is_empty = true;
+            let mut has_room = true;
             while let Some(message) = messages.next().await {
                 let message = message.map_err(|error| self.failed(error))?;
-                is_decoded = forwarder.forward(&message.payload, || self.origin(&message.subject));
-                message.ack().await.map_err(|error| self.failed(error))?;
+                has_room &= forwarder.has_room();
+                if has_room {
+                    is_decoded =
+                        forwarder.forward(&message.payload, || self.origin(&message.subject));
+                }
+                let answer = if has_room { AckKind::Ack } else { AckKind::Nak(None) };
+                message.ack_with(answer).await.map_err(|error| self.failed(error))?;
                 is_empty = false;
             }
             // A server that has lost the consumer does not say so.

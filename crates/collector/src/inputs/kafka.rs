@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use farside_api::gnmic::GnmicDuration;
 use farside_api::{Result, transient};
-use rdkafka::consumer::{BaseConsumer, Consumer as _, ConsumerContext, Rebalance, StreamConsumer};
+use rdkafka::consumer::{
+    BaseConsumer, CommitMode, Consumer as _, ConsumerContext, Rebalance, StreamConsumer,
+};
+use rdkafka::error::KafkaResult;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
 use super::{Forwarder, UNDECODABLE};
@@ -22,21 +25,45 @@ impl ConsumerContext for Context {
     /// input started. From its end, as in gnmic, what came during an early outage would be lost.
     fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         let Rebalance::Assign(assigned) = rebalance else { return };
-        let find_starts = || {
-            let mut new = TopicPartitionList::new();
+        let store_starts = || {
+            let mut starts = TopicPartitionList::new();
             let committed = consumer.committed_offsets((*assigned).clone(), LOOKUP_TIMEOUT)?;
             for part in committed.elements().iter().filter(|part| part.offset() == Offset::Invalid)
             {
-                let time = Offset::Offset(self.started.as_millisecond());
-                new.add_partition_offset(part.topic(), part.partition(), time)?;
+                let start = self.first_offset(consumer, part.topic(), part.partition())?;
+                starts.add_partition_offset(part.topic(), part.partition(), start)?;
+                assigned
+                    .find_partition(part.topic(), part.partition())
+                    .map(|mut part| part.set_offset(start))
+                    .transpose()?;
             }
-            if new.count() == 0 { Ok(new) } else { consumer.offsets_for_times(new, LOOKUP_TIMEOUT) }
+            // So that the next pod goes on from there, though no message has come.
+            if starts.count() == 0 { Ok(()) } else { consumer.commit(&starts, CommitMode::Async) }
         };
-        // After a failure it reads from the beginning, which loses nothing.
-        for start in find_starts().iter().flat_map(TopicPartitionList::elements) {
-            let part = assigned.find_partition(start.topic(), start.partition());
-            let _ = part.map(|mut part| part.set_offset(start.offset()));
+        // It then reads from the beginning, which loses nothing.
+        if let Err(error) = store_starts() {
+            tracing::warn!(%error, "cannot find where a new group of Kafka's starts");
         }
+    }
+}
+
+impl Context {
+    fn first_offset(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        topic: &str,
+        partition: i32,
+    ) -> KafkaResult<Offset> {
+        let (_, end) = consumer.fetch_watermarks(topic, partition, LOOKUP_TIMEOUT)?;
+        let mut times = TopicPartitionList::new();
+        times.add_partition_offset(
+            topic,
+            partition,
+            Offset::Offset(self.started.as_millisecond()),
+        )?;
+        let found = consumer.offsets_for_times(times, LOOKUP_TIMEOUT)?;
+        let found = found.find_partition(topic, partition).map(|part| part.offset());
+        Ok(found.filter(|offset| *offset != Offset::End).unwrap_or(Offset::Offset(end)))
     }
 }
 

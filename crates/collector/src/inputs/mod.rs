@@ -25,7 +25,7 @@ const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 enum Broker {
     Nats(nats::Subscriber),
-    JetStream(jetstream::Consumer),
+    JetStream(Box<jetstream::Consumer>),
     Kafka(kafka::Consumer),
 }
 
@@ -40,7 +40,7 @@ fn read(plugin: &PluginConfig) -> Result<(Input, ConfigKeys)> {
     let keys = &mut all;
     let broker = match keys.text("type", "")?.as_str() {
         "nats" => Broker::Nats(nats::Subscriber::read(keys)?),
-        "jetstream" => Broker::JetStream(jetstream::Consumer::read(keys, &plugin.name)?),
+        "jetstream" => Broker::JetStream(jetstream::Consumer::read(keys, &plugin.name)?.into()),
         "kafka" => Broker::Kafka(kafka::Consumer::read(keys)?),
         other => return Err(unsupported(&format!("the type {other:?}"))),
     };
@@ -117,16 +117,18 @@ impl Forwarder<'_> {
         is_decoded
     }
 
-    /// For a broker that keeps its messages. An output that fails holds up only others that do.
+    /// An output that fails holds up only others that do. With no output running, there is none.
+    fn has_room(&self) -> bool {
+        let queues = self.queues.borrow();
+        let running = || queues.iter().filter(|queue| queue.is_open());
+        let all_fail = running().all(|queue| queue.metrics.is_failing());
+        let mut counted = running().filter(|queue| all_fail || !queue.metrics.is_failing());
+        running().next().is_some() && !counted.any(|queue| queue.is_half_full())
+    }
+
+    /// For a broker that keeps its messages.
     async fn wait_for_room(&self) {
-        let must_wait = || {
-            let queues = self.queues.borrow();
-            let all_fail = queues.iter().all(|queue| queue.metrics.is_failing());
-            queues
-                .iter()
-                .any(|queue| queue.is_half_full() && (all_fail || !queue.metrics.is_failing()))
-        };
-        while must_wait() {
+        while !self.has_room() {
             tokio::time::sleep(ROOM_CHECK_INTERVAL).await;
         }
     }

@@ -102,10 +102,14 @@ impl Queue {
         (Arc::new(Self { sender, metrics: metrics.clone() }), QueueReceiver(receiver, metrics))
     }
 
-    pub fn is_half_full(&self) -> bool {
-        let is_long = self.sender.capacity() <= self.sender.max_capacity() / 2;
+    /// It is not if its output could not start.
+    pub fn is_open(&self) -> bool {
         !self.sender.is_closed()
-            && (is_long || self.metrics.bytes.load(Relaxed) > MAX_QUEUED_BYTES / 2)
+    }
+
+    pub fn is_half_full(&self) -> bool {
+        self.sender.capacity() <= self.sender.max_capacity() / 2
+            || self.metrics.bytes.load(Relaxed) > MAX_QUEUED_BYTES / 2
     }
 
     /// It never waits.

@@ -3,6 +3,8 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use farside_api::Result;
@@ -12,8 +14,9 @@ use foldhash::HashMap;
 use super::Processor;
 use crate::event::{Event, EventValue};
 
-/// Past this, all is forgotten.
+/// For all caches together. Past this, one that grows forgets all it has.
 const MAX_BYTES: usize = 256 << 20;
+static ALL_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// Tags that have not been seen for this long are forgotten.
 const EXPIRY: Duration = Duration::from_secs(600);
 /// About what a map of tags takes, besides its text.
@@ -48,6 +51,8 @@ pub(super) struct SeriesCache {
     layouts: Vec<Option<Layout>>,
     groups: HashMap<Box<[u8]>, Group>,
     bytes: usize,
+    /// How many of those are in `ALL_BYTES`.
+    counted_bytes: usize,
     expired_at: Instant,
     key: Vec<u8>,
 }
@@ -65,6 +70,12 @@ fn tags_key<'a>(key: &'a mut Vec<u8>, tags: &'a Labels) -> &'a [u8] {
     join(key, tags.iter().flat_map(|(name, value)| [&**name, &**value]))
 }
 
+impl Drop for SeriesCache {
+    fn drop(&mut self) {
+        ALL_BYTES.fetch_sub(self.counted_bytes, Relaxed);
+    }
+}
+
 impl SeriesCache {
     pub fn new(chain: Vec<Processor>) -> Self {
         Self {
@@ -73,6 +84,7 @@ impl SeriesCache {
             layouts: Vec::new(),
             groups: HashMap::default(),
             bytes: 0,
+            counted_bytes: 0,
             expired_at: Instant::now(),
             key: Vec::new(),
         }
@@ -106,7 +118,9 @@ impl SeriesCache {
     }
 
     fn expire(&mut self) {
-        if self.bytes > MAX_BYTES {
+        let change =
+            self.bytes.wrapping_sub(std::mem::replace(&mut self.counted_bytes, self.bytes));
+        if change != 0 && ALL_BYTES.fetch_add(change, Relaxed).wrapping_add(change) > MAX_BYTES {
             *self = Self::new(std::mem::take(&mut self.chain));
         } else if self.expired_at.elapsed() > EXPIRY {
             self.expired_at = Instant::now();
@@ -171,7 +185,11 @@ impl SeriesCache {
             {
                 Some((_, Outcome::Kept { tags: Some(last), .. })) if *last == tags => last.clone(),
                 _ => {
-                    bytes += MAP_BYTES + 2 * key.len();
+                    bytes += tags
+                        .iter()
+                        .map(|(name, value)| name.len() + value.len() + 64)
+                        .sum::<usize>()
+                        + MAP_BYTES;
                     tags
                 }
             });

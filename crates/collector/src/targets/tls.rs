@@ -120,7 +120,7 @@ impl TlsSettings {
         if !config.tls_cert.is_empty() {
             let TargetConfig { tls_cert, tls_key, .. } = config;
             let mut chain = read_certificates(tls_cert)?.into_iter();
-            chain.by_ref().take(1).try_for_each(|own| context.set_certificate(&own))?;
+            chain.by_ref().take(1).try_for_each(|leaf| context.set_certificate(&leaf))?;
             chain.try_for_each(|issuer| context.add_extra_chain_cert(issuer))?;
             // With no passphrase given, OpenSSL would ask for one on the terminal.
             let key = std::fs::read(tls_key).ok();

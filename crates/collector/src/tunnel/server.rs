@@ -16,8 +16,7 @@ use super::messages::*;
 use super::{BUFFER_BYTES, Devices, relay};
 use crate::grpc::{self, Responses};
 
-/// On one connection.
-const MAX_TARGETS: usize = 1000;
+const MAX_TARGETS: usize = 100_000;
 const MAX_NAME_BYTES: usize = 253;
 
 /// One connection from a device.
@@ -45,7 +44,8 @@ impl Device {
             waiting.retain(|_, sender| !sender.is_closed());
             waiting.insert(number, sender);
         }
-        let (target, target_type) = (self.id.clone(), self.type_.clone());
+        let target = self.id.clone();
+        let target_type = self.type_.clone();
         let request =
             Registration { number, accept: true, target, target_type, error: String::new() };
         self.requests
@@ -80,8 +80,8 @@ impl Registered<'_> {
             ADD if key.0.is_empty() || key.0.len().max(key.1.len()) > MAX_NAME_BYTES => {
                 return Some("a target's ID must have 1 to 253 bytes");
             }
-            ADD if self.keys.len() >= MAX_TARGETS => {
-                return Some("a connection may have 1,000 targets");
+            ADD if connected.len() >= MAX_TARGETS => {
+                return Some("the collector has 100,000 devices already");
             }
             ADD if connected.contains_key(&key) => {
                 return Some("a target with this ID is connected already");
@@ -121,7 +121,8 @@ impl Session {
                     target: Some(Registration { number, target, target_type, .. }),
                     ..
                 } => {
-                    let (id, type_) = (target.clone(), target_type.clone());
+                    let id = target.clone();
+                    let type_ = target_type.clone();
                     let device = Device { id, type_, session: self.clone(), requests: to.clone() };
                     let refusal = registered.change(number, device);
                     if let Some(cause) = refusal {

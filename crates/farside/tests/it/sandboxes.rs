@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::harness::{FARSIDE, HEAVY, failed, succeeded};
 
-/// The processes below a keeper, and the cgroups that they are in. A sandbox's namespaces and
+/// The processes below a daemon, and the cgroups that they are in. A sandbox's namespaces and
 /// mounts have no names, so they last only as long as its processes.
 pub struct Footprint {
     processes: BTreeSet<u32>,
@@ -20,19 +20,19 @@ fn stat_field(pid: u32, index: usize) -> Option<String> {
     Some(stat.rsplit_once(") ")?.1.split(' ').nth(index)?.into())
 }
 
-pub fn keeper(folder: &Path) -> u32 {
+pub fn daemon(folder: &Path) -> u32 {
     std::fs::read_to_string(folder.join("keeper.pid")).unwrap().parse().unwrap()
 }
 
 impl Footprint {
     pub fn of(folder: &Path) -> Self {
-        let keeper = keeper(folder);
+        let daemon = daemon(folder);
         let parent = |pid: &u32| stat_field(*pid, 1)?.parse().ok();
         let all = std::fs::read_dir("/proc")
             .unwrap()
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
         let processes: BTreeSet<u32> = all
-            .filter(|pid| std::iter::successors(Some(*pid), parent).any(|up| up == keeper))
+            .filter(|pid| std::iter::successors(Some(*pid), parent).any(|up| up == daemon))
             .collect();
         let mut cgroups = BTreeSet::new();
         for pid in &processes {

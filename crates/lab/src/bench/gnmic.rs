@@ -87,7 +87,8 @@ async fn measure(case: &Case<'_>, program: &Path, verb: &str) -> Result<Cost> {
     let client = reqwest::Client::builder().no_proxy().build()?;
     // Between two samples, so that none is half done at either end.
     tokio::time::sleep(SAMPLE_INTERVAL * 15 / 4).await;
-    let (sent_before, worked_before) = (sent(), total(Process::processor_seconds)?);
+    let sent_before = sent();
+    let worked_before = total(Process::processor_seconds)?;
     let mut ticks = tokio::time::interval(SCRAPE_INTERVAL / MEMORY_SAMPLES);
     let mut peak_mebibytes = 0f64;
     let mut series = 0;

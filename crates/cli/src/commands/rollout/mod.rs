@@ -6,7 +6,7 @@ mod status;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use farside_api::app_set::{AppSetSpec, AppSetStatus};
+use farside_api::app_set::{AppSetReason, AppSetSpec, AppSetStatus};
 use farside_api::rollout::{Action, DecodedRollout, Phase};
 use farside_api::{GoDuration, Object, READY, STALLED, kinds};
 
@@ -103,7 +103,10 @@ impl Hub {
         };
         let set = self.wait_for(&name, RECONCILE_TIMEOUT, is_settled).await?;
         let status: AppSetStatus = set.status()?;
-        let invalid = status.conditions.get(READY).filter(|ready| ready.reason == "Invalid");
+        let invalid = status
+            .conditions
+            .get(READY)
+            .filter(|ready| ready.reason == AppSetReason::Invalid.to_string());
         invalid.map_or(Ok(()), |ready| Err(anyhow::anyhow!("{name}: {}", ready.message)))?;
         Ok((set, status))
     }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use async_nats::jetstream::context::PublishErrorKind;
+use async_nats::jetstream::context::{
+    GetStreamByNameError, GetStreamByNameErrorKind, PublishError, PublishErrorKind,
+};
 use async_nats::jetstream::{self, stream};
 use farside_api::gnmic::GnmicDuration;
-use farside_api::{Result, permanent, transient};
+use farside_api::{Error, Result, permanent, transient};
 use prost::Message as _;
 use serde::Deserialize;
 use tokio::time::timeout;
@@ -135,22 +137,59 @@ impl Publisher {
             let sent = timeout(self.time_limit, publish).await;
             acknowledgements.push(sent.map_err(|_| transient!("NATS does not answer"))?);
         }
+        // Every answer is read, so that what the server has stored is not sent again.
+        let mut unsent = Vec::new();
+        let mut outcome = Ok(());
         for sent in acknowledgements {
-            if let Err(error) = async { sent?.await }.await {
-                let cause =
-                    std::error::Error::source(&error).and_then(|cause| cause.downcast_ref());
-                let code = cause.map(jetstream::Error::error_code);
-                if error.kind() != PublishErrorKind::MaxPayloadExceeded
-                    && code != Some(jetstream::ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM)
-                {
-                    return Err(transient!("cannot write to the stream {}: {error}", self.stream));
+            let answer = match sent {
+                Ok(sent) if outcome.is_ok() => Some(sent.await),
+                Ok(sent) => timeout(Duration::ZERO, sent.into_future()).await.ok(),
+                Err(error) => Some(Err(error)),
+            };
+            let Some(frame) = backlog.frames.pop_front() else { break };
+            match answer {
+                Some(Ok(_)) => {}
+                Some(Err(error)) if outcome.is_ok() => {
+                    match self.refusal(context, &frame.route.subject, &error).await {
+                        Some(cause) => backlog.reject(frame.values, cause),
+                        None => {
+                            outcome = Err(transient!(
+                                "cannot write to the stream {}: {error}",
+                                self.stream
+                            ));
+                            unsent.push(frame);
+                        }
+                    }
                 }
-                let cause = permanent!("a message is too large for the stream; set split-events");
-                backlog.reject(backlog.frames[0].values, cause);
+                _ => unsent.push(frame),
             }
-            backlog.frames.pop_front();
         }
-        Ok(())
+        unsent.into_iter().rev().for_each(|frame| backlog.frames.push_front(frame));
+        outcome
+    }
+
+    /// Why this message can never be stored, if that is so.
+    async fn refusal(
+        &self,
+        context: &jetstream::Context,
+        subject: &str,
+        error: &PublishError,
+    ) -> Option<Error> {
+        let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
+        if error.kind() == PublishErrorKind::MaxPayloadExceeded
+            || cause.map(jetstream::Error::error_code)
+                == Some(jetstream::ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM)
+        {
+            return Some(permanent!("a message is too large for the stream; set split-events"));
+        }
+        let is_not_found =
+            |error: GetStreamByNameError| error.kind() == GetStreamByNameErrorKind::NotFound;
+        let is_outside = error.kind() == PublishErrorKind::StreamNotFound
+            && context.get_stream(&self.stream).await.is_ok()
+            && context.stream_by_subject(subject).await.is_err_and(is_not_found);
+        is_outside.then(|| {
+            permanent!("the stream {} lacks a message's subject; add it to the stream", self.stream)
+        })
     }
 }
 

@@ -120,7 +120,8 @@ async fn a_pod_whose_lease_lapses_stops_only_if_it_reaches_no_peer() {
     let refusing = format!("127.0.0.1:{}", free_port());
     let mut pods = Vec::new();
     for peers in [json!([]), json!([silent_address, refusing]), json!([silent_address])] {
-        let (collector, device) = (Collector::start().await, Device::plain().await);
+        let collector = Collector::start().await;
+        let device = Device::plain().await;
         collector.apply(&json!({"targets": {"r": target(device.port, json!({}))}, "subscriptions": {"s": sampled("mtu", json!({}))}})).await;
         collector.reaches("r", "running", "").await;
         let renewal = client().post(format!("http://127.0.0.1:{}/api/v1/lease", collector.port));

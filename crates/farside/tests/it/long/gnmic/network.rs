@@ -103,7 +103,7 @@ async fn kafka_gets_the_same_topics_keys_and_messages() {
         sides.insert(port, side);
         let mut outputs = json!({"progress": progress()});
         for (name, keys) in &cases {
-            let output = json!({"topic-prefix": format!("{side}{name}"), "insert-key": true, "buffer-size": 100});
+            let output = json!({"topic-prefix": format!("{side}{name}"), "insert-key": true, "buffer-size": 100, "max-retry": 100});
             outputs[name] = merged(kafka(output), keys.clone());
         }
         json!({"subscriptions": {"s": {"paths": ["/"]}}, "outputs": outputs})

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::harness::{DedicatedSandbox, FARSIDE, eventually, succeeded};
-use crate::sandboxes::{Footprint, keeper};
+use crate::sandboxes::{Footprint, daemon};
 
 /// Starts the demo in a process group of its own, as a terminal would, and reads up to a line.
 fn demo_until(folder: &Path, line: &str) -> (Child, String) {
@@ -97,8 +97,8 @@ async fn a_killed_sandbox_is_swept_up_and_resumes() {
     let again = sandbox("up");
     let made = kubectl("create configmap kept");
     let first = Footprint::of(&folder);
-    kill_process(Pid::from_raw(keeper(&folder).cast_signed()).unwrap(), Signal::KILL).unwrap();
-    eventually("every process dies with the keeper", async || first.living().is_empty()).await;
+    kill_process(Pid::from_raw(daemon(&folder).cast_signed()).unwrap(), Signal::KILL).unwrap();
+    eventually("every process dies with the daemon", async || first.living().is_empty()).await;
     assert!(String::from_utf8_lossy(&again.stderr).contains("already running"));
     succeeded(made);
 

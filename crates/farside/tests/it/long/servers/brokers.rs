@@ -37,7 +37,8 @@ async fn count(collector: &Collector, what: &str, output: &str) -> u64 {
 
 /// A collector that samples a router of its own.
 async fn writer(outputs: Value) -> (Collector, Device) {
-    let (collector, device) = (Collector::start().await, Device::plain().await);
+    let collector = Collector::start().await;
+    let device = Device::plain().await;
     let targets = json!({"r": target(device.port, json!({}))});
     collector.apply(&json!({"targets": targets, "subscriptions": {"s": sampled("mtu", json!({}))}, "outputs": outputs})).await;
     (collector, device)
@@ -184,7 +185,8 @@ async fn kafka_is_reached_with_tls_and_each_login_and_codec() {
     };
     let certificate =
         json!({"tls": {"cert-file": pki.join("client.crt"), "key-file": pki.join("client.key")}});
-    let (mut outputs, mut inputs) = (json!({}), json!({}));
+    let mut outputs = json!({});
+    let mut inputs = json!({});
     let cases = [
         ("gzip", at(mutual, certificate)),
         ("snappy", sasl("", "horse")),
@@ -248,6 +250,10 @@ async fn jetstream_that_is_down_for_a_minute_loses_nothing() {
         bus.clone(),
         json!({"stream": "paths", "subject-format": "subscription.target.pathKeys"}),
     );
+    outputs["outside"] = merged(
+        bus.clone(),
+        json!({"stream": "outside", "create-stream": {"subjects": ["elsewhere"]}}),
+    );
     outputs["large"] =
         merged(bus, json!({"stream": "large", "create-stream": {"max-msg-size": 10}}));
     let (writer, device) = writer(outputs).await;
@@ -257,10 +263,38 @@ async fn jetstream_that_is_down_for_a_minute_loses_nothing() {
         let event = &reader.events(name, |all| !all.is_empty()).await[0];
         assert_eq!([&event["name"], &event["tags"]["source"]], ["s", "r"], "{name}");
     }
-    writer.announces("outputs", "too large for the stream").await;
+    writer
+        .announces("outputs", "too large for the stream")
+        .await
+        .until("lacks a message's subject")
+        .await;
     // It acknowledges what it has not yet synced, so it is stopped and not killed.
     rustix::process::kill_process(crate::bare::pid_of(&server), rustix::process::Signal::INT)
         .unwrap();
     server.wait().await.unwrap();
     loses_nothing_in_an_outage(&writer, &device, &reader, start()).await;
+}
+
+#[tokio::test]
+#[ignore = "long; .ci/servers runs it"]
+async fn a_backlog_waits_at_the_broker_for_an_output_that_is_refused_or_has_a_short_queue() {
+    let folder = tempfile::tempdir().unwrap();
+    let port = free_port();
+    let line = format!("nats-server -a 127.0.0.1 -p {port} -js -sd store");
+    let _server = serve(command(folder.path(), &line), folder.path(), port).await;
+    let nats =
+        json!({"type": "jetstream", "address": format!("127.0.0.1:{port}"), "stream": "bus"});
+    let gnmi_server = json!({"address": format!("127.0.0.1:{}", free_port())});
+    let reader = Collector::with_file(json!({"gnmi-server": gnmi_server})).await;
+    let mut config = json!({"inputs": {"i": nats}, "outputs": {"o": {"type": "snmp"}}});
+    let (writer, device) = writer(json!({"bus": merged(nats, json!({"create-stream": {}}))})).await;
+    assert!(reader.post(config.to_string().into(), "identity").await.1.contains("snmp"));
+    reader.announces("inputs", "running").await;
+    eventually("there is a backlog", async || count(&writer, "values", "bus").await > 40).await;
+    device.router.is_paused.store(true, Relaxed);
+
+    config["outputs"]["o"] = merged(event_file("o"), json!({"buffer-size": 4}));
+    reader.apply(&config).await;
+    reader.events("o", |all| all.len() as u64 == device.router.values_sent.load(Relaxed)).await;
+    assert_eq!(count(&reader, "dropped_messages", "o").await, 0);
 }
