@@ -196,4 +196,17 @@ mod tests {
                 prop_assert_eq!(parse_document(to_yaml(&value).unwrap().as_bytes()).unwrap(), value);
             }
         }
+
+    #[test]
+    fn the_deepest_nesting_takes_under_half_of_a_threads_stack() {
+        for (open, close) in [("{a: ", "}"), ("[", "]")] {
+            let parses = move |depth: usize| {
+                let text = format!("{}1{}", open.repeat(depth), close.repeat(depth));
+                parse_document(text.as_bytes()).is_ok()
+            };
+            let thread = std::thread::Builder::new().stack_size(1 << 20);
+            let parsed = thread.spawn(move || [MAX_DEPTH - 1, 2 * MAX_DEPTH].map(parses));
+            assert_eq!(parsed.unwrap().join().unwrap(), [true, false]);
+        }
+    }
 }
