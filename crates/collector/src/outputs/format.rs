@@ -150,9 +150,10 @@ impl Format {
             _ => match &transformer.events(message)[..] {
                 [] => {}
                 events if self.split_events => {
-                    for one in events.chunks(1) {
-                        add(self.print(&one[0], budget), Event::count_values(one));
-                    }
+                    // A message that is too large to print is lost whole.
+                    let printed = events.iter().map(|event| self.print(event, budget));
+                    let mut printed = printed.collect::<Option<Vec<_>>>().into_iter().flatten();
+                    events.chunks(1).for_each(|one| add(printed.next(), Event::count_values(one)));
                 }
                 events => add(self.print(&events, budget), Event::count_values(events)),
             },
